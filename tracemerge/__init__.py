@@ -1,0 +1,20 @@
+"""Which kernels and code regions used your GPUs' energy, and how sure that is."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Public name -> its module. Loaded on first use, since programs import this package only to mark regions.
+_PUBLIC = {
+    "TracemergeError": "model.errors",
+    "merge": "api.merge",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+    return value

@@ -1,0 +1,68 @@
+"""What every reader returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pandas as pd
+
+from tracemerge.model.errors import Caveat
+from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.tables import CALLS, COUNTERS, RANGES, READINGS, WORK, table
+
+
+@dataclass(frozen=True)
+class Clock:
+    """What a capture's nanoseconds count."""
+
+    # unix: since the epoch.  local: a zoneless time, read as if it were UTC.  zero: from an unknown moment.
+    kind: Literal["unix", "boottime", "monotonic", "local", "zero"] = "unix"
+    # Simultaneous readings of `realtime` and any of `monotonic`, `monotonic_raw`, `boottime`.
+    pairs: tuple[Mapping[str, int], ...] = ()
+    # Set where a profiler read the wall clock once, at this Unix time, and counted on with a steady clock.
+    anchor_ns: int | None = None
+    resolution_ns: int = 1  # times were cut down to a multiple of this
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str | None = None
+    rank: int | None = None
+    visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES or its like
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What one file says about one host, on that file's own clock. model.tables describes the tables."""
+
+    source: str
+    format: str
+    host: str | None = None
+    clock: Clock = Clock()
+    window: tuple[int, int] | None = None  # when tracing was on, if the file says
+    devices: tuple[Device, ...] = ()
+    sensors: tuple[Sensor, ...] = ()
+    processes: Mapping[int, Process] = field(default_factory=dict)
+    threads: Mapping[tuple[int, int], str] = field(default_factory=dict)  # names by (pid, tid)
+    work: pd.DataFrame = field(default_factory=lambda: table(WORK))
+    ranges: pd.DataFrame = field(default_factory=lambda: table(RANGES))
+    calls: pd.DataFrame = field(default_factory=lambda: table(CALLS))
+    readings: pd.DataFrame = field(default_factory=lambda: table(READINGS))
+    counters: pd.DataFrame = field(default_factory=lambda: table(COUNTERS))
+    # JSON values that are fit to publish, such as a recording's `command` and `tags`. Never the environment.
+    about: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[Caveat, ...] = ()
+
+    @property
+    def traced_span(self) -> tuple[int, int] | None:
+        """The window, stretched to hold every event."""
+        spans = [(int(t.start_ns.min()), int(t.end_ns.max())) for t in (self.work, self.ranges, self.calls) if len(t)]
+        if not spans:
+            return None
+        starts, ends = zip(*spans, self.window or spans[0], strict=True)
+        return min(starts), max(ends)
+
+    @property
+    def measured_span(self) -> tuple[int, int] | None:
+        times = self.readings.time_ns
+        return (int(times.min()), int(times.max())) if len(times) else None

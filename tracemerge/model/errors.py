@@ -1,0 +1,15 @@
+"""What goes wrong: errors stop the work, caveats travel with the result."""
+
+from dataclasses import dataclass
+
+
+class TracemergeError(Exception):
+    """A problem that the user can fix. The message names the file, the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """A warning as data. Scripts match on `code`, which is stable; `message` ends with the remedy."""
+
+    code: str
+    message: str

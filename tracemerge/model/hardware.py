@@ -1,0 +1,56 @@
+"""Devices, and the sensors that measure them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SensorKind = Literal["gpu", "cpu", "memory", "node"]
+
+
+@dataclass(frozen=True)
+class Device:
+    """One GPU, as far as one file identifies it."""
+
+    uuid: str | None = None  # as `canonical_uuid` writes it
+    pci_bus_id: str | None = None  # as `canonical_bus` writes it
+    index: int | None = None  # the host-wide number that nvidia-smi or amd-smi shows
+    ordinal: int | None = None  # the number that one process or profiler uses; says nothing about `index`
+    name: str | None = None
+    vendor: str | None = None  # "nvidia" or "amd"
+    driver: str | None = None
+    pids: tuple[int, ...] = ()  # processes known to use it
+
+    @property
+    def label(self) -> str:
+        number = self.ordinal if self.index is None else self.index
+        return self.uuid or self.pci_bus_id or ("GPU" if number is None else f"GPU {number}")
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """One meter. A GPU sensor that lists no device does not say which GPUs it covers."""
+
+    id: str
+    kind: SensorKind = "gpu"
+    devices: tuple[int, ...] = ()  # positions in the `devices` beside it
+    inside: str | None = None  # the id of a sensor that includes this one
+    external: bool = False  # a physical meter, to which no GPU's response applies
+    # Measured responses by signal, each with the fields of attribute.response.Response.
+    profile: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def canonical_uuid(text: str | None) -> str | None:
+    """NVML writes `GPU-<uuid>`, profilers the bare UUID."""
+    bare = (text or "").strip().lower().removeprefix("gpu-")
+    return f"GPU-{bare}" if bare.strip("0-") else None
+
+
+def canonical_bus(text: str | None) -> str | None:
+    """`00000000:0A:00.0` and `0a:00.0` are both `0000:0a:00.0`."""
+    *domain, bus, slot = ["0", *(text or "").strip().lower().split(":")]
+    if not domain:
+        return None
+    try:
+        return f"{int(domain[-1], 16):04x}:{int(bus, 16):02x}:{slot if '.' in slot else slot + '.0'}"
+    except ValueError:
+        return None

@@ -1,0 +1,55 @@
+"""Operations on columns of half-open intervals."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemerge.model.tables import Floats, Ints
+
+Times = NDArray[Any]
+
+
+def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """For each row, the `counts` numbers from `first` on: (row, number) of every one."""
+    rows = np.repeat(np.arange(len(first)), counts)
+    return rows, np.arange(len(rows)) + (first - np.cumsum(counts) + counts)[rows]
+
+
+def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Times]:
+    """Cut intervals at sorted edges: (row, cell, start, end) of every piece between the first edge and the last."""
+    first = np.maximum(np.searchsorted(edges, start, "right") - 1, 0)
+    stop = np.minimum(np.searchsorted(edges, end, "left"), len(edges) - 1)
+    rows, cells = expand(first, np.maximum(stop - first, 0))
+    return rows, cells, np.maximum(start[rows], edges[cells]), np.minimum(end[rows], edges[cells + 1])
+
+
+def union(start: Times, end: Times) -> tuple[Times, Times]:
+    """The same time as sorted, disjoint intervals."""
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(end[order])
+    opens = np.ones(len(start), bool)
+    opens[1:] = start[1:] > reach[:-1]
+    return start[opens], reach[np.roll(opens, -1)]
+
+
+def covered_until(start: Floats, end: Floats, times: Floats) -> Floats:
+    """How much of sorted, disjoint intervals lies before each time."""
+    if not len(start):
+        return np.zeros(len(times))
+    last = np.maximum(np.searchsorted(start, times, "right") - 1, 0)
+    lengths = end - start
+    covered: Floats = (np.cumsum(lengths) - lengths)[last] + np.clip(times - start[last], 0, lengths[last])
+    return covered
+
+
+def fair_share(start: Floats, end: Floats) -> Floats:
+    """Each interval's length, when those open at once share every instant equally."""
+    if np.all(start[1:] >= end[:-1]):
+        return end - start
+    times = np.concatenate([start, end])
+    order = np.argsort(times, kind="stable")
+    open_now = np.cumsum(np.where(order < len(start), 1, -1))[:-1]
+    earned = np.zeros(len(times))
+    earned[order[1:]] = np.cumsum(np.diff(times[order]) / np.maximum(open_now, 1))
+    return earned[len(start) :] - earned[: len(start)]

@@ -1,0 +1,121 @@
+"""The columns of a capture's tables, and the only ways to build and join them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import union_categoricals
+
+Ints = NDArray[np.integer[Any]]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Schema = Mapping[str, tuple[str, Any]]  # column -> (dtype, default)
+
+NONE = -1  # an absent id or row number
+_SPAN: Schema = {"start_ns": ("int64", None), "end_ns": ("int64", None), "name": ("category", None)}
+
+# What ran on a device, timed by the device.
+WORK: Schema = {
+    **_SPAN,  # `name` is the full name
+    "kind": ("category", "kernel"),  # kernel, copy, memset, graph or interval
+    "device": ("int16", 0),  # position in `devices`
+    "pid": ("int32", 0),
+    "stream": ("int32", 0),
+    "shape": ("int64", 0),  # equal for equal launch shapes
+    "correlation": ("int64", NONE),  # with `pid`, names the call that launched it
+}
+# What was open on a host thread. A `pid` of NONE is a range of the whole host.
+RANGES: Schema = {
+    **_SPAN,
+    # region: part of the region tree.  label: an operator or library call.  other: only drawn in the trace.
+    # kernel: a kernel timed on the host between fences.  launch: the same without fences, so not its execution.
+    "role": ("category", "region"),
+    "domain": ("category", ""),
+    "pid": ("int32", 0),
+    "tid": ("int64", 0),
+}
+# Calls into the GPU's runtime or driver.
+CALLS: Schema = {**_SPAN, "pid": ("int32", 0), "tid": ("int64", 0), "correlation": ("int64", NONE)}
+# Values in SI units. Power signals: power_sample, power_instant, power_average, power (of unknown sort), and
+# energy (cumulative). Rows whose `sensor` is no sensor's id are only drawn in the trace.
+READINGS: Schema = {
+    "time_ns": ("int64", None),
+    "sensor": ("category", None),
+    "signal": ("category", None),
+    "value": ("float64", None),
+}
+# Hardware counters of single launches. They have no times, and join by name.
+COUNTERS: Schema = {
+    "launch": ("int64", None),
+    "kernel": ("category", None),
+    "region": ("category", ""),
+    "metric": ("category", None),
+    "unit": ("category", ""),
+    "value": ("float64", None),
+}
+
+
+def table(schema: Schema, **columns: Any) -> pd.DataFrame:
+    """Build a table from arrays and scalars. Columns left out take their default."""
+    if unknown := columns.keys() - schema.keys():
+        raise TypeError(f"no such columns: {sorted(unknown)}")
+    rows = next((len(values) for values in columns.values() if not np.isscalar(values)), 0)
+    built = {name: _column(columns.get(name, default), dtype, rows) for name, (dtype, default) in schema.items()}
+    return pd.DataFrame(built, copy=False)
+
+
+def _column(values: Any, dtype: str, rows: int) -> Any:
+    if values is None and not rows:
+        values = []
+    if dtype != "category":
+        return np.full(rows, values, dtype) if np.isscalar(values) else np.asarray(values, dtype)
+    if isinstance(values, str):
+        return coded(np.zeros(rows, np.int8), [values])
+    values = pd.Categorical(values)
+    return values.rename_categories(values.categories.astype(str))
+
+
+def coded(codes: Ints, names: Sequence[str] | pd.Index) -> pd.Categorical:
+    """The categorical `names[codes]`, where names may repeat and a code of NONE is a missing value."""
+    merged, unique = pd.factorize(pd.Index(names, dtype=str))
+    return pd.Categorical.from_codes(np.append(merged, NONE).astype(np.int32)[codes], unique)
+
+
+def codes_of(column: pd.Series) -> Ints:
+    return np.asarray(column.array.codes)  # type: ignore[attr-defined]
+
+
+def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Stack tables of one schema. pandas' own concat would turn unequal categoricals into strings."""
+    filled = [frame for frame in frames if len(frame)] or [frames[0]]
+    if len(filled) == 1:
+        return filled[0].reset_index(drop=True)
+    stacked = {
+        name: union_categoricals([frame[name] for frame in filled])
+        if isinstance(dtype, pd.CategoricalDtype)
+        else np.concatenate([frame[name].to_numpy() for frame in filled])
+        for name, dtype in filled[0].dtypes.items()
+    }
+    return pd.DataFrame(stacked, copy=False)
+
+
+def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Number the distinct combinations of keys in order of appearance. Also return each one's first row."""
+    ids, size = np.zeros(len(keys[0]), np.int64), 1
+    for key in keys:
+        codes, distinct = pd.factorize(key)
+        if size * len(distinct) >= 2**62:
+            ids, seen = pd.factorize(ids)
+            size = len(seen)
+        ids, size = ids * len(distinct) + codes, size * len(distinct)
+    ids, seen = pd.factorize(ids)
+    first = np.zeros(len(seen), np.int64)
+    first[ids[::-1]] = np.arange(len(ids))[::-1]
+    return ids, first
+
+
+def take(values: NDArray[Any], rows: Ints, absent: Any = NONE) -> NDArray[Any]:
+    """`values[rows]`, with `absent` where the row is NONE."""
+    return np.append(values, np.array(absent, values.dtype))[rows]

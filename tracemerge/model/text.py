@@ -1,0 +1,44 @@
+"""How figures and times are written for people."""
+
+import math
+from datetime import UTC, datetime
+
+
+def date(unix_ns: int) -> str:
+    return f"{datetime.fromtimestamp(unix_ns // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def span(start_ns: int, end_ns: int) -> str:
+    return f"{date(start_ns)} for {seconds((end_ns - start_ns) / 1e9)}"
+
+
+def rounded(value: float, half_width: float | None = None) -> str:
+    """No more digits than a half-width supports: its first one, or two if it starts with 1 or 2. Default: 1%."""
+    if math.isnan(value):
+        return "–"
+    step = abs(value) / 100 if half_width is None or math.isnan(half_width) else half_width
+    if step <= 0:
+        return f"{value:g}"
+    decimals = -math.floor(math.log10(step / 3))
+    return f"{round(value, decimals):,.{max(decimals, 0)}f}"
+
+
+def bounded(value: float, low: float, high: float) -> str:
+    """`1,056 ± 11`, or `40 (0 to 130)` where the bounds are lopsided."""
+    if math.isnan(value):
+        return "–"
+    half = (high - low) / 2
+    if abs(high - value - half) > 0.1 * half:
+        return f"{rounded(value, half)} ({rounded(low, half)} to {rounded(high, half)})"
+    return f"{rounded(value, half)} ± {rounded(half, half)}"
+
+
+def seconds(value: float) -> str:
+    if math.isnan(value):
+        return "–"
+    unit, scale = ("s", 1) if value >= 0.9995 or not value else ("ms", 1e3) if value >= 9.995e-4 else ("µs", 1e6)
+    return f"{value * scale:,.0f} {unit}" if value * scale >= 100 else f"{value * scale:.3g} {unit}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,61 @@
+"""One host's inputs, on one clock and with one list of devices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from tracemerge.model.capture import Process
+from tracemerge.model.errors import Caveat
+from tracemerge.model.hardware import Device, Sensor
+
+
+@dataclass(frozen=True)
+class Input:
+    """One file, and how it was put on the common clock."""
+
+    source: str
+    format: str
+    host: str | None
+    offset_ns: int = 0  # added to its times
+    method: str = "stated"
+    uncertainty_ns: int = 0  # one standard deviation
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Times are Unix nanoseconds. Row numbers that point nowhere are NONE.
+
+    Beyond the columns of model.tables:
+
+    work     sorted by start. `short_name`; `launch`, its row in `calls`; `range`, the row of the innermost region
+             that launched it, and that region's `path`; `label`, the innermost operator or library call, or null.
+    ranges   `folded`, the name without per-call text. For regions `parent` (a row) and `path`. For host-timed
+             kernels `parent` and the parent's `path`.
+    paths    `name`, `parent`, `depth`. A parent precedes its children.
+    windows  `device`, `start_ns`, `end_ns`: when a trace watched that device.
+    """
+
+    host: str | None
+    devices: tuple[Device, ...]
+    sensors: tuple[Sensor, ...]
+    processes: Mapping[int, Process]
+    threads: Mapping[tuple[int, int], str]
+    work: pd.DataFrame
+    ranges: pd.DataFrame
+    calls: pd.DataFrame
+    readings: pd.DataFrame
+    paths: pd.DataFrame
+    windows: pd.DataFrame
+    inputs: tuple[Input, ...]
+    clock_uncertainty_ns: Mapping[str, int]  # by sensor id: of its readings against the traces
+    about: Mapping[str, Any]
+    warnings: tuple[Caveat, ...]
+
+    def path_names(self) -> list[tuple[str, ...]]:
+        """Each path as its names from the root down."""
+        names: list[tuple[str, ...]] = []
+        for name, parent in zip(self.paths.name, self.paths.parent, strict=True):
+            names.append((*(names[parent] if parent >= 0 else ()), name))
+        return names

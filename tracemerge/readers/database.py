@@ -1,0 +1,58 @@
+"""Read-only access to a profiler's SQLite file: small look-ups, and bulk reads into columns."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from adbc_driver_manager import Error as BulkError
+from adbc_driver_sqlite import dbapi
+from numpy.typing import NDArray
+
+from tracemerge.model.errors import TracemergeError
+from tracemerge.readers.source import Source
+
+MAGIC = b"SQLite format 3\0"
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, uri: str) -> None:
+        self._connection, self._uri = connection, uri
+        self.tables = {name for (name,) in self.rows("select name from sqlite_master where type in ('table', 'view')")}
+
+    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+        return self._connection.execute(sql, parameters).fetchall()
+
+    def columns(self, table: str) -> set[str]:
+        """Empty for a table that is not there."""
+        return {name for (name,) in self.rows("select name from pragma_table_info(?)", table)}
+
+    def select(self, table: str, *columns: str) -> list[Any]:
+        """Every row of a small table, or none if the table or a column is not there."""
+        return self.rows(f"select {', '.join(columns)} from {table}") if set(columns) <= self.columns(table) else []
+
+    def arrow(self, sql: str) -> pa.Table:
+        """A bulk read. Types come from the first rows, so the query must COALESCE columns that can be null."""
+        with dbapi.connect(self._uri) as connection, connection.cursor() as cursor:
+            cursor.adbc_statement.set_options(**{"adbc.sqlite.query.batch_rows": "65536"})
+            cursor.execute(sql)
+            return cursor.fetch_arrow_table()
+
+    def arrays(self, sql: str) -> dict[str, NDArray[Any]]:
+        result = self.arrow(sql)
+        return {name: np.asarray(result[name]) for name in result.column_names}
+
+
+@contextmanager
+def database(source: Source) -> Iterator[Database]:
+    uri = f"{source.path.resolve().as_uri()}?mode=ro&immutable=1"
+    try:
+        with closing(sqlite3.connect(uri, uri=True)) as connection:
+            connection.text_factory = lambda data: data.decode(errors="replace")
+            yield Database(connection, uri)
+    except (sqlite3.Error, BulkError, OSError) as problem:
+        raise TracemergeError(
+            f"{source.name} is a damaged or incomplete database ({problem}). Export or copy it again."
+        ) from None

@@ -1,0 +1,48 @@
+"""Nsight Systems SQLite exports, 2021 to 2026. Tables and columns vary by version, so each is probed."""
+
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers.database import MAGIC, database
+from tracemerge.readers.nsys import events, target
+from tracemerge.readers.source import Source
+
+NAME = "Nsight Systems export (SQLite)"
+_OWN_TABLES = ("CUPTI_ACTIVITY_KIND_", "NVTX_EVENTS", "TARGET_INFO_", "StringIds")
+
+
+def recognises(source: Source) -> bool:
+    if not source.head.startswith(MAGIC):
+        return False
+    with database(source) as db:
+        return any(name.startswith(_OWN_TABLES) for name in db.tables)
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    with database(source) as db:
+        session = target.session(db)
+        strings = events.Strings(db)
+        work, calls = events.work(db, strings, session.shift_ns), events.calls(db, strings, session.shift_ns)
+        ranges, unclosed = events.ranges(db, session, source.name)
+        if not (len(work) or len(ranges) or len(calls)):
+            raise TracemergeError(
+                f"{source.name} holds no GPU work and no NVTX ranges. Profile with `nsys profile -t cuda,nvtx`, "
+                "and check that the program ran and used the GPU."
+            )
+        pids = {int(pid) for rows in (work, ranges, calls) for pid in rows.pid.unique()}
+        devices, work["device"] = target.devices(db, work)
+        capture = Capture(
+            source.name,
+            "nsys",
+            host=target.host(db),
+            clock=Clock("zero") if session.epoch_ns is None else Clock(anchor_ns=session.epoch_ns),
+            window=session.window,
+            devices=devices,
+            processes=target.processes(db, pids),
+            threads=target.threads(db, pids),
+            work=work,
+            ranges=ranges,
+            calls=calls,
+            warnings=unclosed,
+        )
+    return [capture]

@@ -1,0 +1,151 @@
+"""An export's GPU work, API calls and NVTX ranges."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tracemerge.model import text
+from tracemerge.model.errors import Caveat
+from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Flags, Ints, coded, codes_of, concat, group_ids, table
+from tracemerge.readers.database import Database
+from tracemerge.readers.nsys.target import ID_BITS, ID_MASK, Session
+
+_PREFIX = "CUPTI_ACTIVITY_KIND_"
+_COPIES = {1: "HtoD", 2: "DtoH", 3: "HtoA", 4: "AtoH", 5: "AtoA", 6: "AtoD", 7: "DtoA", 8: "DtoD", 9: "HtoH"}
+_COPIES |= {10: "PtoP", 11: "unified HtoD", 12: "unified DtoH", 13: "unified DtoD"}
+_RANGE_TYPES, _DOMAIN_CREATED = "59, 60, 70, 71", 75
+_LIBRARY_DOMAINS = r"(?i)(nccl|mpi|cccl|ucx|nvshmem|openshmem|cublas(lt)?|cudnn|cufft|cusolver|cusparse|cufile)$"
+_LIBRARY_CALLS = r"(nccl[A-Z]|MPI_)"  # for exports that lack their domains' names
+_OPEN = -(2**62)
+
+
+class Strings:
+    """The export's string table. Only strings that events refer to are passed on: others can hold secrets."""
+
+    def __init__(self, db: Database) -> None:
+        self._by_id: dict[int, str] = dict(db.select("StringIds", "id", "value"))
+
+    def names(self, ids: Ints) -> pd.Categorical:
+        codes, used = pd.factorize(ids)
+        return coded(codes, [self._by_id.get(number, "(unnamed)") for number in used.tolist()])
+
+
+def work(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
+    """`device` is still the process's ordinal."""
+    grid = "(gridX + gridY * 1000003 + gridZ * 998244353) * 2053 + blockX + blockY * 37 + blockZ * 1031"
+    graph = "graphId" if "graphId" in db.columns(f"{_PREFIX}GRAPH_TRACE") else "0"
+    parts = [table(WORK)]
+    for suffix, kind, name, shape in (
+        ("KERNEL", "kernel", "demangledName", grid),
+        ("MEMCPY", "copy", "copyKind", "bytes"),
+        ("MEMSET", "memset", "0", "bytes"),
+        ("GRAPH_TRACE", "graph", graph, "0"),
+    ):
+        if _PREFIX + suffix not in db.tables:
+            continue
+        rows = db.arrays(
+            f"""select start, end, deviceId, streamId, coalesce(correlationId, {NONE}) correlation,
+            coalesce(globalPid, 0) >> {ID_BITS} & {ID_MASK} pid, coalesce({name}, 0) name, coalesce({shape}, 0) shape
+            from {_PREFIX}{suffix}"""
+        )
+        parts.append(
+            table(
+                WORK,
+                start_ns=rows["start"] + shift_ns,
+                end_ns=rows["end"] + shift_ns,
+                name=strings.names(rows["name"]) if kind == "kernel" else _own_names(kind, rows["name"]),
+                kind=kind,
+                device=rows["deviceId"],
+                pid=rows["pid"],
+                stream=rows["streamId"],
+                # Transfers of about one size draw about one power.
+                shape=rows["shape"] if kind == "kernel" else np.log2(rows["shape"] + 1) // 2,
+                correlation=rows["correlation"],
+            )
+        )
+    return concat(parts)
+
+
+def _own_names(kind: str, numbers: Ints) -> pd.Categorical:
+    codes, used = pd.factorize(numbers)
+    if kind == "copy":
+        return coded(codes, [f"memcpy {_COPIES.get(number, '')}".strip() for number in used.tolist()])
+    return coded(codes, [f"graph {number}" if kind == "graph" else kind for number in used.tolist()])
+
+
+def calls(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
+    if f"{_PREFIX}RUNTIME" not in db.tables:
+        return table(CALLS)
+    rows = db.arrays(
+        f"""select start, end, coalesce(globalTid, 0) thread, coalesce(correlationId, {NONE}) correlation, nameId
+        from {_PREFIX}RUNTIME"""
+    )
+    names = strings.names(rows["nameId"])
+    return table(
+        CALLS,
+        start_ns=rows["start"] + shift_ns,
+        end_ns=rows["end"] + shift_ns,
+        name=coded(names.codes, names.categories.str.replace(r"_v\d{4,}$", "", regex=True)),
+        pid=rows["thread"] >> ID_BITS & ID_MASK,
+        tid=rows["thread"] & ID_MASK,
+        correlation=rows["correlation"],
+    )
+
+
+def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, tuple[Caveat, ...]]:
+    columns = db.columns("NVTX_EVENTS")
+    if not columns:
+        return table(RANGES), ()
+    registered = "(select value from StringIds where id = textId)" if "textId" in columns else "null"
+    name = f"coalesce(text, {registered}, '(unnamed)')"
+    domain = "coalesce(domainId, 0)" if "domainId" in columns else "0"
+    result = db.arrow(
+        f"""select start, coalesce(end, {_OPEN}) end, coalesce(globalTid, 0) thread, {domain} domain, {name} name
+        from NVTX_EVENTS where eventType in ({_RANGE_TYPES})"""
+    )
+    if not len(result):
+        return table(RANGES), ()
+    start, end, thread, domain_id = (np.asarray(result[key]) for key in ("start", "end", "thread", "domain"))
+    pid, unclosed = thread >> ID_BITS & ID_MASK, end == _OPEN
+    last = max(int(start.max()), int(end.max()), _last_time(db, session) if unclosed.any() else _OPEN)
+
+    created = db.rows(f"select globalTid, {domain}, {name} from NVTX_EVENTS where eventType = {_DOMAIN_CREATED}")
+    known = {((packed or 0) >> ID_BITS & ID_MASK, number): label for packed, number, label in created}
+    keys, first = group_ids(pid, domain_id)
+    labels = [known.get((pid[row], domain_id[row]), f"domain {domain_id[row]}" * bool(domain_id[row])) for row in first]
+    found = table(
+        RANGES,
+        start_ns=start + session.shift_ns,
+        end_ns=np.where(unclosed, last, end) + session.shift_ns,
+        name=_decoded(result["name"]),
+        domain=coded(keys, labels),
+        pid=pid,
+        tid=thread & ID_MASK,
+    )
+    library = _matches(found.domain, _LIBRARY_DOMAINS) | (_matches(found.name, _LIBRARY_CALLS) & (domain_id != 0))
+    found["role"] = coded(library.astype(np.int8), ["region", "label"])
+    if not unclosed.any():
+        return found, ()
+    message = (
+        f"{source}: {text.count(int(unclosed.sum()), 'NVTX range')} never closed, such as "
+        f"'{found.name[unclosed].iloc[0]}'; each is taken to end with the trace. Pair every push with a pop."
+    )
+    return found, (Caveat("unclosed_ranges", message),)
+
+
+def _decoded(column: pa.ChunkedArray) -> pd.Categorical:
+    """NVTX takes any bytes for a name."""
+    encoded = column.cast(pa.large_binary()).combine_chunks().dictionary_encode()
+    return coded(np.asarray(encoded.indices), [name.decode(errors="replace") for name in encoded.dictionary.to_pylist()])
+
+
+def _matches(column: pd.Series, pattern: str) -> Flags:
+    return np.asarray(column.cat.categories.str.match(pattern), bool)[codes_of(column)]
+
+
+def _last_time(db: Database, session: Session) -> int:
+    """The end of the trace, as stored."""
+    if session.window:
+        return session.window[1] - session.shift_ns
+    present = [_PREFIX + suffix for suffix in ("RUNTIME", "KERNEL") if _PREFIX + suffix in db.tables]
+    return max((db.rows(f"select coalesce(max(end), 0) from {name}")[0][0] for name in present), default=0)

@@ -1,0 +1,1 @@
+"""Results and timelines in, files and text out."""
