@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+ONE_RUN = (
+    "Power and trace must come from one run:\n"
+    "  tracemerge record -- nsys profile -t cuda,nvtx --export sqlite -f true -o run ./app"
+)
+
 
 class TracemergeError(Exception):
     """A problem that the user can fix. The message names the file, the cause and the remedy."""

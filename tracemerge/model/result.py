@@ -29,12 +29,12 @@ class Detail:
 @dataclass(frozen=True)
 class Rows:
     """One host's totals. In place of bounds, rows carry errors that add up across hosts: `variance_j2`, which
-    averages out; `shared_j`, a standard deviation that does not; and `missing_j`, the most that unmeasured time hides.
+    averages out; `shared_j`, a standard deviation that does not; and `unmeasured_s`, time with no readings.
     """
 
     sensors: pd.DataFrame
     regions: pd.DataFrame
-    kernels: pd.DataFrame  # by full name
+    kernels: pd.DataFrame
     processes: pd.DataFrame
     basis: str  # "launches", "spans" or "none": what the regions' energy rests on
     start_ns: int

@@ -14,6 +14,7 @@ Flags = NDArray[np.bool_]
 Schema = Mapping[str, tuple[str, Any]]  # column -> (dtype, default)
 
 NONE = -1  # an absent id or row number
+POWER_SIGNALS = ("power_sample", "power_instant", "power", "power_average")  # the sharpest first
 _SPAN: Schema = {"start_ns": ("int64", None), "end_ns": ("int64", None), "name": ("category", None)}
 
 # What ran on a device, timed by the device.

@@ -53,6 +53,14 @@ class Timeline:
     about: Mapping[str, Any]
     warnings: tuple[Caveat, ...]
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The traced time, or else the recorded."""
+        traced = [rows for rows in (self.windows, self.ranges, self.calls) if len(rows)]
+        if traced:
+            return min(int(rows.start_ns.min()) for rows in traced), max(int(rows.end_ns.max()) for rows in traced)
+        return (int(self.readings.time_ns.min()), int(self.readings.time_ns.max())) if len(self.readings) else (0, 0)
+
     def path_names(self) -> list[tuple[str, ...]]:
         """Each path as its names from the root down."""
         names: list[tuple[str, ...]] = []

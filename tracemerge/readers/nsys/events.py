@@ -136,7 +136,9 @@ def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, t
 def _decoded(column: pa.ChunkedArray) -> pd.Categorical:
     """NVTX takes any bytes for a name."""
     encoded = column.cast(pa.large_binary()).combine_chunks().dictionary_encode()
-    return coded(np.asarray(encoded.indices), [name.decode(errors="replace") for name in encoded.dictionary.to_pylist()])
+    return coded(
+        np.asarray(encoded.indices), [name.decode(errors="replace") for name in encoded.dictionary.to_pylist()]
+    )
 
 
 def _matches(column: pd.Series, pattern: str) -> Flags:

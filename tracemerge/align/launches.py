@@ -1,0 +1,41 @@
+"""Which call launched each piece of work, and in which region."""
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.align.regions import Tree
+from tracemerge.model.tables import NONE, Ints, group_ids, take
+
+_CORRELATION_BITS = 40
+
+
+def linked(work: pd.DataFrame, calls: pd.DataFrame, first_call: int) -> pd.DataFrame:
+    """Add `launch`. Correlation ids repeat between files and between processes, so this joins within both."""
+    pids = pd.Index(calls.pid.unique())
+
+    def keys(rows: pd.DataFrame) -> Ints:
+        process = pids.get_indexer(rows.pid).astype(np.int64)  # type: ignore[arg-type]
+        return process << _CORRELATION_BITS | rows.correlation.to_numpy() & (2**_CORRELATION_BITS - 1)
+
+    known, wanted = keys(calls), keys(work)
+    order = np.argsort(known, kind="stable")
+    at = take(order, np.searchsorted(known[order], wanted))
+    found = (take(known, at) == wanted) & (at != NONE) & (work.correlation.to_numpy() != NONE)
+    return work.assign(launch=np.where(found, at + first_call, NONE))
+
+
+def origins(work: pd.DataFrame, calls: pd.DataFrame, tree: Tree) -> tuple[Ints, Ints]:
+    """For each piece of work, the rows of the innermost region and label that were open at its launch."""
+    region, label = np.full(len(work), NONE, np.int32), np.full(len(work), NONE, np.int32)
+    rows = np.flatnonzero(work.launch.to_numpy() != NONE)
+    launch = work.launch.to_numpy()[rows]
+    pid, tid, times = (calls[column].to_numpy()[launch] for column in ("pid", "tid", "start_ns"))
+    if tree.regions.lanes:
+        region[rows] = tree.regions.innermost(tree.regions.lane_of(pid, tid), times)
+    for labels in (tree.labels, tree.kernels):
+        if labels.lanes:
+            threads, first = group_ids(pid, tid)
+            lanes = [labels.lanes.get(key, NONE) for key in zip(pid[first].tolist(), tid[first].tolist(), strict=True)]
+            found = labels.open_at(np.array(lanes, np.int32)[threads], times)
+            label[rows] = np.where(found == NONE, label[rows], found)
+    return region, label

@@ -1,0 +1,119 @@
+"""Names that make a table useful: ranges without per-call text, and short names for kernels."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.tables import coded, codes_of
+
+_FOLDS = (
+    (r"(?s),\s*(seq|stashed seq|op_id|sizes|input_op_ids|dtypes)\s*=.*", ""),  # PyTorch's emit_nvtx
+    (r"#\d+$", ""),  # ProfilerStep#12
+    (r"^(execute_context)_\d+\(.*", r"\1"),  # vLLM's batch counts
+    (r"^(execute)_\d+_context_\d+\(.*", r"\1"),
+    (r"(?i)^((?:train(?:ing)?[ _])?(?:step|iter|iteration|epoch|batch|frame|timestep))[ _:=#-]+\d+(/\d+)?$", r"\1"),
+)
+
+
+def folded(names: pd.Series, renames: Sequence[tuple[str, str]]) -> pd.Categorical:
+    texts = names.cat.categories
+    for pattern, replacement in _FOLDS:
+        texts = texts.str.replace(pattern, replacement, regex=True)
+    result = coded(codes_of(names), texts)
+    for pattern, replacement in renames:
+        try:
+            result = coded(result.codes, [re.sub(pattern, replacement, name) for name in result.categories])
+        except (re.error, IndexError) as problem:
+            raise TracemergeError(
+                f"--rename '{pattern}={replacement}' is not valid: {problem}. Write it in Python's regular expressions."
+            ) from None
+    return result
+
+
+def short(names: pd.Series) -> pd.Categorical:
+    return coded(codes_of(names), [short_name(name) for name in names.cat.categories])
+
+
+@dataclass
+class _Type:
+    """A qualified name, with the template arguments of all its parts."""
+
+    text: str = ""
+    arguments: list["_Type"] = field(default_factory=list)
+
+    @property
+    def parts(self) -> list[str]:
+        words = [word for word in re.split(r"[\s*&]+", self.text) if word not in ("", "const", "volatile")]
+        return [part for part in (words or [""])[-1].split("::") if part not in ("", _CALL)]
+
+
+_LAMBDA, _CALL = "λ", "operator"
+_CLEANUPS = tuple(
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"<unnamed>::|\(anonymous namespace\)::|\s*\[(clone|abi:)[^\]]*\]|\.kd$", ""),
+        (r"\[lambda[^\]]*\]|\{lambda[^}]*\}|'lambda\d*'|\$_\d+", _LAMBDA),
+        (r"operator\s*\(\)", _CALL),
+    )
+)
+_PARENTHESES = re.compile(r"\([^()]*\)( const)?")
+_SIGNATURE = re.compile(r"^void |::|\w<.*>|[\w>]\(.*\)")
+_FUNCTOR = re.compile(r"(?i:functor)|Ops?$|_op$")
+# What says how a kernel is launched or stores its numbers, not what it computes.
+_FRAMEWORKS = {"std", "c10", "cuda", "cute", "thrust", "Kokkos", "RAJA", "camp", "sycl"}
+_GENERIC = re.compile(
+    r"^(-?\d.*|true|false|void|bool|char|short|int|long|unsigned|float|double|(u?(char|short|int|long)|float|double)\d)$"
+    r"|(?i:half|bfloat|fp8|complex|traits|param|metadata|policy|config|shape|layout|wrapper)|Type$|_t$|^[A-Z]{1,3}\d*$"
+)
+_DEEPEST = 64
+
+
+def short_name(full: str) -> str:
+    """No return type, namespaces or parameters; a template keeps its functor, as in `par_kernel[PdV_kernel]`."""
+    if not _SIGNATURE.search(full):
+        return full
+    kernel = _parse(full)
+    parts = [part for part in kernel.parts if part != _LAMBDA]
+    if not parts:
+        return full
+    functor = _identity(kernel.arguments)
+    return f"{parts[-1]}[{functor[0]}]" if functor else parts[-1]
+
+
+def _parse(full: str) -> _Type:
+    for pattern, replacement in _CLEANUPS:
+        full = pattern.sub(replacement, full)
+    for _ in range(_DEEPEST):
+        full, found = _PARENTHESES.subn("", full)
+        if not found:
+            break
+    stack = [_Type()]
+    for token in re.split(r"([<>,])", full):
+        if token in (",", ">") and len(stack) > 1:
+            stack.pop()
+        elif token != "<":
+            stack[-1].text += token
+        if token in ("<", ",") and len(stack) < _DEEPEST:
+            stack[-1].arguments.append(argument := _Type())
+            stack.append(argument)
+    return stack[0]
+
+
+def _identity(arguments: list[_Type]) -> tuple[str, bool] | None:
+    """The innermost functor or lambda's function, else the first telling name; and whether it is a functor."""
+    fallback = None
+    for argument in arguments:
+        parts, inner = argument.parts, _identity(argument.arguments)
+        named = [part for part in parts if part != _LAMBDA]
+        if inner and inner[1]:
+            return inner
+        if named and named[0] not in _FRAMEWORKS:
+            if _LAMBDA in parts or _FUNCTOR.search(named[-1]):
+                return named[-1], True
+            if not _GENERIC.search(named[-1]):
+                inner = named[-1], False
+        fallback = fallback or inner
+    return fallback

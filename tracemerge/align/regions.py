@@ -1,0 +1,137 @@
+"""The region tree: each range's parent and path."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.errors import Caveat
+from tracemerge.model.intervals import expand
+from tracemerge.model.nesting import Nesting
+from tracemerge.model.tables import NONE, Ints, codes_of, group_ids, take
+
+_AUTOGRAD_RANGE, _AUTOGRAD_THREAD = "autograd::engine::", "autograd"
+
+
+class Threads:
+    """Ranges of one role, to be looked up by thread and time."""
+
+    def __init__(self, ranges: pd.DataFrame, role: str) -> None:
+        self.rows = np.flatnonzero(ranges.role == role)
+        self.pid, self.tid, self.start, self.end = (
+            ranges[column].to_numpy()[self.rows] for column in ("pid", "tid", "start_ns", "end_ns")
+        )
+        self.lane, first = group_ids(self.pid, self.tid)
+        self.lanes = {(int(self.pid[row]), int(self.tid[row])): lane for lane, row in enumerate(first)}
+        self.nesting = Nesting(self.lane, self.start, self.end)
+
+    def open_at(self, lane: Ints, times: Ints, until: Ints | None = None) -> Ints:
+        return take(self.rows, self.nesting.open_at(lane, times, until))
+
+
+class Regions(Threads):
+    """Region ranges. A helper thread continues its main thread's path, and every process continues its host's."""
+
+    def __init__(self, ranges: pd.DataFrame, calls: pd.DataFrame, names: Mapping[tuple[int, int], str]) -> None:
+        super().__init__(ranges, "region")
+        autograd = ranges[
+            np.asarray(ranges.folded.cat.categories.str.startswith(_AUTOGRAD_RANGE))[codes_of(ranges.folded)]
+        ]
+        helpers = set(autograd[["pid", "tid"]].drop_duplicates().itertuples(index=False, name=None))
+        helpers |= {key for key, name in names.items() if _AUTOGRAD_THREAD in name}
+        self._host = self.lanes.get((NONE, NONE), NONE)
+        # The thread whose id is the pid is the main one. Failing that, it is the first to open a range.
+        self._main = dict.fromkeys(calls.pid[calls.pid == calls.tid].unique().tolist(), NONE)
+        began = pd.Series(self.start).groupby(self.lane).min()
+        for (pid, tid), lane in sorted(self.lanes.items(), key=lambda item: began[item[1]]):
+            if tid == pid or (pid not in self._main and (pid, tid) not in helpers):
+                self._main[pid] = lane
+        self.outer = np.full(len(self.lanes), self._host)
+        for (pid, tid), lane in self.lanes.items():
+            if (pid, tid) in helpers and tid != pid:
+                self.outer[lane] = self._main_lane(pid)
+        self.outer[self.outer == np.arange(len(self.outer))] = NONE
+
+    def _main_lane(self, pid: int) -> int:
+        lane = self._main.get(pid, NONE)
+        return self._host if lane == NONE else lane
+
+    def lane_of(self, pid: Ints, tid: Ints) -> Ints:
+        threads, first = group_ids(pid, tid)
+        keys = zip(pid[first].tolist(), tid[first].tolist(), strict=True)
+        return np.array([self.lanes.get(key, self._main_lane(key[0])) for key in keys], np.int32)[threads]
+
+    def innermost(self, lane: Ints, times: Ints, until: Ints | None = None) -> Ints:
+        """The region open on each lane, or else on the lanes that it continues."""
+        found = self.open_at(lane, times, until)
+        outer = take(self.outer, lane)
+        again = np.flatnonzero((found == NONE) & (outer != NONE))
+        if len(again):
+            found[again] = self.innermost(outer[again], times[again], None if until is None else until[again])
+        return found
+
+
+@dataclass(frozen=True)
+class Tree:
+    regions: Regions
+    labels: Threads
+    kernels: Threads
+    parent: Ints  # by range
+    path: Ints
+    paths: pd.DataFrame
+    warnings: tuple[Caveat, ...]
+
+
+def grow(ranges: pd.DataFrame, calls: pd.DataFrame, thread_names: Mapping[tuple[int, int], str]) -> Tree:
+    regions = Regions(ranges, calls, thread_names)
+    parent = np.full(len(ranges), NONE)
+    parent[regions.rows] = take(regions.rows, regions.nesting.parents())
+    roots = np.flatnonzero(parent[regions.rows] == NONE)
+    parent[regions.rows[roots]] = regions.innermost(regions.outer[regions.lane[roots]], regions.start[roots])
+    path, paths = _paths(regions.rows, parent, ranges.folded)
+
+    rows = np.flatnonzero(ranges.role.isin(["kernel", "launch"]))
+    timed = ranges.iloc[rows]
+    lanes = regions.lane_of(timed.pid.to_numpy(), timed.tid.to_numpy())
+    parent[rows] = regions.innermost(lanes, timed.start_ns.to_numpy(), timed.end_ns.to_numpy())
+    path[rows] = take(path, parent[rows])
+    warnings = _crossing(ranges.name.iloc[regions.rows[regions.nesting.crossing()]])
+    return Tree(regions, Threads(ranges, "label"), Threads(ranges, "kernel"), parent, path, paths, warnings)
+
+
+def _paths(rows: Ints, parent: Ints, folded: pd.Series) -> tuple[Ints, pd.DataFrame]:
+    """Number the paths one level at a time, from the roots down."""
+    by_parent = rows[np.argsort(parent[rows], kind="stable")]
+    parents, names = parent[by_parent], codes_of(folded)
+    path = np.full(len(parent), NONE)
+    levels: list[Ints] = []
+    level, known = np.array([NONE]), 0
+    while True:
+        first = np.searchsorted(parents, level)
+        level = by_parent[expand(first, np.searchsorted(parents, level, "right") - first)[1]]
+        above = np.where(parent[level] == NONE, NONE, path[parent[level]])
+        ids, examples = group_ids(above, names[level])
+        path[level] = known + ids
+        levels.append(level[examples])
+        known += len(examples)
+        if not len(level):
+            break
+    examples = np.concatenate(levels)
+    paths = {
+        "name": folded.iloc[examples].astype(str).to_numpy(),
+        "parent": take(path, parent[examples]),
+        "depth": np.repeat(np.arange(len(levels)), [len(level) for level in levels]),
+    }
+    return path, pd.DataFrame(paths)
+
+
+def _crossing(names: pd.Series) -> tuple[Caveat, ...]:
+    if not len(names):
+        return ()
+    message = (
+        f"{text.count(len(names), 'range')} began inside another and outlasted it, such as '{names.iloc[0]}'. "
+        "Work launched while both were open counts for the later one only. Nest the ranges to count it for both."
+    )
+    return (Caveat("crossing_ranges", message),)

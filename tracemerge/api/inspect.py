@@ -1,0 +1,67 @@
+"""What one file says by itself, before any alignment."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.capture import Capture
+from tracemerge.model.options import ReadOptions
+from tracemerge.model.tables import POWER_SIGNALS
+from tracemerge.readers import read_file
+
+
+def inspect(path: Path, options: ReadOptions) -> dict[str, Any]:
+    captures = read_file(path, options)
+    kernels = [_kernels(capture) for capture in captures]
+    firsts = [_unix(c, int(rows.start_ns.min())) for c, rows in zip(captures, kernels, strict=True) if len(rows)]
+    return {
+        "format": captures[0].format,
+        "hosts": sorted({capture.host for capture in captures if capture.host}),
+        "kernels": sum(len(rows) for rows in kernels),
+        "kernel_ns": sum(int((rows.end_ns - rows.start_ns).sum()) for rows in kernels),
+        "ranges": sum(int(capture.ranges.role.isin(["region", "label"]).sum()) for capture in captures),
+        "calls": sum(len(capture.calls) for capture in captures),
+        "first_kernel_unix_ns": min((first for first in firsts if first is not None), default=None),
+        "gpus": [gpu for capture in captures for gpu in _gpus(capture)],
+        "series": [series for capture in captures for series in _series(capture)],
+        "warnings": [{"code": w.code, "message": w.message} for capture in captures for w in capture.warnings],
+    }
+
+
+def _kernels(capture: Capture) -> pd.DataFrame:
+    if len(capture.work):
+        return capture.work[capture.work.kind.isin(["kernel", "interval"])]
+    return capture.ranges[capture.ranges.role.isin(["kernel", "launch"])]
+
+
+def _unix(capture: Capture, time_ns: int) -> int | None:
+    clock = capture.clock
+    if clock.kind == "unix":
+        return time_ns
+    return next((time_ns + pair["realtime"] - pair[clock.kind] for pair in clock.pairs if clock.kind in pair), None)
+
+
+def _gpus(capture: Capture) -> list[dict[str, Any]]:
+    counts = np.bincount(_kernels(capture).device if len(capture.work) else [], minlength=len(capture.devices))
+    return [
+        {"pci_bus_id": device.pci_bus_id, "uuid": device.uuid, "name": device.name, "kernels": int(count)}
+        for device, count in zip(capture.devices, counts, strict=True)
+    ]
+
+
+def _series(capture: Capture) -> list[dict[str, Any]]:
+    found = []
+    readings = capture.readings.dropna(subset="value").sort_values("time_ns", kind="stable")
+    for (sensor, signal), rows in readings.groupby(["sensor", "signal"], observed=True):
+        values, seconds = rows.value.to_numpy(), (rows.time_ns - rows.time_ns.iloc[0]).to_numpy() / 1e9
+        joules = None
+        if signal == "energy":
+            joules = float(values[-1] - values[0])
+        elif signal in POWER_SIGNALS:
+            joules = float(np.trapezoid(values, seconds))
+        found.append(
+            {"host": capture.host, "device": sensor, "signal": signal, "readings": len(rows), "energy_j": joules}
+        )
+    return found

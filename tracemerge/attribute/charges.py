@@ -1,0 +1,86 @@
+"""Energy charged to items, which are device work or stretches of a span, and its totals over any grouping."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from tracemerge.attribute.bounds import ERRORS, Z95, indicator, part_half_width
+from tracemerge.attribute.estimate import Estimate
+from tracemerge.attribute.meters import Meter
+from tracemerge.model.tables import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Charge:
+    """What one sensor charges. The arrays are by entry, and an item may have several."""
+
+    meter: Meter
+    estimate: Estimate
+    items: Ints
+    kind: Ints  # the item's class
+    energy_j: Floats
+    measured_s: Floats
+    share: Floats | float = 1  # of the sensor, during the entry
+
+    def half_widths(self) -> Floats:
+        """Of single items."""
+        errors = self.estimate.errors
+        variance, shared = errors.of(sparse.eye_array(len(errors.class_time), format="csr")).T
+        total = np.bincount(self.kind, self.energy_j, len(variance))
+        relative = Z95 * np.sqrt(variance + shared**2) / np.maximum(total, 1e-30)
+        alone = np.bincount(self.kind, minlength=len(variance))[self.kind] == 1
+        with_noise = self.part_half_widths(self.energy_j, self.measured_s, relative[self.kind])
+        return np.where(alone, self.energy_j * relative[self.kind], with_noise)
+
+    def part_half_widths(self, energy_j: Floats, time_s: Floats, relative: Floats) -> Floats:
+        noise = self.estimate.errors.noise_j2_per_s
+        return part_half_width(energy_j, time_s, relative, noise, self.meter.signal.period_s)
+
+
+@dataclass(frozen=True)
+class Charges:
+    time_s: Floats  # by item
+    parts: Sequence[Charge]
+
+    def energy_j(self) -> Floats:
+        """By item. NaN where no reading covers it."""
+        energy = np.zeros(len(self.time_s))
+        for part in self.parts:
+            energy += np.bincount(part.items, part.energy_j, len(energy))
+        return np.where((self.measured_s > 0) | ((self.time_s == 0) & bool(self.parts)), energy, np.nan)
+
+    @cached_property
+    def measured_s(self) -> Floats:
+        """By item: the time that the recording covers."""
+        measured = np.zeros(len(self.time_s))
+        for part in self.parts:
+            measured = np.maximum(measured, np.bincount(part.items, part.measured_s, len(measured)))
+        return measured
+
+    def totals(self, group: Ints, groups: int, members: sparse.csr_array | None = None) -> pd.DataFrame:
+        """`time_s`, `unmeasured_s`, `energy_j` and ERRORS by group, or by row of `members`, which sums groups.
+
+        `group` has an entry for each item; NONE is in no group.
+        """
+        sums = sparse.eye_array(groups, format="csr") if members is None else members
+
+        def total(of: Ints, values: Floats) -> Floats:
+            return np.asarray(sums @ np.bincount(of + 1, values, groups + 1)[1:], float)
+
+        time, seen = total(group, self.time_s), total(group, self.measured_s)
+        energy, errors = np.zeros(len(time)), np.zeros((len(time), len(ERRORS)))
+        for part in self.parts:
+            own, model = group[part.items], part.estimate.errors
+            energy += total(own, part.energy_j)
+            held = indicator(own, groups, part.measured_s * part.share) @ indicator(part.kind, len(model.class_time)).T
+            errors += model.of(
+                sparse.csr_array(sums @ held @ sparse.diags_array(1 / np.maximum(model.class_time, 1e-30)))
+            )
+        energy[((seen == 0) & (time > 0)) | (not self.parts)] = np.nan
+        unmeasured = np.where(time - seen > 1e-6 * time, time - seen, 0)
+        columns = {"time_s": time, "unmeasured_s": unmeasured, "energy_j": energy}
+        return pd.DataFrame(columns | dict(zip(ERRORS, errors.T, strict=True)))

@@ -1,0 +1,137 @@
+"""One sensor's readings and load in; each interval's energy, and the errors of their sums, out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from tracemerge.attribute import books, choice, quiet, regression
+from tracemerge.attribute.bounds import Errors
+from tracemerge.attribute.load import Columns, Load, pooled
+from tracemerge.attribute.regression import Fit, Prior
+from tracemerge.attribute.response import Observer, Response, Signal
+from tracemerge.model.intervals import fair_share
+from tracemerge.model.tables import Floats, Ints, group_ids
+
+_KNOT_S, _KNOT_READINGS, _MOST_KNOTS = 1.0, 25, 200  # drift is slower than this
+_BELOW_IDLE = 0.1  # work cannot draw less than idle, but idle is known only so well
+
+
+@dataclass(frozen=True)
+class Estimate:
+    books: books.Books
+    errors: Errors
+    response: Response
+    measured_s: Floats  # by interval: how much of it the recording covers
+    idle_w: float
+    noise_w: float
+    windows: tuple[Floats, Floats]
+
+
+def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows: tuple[Floats, Floats]) -> Estimate:
+    columns = pooled(load)
+    calm = quiet.survey(signal, candidates[0], load, windows)
+    response = choice.choose(signal, load, candidates, calm.usable, _prior(signal, load, columns, calm))
+    calm = quiet.survey(signal, response, load, windows)
+    prior = _prior(signal, load, columns, calm)
+
+    observer, usable = Observer(signal, response), np.flatnonzero(calm.usable)
+    column = columns.of_class[load.kind]
+    seen = observer.design(load.start, load.end, column, columns.count)
+    edges = observer.cell_edges()
+    knots = _knots((edges[1:] + edges[:-1]) / 2, load, signal.period_s)
+    edginess = np.abs(np.gradient(signal.watts)) if len(signal.watts) > 1 else signal.watts
+    fit = regression.solve(seen[usable], signal.watts[usable], knots[usable], edginess[usable], prior)
+
+    gain = 1 + knots @ fit.drift
+    predicted = seen @ fit.excess_w
+    cells = books.Cells(edges, fit.idle_w * gain, gain, signal.watts - (fit.idle_w + predicted) * gain, calm.open)
+    duration, idle_s = load.end - load.start, _idle_seconds(load)
+    excess = fit.excess_w[column]
+    watts = np.maximum(
+        excess + fit.idle_w * np.divide(idle_s, duration, out=np.zeros(len(idle_s)), where=duration > 0), 0
+    )
+    settled = books.settle(load, watts, cells, windows)
+
+    measured = np.maximum(np.minimum(load.end, edges[-1]) - np.maximum(load.start, edges[0]), 0)
+    wrong = [
+        fit.shift((Observer(signal, other).readings(load.start, load.end, excess) - predicted)[usable])
+        for other in _plausible(response)
+    ]
+    independent, shared = _covariances(fit, np.array(wrong))
+    class_time = np.bincount(load.kind, measured, len(load.name))
+    errors = Errors(
+        _sensitivity(load, columns, class_time, idle_s * (measured > 0), settled.energy_j, signal.period_s),
+        independent,
+        shared,
+        class_time,
+        _pools(load, columns, prior.scale),
+        fit.noise_w**2 * fit.inflation * signal.period_s,
+    )
+    return Estimate(settled, errors, response, measured, fit.idle_w, fit.noise_w, windows)
+
+
+def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> Prior:
+    during = np.interp((load.start + load.end) / 2, signal.times, signal.watts)
+    mean = float(np.average(during, weights=load.end - load.start + 1e-12))
+    return Prior(
+        columns.family,
+        calm.idle_w,
+        calm.idle_sd_w,
+        mean_excess_w=max(mean - calm.idle_w, 0) / load.devices,
+        least_excess_w=-calm.idle_w * (_BELOW_IDLE / load.devices if load.is_work else 1),
+        scale=regression.prior_scale(float(np.quantile(signal.watts, 0.999))),
+    )
+
+
+def _knots(times: Floats, load: Load, period_s: float) -> sparse.csr_array:
+    """Times by knots: linear interpolation between knots spread evenly over the load."""
+    first, length = load.start[0], max(float(load.end.max() - load.start[0]), 1e-9)
+    steps = int(np.clip(length / max(_KNOT_S, _KNOT_READINGS * period_s), 1, _MOST_KNOTS))
+    position = np.clip((times - first) / length, 0, 1) * steps
+    left = np.minimum(position.astype(np.int32), steps - 1)
+    weights, at = np.column_stack([left + 1 - position, position - left]), np.column_stack([left, left + 1])
+    return sparse.csr_array((weights.ravel(), at.ravel(), np.arange(len(times) + 1) * 2), (len(times), steps + 1))
+
+
+def _idle_seconds(load: Load) -> Floats:
+    """How many seconds of the sensor's idle power each interval carries."""
+    seconds = np.empty(len(load.start))
+    for device in range(load.devices):
+        own = load.device == device
+        seconds[own] = fair_share(load.start[own], load.end[own]) / load.devices
+    return seconds
+
+
+def _plausible(response: Response) -> list[Response]:
+    """Responses one standard deviation away, in each of the ways that ours may be wrong."""
+    return [choice.varied(response, 1, 0), choice.varied(response, 0, 1)]
+
+
+def _covariances(fit: Fit, wrong: Floats) -> tuple[Floats, Floats]:
+    from_prior = fit.inverse @ fit.precision @ fit.inverse
+    return fit.inflation * (fit.inverse - from_prior), from_prior + wrong.T @ wrong
+
+
+def _sensitivity(
+    load: Load, columns: Columns, class_time: Floats, idle_s: Floats, energy_j: Floats, period_s: float
+) -> sparse.csr_array:
+    classes = len(load.name)
+    own = sparse.csr_array((class_time, (np.arange(classes), columns.of_class)), (classes, columns.count))
+    idle = sparse.csr_array(np.bincount(load.kind, idle_s, classes)[:, None])
+    by_class = sparse.csr_array((energy_j, (load.kind, np.arange(len(energy_j)))), (classes, len(energy_j)))
+    # Simpson's rule, for calls that span knots.
+    points = ((load.start, 1 / 6), ((load.start + load.end) / 2, 4 / 6), (load.end, 1 / 6))
+    drift = sum(weight * (by_class @ _knots(times, load, period_s)) for times, weight in points)
+    return sparse.csr_array(sparse.hstack([own, idle, drift], format="csr"))
+
+
+def _pools(load: Load, columns: Columns, scale: float) -> tuple[tuple[Ints, Ints, float], ...]:
+    if columns.count == len(load.name):
+        return ()
+    name_in_pool, first = group_ids(columns.of_class, load.name)
+    return (
+        (np.arange(len(load.name)), columns.of_class, regression.CLASS_SD_W * scale),
+        (name_in_pool, columns.of_class[first], regression.NAME_SD_W * scale),
+    )

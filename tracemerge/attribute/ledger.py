@@ -1,0 +1,46 @@
+"""All that one host's sensors charge, whether to device work or to spans."""
+
+from dataclasses import dataclass
+
+from tracemerge.attribute import launched, spans
+from tracemerge.attribute.charges import Charge, Charges
+from tracemerge.attribute.meters import Meter, meters
+from tracemerge.model.tables import Flags, Ints
+from tracemerge.model.timeline import Timeline
+
+BESIDE = ("cpu", "memory", "node")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    basis: str  # the items are rows of the timeline's work (launches), or stretches of its ranges (spans, none)
+    meters: list[Meter]
+    charges: Charges  # of the primary sensors
+    range: Ints  # by item: the innermost range that it is charged to
+    path: Ints
+    pid: Ints
+    sharing: Flags  # by row of work
+    beside: dict[str, Charges]  # of the other kinds of sensor, by stretch
+    stretch_path: Ints
+
+    def charge_of(self, meter: Meter) -> Charge | None:
+        parts = (part for charges in (self.charges, *self.beside.values()) for part in charges.parts)
+        return next((part for part in parts if part.meter is meter), None)
+
+
+def ledger(timeline: Timeline) -> Ledger:
+    found, work, ranges = meters(timeline), timeline.work, timeline.ranges
+    primary = [meter for meter in found if meter.primary]
+    others = {kind: [m for m in found if m.counted and m.sensor.kind == kind] for kind in BESIDE}
+    open_ = spans.stretches(ranges if any(others.values()) or not len(work) else ranges.iloc[:0])
+    beside = {kind: spans.charge(timeline, group, open_) for kind, group in others.items() if group}
+    stretch_path, sharing = ranges.path.to_numpy()[open_.range], launched.sharing(work)
+    if len(work):
+        charges = launched.charge(timeline, primary, sharing)
+        owners = work.range.to_numpy(), work.path.to_numpy(), work.pid.to_numpy()
+        return Ledger("launches", found, charges, *owners, sharing, beside, stretch_path)
+    charges = beside.get(primary[0].sensor.kind) if primary else None
+    charges = charges or spans.charge(timeline, primary, open_)
+    owners = open_.range, stretch_path, ranges.pid.to_numpy()[open_.range]
+    basis = "spans" if len(open_.range) else "none"
+    return Ledger(basis, found, charges, *owners, sharing, beside, stretch_path)

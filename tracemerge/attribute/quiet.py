@@ -1,0 +1,57 @@
+"""What the readings say while the trace shows nothing: the idle power, and power that no trace explains."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracemerge.attribute.load import Load
+from tracemerge.attribute.response import Observer, Response, Signal
+from tracemerge.model.intervals import covered_until, union
+from tracemerge.model.tables import Flags, Floats
+
+_AWAKE_S = 0.3  # later than this after work, a GPU may have dropped to a deeper sleep
+_FOREIGN = 0.2  # more than this fraction above idle is someone's load
+
+
+@dataclass(frozen=True)
+class Quiet:
+    idle_w: float
+    idle_sd_w: float
+    open: Flags  # readings that may show load from outside the trace
+    usable: Flags  # readings to fit
+
+
+def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats, Floats]) -> Quiet:
+    observer = Observer(signal, response)
+    slack = min(response.delay_sd_s * 2, _AWAKE_S)
+    since, until = observer.opens - 5 * response.lag_s - 1e-6, observer.closes
+
+    def within(spans: tuple[Floats, Floats], start: Floats, end: Floats) -> Floats:
+        return covered_until(*spans, end) - covered_until(*spans, start)
+
+    busy = union(load.start, load.end)
+    quiet = within(busy, since - slack, until + slack) <= 1e-3 * (until - since)
+    awake = within(busy, since - _AWAKE_S - signal.period_s, until + slack) > 0
+    traced = within(windows, since, until) >= 0.999 * (until - since)
+    idle, spread = _envelope(signal.watts, quiet & awake & traced, quiet)
+
+    foreign = quiet & traced & (signal.watts > idle * (1 + _FOREIGN) + 3 * spread) & load.is_work
+    # A lone high reading right after work is the work's own tail.
+    foreign &= np.roll(foreign, 1) | np.roll(foreign, -1) | ~awake
+    reach = response.memory_s + signal.period_s
+    near_foreign = within(union(since[foreign] - reach, until[foreign] + reach), until - 1e-6, until) > 0
+    is_open = ~traced | near_foreign
+    asleep = quiet & (~awake | (signal.watts < idle * (1 - _FOREIGN) - 3 * spread))
+    return Quiet(idle, spread, is_open, ~is_open & ~asleep)
+
+
+def _envelope(watts: Floats, after_work: Flags, quiet: Flags) -> tuple[float, float]:
+    """The lower envelope of the quiet readings, and how well that gives the idle power between kernels."""
+    if after_work.sum() >= 3:
+        low = float(np.quantile(watts[after_work], 0.2))
+        level = watts[after_work & (np.abs(watts - low) <= low * _FOREIGN)]
+        if len(level) and low <= 2.5 * np.quantile(watts[quiet], 0.05):
+            return float(np.median(level)), float(np.hypot(np.std(level), 0.02 * low))
+    # No gap was long enough to see. The lowest readings may be of a deeper sleep, or of load.
+    low = float(np.quantile(watts[quiet], 0.05)) if quiet.any() else float(watts.min()) / 2
+    return low, max(0.4 * low, 1.0)

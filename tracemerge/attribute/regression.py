@@ -1,0 +1,160 @@
+"""The regression of readings on occupancy: robust, with shrinkage, and with slow drift as a random effect.
+
+Unknowns are each column's power above idle, then the idle power, then the relative drift at each knot.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg, optimize, sparse
+
+from tracemerge.model.tables import Floats, Ints
+
+CLASS_SD_W, NAME_SD_W = 80.0, 130.0  # how far a class lies from its namesakes, and a name from the mean
+_TYPICAL_PEAK_W = (350.0, 700.0)  # the GPUs for which those hold; others scale
+_LEAST_DRIFT = 0.01
+_OUTLIER = 2.5  # standard deviations, past which a reading's pull stops growing
+_ROUNDS = 5
+_DENSE_CELLS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Prior:
+    family: Ints
+    idle_w: float
+    idle_sd_w: float
+    mean_excess_w: float
+    least_excess_w: float
+    scale: float  # of CLASS_SD_W and NAME_SD_W
+
+    def mean(self) -> Floats:
+        return np.append(np.full(len(self.family), self.mean_excess_w), self.idle_w)
+
+    def precision(self) -> Floats:
+        same_name = self.family[:, None] == self.family
+        covariance = CLASS_SD_W**2 * np.eye(len(self.family)) + NAME_SD_W**2 * (same_name + 1.0)
+        return np.asarray(linalg.block_diag(linalg.inv(covariance * self.scale**2), self.idle_sd_w**-2))
+
+
+def prior_scale(peak_w: float) -> float:
+    return max(peak_w, 1.0) / float(np.clip(peak_w, *_TYPICAL_PEAK_W))
+
+
+@dataclass(frozen=True)
+class Fit:
+    values: Floats
+    columns: int
+    design: sparse.csr_array
+    weights: Floats  # by reading
+    inverse: Floats  # of the normal equations: the posterior covariance, were the residuals independent
+    precision: Floats  # of the prior
+    inflation: float  # of variances, for the residuals' autocorrelation
+    noise_w: float
+
+    @property
+    def excess_w(self) -> Floats:
+        return self.values[: self.columns]
+
+    @property
+    def idle_w(self) -> float:
+        return float(self.values[self.columns])
+
+    @property
+    def drift(self) -> Floats:
+        return self.values[self.columns + 1 :]
+
+    def shift(self, change_w: Floats) -> Floats:
+        """How the unknowns would move if the readings did."""
+        return self.inverse @ (self.design.T @ (self.weights * change_w))
+
+
+def with_idle(seen: sparse.csr_array) -> sparse.csr_array:
+    return sparse.csr_array(sparse.hstack([seen, sparse.csr_array(np.ones((seen.shape[0], 1)))], format="csr"))
+
+
+def gram(design: sparse.csr_array, weights: Floats) -> Floats:
+    """XᵀWX, from dense blocks of neighbouring readings over the few columns that each block touches."""
+    rows, columns = design.shape
+    total, step = np.zeros((columns, columns)), max(_DENSE_CELLS // columns, 1)
+    for first in range(0, rows, step):
+        block = design[first : first + step].toarray()
+        used = np.flatnonzero(block.any(axis=0))
+        block = block[:, used] * np.sqrt(weights[first : first + step, None])
+        total[np.ix_(used, used)] += block.T @ block
+    return total
+
+
+def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edginess: Floats, prior: Prior) -> Fit:
+    """`knots` interpolates drift to the readings. `edginess` is how much a timing error would move each."""
+    columns, drifts = seen.shape[1], knots.shape[1]
+    steady, fixed = with_idle(seen), prior.precision()
+    mean = np.append(prior.mean(), np.zeros(drifts))
+    guess_w = max(0.03 * (prior.idle_w + prior.mean_excess_w), 1e-3)
+    level, drift_sd, weights = watts, _LEAST_DRIFT, np.full(len(watts), guess_w**-2)
+    for _ in range(_ROUNDS):
+        used = weights
+        design = sparse.csr_array(sparse.hstack([steady, sparse.diags_array(level) @ knots], format="csr"))
+        precision = linalg.block_diag(fixed, np.eye(drifts) / drift_sd**2)
+        normal = gram(design, used)
+        inverse = np.linalg.inv(normal + precision)
+        values = mean + inverse @ (design.T @ (used * (watts - design @ mean)))
+        residuals, level = watts - design @ values, np.maximum(steady @ values[: columns + 1], 0)
+        freedom = max(len(watts) - float(np.sum(inverse * normal)), 0)
+        variance = _variance(residuals, level - values[columns], edginess, freedom, guess_w)
+        weights = np.minimum(1, _OUTLIER * np.sqrt(variance) / np.maximum(np.abs(residuals), 1e-12)) / variance
+        spread = values[columns + 1 :] ** 2 + np.diag(inverse)[columns + 1 :]
+        drift_sd = max(float(np.sqrt(spread.mean())), _LEAST_DRIFT)
+    return Fit(
+        _bounded_below(values, inverse, columns, prior.least_excess_w),
+        columns,
+        design,
+        used,
+        inverse,
+        precision,
+        _inflation(residuals * np.sqrt(used)),
+        float(np.sqrt(variance.mean())) if len(watts) else guess_w,
+    )
+
+
+def _variance(residuals: Floats, excess: Floats, edginess: Floats, freedom: float, guess_w: float) -> Floats:
+    """Noise has a constant part, one that grows with load, and one from timing where power moves fast."""
+    count = len(residuals)
+    if not count:
+        return residuals
+    squares = residuals**2
+    typical = np.full(count, squares.mean())
+    if freedom > 30:
+        terms = np.column_stack([np.ones(count), excess**2, edginess**2])
+        terms /= np.maximum(terms.mean(axis=0), 1e-12)
+        capped = np.minimum(squares, np.quantile(squares, 0.995))
+        typical = terms @ optimize.nnls(terms, capped)[0]
+        typical = 0.85 * typical + 0.15 * capped.mean()  # so that no reading weighs without limit
+    # With few readings to spare the residuals say little, and the guess stands in.
+    return (typical * count + guess_w**2) / (freedom + 1)
+
+
+def _inflation(residuals: Floats) -> float:
+    """Geyer's initial positive sequence: autocorrelations are summed until a pair of them turns negative."""
+    power, total = float(residuals @ residuals), 1.0
+    for lag in range(1, min(len(residuals) // 4, 100), 2):
+        pair = float(residuals[lag:] @ residuals[:-lag] + residuals[lag + 1 :] @ residuals[: -lag - 1])
+        if pair <= 0:
+            break
+        total += 2 * pair / power
+    return total
+
+
+def _bounded_below(values: Floats, inverse: Floats, columns: int, least_w: float) -> Floats:
+    """Pin impossible powers to the least possible, and move the others as their covariance says."""
+    pinned, result = np.zeros(0, np.intp), values
+    for _ in range(20):
+        low = np.flatnonzero(result[:columns] < least_w - 1e-6)
+        if not len(low):
+            break
+        pinned = np.union1d(pinned, low)
+        result = values + inverse[:, pinned] @ np.linalg.solve(
+            inverse[np.ix_(pinned, pinned)], least_w - values[pinned]
+        )
+    return np.concatenate(
+        [np.maximum(result[:columns], least_w), np.maximum(result[columns : columns + 1], 0), result[columns + 1 :]]
+    )

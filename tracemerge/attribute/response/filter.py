@@ -1,0 +1,101 @@
+"""A sensor as a linear filter: a delay, a first-order lag and an averaging window."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from tracemerge.attribute.response.signal import Signal
+from tracemerge.model.intervals import cut, expand
+from tracemerge.model.tables import Floats, Ints
+
+_LAGS_REMEMBERED = 9  # what lies further back weighs 0.01%
+_POINT_S = 1e-4  # stands for no smoothing at all
+
+
+@dataclass(frozen=True)
+class Response:
+    delay_s: float = 0
+    lag_s: float = 0
+    window_s: float = 0
+    delay_sd_s: float = 7e-4  # how well the delay is known
+    shape_sd: float = 0.05  # and, relatively, the lag and the window
+    origin: str = "assumed"  # measured, published, calibrated or assumed
+
+    @property
+    def memory_s(self) -> float:
+        """How long work stays visible."""
+        return self.window_s + 5 * self.lag_s
+
+
+class Observer:
+    """What a signal's readings would be, were each interval drawing one watt.
+
+    Time is cut into cells where readings open and close. Intervals map to cells and cells to readings, both sparsely.
+    """
+
+    def __init__(self, signal: Signal, response: Response) -> None:
+        self.closes = signal.times - response.delay_s
+        self.opens = self.closes - response.window_s if signal.opens is None else signal.opens - response.delay_s
+        self._windowed = bool(np.all(self.closes - self.opens > _POINT_S))
+        self._lag = response.lag_s if self._windowed else max(response.lag_s, _POINT_S)
+        marks = np.union1d(self.opens, self.closes) if self._windowed else self.closes
+        self._edges = np.concatenate([[marks[0] - _LAGS_REMEMBERED * self._lag - _POINT_S], marks])
+        self._from_cells = self._cell_weights()
+
+    def cell_edges(self) -> Floats:
+        """Consecutive stretches of true time, one for each reading: the time that it says most about."""
+        if np.array_equal(self.opens[1:], self.closes[:-1]):
+            return np.concatenate([self.opens[:1], self.closes]) - self._lag
+        first, last = self.closes[0], self.closes[-1]
+        centres = (self.opens + self.closes) / 2 - self._lag
+        return np.concatenate([[first], np.clip((centres[1:] + centres[:-1]) / 2, first, last), [last]])
+
+    def _band(self, since: Floats, until: Floats) -> tuple[Ints, Ints]:
+        """(reading, cell) for the cells that end after `since` and by `until`."""
+        first = np.searchsorted(self._edges[1:], since, "right")
+        return expand(first, np.searchsorted(self._edges[1:], until, "right") - first)
+
+    def _matrix(self, values: Floats, band: tuple[Ints, Ints]) -> sparse.csr_array:
+        return sparse.csr_array((values, band), shape=(len(self.closes), len(self._edges) - 1))
+
+    def _decay(self, times: Floats) -> sparse.csr_array:
+        rows, cells = band = self._band(times - _LAGS_REMEMBERED * self._lag, times)
+        return self._matrix(np.exp((self._edges[cells + 1] - times[rows]) / self._lag), band)
+
+    def _cell_weights(self) -> tuple[sparse.csr_array | None, sparse.csr_array | None]:
+        """Readings from each cell's occupied time, and from what it leaves in the lag."""
+        if not self._windowed:
+            return None, self._decay(self.closes)
+        per_second, band = 1 / (self.closes - self.opens), self._band(self.opens, self.closes)
+        mean = self._matrix(per_second[band[0]], band)
+        if not self._lag:
+            return mean, None
+        # The mean of a lagged signal is the input's mean, less what the lag has yet to release.
+        held = sparse.diags_array(per_second * self._lag) @ (self._decay(self.opens) - self._decay(self.closes))
+        return mean, sparse.csr_array(held)
+
+    def design(self, start: Floats, end: Floats, column: Ints, columns: int) -> sparse.csr_array:
+        """Readings by columns: what each column's intervals add to each reading."""
+        rows, cells, since, until = cut(start, end, self._edges)
+        at, shape = (cells, column[rows]), (len(self._edges) - 1, columns)
+        seen = sparse.csr_array((len(self.closes), columns))
+        for weights, values in self._terms(cells, since, until):
+            seen += weights @ sparse.csr_array((values, at), shape=shape)
+        return seen
+
+    def readings(self, start: Floats, end: Floats, watts: Floats) -> Floats:
+        """The readings that intervals of these powers give."""
+        rows, cells, since, until = cut(start, end, self._edges)
+        seen = np.zeros(len(self.closes))
+        for weights, values in self._terms(cells, since, until):
+            seen += weights @ np.bincount(cells, values * watts[rows], len(self._edges) - 1)
+        return seen
+
+    def _terms(self, cells: Ints, since: Floats, until: Floats) -> list[tuple[sparse.csr_array, Floats]]:
+        mean, lagged = self._from_cells
+        terms = [] if mean is None else [(mean, until - since)]
+        if lagged is not None:
+            faded = np.exp((until - self._edges[cells + 1]) / self._lag)
+            terms.append((lagged, -faded * np.expm1((since - until) / self._lag)))
+        return terms

@@ -1,0 +1,113 @@
+"""One row for each sensor: its books, and how they were found."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.attribute.charges import Charge
+from tracemerge.attribute.ledger import Ledger
+from tracemerge.attribute.meters import Meter
+from tracemerge.attribute.response import Observer
+from tracemerge.model.intervals import covered_until
+from tracemerge.model.tables import Floats
+from tracemerge.model.timeline import Timeline
+
+COLUMNS = [
+    *("id", "host", "kind", "name", "devices", "inside", "primary", "signal", "gain_uncertainty"),
+    *("measured_j", "attributed_j", "idle_j", "untraced_j", "foreign_j", "integral_j", "counter_j", "program_j"),
+    *("recorded_s", "traced_s", "program_s", "gap_s", "power_capped_s", "throttled_s", "peak_w", "idle_w", "noise_w"),
+    *("period_s", "delay_s", "delay_sd_s", "lag_s", "window_s", "response_origin", "counter_ratio"),
+]
+_GAIN_UNCERTAINTY = {"nvidia": 0.05}
+# NVML's reasons for lowering clocks. Its bits for idle, a chosen clock, sync boost and displays are no throttling.
+_POWER_CAP, _SLOWDOWNS = 0x4, 0x8 | 0x20 | 0x40 | 0x80
+
+
+def sensors(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
+    rows = [_row(timeline, ledger, meter) for meter in ledger.meters]
+    return pd.DataFrame(rows, columns=COLUMNS).astype({"primary": bool})
+
+
+def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
+    sensor, signal, charge = meter.sensor, meter.signal, ledger.charge_of(meter)
+    devices = [timeline.devices[number] for number in sensor.devices]
+    response = charge.estimate.response if charge else meter.candidates[0]
+    edges = Observer(signal, response).cell_edges()
+    plain = joules = signal.watts * np.diff(edges)
+    split = {"attributed_j": 0.0, "idle_j": 0.0, "untraced_j": plain.sum(), "foreign_j": 0.0, "traced_s": 0.0}
+    if charge:
+        books = charge.estimate.books
+        joules = books.work_j + books.idle_j + books.untraced_j
+        split = _split(charge, has_idle=ledger.basis == "launches" and meter.primary)
+    so_far = np.concatenate([[0], np.cumsum(joules)])
+    runs = meter.seconds(np.array(timeline.about.get("runs", []), np.int64).reshape(-1, 2))
+    gap_start, gap_end = signal.gaps()
+    return {
+        "id": sensor.id,
+        "host": timeline.host,
+        "kind": sensor.kind,
+        "name": next((device.name for device in devices), None),
+        "devices": [device.label for device in devices],
+        "inside": sensor.inside,
+        "primary": meter.primary,
+        "signal": signal.name,
+        "gain_uncertainty": _GAIN_UNCERTAINTY.get(devices[0].vendor or "") if devices and not sensor.external else None,
+        "measured_j": joules.sum(),
+        **split,
+        "integral_j": plain.sum(),
+        **_counter(meter, edges, so_far),
+        "program_j": np.diff(np.interp(runs, edges, so_far)).sum() if len(runs) else np.nan,
+        "program_s": np.diff(runs).sum() if len(runs) else np.nan,
+        "recorded_s": edges[-1] - edges[0],
+        "gap_s": (gap_end - gap_start).sum(),
+        "power_capped_s": _throttled(meter, charge, _POWER_CAP),
+        "throttled_s": _throttled(meter, charge, _POWER_CAP | _SLOWDOWNS),
+        "peak_w": signal.watts.max(),
+        "period_s": signal.period_s,
+        "delay_s": response.delay_s,
+        "delay_sd_s": response.delay_sd_s,
+        "lag_s": response.lag_s,
+        "window_s": response.window_s,
+        "response_origin": response.origin,
+    }
+
+
+def _split(charge: Charge, has_idle: bool) -> dict[str, float]:
+    """Between spans nothing says that the device was idle, so that time is untraced."""
+    found, books = charge.estimate, charge.estimate.books
+    between = float(books.idle_j.sum())
+    return {
+        "attributed_j": books.work_j.sum(),
+        "idle_j": between * has_idle,
+        "untraced_j": books.untraced_j.sum() + between * (not has_idle),
+        "foreign_j": books.foreign_j.sum() + between * (not has_idle),
+        "traced_s": np.diff(covered_until(*found.windows, books.edges[[0, -1]]))[0],
+        "idle_w": found.idle_w if has_idle else np.nan,
+        "noise_w": found.noise_w,
+    }
+
+
+def _series(meter: Meter, signal: str) -> tuple[Floats, Floats]:
+    rows = meter.readings[(meter.readings.signal == signal) & np.isfinite(meter.readings.value)].sort_values("time_ns")
+    return meter.seconds(rows.time_ns), rows.value.to_numpy()
+
+
+def _counter(meter: Meter, edges: Floats, so_far: Floats) -> dict[str, float]:
+    """The energy counter's own total, and its ratio to ours over the same time, once that is long enough to compare."""
+    times, joules = _series(meter, "energy")
+    if len(times) < 2:
+        return {}
+    total, since, until = np.maximum(np.diff(joules), 0).sum(), max(times[0], edges[0]), min(times[-1], edges[-1])
+    ours = np.diff(np.interp([since, until], edges, so_far))[0]
+    theirs = np.diff(np.interp([since, until], times, np.cumsum(np.maximum(np.diff(joules, prepend=joules[0]), 0))))[0]
+    comparable = until - since >= max(5, 10 * meter.signal.period_s) and ours > 0
+    return {"counter_j": total, "counter_ratio": theirs / ours if comparable else np.nan}
+
+
+def _throttled(meter: Meter, charge: Charge | None, reasons: int) -> float:
+    times, bits = _series(meter, "throttle_reasons")
+    if len(times) < 2:
+        return np.nan
+    steps = np.diff(covered_until(*charge.estimate.windows, times) if charge else times)
+    return float(steps[bits[:-1].astype(np.int64) & reasons > 0].sum())
