@@ -1,11 +1,9 @@
-"""What commands share: the terminal, and KEY=VALUE options."""
+"""The terminal."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-
-from tracemerge.model.errors import TracemergeError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -35,10 +33,3 @@ def progress() -> Iterator[Callable[[str], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as shown:
         task = shown.add_task("Starting", total=None)
         yield lambda step: shown.update(task, description=step)
-
-
-def pairs(option: str, given: Sequence[str] | None, form: str = "KEY=VALUE") -> dict[str, str]:
-    for item in given or ():
-        if "=" not in item:
-            raise TracemergeError(f"{option} {item} has no '='. Write it as {form}.")
-    return dict(item.rsplit("=", 1) for item in given or ())

@@ -13,6 +13,7 @@ class ReadOptions:
     power_column: str | None = None
     power_unit: str | None = None
     sensor: str | None = None  # KIND or KIND:ID
+    omnistat: str | None = None  # the URL of a server to read
     job: str | None = None  # the Omnistat job to keep
 
 

@@ -4,12 +4,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tracemerge.cli import options
 from tracemerge.cli.console import show
 
 
 def inspect(
     file: Annotated[Path, Argument(help="A recording, trace or power log.", show_default=False)],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    time_column: options.TimeColumn = None,
+    time_unit: options.TimeUnit = None,
+    power_column: options.PowerColumn = None,
+    power_unit: options.PowerUnit = None,
+    sensor: options.Sensor = None,
+    job: options.Job = None,
 ) -> None:
     """Say what a file holds.
 
@@ -21,7 +28,7 @@ def inspect(
     from tracemerge.model.options import ReadOptions
     from tracemerge.writers import contents
 
-    found = api.inspect(file, ReadOptions())
+    found = api.inspect(file, ReadOptions(time_column, time_unit, power_column, power_unit, sensor, job=job))
     if as_json:
         print(json.dumps(found, indent=1))
     else:

@@ -3,15 +3,27 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tracemerge.cli.console import pairs, progress, show
+from tracemerge.cli import options
+from tracemerge.cli.console import progress, show
 
 
 def merge(
-    inputs: Annotated[list[Path], Argument(help="One run's recordings and traces.", show_default=False)],
+    inputs: Annotated[list[Path] | None, Argument(help="One run's recordings and traces, or folders.")] = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Default: named after the recording.")] = None,
     rename: Annotated[
         list[str] | None, Option(metavar="REGEX=TEXT", help="Rewrite range names before they form paths.")
     ] = None,
+    offset: options.Offset = None,
+    timezone: options.Timezone = None,
+    host: options.Host = None,
+    device_map: options.DeviceMap = None,
+    omnistat: Annotated[str | None, Option(metavar="URL", help="Read --job from this Omnistat server.")] = None,
+    job: options.Job = None,
+    time_column: options.TimeColumn = None,
+    time_unit: options.TimeUnit = None,
+    power_column: options.PowerColumn = None,
+    power_unit: options.PowerUnit = None,
+    sensor: options.Sensor = None,
 ) -> None:
     """Attribute a run's energy to its kernels and regions.
 
@@ -22,7 +34,24 @@ def merge(
     from tracemerge.api import merge as api
     from tracemerge.writers import terminal
 
+    inputs = inputs or []
     folder = output or api.default_output(*inputs)
     with progress() as step:
-        result = api.merge(*inputs, output=folder, rename=pairs("--rename", rename, "REGEX=TEXT"), progress=step)
+        result = api.merge(
+            *inputs,
+            output=folder,
+            rename=options.pairs("--rename", rename, "REGEX=TEXT"),
+            offset=options.offsets(offset),
+            timezone=timezone,
+            host=options.by_file(host),
+            device_map=options.pairs("--device-map", device_map, "TRACED=MEASURED"),
+            omnistat=omnistat,
+            job=job,
+            time_column=time_column,
+            time_unit=time_unit,
+            power_column=power_column,
+            power_unit=power_unit,
+            sensor=sensor,
+            progress=step,
+        )
     show(terminal.render(result), f"\nWrote {folder}/. Open trace.pftrace at https://ui.perfetto.dev")

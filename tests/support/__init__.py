@@ -1,0 +1,44 @@
+"""Ways to run the real command, and builders of inputs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "fixtures"
+SHARED = ROOT.parent / "shared"
+DEMO = (FIXTURES / "demo" / "run.sqlite.xz", FIXTURES / "demo" / "power.parquet")
+COMMAND = [sys.executable, "-m", "tracemerge"]
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | extra
+
+
+def run(*arguments, env=None, check=True, **options):
+    """Run the command in the test's own folder."""
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(**(env or {})), **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def refusal(*arguments, **options):
+    """The message of a command that must fail."""
+    done = run(*arguments, check=False, **options)
+    assert done.returncode != 0, done.stdout
+    return done.stderr
+
+
+def summary(*arguments, output="out"):
+    run("merge", *arguments, "-o", output)
+    return json.loads((Path(output) / "summary.json").read_text())
+
+
+def row(rows, name):
+    """The one row of this name, from a DataFrame or a summary's list."""
+    (found,) = [row for row in (rows if isinstance(rows, list) else rows.to_dict("records")) if row["name"] == name]
+    return found

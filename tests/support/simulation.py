@@ -1,0 +1,80 @@
+"""A GPU and its sensor, simulated on a fine grid with none of the product's code, so that the truth is exact."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.signal import lfilter
+
+from tests.support.files import Nsys, write_recording
+
+STEP_S, LEAD_S = 1e-4, 1.0
+IDLE_W = 110.0
+
+
+@dataclass
+class Run:
+    kernels: pd.DataFrame  # name, start, end, watts (above idle), stream, and the true energy_j
+    seconds: float
+    times: np.ndarray
+    readings: np.ndarray
+    true_w: np.ndarray  # on the grid, from -LEAD_S
+
+    @property
+    def truth(self):
+        return self.kernels.groupby("name").energy_j.sum()
+
+    def trace(self, **options):
+        """Each kernel is launched inside a region named `do_<kernel>`."""
+        trace = Nsys(self.seconds, **options)
+        for kernel in self.kernels.itertuples():
+            trace.range(f"do_{kernel.name}", kernel.start, kernel.start + 2e-6, tid=5000 + kernel.stream)
+            trace.kernel(kernel.name, kernel.start, kernel.end, tid=5000 + kernel.stream, stream=kernel.stream)
+        return trace
+
+    def write(self, prefix="", signal="power_sample", gpu=0, **options):
+        recording = write_recording({(gpu, signal): (self.times, self.readings)}, f"{prefix}power.parquet", **options)
+        return self.trace(gpus=(gpu,), **options).write(f"{prefix}run.sqlite"), recording
+
+
+def schedule(rng, watts, seconds=10.0, shortest=0.003, longest=0.08, stream=0, pause=0.3):
+    """Kernels in random order and of random length, each followed by an idle gap with probability `pause`."""
+    rows, now = [], 0.2
+    while now < seconds - 0.3 - longest:
+        name = rng.choice(list(watts))
+        length, gap = np.exp(rng.uniform(np.log(shortest), np.log(longest), 2))
+        rows.append((name, round(now, 4), round(now + length, 4), watts[name], stream))
+        now += length + 2 * gap * (rng.random() < pause)
+    return rows
+
+
+def simulate(
+    rows, seconds, rng=None, *, noise_w=0.0, drift=0.0, cap_w=np.inf, delay=4.1e-3, lag=13e-3, window=0.0, period=0.02
+):
+    """`rows` are (name, start, end, watts above idle, stream)."""
+    rng = rng or np.random.default_rng(0)
+    kernels = pd.DataFrame(rows, columns=["name", "start", "end", "watts", "stream"])
+    grid = np.arange(round((seconds + 2 * LEAD_S) / STEP_S)) * STEP_S - LEAD_S
+    first, last = (np.round((kernels[edge].to_numpy() + LEAD_S) / STEP_S).astype(int) for edge in ("start", "end"))
+
+    def running(values):
+        return np.cumsum(np.bincount(first, values, len(grid)) - np.bincount(last, values, len(grid)))
+
+    def during(values):
+        total = np.concatenate([[0], np.cumsum(values)]) * STEP_S
+        return total[last] - total[first]
+
+    gain = 1 + drift * np.sin(2 * np.pi * (grid / rng.uniform(6, 30) + rng.random()))
+    excess, count = running(kernels.watts.to_numpy(float)) * gain, running(np.ones(len(kernels)))
+    idle = IDLE_W * (1 + (gain - 1) / 2)
+    held = np.minimum(1, (cap_w - idle) / np.maximum(excess, 1e-9))
+    power = idle + excess * held
+    kernels["energy_j"] = kernels.watts * during(gain * held) + during(idle / np.maximum(count, 1))
+
+    keep = np.exp(-STEP_S / lag) if lag else 0.0
+    seen = lfilter([1 - keep], [1, -keep], power - power[0]) + power[0]
+    if window:
+        seen = pd.Series(seen).rolling(round(window / STEP_S), min_periods=1).mean().to_numpy()
+    times = np.arange(-LEAD_S / 2 + rng.uniform(0, period), seconds + LEAD_S / 2, period)
+    readings = np.interp(times - delay, grid + STEP_S, seen) + rng.normal(0, noise_w, len(times))
+    return Run(kernels, seconds, times, readings, power)

@@ -1,0 +1,50 @@
+"""Options that several commands take, and their parsing."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Option
+
+from tracemerge.model.errors import TracemergeError
+
+TimeColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's time column.")]
+TimeUnit = Annotated[str | None, Option(metavar="s|ms|us|ns", help="Its unit, if the header has none.")]
+PowerColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's power column.")]
+PowerUnit = Annotated[str | None, Option(metavar="W|mW|uW|kW", help="Its unit, if the header has none.")]
+Sensor = Annotated[str | None, Option(metavar="KIND[:ID]", help="What a meter measures: gpu, cpu, memory or node.")]
+Job = Annotated[str | None, Option(metavar="ID", help="The Omnistat job to keep.")]
+Offset = Annotated[list[str] | None, Option(metavar="[FILE=]SECONDS", help="Add this to a file's times.")]
+Timezone = Annotated[str | None, Option(metavar="ZONE", help="The zone of zoneless times: Europe/Paris, +05:30.")]
+Host = Annotated[list[str] | None, Option(metavar="[FILE=]HOST", help="The host that a file comes from.")]
+DeviceMap = Annotated[
+    list[str] | None, Option(metavar="TRACED=MEASURED", help="The measured GPU that a trace's device is.")
+]
+
+
+def pairs(option: str, given: Sequence[str] | None, form: str = "KEY=VALUE") -> dict[str, str]:
+    for item in given or ():
+        if "=" not in item:
+            raise TracemergeError(f"{option} {item} has no '='. Write it as {form}.")
+    return dict(item.rsplit("=", 1) for item in given or ())
+
+
+def by_file(given: Sequence[str] | None) -> dict[str, str]:
+    """[FILE=]VALUE, where no file is the key ""."""
+    return {file: value for file, _, value in (item.rpartition("=") for item in given or ())}
+
+
+def numbers(option: str, given: dict[str, str]) -> dict[str, float]:
+    found = {}
+    for key, value in given.items():
+        try:
+            found[key] = float(value)
+        except ValueError:
+            found[key] = math.nan
+        if not math.isfinite(found[key]):
+            raise TracemergeError(f"{option} takes a number, such as 2.5, not '{value}'.")
+    return found
+
+
+def offsets(given: Sequence[str] | None) -> dict[str, float]:
+    return numbers("--offset", by_file(given))
