@@ -8,7 +8,11 @@ __version__ = "0.1.0"
 # Public name -> its module. Loaded on first use, since programs import this package only to mark regions.
 _PUBLIC = {
     "TracemergeError": "model.errors",
+    "load": "api.load",
+    "measure": "api.measure",
     "merge": "api.merge",
+    "record": "api.record",
+    "region": "recorder.markers.regions",
 }
 __all__ = list(_PUBLIC)
 

@@ -1,0 +1,74 @@
+"""Markers: how a recorder turns them on. model.marks reads what they leave."""
+
+import os
+from pathlib import Path
+
+from tracemerge.model import marks
+from tracemerge.model.errors import TracemergeError
+
+_KOKKOS_VARIABLES = ("KOKKOS_TOOLS_LIBS", "KOKKOS_PROFILE_LIBRARY")
+
+
+def environment(
+    folder: Path | str, *, kokkos: bool = False, fence: bool | None = None, profiler: str | None = None
+) -> dict[str, str]:
+    """Create the folder, and return the variables that send a program's markers to it.
+
+    `kokkos` builds the connector if need be, and raises TracemergeError if it cannot. The connector fences unless
+    `fence` is False or a profiler runs: `profiler` (nsys, rocprof-sys or rocprofv3), or one that it finds itself.
+    """
+    variables = {marks.ENV: _prepared(folder)}
+    if not kokkos:
+        return variables
+    from tracemerge.recorder.markers.build import library
+
+    connector = str(library())
+    for name in _KOKKOS_VARIABLES:
+        if (other := os.environ.get(name)) and Path(other).name != Path(connector).name:
+            raise TracemergeError(f"{name} already names {other}, and Kokkos loads one tool only. Unset it.")
+    # Kokkos 3 knows only the old name, and later ones accept both if they agree.
+    variables |= dict.fromkeys(_KOKKOS_VARIABLES, connector)
+    variables["TRACEMERGE_FENCE"] = "0" if fence is False else "1"
+    if profiler:
+        variables["TRACEMERGE_PROFILER"] = profiler
+    return variables
+
+
+def activate(folder: Path | str) -> None:
+    """Send the markers of this process, and of those that it starts, to the folder until `deactivate`. Calls nest."""
+    from tracemerge.recorder.markers import regions
+    from tracemerge.recorder.markers.store import Store
+
+    regions.stores.append(Store(_prepared(folder)))
+    _announce(regions.stores[-1].folder)
+
+
+def deactivate() -> None:
+    from tracemerge.recorder.markers import regions
+
+    if regions.stores:
+        regions.stores.pop().close()
+    _announce(regions.stores[-1].folder if regions.stores else None)
+
+
+def _prepared(folder: Path | str) -> str:
+    folder = Path(folder).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Not truncated: other ranks write the same bytes, and one may be reading them.
+    with open(os.open(folder / marks.HOST_FILE, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+        file.write(marks.boot_id())
+    return str(folder)
+
+
+def _announce(folder: str | None) -> None:
+    """Tell future children, and the C library if an extension module has loaded it."""
+    import ctypes
+
+    if folder:
+        os.environ[marks.ENV] = folder
+    else:
+        os.environ.pop(marks.ENV, None)
+    try:
+        ctypes.CDLL("libtracemerge.so", os.RTLD_NOLOAD).tracemerge_restart()
+    except OSError:
+        return
