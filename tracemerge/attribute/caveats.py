@@ -120,7 +120,7 @@ def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, attributed_j: float
         loose = ~rows.resolved & (energy > 0)
         if not energy[loose].sum() > _NOTABLE * attributed_j:
             continue
-        largest = rows.loc[energy[loose].idxmax()]
+        largest = rows[loose].iloc[int(energy[loose].argmax())]
         group = largest.resolved_in
         yield Caveat(
             f"unresolved_{noun}s",

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tracemerge.attribute import rollup
 from tracemerge.attribute.bounds import half_width, interval
 from tracemerge.attribute.ledger import Ledger
-from tracemerge.attribute.response import Observer
 from tracemerge.model.result import Detail
 from tracemerge.model.tables import NONE, Floats, take
 from tracemerge.model.timeline import Timeline
@@ -81,18 +80,13 @@ def _power(ledger: Ledger) -> pd.DataFrame:
     """Each reading, drawn over the time that it describes, beside what the books give that time."""
     frames = [pd.DataFrame({"sensor": [], "time_ns": np.zeros(0, np.int64), "measured_w": [], "reconstructed_w": []})]
     for meter in ledger.meters:
-        if charge := ledger.charge_of(meter):
-            books = charge.estimate.books
-            edges, joules = books.edges, books.work_j + books.idle_j + books.untraced_j
-        else:
-            edges = Observer(meter.signal, meter.candidates[0]).cell_edges()
-            joules = np.full(len(edges) - 1, np.nan)
+        edges, joules = ledger.cells(meter)
         kept = np.flatnonzero(np.diff(edges) > 1e-9)
         columns = {
             "sensor": meter.sensor.id,
             "time_ns": meter.origin_ns + np.round(edges[kept] * 1e9).astype(np.int64),
             "measured_w": meter.signal.watts[kept],
-            "reconstructed_w": joules[kept] / np.diff(edges)[kept],
+            "reconstructed_w": joules[kept] / np.diff(edges)[kept] if ledger.charge_of(meter) else np.nan,
         }
         frames.append(pd.DataFrame(columns))
     return pd.concat(frames[1:] or frames, ignore_index=True).astype({"sensor": "category"})

@@ -1,25 +1,34 @@
 """Attribute one host's energy."""
 
-from tracemerge.attribute import caveats, rollup
+from tracemerge.attribute import caveats, groups, overview, rollup, sensors
 from tracemerge.attribute.detail import detail
 from tracemerge.attribute.ledger import ledger
-from tracemerge.attribute.sensors import sensors
+from tracemerge.attribute.steps import steps
+from tracemerge.model.outputs import UnitOptions
 from tracemerge.model.result import Detail, Rows
 from tracemerge.model.timeline import Timeline
 
 
-def attribute(timeline: Timeline) -> tuple[Rows, Detail]:
+def attribute(timeline: Timeline, units: UnitOptions, plotted: bool = True) -> tuple[Rows, Detail]:
     books = ledger(timeline)
-    meters, regions, kernels = (
-        sensors(timeline, books),
-        rollup.regions(timeline, books),
-        rollup.kernels(timeline, books),
-    )
+    opened = rollup.opened(timeline, books)
+    meters = sensors.sensors(timeline, books)
+    regions, kernels = rollup.regions(timeline, books, opened), rollup.kernels(timeline, books)
+    events = detail(timeline, books, regions, kernels)
+    by_step, stepped = steps(timeline, books, events, units)
     rows = Rows(
         sensors=meters,
         regions=regions,
         kernels=kernels,
-        processes=rollup.processes(timeline, books),
+        processes=groups.processes(timeline, books),
+        process_regions=groups.process_regions(timeline, books, opened),
+        region_kernels=groups.region_kernels(timeline, books),
+        groups=groups.groups(timeline, books),
+        steps=by_step,
+        stepped=stepped,
+        runs=sensors.runs(timeline, books),
+        power=overview.power(timeline, events, plotted),
+        spans=overview.spans(timeline, events, plotted),
         basis=books.basis,
         start_ns=timeline.span[0],
         end_ns=timeline.span[1],
@@ -27,4 +36,4 @@ def attribute(timeline: Timeline) -> tuple[Rows, Detail]:
         about=timeline.about,
         warnings=(*timeline.warnings, *caveats.of_host(timeline, books, meters)),
     )
-    return rows, detail(timeline, books, regions, kernels)
+    return rows, events

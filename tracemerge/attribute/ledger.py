@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tracemerge.attribute import launched, spans
 from tracemerge.attribute.charges import Charge, Charges
 from tracemerge.attribute.meters import Meter, meters
-from tracemerge.model.tables import Flags, Ints
+from tracemerge.attribute.response import Observer
+from tracemerge.model.tables import Flags, Floats, Ints
 from tracemerge.model.timeline import Timeline
 
 BESIDE = ("cpu", "memory", "node")
@@ -19,6 +22,7 @@ class Ledger:
     range: Ints  # by item: the innermost range that it is charged to
     path: Ints
     pid: Ints
+    start_ns: Ints
     sharing: Flags  # by row of work
     beside: dict[str, Charges]  # of the other kinds of sensor, by stretch
     stretch_path: Ints
@@ -26,6 +30,14 @@ class Ledger:
     def charge_of(self, meter: Meter) -> Charge | None:
         parts = (part for charges in (self.charges, *self.beside.values()) for part in charges.parts)
         return next((part for part in parts if part.meter is meter), None)
+
+    def cells(self, meter: Meter) -> tuple[Floats, Floats]:
+        """The edges of the time that each of a sensor's readings stands for, and the joules booked in each."""
+        if charge := self.charge_of(meter):
+            books = charge.estimate.books
+            return books.edges, books.work_j + books.idle_j + books.untraced_j
+        edges = Observer(meter.signal, meter.candidates[0]).cell_edges()
+        return edges, meter.signal.watts * np.diff(edges)
 
 
 def ledger(timeline: Timeline) -> Ledger:
@@ -37,10 +49,10 @@ def ledger(timeline: Timeline) -> Ledger:
     stretch_path, sharing = ranges.path.to_numpy()[open_.range], launched.sharing(work)
     if len(work):
         charges = launched.charge(timeline, primary, sharing)
-        owners = work.range.to_numpy(), work.path.to_numpy(), work.pid.to_numpy()
+        owners = work.range.to_numpy(), work.path.to_numpy(), work.pid.to_numpy(), work.start_ns.to_numpy()
         return Ledger("launches", found, charges, *owners, sharing, beside, stretch_path)
-    charges = beside.get(primary[0].sensor.kind) if primary else None
-    charges = charges or spans.charge(timeline, primary, open_)
-    owners = open_.range, stretch_path, ranges.pid.to_numpy()[open_.range]
+    kind = primary[0].sensor.kind if primary else "gpu"
+    charges = beside[kind] if kind in beside else spans.charge(timeline, primary, open_)
+    owners = open_.range, stretch_path, ranges.pid.to_numpy()[open_.range], open_.start_ns
     basis = "spans" if len(open_.range) else "none"
     return Ledger(basis, found, charges, *owners, sharing, beside, stretch_path)

@@ -29,6 +29,11 @@ class Meter:
         """Subtracting before dividing keeps every nanosecond."""
         return (np.asarray(times_ns) - self.origin_ns) / 1e9
 
+    def series(self, signal: str) -> tuple[Floats, Floats]:
+        """The times and values of one signal, as stored."""
+        rows = self.readings[(self.readings.signal == signal) & np.isfinite(self.readings.value)].sort_values("time_ns")
+        return self.seconds(rows.time_ns), rows.value.to_numpy()
+
 
 def meters(timeline: Timeline) -> list[Meter]:
     """Sensors with no usable power signal are left out."""

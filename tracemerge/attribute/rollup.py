@@ -1,4 +1,4 @@
-"""One host's rows for regions, kernels and processes."""
+"""One host's rows for regions and kernels."""
 
 from itertools import takewhile
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from tracemerge.attribute import launched
+from tracemerge.attribute import activity, launched
 from tracemerge.attribute.ledger import BESIDE, Ledger
 from tracemerge.model.tables import NONE, Floats, Ints, codes_of, group_ids
 from tracemerge.model.timeline import Timeline
@@ -25,22 +25,37 @@ def descendants(parent: Ints) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(at[0])), at), (len(parent), len(parent)))
 
 
-def regions(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    count, opened = len(timeline.paths), timeline.ranges[timeline.ranges.role == "region"]
-    tree, path = descendants(timeline.paths.parent.to_numpy()), opened.path.to_numpy()
+def path_column(timeline: Timeline, paths: Ints) -> pd.Series:
+    """Paths as tuples of names. No path is the empty tuple."""
+    return pd.Series([*timeline.path_names(), ()], dtype=object).iloc[paths].reset_index(drop=True)
+
+
+def opened(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
+    """Each call of a region, with `host_s` and `idle_j`. Idle counts once where a process has a path open twice."""
+    ranges = timeline.ranges
+    calls = ranges.loc[ranges.role == "region", ["pid", "path", "start_ns", "end_ns"]].sort_values(
+        "start_ns", kind="stable"
+    )
+    keys = [calls.pid, calls.path]
+    reach = calls.end_ns.groupby(keys).cummax().groupby(keys).shift(fill_value=np.iinfo(np.int64).min)
+    unshared = calls.assign(start_ns=np.clip(reach.to_numpy(), calls.start_ns.to_numpy(), calls.end_ns.to_numpy()))
+    return calls.assign(host_s=(calls.end_ns - calls.start_ns) / 1e9, idle_j=idle(timeline, ledger, unshared))
+
+
+def regions(timeline: Timeline, ledger: Ledger, calls: pd.DataFrame) -> pd.DataFrame:
+    count, path = len(timeline.paths), calls.path.to_numpy()
+    tree = descendants(timeline.paths.parent.to_numpy())
     rows = ledger.charges.totals(ledger.path, count, tree)
     own = np.bincount(ledger.path + 1, np.nan_to_num(ledger.charges.energy_j()), count + 1)[1:]
-    host_s = np.bincount(path, (opened.end_ns - opened.start_ns).to_numpy() / 1e9, count)
-    beside = {
-        kind: charges.totals(ledger.stretch_path, count, tree).energy_j for kind, charges in ledger.beside.items()
-    }
+    beside = {kind: other.totals(ledger.stretch_path, count, tree).energy_j for kind, other in ledger.beside.items()}
     return rows.assign(
-        path=pd.Series(timeline.path_names(), dtype=object),
+        path=path_column(timeline, np.arange(count)),
         calls=np.bincount(path, minlength=count),
         self_j=np.where(rows.energy_j.isna(), np.nan, own),
-        idle_j=np.bincount(path, _idle_once(timeline, ledger, opened), count),
-        host_s=host_s,
+        idle_j=np.bincount(path, calls.idle_j, count).astype(float),
+        host_s=np.bincount(path, calls.host_s, count).astype(float),
         **{f"{kind}_j": beside.get(kind, np.nan) for kind in BESIDE},
+        **activity.sums(ledger, tree),
     )
 
 
@@ -50,17 +65,6 @@ def idle(timeline: Timeline, ledger: Ledger, ranges: pd.DataFrame) -> Floats:
         return np.full(len(ranges), np.nan)
     times = ranges.start_ns.to_numpy(), ranges.end_ns.to_numpy()
     return launched.idle_during(timeline, ledger.charges, ranges.pid.to_numpy(), *times)
-
-
-def _idle_once(timeline: Timeline, ledger: Ledger, opened: pd.DataFrame) -> Floats:
-    """Time in which a process has one path open on several threads counts for the first only."""
-    ordered = (
-        opened[["pid", "path", "start_ns", "end_ns"]].reset_index(drop=True).sort_values("start_ns", kind="stable")
-    )
-    keys = [ordered.pid, ordered.path]
-    reach = ordered.end_ns.groupby(keys).cummax().groupby(keys).shift(fill_value=np.iinfo(np.int64).min)
-    ordered["start_ns"] = np.clip(reach, ordered.start_ns, ordered.end_ns)
-    return idle(timeline, ledger, ordered.sort_index())
 
 
 def kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
@@ -76,13 +80,12 @@ def kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     code, count = codes_of(name), len(name.cat.categories)
     seconds = (calls.end_ns.to_numpy() - calls.start_ns.to_numpy()) / 1e9
     variant, first = group_ids(codes_of(calls.name), calls.path.to_numpy())
-    paths = [*timeline.path_names(), ()]
     variants = pd.DataFrame(
         {
             "code": code[first],
             "full_name": calls.name.iloc[first].to_numpy(str),
             "kind": kind.iloc[first].to_numpy(str),
-            "region": pd.Series([paths[path] for path in calls.path.iloc[first]], dtype=object),
+            "region": path_column(timeline, calls.path.to_numpy()[first]),
             "seconds": np.bincount(variant, seconds),
         }
     )
@@ -102,15 +105,3 @@ def kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
 def common_region(paths: pd.Series) -> tuple[str, ...]:
     levels = zip(min(paths), max(paths), strict=False)
     return tuple(name for name, _ in takewhile(lambda names: names[0] == names[1], levels))
-
-
-def processes(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    group, first = group_ids(ledger.pid)
-    pids = ledger.pid[first].tolist()
-    known = [timeline.processes.get(pid) for pid in pids]
-    return ledger.charges.totals(group, len(first)).assign(
-        host=timeline.host,
-        pid=pids,
-        name=[process and process.name for process in known],
-        rank=pd.array([process and process.rank for process in known], "Int64"),
-    )

@@ -8,7 +8,6 @@ import pandas as pd
 from tracemerge.attribute.charges import Charge
 from tracemerge.attribute.ledger import Ledger
 from tracemerge.attribute.meters import Meter
-from tracemerge.attribute.response import Observer
 from tracemerge.model.intervals import covered_until
 from tracemerge.model.tables import Floats
 from tracemerge.model.timeline import Timeline
@@ -29,19 +28,31 @@ def sensors(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS).astype({"primary": bool})
 
 
+def runs(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
+    frames = [_runs(timeline, ledger, meter) for meter in ledger.meters]
+    return pd.concat(
+        frames or [pd.DataFrame(columns=["host", "sensor", "run", "time_s", "energy_j"])], ignore_index=True
+    )
+
+
+def _runs(timeline: Timeline, ledger: Ledger, meter: Meter) -> pd.DataFrame:
+    """All that the sensor measured during each run of the recorded program."""
+    edges, joules = ledger.cells(meter)
+    times = meter.seconds(np.array(timeline.about.get("runs", []), np.int64).reshape(-1, 2))
+    energy = np.diff(np.interp(times, edges, np.append(0, np.cumsum(joules))))
+    where = {"host": timeline.host, "sensor": meter.sensor.id, "run": np.arange(len(times))}
+    return pd.DataFrame(where | {"time_s": np.diff(times)[:, 0], "energy_j": energy[:, 0]})
+
+
 def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
     sensor, signal, charge = meter.sensor, meter.signal, ledger.charge_of(meter)
     devices = [timeline.devices[number] for number in sensor.devices]
     response = charge.estimate.response if charge else meter.candidates[0]
-    edges = Observer(signal, response).cell_edges()
-    plain = joules = signal.watts * np.diff(edges)
-    split = {"attributed_j": 0.0, "idle_j": 0.0, "untraced_j": plain.sum(), "foreign_j": 0.0, "traced_s": 0.0}
+    edges, joules = ledger.cells(meter)
+    split = {"attributed_j": 0.0, "idle_j": 0.0, "untraced_j": joules.sum(), "foreign_j": 0.0, "traced_s": 0.0}
     if charge:
-        books = charge.estimate.books
-        joules = books.work_j + books.idle_j + books.untraced_j
         split = _split(charge, has_idle=ledger.basis == "launches" and meter.primary)
-    so_far = np.concatenate([[0], np.cumsum(joules)])
-    runs = meter.seconds(np.array(timeline.about.get("runs", []), np.int64).reshape(-1, 2))
+    program = _runs(timeline, ledger, meter)
     gap_start, gap_end = signal.gaps()
     return {
         "id": sensor.id,
@@ -55,10 +66,10 @@ def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
         "gain_uncertainty": _GAIN_UNCERTAINTY.get(devices[0].vendor or "") if devices and not sensor.external else None,
         "measured_j": joules.sum(),
         **split,
-        "integral_j": plain.sum(),
-        **_counter(meter, edges, so_far),
-        "program_j": np.diff(np.interp(runs, edges, so_far)).sum() if len(runs) else np.nan,
-        "program_s": np.diff(runs).sum() if len(runs) else np.nan,
+        "integral_j": signal.watts @ np.diff(edges),
+        **_counter(meter, edges, np.append(0, np.cumsum(joules))),
+        "program_j": program.energy_j.sum(min_count=1),
+        "program_s": program.time_s.sum(min_count=1),
         "recorded_s": edges[-1] - edges[0],
         "gap_s": (gap_end - gap_start).sum(),
         "power_capped_s": _throttled(meter, charge, _POWER_CAP),
@@ -88,14 +99,9 @@ def _split(charge: Charge, has_idle: bool) -> dict[str, float]:
     }
 
 
-def _series(meter: Meter, signal: str) -> tuple[Floats, Floats]:
-    rows = meter.readings[(meter.readings.signal == signal) & np.isfinite(meter.readings.value)].sort_values("time_ns")
-    return meter.seconds(rows.time_ns), rows.value.to_numpy()
-
-
 def _counter(meter: Meter, edges: Floats, so_far: Floats) -> dict[str, float]:
     """The energy counter's own total, and its ratio to ours over the same time, once that is long enough to compare."""
-    times, joules = _series(meter, "energy")
+    times, joules = meter.series("energy")
     if len(times) < 2:
         return {}
     total, since, until = np.maximum(np.diff(joules), 0).sum(), max(times[0], edges[0]), min(times[-1], edges[-1])
@@ -106,7 +112,7 @@ def _counter(meter: Meter, edges: Floats, so_far: Floats) -> dict[str, float]:
 
 
 def _throttled(meter: Meter, charge: Charge | None, reasons: int) -> float:
-    times, bits = _series(meter, "throttle_reasons")
+    times, bits = meter.series("throttle_reasons")
     if len(times) < 2:
         return np.nan
     steps = np.diff(covered_until(*charge.estimate.windows, times) if charge else times)

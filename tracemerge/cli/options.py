@@ -1,6 +1,7 @@
 """Options that several commands take, and their parsing."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -48,3 +49,20 @@ def numbers(option: str, given: dict[str, str]) -> dict[str, float]:
 
 def offsets(given: Sequence[str] | None) -> dict[str, float]:
     return numbers("--offset", by_file(given))
+
+
+def window(given: str | None) -> tuple[float, float] | None:
+    if given is None:
+        return None
+    start, _, end = given.partition(":")
+    edges = numbers("--window START:END", {"start": start, "end": end})
+    return edges["start"], edges["end"]
+
+
+def ranks(given: str | None) -> set[int] | None:
+    if given is None:
+        return None
+    if not re.fullmatch(r"\d{1,7}(-\d{1,7})?(,\d{1,7}(-\d{1,7})?)*", given):
+        raise TracemergeError(f"--ranks takes numbers and spans, such as 0,4-7, not '{given}'.")
+    spans = (item.split("-") for item in given.split(","))
+    return {rank for span in spans for rank in range(int(span[0]), int(span[-1]) + 1)}

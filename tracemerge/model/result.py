@@ -1,7 +1,7 @@
 """What attribution finds. docs/results.md defines every column. A missing figure is NaN here and null in files."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -27,16 +27,21 @@ class Detail:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """One host's totals. In place of bounds, rows carry errors that add up across hosts: `variance_j2`, which
-    averages out; `shared_j`, a standard deviation that does not; and `unmeasured_s`, time with no readings.
-    """
+class Tables:
+    """Paths are tuples of names. Tables of energy have `calls`, `time_s`, `energy_j` and its bounds."""
 
     sensors: pd.DataFrame
-    regions: pd.DataFrame
-    kernels: pd.DataFrame
-    processes: pd.DataFrame
-    basis: str  # "launches", "spans" or "none": what the regions' energy rests on
+    regions: pd.DataFrame  # by `path`; depth first, the costliest sibling first
+    kernels: pd.DataFrame  # by `name`; the costliest first
+    processes: pd.DataFrame  # by `host` and `pid`
+    process_regions: pd.DataFrame  # by `host`, `pid` and `path`
+    region_kernels: pd.DataFrame  # by innermost `path` and kernel `name`
+    groups: pd.DataFrame  # by `by` (kind, operator, library or full_name) and `name`
+    steps: pd.DataFrame  # by `step`
+    runs: pd.DataFrame  # by `host`, `sensor` and `run` of the recorded program
+    power: pd.DataFrame  # for plots: Detail.power, thinned, with `host`
+    spans: pd.DataFrame  # for plots: the longest calls of regions
+    basis: str  # what the regions' energy rests on: launches, spans or none
     start_ns: int
     end_ns: int
     inputs: tuple[Input, ...]
@@ -45,16 +50,17 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Result:
+class Rows(Tables):
+    """One host's totals. In place of bounds, rows carry errors that add up across hosts: `variance_j2`, which
+    averages out; `shared_j`, a standard deviation that does not; and `unmeasured_s`, time with no readings.
+    """
+
+    stepped: pd.DataFrame  # one row: all steps that were not skipped
+
+
+@dataclass(frozen=True, repr=False)
+class Result(Tables):
     """One run, summed over its processes and hosts."""
 
-    sensors: pd.DataFrame
-    regions: pd.DataFrame  # depth first, the costliest sibling first
-    kernels: pd.DataFrame  # the costliest first
-    processes: pd.DataFrame
-    basis: str
-    start_ns: int
-    end_ns: int
-    inputs: tuple[Input, ...]
-    about: Mapping[str, Any]
-    warnings: tuple[Caveat, ...]
+    per_unit: pd.DataFrame  # work plus idle by `unit`: per step, per token
+    counters: pd.DataFrame = field(default_factory=pd.DataFrame)  # hardware counters beside energy

@@ -21,6 +21,7 @@ class Input:
     offset_ns: int = 0  # added to its times
     method: str = "stated"
     uncertainty_ns: int = 0  # one standard deviation
+    sha256: str | None = None
 
 
 @dataclass(frozen=True)

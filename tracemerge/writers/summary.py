@@ -30,6 +30,10 @@ def write(result: Result, folder: Path) -> None:
         "regions": regions,
         "kernels": _records(result.kernels),
         "processes": _records(result.processes),
+        "groups": _records(result.groups[result.groups.by != "full_name"]),
+        "steps": _records(result.steps),
+        "per_unit": _records(result.per_unit),
+        "runs": _records(result.runs),
         "warnings": [asdict(caveat) for caveat in result.warnings],
     }
     (folder / FILE).write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n", encoding="utf-8")

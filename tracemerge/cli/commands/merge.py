@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,14 @@ def merge(
     rename: Annotated[
         list[str] | None, Option(metavar="REGEX=TEXT", help="Rewrite range names before they form paths.")
     ] = None,
+    step: Annotated[
+        str | None, Option(metavar="PATTERN", help="Ranges that are steps, as in 'ProfilerStep#*'.")
+    ] = None,
+    skip: Annotated[int, Option(metavar="N", help="Steps of warm-up to leave out.")] = 0,
+    work: Annotated[list[str] | None, Option(metavar="UNIT=N", help="Work in one step, or else in the run.")] = None,
+    window: Annotated[str | None, Option(metavar="START:END", help="Seconds of the run to put in the trace.")] = None,
+    ranks: Annotated[str | None, Option(metavar="0,4-7", help="Ranks to put in the trace.")] = None,
+    calls_as: Annotated[list[str] | None, Option(metavar="csv|sqlite", help="Also write single calls so.")] = None,
     offset: options.Offset = None,
     timezone: options.Timezone = None,
     host: options.Host = None,
@@ -36,7 +45,7 @@ def merge(
 
     inputs = inputs or []
     folder = output or api.default_output(*inputs)
-    with progress() as step:
+    with progress() as show_step:
         result = api.merge(
             *inputs,
             output=folder,
@@ -52,6 +61,17 @@ def merge(
             power_column=power_column,
             power_unit=power_unit,
             sensor=sensor,
-            progress=step,
+            step=step,
+            skip=skip,
+            work=options.numbers("--work", options.pairs("--work", work, "UNIT=N")),
+            window=options.window(window),
+            ranks=options.ranks(ranks),
+            calls_as=calls_as or (),
+            progress=show_step,
         )
-    show(terminal.render(result), f"\nWrote {folder}/. Open trace.pftrace at https://ui.perfetto.dev")
+    show(
+        terminal.render(result),
+        terminal.plain(
+            f"\nWrote {folder / 'report.html'}. For the trace in Perfetto: tracemerge view {shlex.quote(str(folder))}"
+        ),
+    )
