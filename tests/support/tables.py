@@ -1,0 +1,33 @@
+"""Text inputs, written to the test's own folder."""
+
+from pathlib import Path
+
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers import read_file
+
+
+def saved(content, name="table.csv"):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode())
+    return path
+
+
+def captures(content, name="table.csv", **options):
+    return read_file(saved(content, name), ReadOptions(**options))
+
+
+def capture(content, name="table.csv", **options):
+    (only,) = captures(content, name, **options)
+    return only
+
+
+def values(capture, signal=None, sensor=None):
+    rows = capture.readings
+    if signal:
+        rows = rows[rows.signal == signal]
+    return (rows[rows.sensor == sensor] if sensor else rows).value.tolist()
+
+
+def codes(found):
+    return [warning.code for warning in found.warnings]

@@ -1,0 +1,70 @@
+"""Find a table's header and separator among the first lines of a file."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tracemerge.readers.source import Source
+
+SPACES = " "  # as a separator, any run of white space
+Fits = Callable[[Sequence[str]], bool]  # is given a line's cells, each as `key` writes it
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int  # counted from 0
+    separator: str
+    names: tuple[str, ...]  # as written
+    keys: tuple[str, ...]
+
+
+def key(name: str) -> str:
+    """A name without its spelling: `Power.Draw [W]` and `power draw (w)` are both `power_draw_w`."""
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold().replace("μ", "u")).strip("_")
+
+
+def find_header(source: Source, fits: Fits) -> Header | None:
+    """The first line that fits, under any separator. Titles and program output may stand above it."""
+    return next((header for header in _candidates(source.head) if fits(header.keys)), None)
+
+
+def naming(*columns: str) -> Fits:
+    wanted = {key(column) for column in columns}
+    return wanted.issubset
+
+
+def split(line: str, separator: str) -> list[str]:
+    if separator == SPACES:
+        return line.split()
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return []
+
+
+@lru_cache(maxsize=1)  # every text reader asks about the same file in turn
+def _candidates(head: bytes) -> tuple[Header, ...]:
+    found: list[Header] = []
+    stated = ""
+    lines = head.splitlines()
+    for number, data in enumerate(lines):
+        line = data.decode("utf-8-sig", "replace")
+        if "\0" in line and not found:
+            break
+        if hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', line, re.IGNORECASE):
+            stated = hint[1]
+            continue
+        if line.lstrip().startswith(("{", "[{")) or not re.search(r"[^\W\d]{2}", line):
+            continue
+        separators = [mark for mark in dict.fromkeys(stated + "\t;,|") if mark in line] or [SPACES]
+        for separator, names in sorted(
+            ((mark, split(line.strip(" ").removeprefix("#"), mark)) for mark in separators), key=lambda s: -len(s[1])
+        ):
+            while names and not names[-1]:
+                names.pop()
+            if len(names) > 1:
+                found.append(Header(number, separator, tuple(names), tuple(map(key, names))))
+    return tuple(found)

@@ -1,0 +1,230 @@
+"""The table reading that all text formats share. A spelling gives the clean file's values or an error with its line.
+
+    def recognises(source):
+        return has_columns(source, "Kernel_Name", "Start_Timestamp")
+
+    def read(source, options):
+        rows = read_table(source, "Kernel_Name", "Start_Timestamp")
+        names, starts = rows.text("Kernel_Name"), rows.integers("Start_Timestamp")
+        return [Capture(..., warnings=rows.warnings)]
+
+Columns are named in any spelling (see `key`), or by position.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.tables import Flags, Floats, Ints, coded
+from tracemerge.readers.source import Source
+from tracemerge.readers.text import numbers, times
+from tracemerge.readers.text.grid import Grid, matches, unquoted
+from tracemerge.readers.text.header import Fits, Header, find_header, key, naming
+from tracemerge.readers.text.rows import Rows, left_out
+from tracemerge.readers.text.times import Times
+
+__all__ = ["Table", "find_header", "has_columns", "key", "read_table"]
+
+Column = str | int
+MOST_BYTES = 8 << 30
+
+
+def has_columns(source: Source, *columns: str) -> bool:
+    return find_header(source, naming(*columns)) is not None
+
+
+def read_table(
+    source: Source,
+    *columns: str,
+    fits: Fits | None = None,
+    ragged: bool = False,
+    loose: str | None = None,
+    spare: Collection[str] = (),
+    units_row: bool = True,
+    decimal: str | None = None,
+) -> "Table":
+    """The rows below the first line that names `columns`, or that `fits`. There may be none.
+
+    ragged     rows may be shorter than the header
+    loose      a column whose writer does not quote it, and which so takes a row's surplus cells
+    spare      columns that the caller ignores, so that a file cut off in one loses no row
+    units_row  a row of units may follow the header; `Table.unit` gives them
+    decimal    "." if the writer is known to group thousands with commas
+    """
+    header = find_header(source, fits or naming(*columns))
+    if header is None:
+        wanted = f" with the columns {', '.join(columns)}" if columns else ""
+        raise TracemergeError(f"{source.name} has no header{wanted}. Add one above the data.")
+    if source.path.stat().st_size > MOST_BYTES:
+        raise TracemergeError(f"{source.name} is a table of more than {MOST_BYTES >> 30} GiB. Split it by time.")
+    rows = Rows(source.name, source.path.read_text("utf-8-sig", "replace"), header)
+    position = header.keys.index(key(loose)) if loose and key(loose) in header.keys else None
+    units = rows.take_units() if units_row else []
+    rows.check_end(ragged, header.keys[-1] not in map(key, spare))
+    rows.check_widths(ragged, position is not None)
+    rows.drop_total()
+    return Table(source.name, header, rows.grid, tuple(units), position, decimal, rows.warnings)
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    header: Header
+    _grid: Grid
+    _units: tuple[str, ...]
+    _loose: int | None
+    _decimal: str | None
+    _warnings: list[Caveat]
+    _parsed: dict[int, tuple[pa.Array, str | None]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self._grid)
+
+    def __contains__(self, column: str) -> bool:
+        return key(column) in self.header.keys
+
+    @property
+    def warnings(self) -> tuple[Caveat, ...]:
+        """Take them last, since reading a column may add one."""
+        return tuple(dict.fromkeys(self._warnings))
+
+    @property
+    def lines(self) -> Ints:
+        return self._grid.lines
+
+    def name(self, column: Column) -> str:
+        return self.header.names[self._position(column)]
+
+    def row(self, number: int) -> list[str]:
+        return list(self._grid.row(number).to_pylist())
+
+    def where(self, rows: Flags | Ints | slice) -> "Table":
+        return replace(self, _grid=self._grid.rows(rows), _parsed={})
+
+    def without(self, rows: Flags, why: str) -> "Table":
+        """Leave rows out, with a warning that lists their lines."""
+        if not rows.any():
+            return self
+        self._warnings.append(left_out(self.source, self.lines[rows], why))
+        return self.where(~rows)
+
+    def filled(self, *columns: Column) -> "Table":
+        """The rows that have a value in each of these columns. It is an error if there are none."""
+        if not len(self):
+            raise TracemergeError(f"{self.source} has a header but no rows. Check that its writer ran to the end.")
+        rows = self
+        for column in columns:
+            rows = rows.without(rows.missing(column), f"no {self.name(column)}")
+            if not len(rows):
+                raise TracemergeError(f"{self.source}: column '{self.name(column)}' is empty. Export the file again.")
+        return rows
+
+    def missing(self, column: Column) -> Flags:
+        """Empty cells, N/A and its like."""
+        return matches(self._cells(column), numbers.MISSING)
+
+    def text(self, column: Column) -> pd.Categorical:
+        cells = self._cells(column).dictionary_encode()
+        names = pc.utf8_trim(pc.utf8_normalize(cells.dictionary, "NFC"), "\0")
+        return coded(np.asarray(cells.indices), names.to_pylist())
+
+    def numbers(self, column: Column) -> Floats:
+        """NaN where a value is missing."""
+        values = np.array(self._plain(column)[0].cast(pa.float64()), np.float64)
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def integers(self, column: Column, missing: int | None = None) -> Ints:
+        """Exact to 63 bits. A missing value is an error unless `missing` stands for it."""
+        cells = self._plain(column)[0]
+        with self.blaming(column):
+            cells = self._complete(cells if missing is None else cells.fill_null(str(missing)))
+            numbers.refuse(np.asarray(cells.cast(pa.float64())) % 1 != 0, "is not a whole number. Correct the cell")
+            return times.from_numbers(cells, "ns").ns if len(cells) else np.zeros(0, np.int64)
+
+    def unit(self, column: Column) -> str | None:
+        """As written: in the header's brackets, in a row of units, or beside the numbers."""
+        position = self._position(column)
+        bracket = re.search(r"[\[(]([^\[\]()]+)[\])]$", self.header.names[position])
+        below = self._units[position].strip("#[]()") if position < len(self._units) else None
+        return (bracket[1].strip() if bracket else below) or self.unit_in_cells(column)
+
+    def unit_in_cells(self, column: Column) -> str | None:
+        return self._plain(column)[1]
+
+    def is_dates(self, column: Column) -> bool:
+        return bool(matches(self._cells(column)[:100], r"\d:\d\d").any())
+
+    def times(self, column: Column, unit: str | None = None, day: Column | None = None) -> Times:
+        """Dates, or numbers in `unit` (a key of TIME_UNITS). `day` is a column that holds the dates apart.
+
+        Numbers with no unit must be Unix times, whose size gives it.
+        """
+        with self.blaming(column):
+            if self.is_dates(column):
+                cells = self._cells(column)
+                if day is not None:
+                    cells = pc.binary_join_element_wise(self._cells(day), cells, pa.scalar(" ", cells.type))
+                return times.from_dates(cells)
+            cells = self._complete(self._plain(column)[0])
+            if not len(cells):
+                return Times(np.zeros(0, np.int64), "zero", 1)
+            if unit is None:
+                unit = times.epoch_unit(cells)
+                if unit is None:
+                    raise numbers.BadCell(0, "is a time of unknown unit. Put it in the header, or give --time-unit")
+                message = (
+                    f"{self.source}: column '{self.name(column)}' states no unit, and by its size was read as Unix "
+                    f"time in {unit}. If it is not, give --time-unit."
+                )
+                self._warnings.append(Caveat("unit_assumed", message))
+            return times.from_numbers(cells, unit)
+
+    @contextmanager
+    def blaming(self, column: Column) -> Iterator[None]:
+        """Turn a BadCell into an error that names the line and the value."""
+        try:
+            yield
+        except numbers.BadCell as bad:
+            value = self._cells(column)[bad.row].as_py()[:60]
+            raise TracemergeError(
+                f"{self.source}, line {self.lines[bad.row]}: {value!r} in column '{self.name(column)}' {bad.why}."
+            ) from None
+
+    @staticmethod
+    def _complete(cells: pa.Array) -> pa.Array:
+        numbers.refuse(np.asarray(cells.is_null()), "is not a number. Fill in the cell, or remove the row")
+        return cells
+
+    def _position(self, column: Column) -> int:
+        if not isinstance(column, str):
+            return column
+        if column not in self:
+            listed = ", ".join(self.header.names[:20])
+            raise TracemergeError(f"{self.source} has no column '{column}'. Its columns are: {listed}.")
+        return self.header.keys.index(key(column))
+
+    def _cells(self, column: Column) -> pa.Array:
+        position = self._position(column)
+        if self._loose is None or position < self._loose:
+            return self._grid.column(position)
+        surplus = np.maximum(self._grid.widths - len(self.header.names), 0)
+        if position > self._loose:
+            return self._grid.column(position + surplus)
+        return self._grid.joined(position, surplus + 1, self.header.separator)
+
+    def _plain(self, column: Column) -> tuple[pa.Array, str | None]:
+        position = self._position(column)
+        if position not in self._parsed:
+            with self.blaming(column):
+                self._parsed[position] = numbers.plain(self._cells(column), self._sample, self._decimal)
+        return self._parsed[position]
+
+    def _sample(self) -> pa.Array:
+        return unquoted(self._grid.cells[:20_000])

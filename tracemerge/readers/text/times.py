@@ -1,0 +1,121 @@
+"""Columns of times, as numbers or as dates, to exact nanoseconds."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemerge.model.tables import Ints
+from tracemerge.readers.text.grid import matches
+from tracemerge.readers.text.numbers import BadCell, refuse, scaled
+
+SECOND = 10**9
+DAY = 86400 * SECOND
+TIME_UNITS = {"s": SECOND, "ms": 10**6, "us": 10**3, "ns": 1, "min": 60 * SECOND, "h": 3600 * SECOND}
+_EPOCHS_S = (10**9, 4 * 10**9)  # 2001 to 2096
+_MOMENT = (
+    r"(?i)^(?P<day>.*?)[T_, ]*(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" ?(?P<half>[AP]M)? ?(?P<zone>(?:Z|UTC|GMT)?(?:[+-]\d\d(?::?\d\d)?)?)(?P<year> \d{4})?$"
+)
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_ISO = "Write times as 2024-01-31 13:45:00.250"
+
+
+@dataclass(frozen=True)
+class Times:
+    ns: Ints
+    kind: Literal["unix", "local", "zero"]  # as in Clock
+    resolution_ns: int
+
+
+def epoch_unit(numbers: pa.Array) -> str | None:
+    """The unit in which all of these are plausible Unix times."""
+    values = np.asarray(numbers.cast(pa.float64()))
+    return next((unit for unit in ("s", "ms", "us", "ns") if _is_epoch(values * (TIME_UNITS[unit] / SECOND))), None)
+
+
+def from_numbers(numbers: pa.Array, unit: str) -> Times:
+    ns = scaled(numbers, TIME_UNITS[unit])
+    if pc.any(pc.match_substring(numbers, "e", ignore_case=True)).as_py():
+        digits = pc.max(pc.count_substring_regex(pc.replace_substring_regex(numbers, "[eE].*", ""), r"\d")).as_py()
+        refuse(
+            matches(numbers, "[eE]") & (np.abs(ns) > SECOND * 10.0 ** max(digits, 5)),
+            "has lost its last digits, as happens in a spreadsheet. Use the file as it was first written",
+        )
+    step = next(step for step in (SECOND, 10**6, 10**3, 1) if step <= TIME_UNITS[unit] and not (ns % step).any())
+    return Times(ns, "unix" if _is_epoch(np.median(ns, keepdims=True) / SECOND) else "zero", step)
+
+
+def _is_epoch(seconds: np.ndarray) -> bool:
+    return bool(np.all((seconds >= _EPOCHS_S[0]) & (seconds < _EPOCHS_S[1])))
+
+
+def from_dates(cells: pa.Array) -> Times:
+    """Zoneless times are read as if they were UTC, and times of day count from the first midnight."""
+    found = pc.extract_regex(pc.utf8_normalize(cells, "NFKC"), _MOMENT)
+    refuse(np.asarray(found.is_null()), f"is not a time. {_ISO}")
+    day, hour, minute, second, fraction, half, zone, year = found.flatten()
+    hours, minutes, seconds = (np.asarray(pc.utf8_lpad(x, 1, "0").cast(pa.int64())) for x in (hour, minute, second))
+    twelve = matches(half, ".")
+    refuse((hours > np.where(twelve, 12, 23)) | (minutes > 59) | (seconds > 60), f"is not a time. {_ISO}")
+    hours = np.where(twelve, hours % 12 + 12 * matches(half, "[pP]"), hours)
+    ns = np.asarray(pc.utf8_slice_codeunits(pc.utf8_rpad(fraction, 9, "0"), 0, 9).cast(pa.int64()))
+    ns = ns + (hours * 3600 + minutes * 60 + seconds) * SECOND
+    step = 10 ** max(9 - pc.max(pc.utf8_length(fraction)).as_py(), 0)
+    if not matches(second, ".").any():
+        step = 60 * SECOND
+        repeated = np.append(False, np.diff(ns) == 0)
+        refuse(repeated, "has lost its seconds, as happens in a spreadsheet. Use the file as it was first written")
+    dated, zoned = matches(day, "."), matches(zone, ".")
+    refuse(dated != dated[0], f"differs from the first row in having a date. {_ISO}")
+    refuse(zoned != zoned[0], "differs from the first row in having a time zone. Give every time one, or none")
+    if not dated[0]:
+        return Times(ns + DAY * np.cumsum(np.append(0, np.diff(ns) < -DAY // 2)), "zero", step)
+    ns += _days(pc.binary_join_element_wise(day, year, pa.scalar("", day.type))) * DAY
+    zones = zone.dictionary_encode()
+    ns -= np.array([_offset_s(name) for name in zones.dictionary.to_pylist()])[zones.indices] * SECOND
+    return Times(ns, "unix" if zoned[0] else "local", step)
+
+
+def _offset_s(zone: str) -> int:
+    found = re.search(r"([+-])(\d\d):?(\d\d)?", zone)
+    return int(found[1] + "1") * (int(found[2]) * 3600 + int(found[3] or 0) * 60) if found else 0
+
+
+def _days(cells: pa.Array) -> Ints:
+    """Days since 1970. Day-first and month-first are both tried, and only one may fit."""
+    coded = cells.dictionary_encode()
+    texts, codes = coded.dictionary.to_pylist(), np.asarray(coded.indices)
+    readings = [np.array([_day(text, day_first) for text in texts]) for day_first in (True, False)]
+    sound = [days for days in readings if (days >= 0).all()]
+    if not sound:
+        raise BadCell(
+            int((max(readings, key=lambda days: (days >= 0).sum())[codes] < 0).argmax()), f"is no date. {_ISO}"
+        )
+    refuse((sound[0] != sound[-1])[codes], f"could have the day or the month first. {_ISO}")
+    days: Ints = sound[0][codes]
+    return days
+
+
+def _day(text: str, day_first: bool) -> int:
+    """Negative if it is no date. Month names are matched here because strptime's depend on the locale."""
+    numbers = re.findall(r"\d+", text)
+    named = [_MONTHS.index(word[:3]) + 1 for word in re.findall("[a-z]{3,}", text.lower()) if word[:3] in _MONTHS]
+    if re.fullmatch(r"\d{8}", text):
+        numbers = [text[:4], text[4:6], text[6:]]
+    elif len(named) == 1:
+        numbers.insert(1, str(named[0]))
+    with suppress(ValueError, OverflowError):
+        day, month, year = map(int, numbers)
+        if len(numbers[0]) == 4:
+            day, year = year, day
+        elif not (day_first or named or "." in text):
+            day, month = month, day
+        if year < 2200:
+            return (date(year + 2000 if year < 100 else year, month, day) - date(1970, 1, 1)).days
+    return -1
