@@ -55,7 +55,7 @@ def _prepared(folder: Path | str) -> str:
     folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     # Not truncated: other ranks write the same bytes, and one may be reading them.
-    with open(os.open(folder / marks.HOST_FILE, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+    with os.fdopen(os.open(folder / marks.HOST_FILE, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
         file.write(marks.boot_id())
     return str(folder)
 

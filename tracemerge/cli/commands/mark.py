@@ -1,0 +1,33 @@
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, BadParameter
+
+
+class Action(StrEnum):
+    start = "start"
+    stop = "stop"
+
+
+def mark(
+    action: Annotated[Action, Argument(help="Open a region, or close the innermost.", show_default=False)],
+    name: Annotated[str | None, Argument(help="The region's name. Optional for stop.", show_default=False)] = None,
+) -> None:
+    """Mark a region of a shell script.
+
+    Regions nest, and hold whatever runs on this host meanwhile. This does nothing when no recorder runs.
+
+    \b
+    Example, in a script that runs under `tracemerge record`:
+      tracemerge mark start solve
+      ./solver
+      tracemerge mark stop
+    """
+    from tracemerge.recorder.markers import shell
+
+    if action == Action.stop:
+        shell.stop(name)
+    elif name:
+        shell.start(name)
+    else:
+        raise BadParameter("a region needs a name, as in `tracemerge mark start solve`")

@@ -1,0 +1,44 @@
+"""Markers for scripts. Each call is a process of its own, so they share one file and belong to the whole host."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from tracemerge.model import marks
+
+
+def start(name: str) -> None:
+    if path := _file():
+        _append(path, marks.ShellMark(name, os.getppid(), time.time_ns()))
+
+
+def stop(name: str | None = None) -> None:
+    """Close the innermost mark, of this name if one is given. The calling shell's own marks come first."""
+    now_ns = time.time_ns()
+    if not (path := _file()):
+        return
+    open_ = [mark for mark in marks.shell_marks(path) if not mark.end_ns and name in (None, mark.name)]
+    if open_:
+        _append(path, max(open_, key=lambda mark: (mark.shell == os.getppid(), mark.start_ns))._replace(end_ns=now_ns))
+    else:
+        _warn(f"no mark {f'named {name!r} ' if name else ''}is open, so there is none to stop")
+
+
+def _file() -> Path | None:
+    folder = os.environ.get(marks.ENV)
+    return marks.shell_file(Path(folder), marks.boot_id()) if folder else None
+
+
+def _append(path: Path, mark: marks.ShellMark) -> None:
+    try:
+        with path.open("ab", buffering=0) as file:
+            file.write(b"\n" + json.dumps({"format": marks.FORMAT, **mark._asdict()}).encode())
+    except OSError as problem:
+        _warn(f"cannot store markers in {path.parent} ({problem.strerror})")
+
+
+def _warn(message: str) -> None:
+    """Not an error, since that would end a job script that runs under `set -e`."""
+    print(f"tracemerge: {message}. The program goes on.", file=sys.stderr)
