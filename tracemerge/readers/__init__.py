@@ -7,7 +7,7 @@ from typing import Protocol
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers import nsys, nsys_report, recording, text
+from tracemerge.readers import kineto, nsys, nsys_report, recording, text
 from tracemerge.readers.source import Source, opened
 
 
@@ -20,7 +20,7 @@ class Reader(Protocol):
         """One capture for each host in the file."""
 
 
-READERS: tuple[Reader, ...] = (recording, nsys, nsys_report, *text.READERS)
+READERS: tuple[Reader, ...] = (recording, nsys, nsys_report, kineto, *text.READERS)
 
 
 def read_file(path: Path, options: ReadOptions) -> list[Capture]:

@@ -3,8 +3,9 @@
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
+from tracemerge.model.tables import concat
 from tracemerge.readers.database import MAGIC, database
-from tracemerge.readers.nsys import events, target
+from tracemerge.readers.nsys import events, power, target
 from tracemerge.readers.source import Source
 
 NAME = "Nsight Systems export (SQLite)"
@@ -24,13 +25,15 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         strings = events.Strings(db)
         work, calls = events.work(db, strings, session.shift_ns), events.calls(db, strings, session.shift_ns)
         ranges, unclosed = events.ranges(db, session, source.name)
-        if not (len(work) or len(ranges) or len(calls)):
+        ranges = concat([ranges, events.mpi_calls(db, strings, session.shift_ns)])
+        devices, work["device"] = target.devices(db, work)
+        devices, sensors, readings = power.readings(db, devices, session.shift_ns)
+        if not (len(work) or len(ranges) or len(calls) or len(readings)):
             raise TracemergeError(
                 f"{source.name} holds no GPU work and no NVTX ranges. Profile with `nsys profile -t cuda,nvtx`, "
                 "and check that the program ran and used the GPU."
             )
         pids = {int(pid) for rows in (work, ranges, calls) for pid in rows.pid.unique()}
-        devices, work["device"] = target.devices(db, work)
         capture = Capture(
             source.name,
             "nsys",
@@ -38,11 +41,13 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             clock=Clock("zero") if session.epoch_ns is None else Clock(anchor_ns=session.epoch_ns),
             window=session.window,
             devices=devices,
+            sensors=sensors,
             processes=target.processes(db, pids),
             threads=target.threads(db, pids),
             work=work,
             ranges=ranges,
             calls=calls,
+            readings=readings,
             warnings=unclosed,
         )
     return [capture]

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat
 from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Flags, Ints, coded, codes_of, concat, group_ids, table
+from tracemerge.readers.columns import UNNAMED, decoded, transfer_shape
 from tracemerge.readers.database import Database
 from tracemerge.readers.nsys.target import ID_BITS, ID_MASK, Session
 
@@ -16,6 +16,7 @@ _COPIES |= {10: "PtoP", 11: "unified HtoD", 12: "unified DtoH", 13: "unified Dto
 _RANGE_TYPES, _DOMAIN_CREATED = "59, 60, 70, 71", 75
 _LIBRARY_DOMAINS = r"(?i)(nccl|mpi|cccl|ucx|nvshmem|openshmem|cublas(lt)?|cudnn|cufft|cusolver|cusparse|cufile)$"
 _LIBRARY_CALLS = r"(nccl[A-Z]|MPI_)"  # for exports that lack their domains' names
+_MPI_TABLES = tuple(f"MPI_{kind}_EVENTS" for kind in ("P2P", "COLLECTIVES", "START_WAIT", "OTHER", "RMA"))
 _OPEN = -(2**62)
 
 
@@ -27,7 +28,7 @@ class Strings:
 
     def names(self, ids: Ints) -> pd.Categorical:
         codes, used = pd.factorize(ids)
-        return coded(codes, [self._by_id.get(number, "(unnamed)") for number in used.tolist()])
+        return coded(codes, [self._by_id.get(number, UNNAMED) for number in used.tolist()])
 
 
 def work(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
@@ -58,8 +59,7 @@ def work(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
                 device=rows["deviceId"],
                 pid=rows["pid"],
                 stream=rows["streamId"],
-                # Transfers of about one size draw about one power.
-                shape=rows["shape"] if kind == "kernel" else np.log2(rows["shape"] + 1) // 2,
+                shape=rows["shape"] if kind == "kernel" else transfer_shape(rows["shape"]),
                 correlation=rows["correlation"],
             )
         )
@@ -97,7 +97,7 @@ def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, t
     if not columns:
         return table(RANGES), ()
     registered = "(select value from StringIds where id = textId)" if "textId" in columns else "null"
-    name = f"coalesce(text, {registered}, '(unnamed)')"
+    name = f"coalesce(text, {registered}, '{UNNAMED}')"
     domain = "coalesce(domainId, 0)" if "domainId" in columns else "0"
     result = db.arrow(
         f"""select start, coalesce(end, {_OPEN}) end, coalesce(globalTid, 0) thread, {domain} domain, {name} name
@@ -117,7 +117,7 @@ def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, t
         RANGES,
         start_ns=start + session.shift_ns,
         end_ns=np.where(unclosed, last, end) + session.shift_ns,
-        name=_decoded(result["name"]),
+        name=decoded(result["name"]),
         domain=coded(keys, labels),
         pid=pid,
         tid=thread & ID_MASK,
@@ -133,11 +133,22 @@ def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, t
     return found, (Caveat("unclosed_ranges", message),)
 
 
-def _decoded(column: pa.ChunkedArray) -> pd.Categorical:
-    """NVTX takes any bytes for a name."""
-    encoded = column.cast(pa.large_binary()).combine_chunks().dictionary_encode()
-    return coded(
-        np.asarray(encoded.indices), [name.decode(errors="replace") for name in encoded.dictionary.to_pylist()]
+def mpi_calls(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
+    """A call on several requests has a row for each."""
+    present = [name for name in _MPI_TABLES if name in db.tables]
+    if not present:
+        return table(RANGES)
+    wanted = "start, coalesce(end, start) end, coalesce(globalTid, 0) thread, coalesce(textId, 0) name"
+    rows = db.arrays(" union ".join(f"select distinct {wanted} from {name}" for name in present))
+    return table(
+        RANGES,
+        start_ns=rows["start"] + shift_ns,
+        end_ns=rows["end"] + shift_ns,
+        name=strings.names(rows["name"]),
+        role="label",
+        domain="MPI",
+        pid=rows["thread"] >> ID_BITS & ID_MASK,
+        tid=rows["thread"] & ID_MASK,
     )
 
 

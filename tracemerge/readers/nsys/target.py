@@ -13,6 +13,7 @@ from tracemerge.readers.database import Database
 
 ID_BITS, ID_MASK = 24, 0xFFFFFF  # a global id packs the pid above the tid
 _THREAD_NAME = 39
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,11 @@ def _visible(mask: str | None, gpus: list[Device], unmasked: list[int | None]) -
 def processes(db: Database, pids: set[int]) -> dict[int, Process]:
     names = {pid: PurePosixPath(name).name for pid, name in db.select("PROCESSES", "pid", "name") if name}
     visible = _variable(db, "CUDA_VISIBLE_DEVICES")
-    return {pid: Process(names.get(pid), visible_devices=visible) for pid in sorted(pids)}
+    ranks = {(packed or 0) >> ID_BITS & ID_MASK: rank for packed, rank in db.select("MPI_RANKS", "globalTid", "rank")}
+    if not ranks and len(pids) == 1:  # one nsys for each rank, under the launcher
+        stated = next((value for name in _RANK_VARIABLES if (value := _variable(db, name)) and value.isdecimal()), None)
+        ranks = {} if stated is None else dict.fromkeys(pids, int(stated))
+    return {pid: Process(names.get(pid), ranks.get(pid), visible) for pid in sorted(pids)}
 
 
 def threads(db: Database, pids: set[int]) -> dict[tuple[int, int], str]:

@@ -1,0 +1,133 @@
+"""From parsed events to a capture's tables. Times are still relative to the trace's base."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Ints, coded, table
+from tracemerge.readers import columns
+
+# Categories in lower case. Before 2023 they were Kernel, Memcpy, Memset, Runtime and Operator.
+_KINDS = {"kernel": "kernel", "gpu_memcpy": "copy", "memcpy": "copy", "gpu_memset": "memset", "memset": "memset"}
+_CALLS = ("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "xpu_driver")
+_ROLES = {"user_annotation": "region", "cpu_op": "label", "operator": "label", "python_function": "label"}
+# Annotations that PyTorch puts around its own collectives, and not the user around a part of the program.
+_LIBRARY = r"(nccl|gloo|mpi|ucc|xccl):"
+_LATEST_US = 4 * 10**15
+
+
+@dataclass
+class Events:
+    work: list[pd.DataFrame] = field(default_factory=lambda: [table(WORK)])  # `device` is the profiler's number
+    ranges: list[pd.DataFrame] = field(default_factory=lambda: [table(RANGES)])
+    calls: list[pd.DataFrame] = field(default_factory=lambda: [table(CALLS)])
+    windows: list[tuple[int, int]] = field(default_factory=list)
+    processes: dict[int, str] = field(default_factory=dict)
+    threads: dict[tuple[int, int], str] = field(default_factory=dict)
+    untimed: int = 0
+
+    def add(self, events: pa.StructArray) -> None:
+        self._add_names(events.filter(pc.equal(events.field("ph"), b"M")))
+        events = events.filter(pc.equal(events.field("ph"), b"X"))
+        found = columns.decoded(events.field("cat"))
+        category = coded(found.codes, found.categories.str.lower())
+        start, length = _nanoseconds(events.field("ts")), _nanoseconds(events.field("dur"))
+        timed = start > 0
+        self.untimed += int((~timed & category.isin([*_KINDS, *_CALLS, *_ROLES])).sum())
+        spans = timed & (category == "trace")
+        self.windows += zip(start[spans].tolist(), (start + length)[spans].tolist(), strict=True)
+        for wanted, build, parts in (
+            (_KINDS, _work, self.work),
+            (_ROLES, _ranges, self.ranges),
+            (_CALLS, _calls, self.calls),
+        ):
+            rows = np.flatnonzero(timed & category.isin(list(wanted)))
+            if len(rows):
+                chosen = events.take(rows)
+                span = {"start_ns": start[rows], "end_ns": (start + length)[rows]}
+                parts.append(build(chosen, category[rows], columns.decoded(chosen.field("name")), span))
+
+    def _add_names(self, events: pa.StructArray) -> None:
+        keys = zip(_ids(events, "pid").tolist(), _ids(events, "tid").tolist(), strict=True)
+        names = pc.struct_field(events, ["args", "name"]).to_pylist()
+        for what, (pid, tid), name in zip(events.field("name").to_pylist(), keys, names, strict=True):
+            text = (name or b"").decode(errors="replace").strip()
+            if what == b"process_name" and text:
+                self.processes[pid] = text
+            # A thread can be named twice, and the later name, such as pt_autograd_0, need not come last.
+            elif what == b"thread_name" and text and "autograd" not in self.threads.get((pid, tid), ""):
+                self.threads[pid, tid] = re.sub(r"^thread -?\d+ \((.*)\)$", r"\1", text)
+
+
+def _work(
+    events: pa.StructArray, category: pd.Categorical, name: pd.Categorical, span: dict[str, Ints]
+) -> pd.DataFrame:
+    kind = coded(category.codes, [_KINDS.get(text, "kernel") for text in category.categories])
+    launch = columns.launch_shape(*(_extent(events, key, axis) for key in ("grid", "block") for axis in range(3)))
+    return table(
+        WORK,
+        **span,
+        name=name,
+        kind=kind,
+        device=_argument(events, "device", _ids(events, "pid")).clip(0, 2**15 - 1),
+        stream=_argument(events, "stream", _ids(events, "tid")),
+        shape=np.where(kind == "kernel", launch, columns.transfer_shape(_argument(events, "bytes", 0))),
+        correlation=_argument(events, "correlation", NONE),
+    )
+
+
+def _ranges(
+    events: pa.StructArray, category: pd.Categorical, name: pd.Categorical, span: dict[str, Ints]
+) -> pd.DataFrame:
+    library = np.asarray(name.categories.str.match(_LIBRARY), bool)[name.codes]
+    label = library | (category != "user_annotation")
+    return table(
+        RANGES,
+        **span,
+        name=name,
+        role=coded(label.astype(np.int8), ["region", "label"]),
+        domain=coded(category.codes, ["" if text == "user_annotation" else text for text in category.categories]),
+        pid=_ids(events, "pid"),
+        tid=_ids(events, "tid"),
+    )
+
+
+def _calls(
+    events: pa.StructArray, category: pd.Categorical, name: pd.Categorical, span: dict[str, Ints]
+) -> pd.DataFrame:
+    correlation = _argument(events, "correlation", NONE)
+    return table(CALLS, **span, name=name, pid=_ids(events, "pid"), tid=_ids(events, "tid"), correlation=correlation)
+
+
+def _nanoseconds(microseconds: pa.Array) -> Ints:
+    """Exact. A time that is absent, or too large to be one, is 0."""
+    thousandths = pc.round(microseconds, 3).cast(pa.decimal128(38, 3)).fill_null(0)
+    words = np.frombuffer(thousandths.buffers()[1] or b"", np.int64).reshape(-1, 2)
+    low, high = words[thousandths.offset :][: len(thousandths)].T
+    return np.where((high == low >> 63) & (np.abs(low) < _LATEST_US * 1000), low, 0)
+
+
+def _ids(events: pa.StructArray, key: str) -> Ints:
+    """Older versions write a thread as "25738" and a stream as "stream 7"."""
+    numbers: Ints = events.field(key).fill_null(0).to_numpy()
+    if events.field(f"{key}_text").null_count == len(events):
+        return numbers
+    texts = columns.decoded(events.field(f"{key}_text"))
+    digits = [int(found[0]) if (found := re.search(r"-?\d{1,18}$", text)) else 0 for text in texts.categories]
+    return numbers + np.array(digits, np.int64)[texts.codes]
+
+
+def _argument(events: pa.StructArray, key: str, default: int | Ints) -> Ints:
+    values = pc.struct_field(events, ["args", key])
+    return np.where(values.is_valid(), values.fill_null(0), default)
+
+
+def _extent(events: pa.StructArray, key: str, axis: int) -> Ints:
+    lists = pc.list_slice(pc.struct_field(events, ["args", key]), axis, axis + 1)
+    sizes = np.zeros(len(events), np.int64)
+    sizes[np.asarray(pc.list_parent_indices(lists))] = lists.flatten().fill_null(0)
+    return sizes

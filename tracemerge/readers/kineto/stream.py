@@ -1,0 +1,113 @@
+"""A Chrome trace's events as Arrow tables, parsed a block at a time. Events that are not valid JSON are dropped."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.json
+
+from tracemerge.model.errors import TracemergeError
+from tracemerge.readers import limits
+
+BLOCK_BYTES = 8 << 20
+_MICROSECONDS = pa.decimal128(38, 20)  # a float would lose the nanoseconds of a Unix time
+_ARGUMENTS = pa.struct(
+    [(key, pa.int64()) for key in ("device", "stream", "correlation", "bytes")]
+    + [("grid", pa.list_(pa.int64())), ("block", pa.list_(pa.int64())), ("name", pa.binary())]
+)
+_EVENT = pa.struct(
+    [(key, pa.binary()) for key in ("ph", "cat", "name", "pid_text", "tid_text")]
+    + [("pid", pa.int64()), ("tid", pa.int64()), ("ts", _MICROSECONDS), ("dur", _MICROSECONDS), ("args", _ARGUMENTS)]
+)
+_PARSING = pyarrow.json.ParseOptions(pa.schema([("events", pa.list_(_EVENT))]), True, "ignore")
+_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
+# An object that has a phase or arguments is an event, and not part of one.
+_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{[^{}]*?"(?:ph|args)"\s*:)')
+_TEXT_ID = re.compile(rb'id"(?=\s*:\s*")')
+
+
+class EventStream:
+    """Iterate once. Then `outside` holds the text around the events, and the other attributes what was lost."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
+        self.outside, self.damaged, self.cut_off = "", 0, False
+
+    def __iter__(self) -> Iterator[pa.StructArray]:
+        pending = self._skip_header()
+        while block := self._file.read(BLOCK_BYTES):
+            pending += block
+            if cut := _last_boundary(pending):
+                yield from self._parse(pending[: cut.start() + 1])
+                pending = pending[cut.end() :]
+            self._check_size(pending)
+        if cut := _last_boundary(pending):
+            yield from self._parse(pending[: cut.start() + 1])
+            pending = pending[cut.end() :]
+        yield from self._parse(self._last_events(pending))
+
+    def _skip_header(self) -> bytes:
+        header = b""
+        while not (opening := _OPENING.search(header)):
+            self._check_size(header)
+            if not (block := self._file.read(BLOCK_BYTES)):
+                raise TracemergeError(f"{self._name} ends before its first event. Export or copy it again.")
+            header += block
+        self.outside = header[: opening.start()].decode(errors="replace")
+        return header[opening.end() :]
+
+    def _last_events(self, rest: bytes) -> bytes:
+        """Split what follows the last boundary into whole events and the text after their list."""
+        text, end, decoder = rest.decode("latin-1"), 0, json.JSONDecoder()  # one character to a byte
+        while opening := re.compile(r"[\s,]*(?=\{)").match(text, end):
+            try:
+                end = decoder.raw_decode(text, opening.end())[1]
+            except (ValueError, RecursionError):
+                break
+        after = rest[end:].strip()
+        self.cut_off = not after.endswith(b"}") or not re.match(rb",?\s*\]", after)
+        self.outside += after.decode(errors="replace")
+        return rest[:end]
+
+    def _parse(self, events: bytes) -> Iterator[pa.StructArray]:
+        # An id is a number in most events and text in a few, and a column has one type.
+        document = b'{"events":[%b]}' % _TEXT_ID.sub(b'id_text"', events)
+        try:
+            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(document) + 1)
+            parsed = pyarrow.json.read_json(io.BytesIO(document), reading, _PARSING)
+        except pa.ArrowInvalid:
+            yield from self._salvage(events)
+        else:
+            yield parsed["events"].combine_chunks().flatten()
+
+    def _salvage(self, events: bytes) -> Iterator[pa.StructArray]:
+        """Halve a block until the events that spoil it stand alone."""
+        if cut := _BETWEEN.search(events, len(events) // 2) or _last_boundary(events):
+            yield from self._parse(events[: cut.start() + 1])
+            yield from self._parse(events[cut.end() :])
+            return
+        self.damaged += 1
+        if self.damaged > limits.DAMAGED_EVENTS:
+            raise TracemergeError(
+                f"{self._name} is damaged: over {limits.DAMAGED_EVENTS:,} of its events are not valid JSON of the "
+                "PyTorch profiler. Export or copy it again."
+            )
+
+    def _check_size(self, pending: bytes) -> None:
+        if len(pending) > limits.RECORD_BYTES:
+            raise TracemergeError(
+                f"{self._name} goes on for over {limits.RECORD_BYTES >> 20} MiB without a whole event, which is past "
+                "the limit. Export or copy it again."
+            )
+
+
+def _last_boundary(text: bytes) -> re.Match[bytes] | None:
+    reach = 1 << 12
+    while True:
+        found = list(_BETWEEN.finditer(text, max(len(text) - reach, 0)))
+        if found or reach >= len(text):
+            return found[-1] if found else None
+        reach *= 16
