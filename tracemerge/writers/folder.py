@@ -1,57 +1,139 @@
 """An output folder whose files appear whole or not at all, and in which only our own files are ever replaced."""
 
 import json
+import os
+import signal
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tracemerge.model.errors import TracemergeError
 
 MANIFEST = ".tracemerge-files.json"
+_SAMPLED_BYTES = 1 << 22
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_Files = dict[str, list[str]]  # a path in the folder -> the fingerprints of what we have put there
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder. What is written to it moves into `folder` if the block succeeds."""
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
+def staged(folder: Path, kind: str = "merge") -> Iterator[Path]:
+    """Yield an empty folder. If the block succeeds, its files take the place of `folder`'s files of this kind."""
+    created: list[Path] = []
+    # These would end the process without unwinding it, and leave the stage behind.
+    fatal = [number for number in _STOPS if signal.getsignal(number) is signal.SIG_DFL]
+    with _handled(fatal, _exit):
+        try:
+            created = [path for path in (folder, *folder.parents) if not path.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            work = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+            try:
+                (stage := Path(work.name, "new")).mkdir()
+                yield stage
+                with _uninterrupted():
+                    _publish(stage, folder, kind)
+            finally:
+                with _uninterrupted():
+                    work.cleanup()
+        except OSError as problem:
+            raise TracemergeError(
+                f"Cannot write to {folder}: {problem.strerror or problem}. Make room, or name another folder."
+            ) from None
+        finally:
+            _remove_if_empty(created)
+
+
+def _exit(number: int) -> None:
+    raise SystemExit(128 + number)
+
+
+@contextmanager
+def _handled(numbers: Iterable[int], handler: Callable[[int], Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) is not None:  # None: set outside Python, so it could not be put back
+                stack.callback(signal.signal, number, signal.signal(number, lambda number, _: handler(number)))
+        yield
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    held: list[int] = []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
-            yield Path(stage)
-            _publish(Path(stage), folder)
-    except OSError as problem:
-        raise TracemergeError(
-            f"Cannot write to {folder}: {problem.strerror or problem}. Make room, or name another folder with -o."
-        ) from None
+        with _handled(_STOPS, held.append):
+            yield
     finally:
-        for path in created:
-            with suppress(OSError):  # it holds the results
-                path.rmdir()
+        for number in held[:1]:
+            signal.raise_signal(number)
 
 
-def _publish(stage: Path, folder: Path) -> None:
-    names, earlier = sorted(path.name for path in stage.iterdir()), _written_before(folder)
-    if foreign := [name for name in names if name not in earlier and (folder / name).exists()]:
-        raise TracemergeError(
-            f"{folder / foreign[0]} exists and tracemerge did not write it. Move it, or name another folder with -o."
-        )
-    # Claim the names first, so that a rerun can still replace them if this one is cut short.
-    _claim(stage, folder, sorted(earlier.union(names)))
-    for name in names:
-        (stage / name).replace(folder / name)
-    for name in earlier.difference(names):
-        (folder / name).unlink(missing_ok=True)
-    _claim(stage, folder, names)
+def _publish(stage: Path, folder: Path, kind: str) -> None:
+    kinds = _manifest(folder)
+    new = {str(path.relative_to(stage)): [_fingerprint(path)] for path in sorted(stage.rglob("*")) if path.is_file()}
+    listed = kinds.get(kind, {})
+    old = {name: marks for name, marks in listed.items() if _is_unchanged(folder, name, marks)}
+    for name in new:
+        if name not in old and (blocker := _in_the_way(folder, name)):
+            why = "has changed since tracemerge wrote it" if name in listed else "is not this command's output"
+            raise TracemergeError(f"{blocker} {why}, so it is not replaced. Move it, or name another folder.")
 
-
-def _claim(stage: Path, folder: Path, names: list[str]) -> None:
-    (stage / MANIFEST).write_text(json.dumps(names), encoding="utf-8")
-    (stage / MANIFEST).replace(folder / MANIFEST)
-
-
-def _written_before(folder: Path) -> set[str]:
+    # Claim both sets first, so that a rerun can replace either if this process is killed.
+    both, final = stage.with_name("both.json"), stage.with_name("final.json")
+    for path, files in ((both, {name: old.get(name, []) + new.get(name, []) for name in old | new}), (final, new)):
+        path.write_text(json.dumps({"format": 1, "kinds": kinds | {kind: files}}), encoding="utf-8")
+    # All the old files leave before a new one arrives, so the folder never mixes two results.
+    moves = [(folder / name, stage.with_name("old") / name) for name in old]
+    moves += [(stage / name, folder / name) for name in new]
     try:
-        return {Path(name).name for name in json.loads((folder / MANIFEST).read_text(encoding="utf-8"))}
-    except (FileNotFoundError, ValueError, TypeError):
-        return set()
+        with ExitStack() as undo:
+            if not (folder / MANIFEST).exists():
+                undo.callback((folder / MANIFEST).unlink, missing_ok=True)
+            both.replace(folder / MANIFEST)
+            for source, target in moves:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.replace(target)
+                undo.callback(target.replace, source)
+            final.replace(folder / MANIFEST)
+            undo.pop_all()
+    finally:
+        _remove_if_empty(sorted({folder / up for name in old | new for up in Path(name).parents[:-1]}, reverse=True))
+
+
+def _fingerprint(path: Path) -> str:
+    """Enough to notice an edit, without reading a trace of gigabytes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(_SAMPLED_BYTES)
+        file.seek(max(size - _SAMPLED_BYTES, len(head)))
+        return f"{size}:{zlib.crc32(file.read(), zlib.crc32(head)):08x}"
+
+
+def _is_unchanged(folder: Path, name: str, marks: list[str]) -> bool:
+    path = folder.resolve() / name
+    inside = not Path(name).is_absolute() and path.resolve() == path  # neither a link nor `..` leads elsewhere
+    return inside and path.is_file() and _fingerprint(path) in marks
+
+
+def _in_the_way(folder: Path, name: str) -> Path | None:
+    for path in (folder / up for up in reversed(Path(name).parents[:-1])):
+        if path.is_symlink() or path.is_file():
+            return path
+    return folder / name if os.path.lexists(folder / name) else None
+
+
+def _manifest(folder: Path) -> dict[str, _Files]:
+    """With no readable list, no file counts as ours."""
+    try:
+        kinds = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["kinds"]
+        return {kind: {name: list(marks) for name, marks in files.items()} for kind, files in kinds.items()}
+    except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        return {}
+
+
+def _remove_if_empty(folders: Iterable[Path]) -> None:
+    for path in folders:
+        with suppress(OSError):
+            path.rmdir()

@@ -1,30 +1,35 @@
-"""summary.json, format 1. docs/formats.md describes it."""
+"""summary.json. docs/formats.md describes it."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tracemerge import __version__
 from tracemerge.model.result import Result
-
-FORMAT = 1
-FILE = "summary.json"
+from tracemerge.model.stored import FORMAT, SUMMARY
 
 
-def write(result: Result, folder: Path) -> None:
-    regions = _records(result.regions)
-    for row in regions:
-        row["by_kind_j"] = {kind: row.pop(f"{kind}_j") for kind in ("cpu", "memory", "node")}
-    summary = {
+def heading(result: Result) -> dict[str, Any]:
+    return {
         "format": FORMAT,
         "version": __version__,
         "basis": result.basis,
         "start_unix_ns": result.start_ns,
         "end_unix_ns": result.end_ns,
         "about": dict(result.about),
+    }
+
+
+def write(result: Result, folder: Path) -> None:
+    regions = _records(result.regions)
+    for row in regions:
+        row["by_kind_j"] = {kind: row.pop(f"{kind}_j") for kind in ("cpu", "memory", "node")}
+    summary = heading(result) | {
+        "warnings": [asdict(caveat) for caveat in result.warnings],
         "inputs": [asdict(given) for given in result.inputs],
         "sensors": _records(result.sensors),
         "regions": regions,
@@ -34,10 +39,23 @@ def write(result: Result, folder: Path) -> None:
         "steps": _records(result.steps),
         "per_unit": _records(result.per_unit),
         "runs": _records(result.runs),
-        "warnings": [asdict(caveat) for caveat in result.warnings],
+        "counters": [row for row in _records(result.counters) if row["per_unit_j"] is not None],
     }
-    (folder / FILE).write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    entries = ",\n".join(f' "{key}": {_encoded(value)}' for key, value in summary.items())
+    (folder / SUMMARY).write_text(f"{{\n{entries}\n}}\n", encoding="utf-8")
+
+
+def _encoded(value: Any) -> str:
+    """One row on each line, which suits grep and diff. Indenting more would rule out json's fast encoder."""
+    encode = json.JSONEncoder(allow_nan=False).encode
+    if isinstance(value, list) and value:
+        return "[\n  " + ",\n  ".join(map(encode, value)) + "\n ]"
+    return encode(value)
 
 
 def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
-    return rows.astype(object).where(rows.notna(), None).to_dict("records")
+    columns = []
+    for _, column in rows.items():
+        missing = ~np.isfinite(column.to_numpy(float)) if column.dtype.kind == "f" else column.isna().to_numpy()
+        columns.append(np.where(missing, None, column.to_numpy(object)).tolist())  # type: ignore[call-overload]
+    return [dict(zip(rows.columns, values, strict=True)) for values in zip(*columns, strict=True)]
