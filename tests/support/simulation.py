@@ -6,7 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.signal import lfilter
 
-from tests.support.files import Nsys, write_recording
+from tests.support.files import EPOCH_NS, Nsys, ns, uuid, write_recording
+from tracemerge.model.capture import Capture
+from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.tables import READINGS, WORK, table
 
 STEP_S, LEAD_S = 1e-4, 1.0
 IDLE_W = 110.0
@@ -31,6 +34,28 @@ class Run:
             trace.range(f"do_{kernel.name}", kernel.start, kernel.start + 2e-6, tid=5000 + kernel.stream)
             trace.kernel(kernel.name, kernel.start, kernel.end, tid=5000 + kernel.stream, stream=kernel.stream)
         return trace
+
+    def captures(self, signal="power_sample"):
+        """The trace and the recording as readers would give them."""
+        gpu, rows = Device(uuid(0), name="NVIDIA H100", vendor="nvidia"), self.kernels
+        start, end, times = (
+            EPOCH_NS + np.round(np.asarray(t) * 1e9).astype(np.int64) for t in (rows.start, rows.end, self.times)
+        )
+        work = table(WORK, start_ns=start, end_ns=end, name=rows.name, stream=rows.stream)
+        readings = table(READINGS, time_ns=times, sensor=gpu.uuid, signal=signal, value=self.readings)
+        return [
+            Capture(
+                "trace", "nsys", "node0", window=(EPOCH_NS, EPOCH_NS + ns(self.seconds)), devices=(gpu,), work=work
+            ),
+            Capture(
+                "power",
+                "recording",
+                "node0",
+                devices=(gpu,),
+                sensors=(Sensor(gpu.uuid, devices=(0,)),),
+                readings=readings,
+            ),
+        ]
 
     def write(self, prefix="", signal="power_sample", gpu=0, **options):
         recording = write_recording({(gpu, signal): (self.times, self.readings)}, f"{prefix}power.parquet", **options)
@@ -78,3 +103,16 @@ def simulate(
     times = np.arange(-LEAD_S / 2 + rng.uniform(0, period), seconds + LEAD_S / 2, period)
     readings = np.interp(times - delay, grid + STEP_S, seen) + rng.normal(0, noise_w, len(times))
     return Run(kernels, seconds, times, readings, power)
+
+
+def troubled(seed, seconds=6.0, **sensor):
+    """A random program under noise and drift, with a response a little off the table; some capped, some on two streams."""
+    rng = np.random.default_rng(seed)
+    watts = dict(zip("abcde", rng.uniform(10, 400, 5), strict=True))
+    shortest = rng.choice([0.001, 0.003, 0.02])
+    rows = schedule(rng, watts, seconds, shortest, 10 * shortest, pause=rng.uniform(0.1, 0.4))
+    if seed % 3 == 1:
+        rows += schedule(rng, {"side": rng.uniform(10, 150)}, seconds, 0.005, 0.1, stream=1, pause=1)
+    cap_w = IDLE_W + 0.9 * max(watts.values()) if seed % 4 == 2 else np.inf
+    response = {"delay": rng.normal(4.1e-3, 7e-4), "lag": rng.normal(13e-3, 6e-4)} | sensor
+    return simulate(rows, seconds, rng, noise_w=rng.uniform(1, 12), drift=rng.uniform(0, 0.06), cap_w=cap_w, **response)

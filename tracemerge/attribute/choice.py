@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracemerge.attribute.design import design
 from tracemerge.attribute.load import Load, pooled
 from tracemerge.attribute.regression import Prior, gram, with_idle
 from tracemerge.attribute.response import Observer, Response, Signal
@@ -15,6 +16,7 @@ from tracemerge.model.tables import Flags, Floats
 _EVIDENCE = 40
 _SWITCH = 4.0  # the log odds that the table's first choice starts with
 _PROBE_READINGS, _PROBE_INTERVALS, _PROBE_BUDGETS = 1500, 100_000, (40, 20, 10)
+_PROBE_SHAPED = 12
 _LEAST_DELAY_SD_S, _LEAST_SHAPE_SD = 7e-4, 0.03
 
 
@@ -27,15 +29,15 @@ class Probe:
         near = (load.end > self._signal.times[0] - 5) & (load.start < self._signal.times[-1] + 1)
         part = replace(load, start=load.start[near], end=load.end[near], device=load.device[near], kind=load.kind[near])
         columns = pooled(part, _PROBE_BUDGETS)
-        self._intervals = part.start, part.end, columns.of_class[part.kind], columns.count
-        prior = replace(prior, family=columns.family)
+        self._design = design(part, columns, prior.scale, _PROBE_SHAPED)
+        prior = replace(prior, family=columns.family, shapes=self._design.shapes.shape[1])
         self._mean, self._precision = prior.mean(), prior.precision()
         self._watts = self._signal.watts[self._usable]
         self._noise_w = max(0.02 * float(self._watts.mean()), 1e-3)
         self.evidence = min(_EVIDENCE, (len(self._watts) - columns.count) / 3)
 
     def residuals(self, response: Response) -> Floats:
-        design = with_idle(Observer(self._signal, response).design(*self._intervals)[np.flatnonzero(self._usable)])
+        design = with_idle(self._design.matrix(Observer(self._signal, response))[np.flatnonzero(self._usable)])
         left = self._watts - design @ self._mean
         normal = gram(design, np.ones(len(left))) + self._precision * self._noise_w**2
         change = np.linalg.solve(normal, design.T @ left)

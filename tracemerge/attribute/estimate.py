@@ -1,13 +1,15 @@
 """One sensor's readings and load in; each interval's energy, and the errors of their sums, out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
 from tracemerge.attribute import books, choice, quiet, regression
 from tracemerge.attribute.bounds import Errors
+from tracemerge.attribute.design import Design, design
+from tracemerge.attribute.retime import retimed
 from tracemerge.attribute.load import Columns, Load, pooled
 from tracemerge.attribute.regression import Fit, Prior
 from tracemerge.attribute.response import Observer, Response, Signal
@@ -15,6 +17,9 @@ from tracemerge.model.intervals import fair_share
 from tracemerge.model.tables import Floats, Ints, group_ids
 
 _KNOT_S, _KNOT_READINGS, _MOST_KNOTS = 1.0, 25, 200  # drift is slower than this
+Windows = tuple[Floats, Floats]
+_MOST_SHAPED = 40
+_RETIMED_READINGS, _RETIMINGS, _CLEARLY_BETTER = 60, 4, 0.85
 _BELOW_IDLE = 0.1  # work cannot draw less than idle, but idle is known only so well
 
 
@@ -26,61 +31,83 @@ class Estimate:
     measured_s: Floats  # by interval: how much of it the recording covers
     idle_w: float
     noise_w: float
-    windows: tuple[Floats, Floats]
+    windows: Windows
 
 
-def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows: tuple[Floats, Floats]) -> Estimate:
+@dataclass(frozen=True)
+class Model:
+    """One fit of one signal."""
+
+    signal: Signal
+    response: Response
+    observer: Observer
+    design: Design
+    calm: quiet.Quiet
+    prior: Prior
+    fit: Fit
+    gain: Floats  # by reading: the drift
+    above_idle_w: Floats  # by reading, before drift
+
+    def readings(self, observer: Observer) -> Floats:
+        return self.design.readings(observer, self.fit.of_load) + self.fit.idle_w
+
+
+def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows: Windows) -> Estimate:
+    model = polled = _model(signal, candidates, load, windows)
+    if polled.response.grid_s and polled.calm.usable.sum() >= _RETIMED_READINGS:
+        for _ in range(_RETIMINGS):
+            taken, sharp = retimed(signal, polled.response, polled.calm.usable, model.readings)
+            trial = _model(taken, [sharp], load, windows)
+            if trial.fit.noise_w > _CLEARLY_BETTER * model.fit.noise_w:
+                break
+            model = trial
+    fit, columns, edges = model.fit, model.design.columns, model.observer.cell_edges()
+    residual = signal.watts - (fit.idle_w + model.above_idle_w) * model.gain
+    cells = books.Cells(edges, fit.idle_w * model.gain, model.gain, residual, model.calm.open)
+    duration, idle_s = load.end - load.start, _idle_seconds(load)
+    idle_share = np.divide(idle_s, duration, out=np.zeros(len(idle_s)), where=duration > 0)
+    watts = np.maximum(fit.of_load[columns.of_class[load.kind]] + fit.idle_w * idle_share, 0)
+    settled = books.settle(load, watts, cells, windows)
+
+    measured = np.maximum(np.minimum(load.end, edges[-1]) - np.maximum(load.start, edges[0]), 0)
+    class_time = np.bincount(load.kind, measured, len(load.name))
+    errors = Errors(
+        _sensitivity(load, model, class_time, idle_share * measured, settled.energy_j),
+        *_covariances(model),
+        class_time,
+        _pools(load, columns, model.prior.scale),
+        fit.noise_w**2 * fit.inflation * signal.period_s,
+    )
+    return Estimate(settled, errors, model.response, measured, fit.idle_w, fit.noise_w, windows)
+
+
+def _model(signal: Signal, candidates: Sequence[Response], load: Load, windows: Windows) -> Model:
     columns = pooled(load)
     calm = quiet.survey(signal, candidates[0], load, windows)
     response = choice.choose(signal, load, candidates, calm.usable, _prior(signal, load, columns, calm))
     calm = quiet.survey(signal, response, load, windows)
     prior = _prior(signal, load, columns, calm)
+    unknowns = design(load, columns, prior.scale, _MOST_SHAPED)
+    prior = replace(prior, shapes=unknowns.shapes.shape[1])
 
     observer, usable = Observer(signal, response), np.flatnonzero(calm.usable)
-    column = columns.of_class[load.kind]
-    seen = observer.design(load.start, load.end, column, columns.count)
-    edges = observer.cell_edges()
+    seen, edges = unknowns.matrix(observer), observer.cell_edges()
     knots = _knots((edges[1:] + edges[:-1]) / 2, load, signal.period_s)
     edginess = np.abs(np.gradient(signal.watts)) if len(signal.watts) > 1 else signal.watts
     fit = regression.solve(seen[usable], signal.watts[usable], knots[usable], edginess[usable], prior)
-
-    gain = 1 + knots @ fit.drift
-    predicted = seen @ fit.excess_w
-    cells = books.Cells(edges, fit.idle_w * gain, gain, signal.watts - (fit.idle_w + predicted) * gain, calm.open)
-    duration, idle_s = load.end - load.start, _idle_seconds(load)
-    excess = fit.excess_w[column]
-    watts = np.maximum(
-        excess + fit.idle_w * np.divide(idle_s, duration, out=np.zeros(len(idle_s)), where=duration > 0), 0
-    )
-    settled = books.settle(load, watts, cells, windows)
-
-    measured = np.maximum(np.minimum(load.end, edges[-1]) - np.maximum(load.start, edges[0]), 0)
-    wrong = [
-        fit.shift((Observer(signal, other).readings(load.start, load.end, excess) - predicted)[usable])
-        for other in _plausible(response)
-    ]
-    independent, shared = _covariances(fit, np.array(wrong))
-    class_time = np.bincount(load.kind, measured, len(load.name))
-    errors = Errors(
-        _sensitivity(load, columns, class_time, idle_s * (measured > 0), settled.energy_j, signal.period_s),
-        independent,
-        shared,
-        class_time,
-        _pools(load, columns, prior.scale),
-        fit.noise_w**2 * fit.inflation * signal.period_s,
-    )
-    return Estimate(settled, errors, response, measured, fit.idle_w, fit.noise_w, windows)
+    return Model(signal, response, observer, unknowns, calm, prior, fit, 1 + knots @ fit.drift, seen @ fit.of_load)
 
 
 def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> Prior:
     during = np.interp((load.start + load.end) / 2, signal.times, signal.watts)
     mean = float(np.average(during, weights=load.end - load.start + 1e-12))
+    below_idle = (_BELOW_IDLE * calm.idle_w + 2 * calm.idle_sd_w) / load.devices if load.is_work else np.inf
     return Prior(
         columns.family,
         calm.idle_w,
         calm.idle_sd_w,
         mean_excess_w=max(mean - calm.idle_w, 0) / load.devices,
-        least_excess_w=-calm.idle_w * (_BELOW_IDLE / load.devices if load.is_work else 1),
+        least_excess_w=-min(calm.idle_w, below_idle),
         scale=regression.prior_scale(float(np.quantile(signal.watts, 0.999))),
     )
 
@@ -104,21 +131,21 @@ def _idle_seconds(load: Load) -> Floats:
     return seconds
 
 
-def _plausible(response: Response) -> list[Response]:
-    """Responses one standard deviation away, in each of the ways that ours may be wrong."""
-    return [choice.varied(response, 1, 0), choice.varied(response, 0, 1)]
-
-
-def _covariances(fit: Fit, wrong: Floats) -> tuple[Floats, Floats]:
+def _covariances(model: Model) -> tuple[Floats, Floats]:
+    """The unknowns' covariance from noise; and from the prior, and from responses one standard deviation away."""
+    fit, expected = model.fit, model.above_idle_w + model.fit.idle_w
+    others = (choice.varied(model.response, 1, 0), choice.varied(model.response, 0, 1))
+    changes = [model.readings(Observer(model.signal, other)) - expected for other in others]
+    wrong = np.array([fit.shift(change[model.calm.usable]) for change in changes])
     from_prior = fit.inverse @ fit.precision @ fit.inverse
     return fit.inflation * (fit.inverse - from_prior), from_prior + wrong.T @ wrong
 
 
-def _sensitivity(
-    load: Load, columns: Columns, class_time: Floats, idle_s: Floats, energy_j: Floats, period_s: float
-) -> sparse.csr_array:
-    classes = len(load.name)
-    own = sparse.csr_array((class_time, (np.arange(classes), columns.of_class)), (classes, columns.count))
+def _sensitivity(load: Load, model: Model, class_time: Floats, idle_s: Floats, energy_j: Floats) -> sparse.csr_array:
+    classes, period_s = len(load.name), model.signal.period_s
+    own = sparse.csr_array(
+        (class_time, (np.arange(classes), model.design.columns.of_class)), (classes, model.fit.columns)
+    )
     idle = sparse.csr_array(np.bincount(load.kind, idle_s, classes)[:, None])
     by_class = sparse.csr_array((energy_j, (load.kind, np.arange(len(energy_j)))), (classes, len(energy_j)))
     # Simpson's rule, for calls that span knots.

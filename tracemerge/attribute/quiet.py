@@ -10,6 +10,7 @@ from tracemerge.model.intervals import covered_until, union
 from tracemerge.model.tables import Flags, Floats
 
 _AWAKE_S = 0.3  # later than this after work, a GPU may have dropped to a deeper sleep
+_DEEPEST_SLEEP = 5  # idle with a live context can be this many times the lowest power, on desktop cards
 _FOREIGN = 0.2  # more than this fraction above idle is someone's load
 
 
@@ -33,7 +34,7 @@ def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats
     quiet = within(busy, since - slack, until + slack) <= 1e-3 * (until - since)
     awake = within(busy, since - _AWAKE_S - signal.period_s, until + slack) > 0
     traced = within(windows, since, until) >= 0.999 * (until - since)
-    idle, spread = _envelope(signal.watts, quiet & awake & traced, quiet)
+    idle, spread = _envelope(signal.watts, quiet, awake, traced)
 
     foreign = quiet & traced & (signal.watts > idle * (1 + _FOREIGN) + 3 * spread) & load.is_work
     # A lone high reading right after work is the work's own tail.
@@ -45,13 +46,17 @@ def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats
     return Quiet(idle, spread, is_open, ~is_open & ~asleep)
 
 
-def _envelope(watts: Floats, after_work: Flags, quiet: Flags) -> tuple[float, float]:
+def _envelope(watts: Floats, quiet: Flags, awake: Flags, traced: Flags) -> tuple[float, float]:
     """The lower envelope of the quiet readings, and how well that gives the idle power between kernels."""
-    if after_work.sum() >= 3:
-        low = float(np.quantile(watts[after_work], 0.2))
-        level = watts[after_work & (np.abs(watts - low) <= low * _FOREIGN)]
-        if len(level) and low <= 2.5 * np.quantile(watts[quiet], 0.05):
-            return float(np.median(level)), float(np.hypot(np.std(level), 0.02 * low))
+    lowest = float(np.quantile(watts[quiet], 0.05)) if quiet.any() else float(watts.min())
+    # Outside the trace, quiet only means that we do not know. Readings far below the work's are idle all the same.
+    plainly_idle = watts <= np.quantile(watts, 0.99) / 2
+    for after_work, doubt in ((quiet & awake & traced, 0.02), (quiet & awake & plainly_idle, 0.1)):
+        if after_work.sum() >= 3:
+            low = float(np.quantile(watts[after_work], 0.2, method="lower"))
+            level = watts[after_work & (np.abs(watts - low) <= low * _FOREIGN)]
+            if low <= _DEEPEST_SLEEP * lowest:
+                return float(np.median(level)), max(float(np.hypot(np.std(level), doubt * low)), 1e-3)
     # No gap was long enough to see. The lowest readings may be of a deeper sleep, or of load.
-    low = float(np.quantile(watts[quiet], 0.05)) if quiet.any() else float(watts.min()) / 2
-    return low, max(0.4 * low, 1.0)
+    believed = lowest if (quiet & (traced | plainly_idle)).any() else 0.6 * lowest
+    return believed, max(0.4 * believed, 1.0)

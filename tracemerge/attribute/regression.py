@@ -1,6 +1,6 @@
 """The regression of readings on occupancy: robust, with shrinkage, and with slow drift as a random effect.
 
-Unknowns are each column's power above idle, then the idle power, then the relative drift at each knot.
+Unknowns are each column's power above idle, then the shapes within calls, then the idle power, then the relative drift at each knot.
 """
 
 from dataclasses import dataclass
@@ -26,14 +26,17 @@ class Prior:
     mean_excess_w: float
     least_excess_w: float
     scale: float  # of CLASS_SD_W and NAME_SD_W
+    shapes: int = 0
 
     def mean(self) -> Floats:
-        return np.append(np.full(len(self.family), self.mean_excess_w), self.idle_w)
+        return np.concatenate([np.full(len(self.family), self.mean_excess_w), np.zeros(self.shapes), [self.idle_w]])
 
     def precision(self) -> Floats:
         same_name = self.family[:, None] == self.family
         covariance = CLASS_SD_W**2 * np.eye(len(self.family)) + NAME_SD_W**2 * (same_name + 1.0)
-        return np.asarray(linalg.block_diag(linalg.inv(covariance * self.scale**2), self.idle_sd_w**-2))
+        return np.asarray(
+            linalg.block_diag(linalg.inv(covariance * self.scale**2), np.eye(self.shapes), self.idle_sd_w**-2)
+        )
 
 
 def prior_scale(peak_w: float) -> float:
@@ -43,7 +46,7 @@ def prior_scale(peak_w: float) -> float:
 @dataclass(frozen=True)
 class Fit:
     values: Floats
-    columns: int
+    columns: int  # unknowns before the idle power
     design: sparse.csr_array
     weights: Floats  # by reading
     inverse: Floats  # of the normal equations: the posterior covariance, were the residuals independent
@@ -52,12 +55,12 @@ class Fit:
     noise_w: float
 
     @property
-    def excess_w(self) -> Floats:
+    def of_load(self) -> Floats:
         return self.values[: self.columns]
 
     @property
     def idle_w(self) -> float:
-        return float(self.values[self.columns])
+        return max(float(self.values[self.columns]), 0.0)
 
     @property
     def drift(self) -> Floats:
@@ -105,7 +108,7 @@ def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edgine
         spread = values[columns + 1 :] ** 2 + np.diag(inverse)[columns + 1 :]
         drift_sd = max(float(np.sqrt(spread.mean())), _LEAST_DRIFT)
     return Fit(
-        _bounded_below(values, inverse, columns, prior.least_excess_w),
+        _bounded_below(values, inverse, len(prior.family), prior.least_excess_w),
         columns,
         design,
         used,
@@ -155,6 +158,4 @@ def _bounded_below(values: Floats, inverse: Floats, columns: int, least_w: float
         result = values + inverse[:, pinned] @ np.linalg.solve(
             inverse[np.ix_(pinned, pinned)], least_w - values[pinned]
         )
-    return np.concatenate(
-        [np.maximum(result[:columns], least_w), np.maximum(result[columns : columns + 1], 0), result[columns + 1 :]]
-    )
+    return np.append(np.maximum(result[:columns], least_w), result[columns:])

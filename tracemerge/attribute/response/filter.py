@@ -1,6 +1,7 @@
 """A sensor as a linear filter: a delay, a first-order lag and an averaging window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import hypot, sqrt
 
 import numpy as np
 from scipy import sparse
@@ -21,11 +22,26 @@ class Response:
     delay_sd_s: float = 7e-4  # how well the delay is known
     shape_sd: float = 0.05  # and, relatively, the lag and the window
     origin: str = "assumed"  # measured, published, calibrated or assumed
+    grid_s: float = 0  # readings have an unknown age of up to this, which the window and the delay allow for
+    sharp: "Response | None" = None  # the response without that allowance
 
     @property
     def memory_s(self) -> float:
         """How long work stays visible."""
         return self.window_s + 5 * self.lag_s
+
+    def aged(self, grid_s: float) -> "Response":
+        """As seen through readings of unknown age: on average, that is one more window."""
+        window = hypot(self.window_s, grid_s)
+        delay = self.delay_s + (self.window_s + grid_s - window) / 2
+        return replace(
+            self,
+            delay_s=delay,
+            window_s=window,
+            delay_sd_s=hypot(self.delay_sd_s, grid_s / sqrt(12)),
+            grid_s=grid_s,
+            sharp=self,
+        )
 
 
 class Observer:

@@ -92,6 +92,7 @@ def _snapped(times: Floats) -> Floats:
     period = np.median(times[5:] - times[:-5]) / 5
     grid = np.arange(len(times)) * period
     snapped = grid + median_filter(times - grid, 11, mode="nearest")
+    snapped += np.clip(times - snapped, -period / 4, period / 4).mean()  # delays are measured from the mean stamp
     regular = np.median(np.abs(snapped - times)) < period / 10 and np.all(np.diff(snapped) > 0)
     return snapped if regular else times
 

@@ -9,7 +9,7 @@ from tracemerge.attribute.response.signal import Signal
 from tracemerge.model.hardware import Device, Sensor
 
 HOPPER = Response(delay_s=4.1e-3, lag_s=13e-3, origin="measured")
-_NVIDIA_REFRESH_S = 0.1
+_NVIDIA_REFRESH_S, _BUFFER_S = 0.1, 0.02
 
 
 def _published(window_s: float = 0, lag_s: float = 0) -> Response:
@@ -55,11 +55,8 @@ def _amd(signal: Signal) -> list[Response]:
 
 
 def _aged(response: Response, signal: Signal) -> Response:
-    """A reading that is polled about as often as it refreshes has an unknown age."""
-    if not signal.stale_s:
-        return response
-    return replace(
-        response,
-        delay_s=response.delay_s + _NVIDIA_REFRESH_S / 2 * (signal.stale_s > _NVIDIA_REFRESH_S / 2),
-        delay_sd_s=hypot(response.delay_sd_s, min(signal.stale_s, _NVIDIA_REFRESH_S) / sqrt(12)),
-    )
+    if signal.stale_s > _NVIDIA_REFRESH_S / 2:  # polled about as often as it refreshes
+        return response.aged(_NVIDIA_REFRESH_S)
+    if signal.name != "power_sample" and response.lag_s == HOPPER.lag_s:  # the latest of the buffer's readings
+        return response.aged(_BUFFER_S)
+    return replace(response, delay_sd_s=hypot(response.delay_sd_s, signal.stale_s / sqrt(12)))
