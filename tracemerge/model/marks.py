@@ -25,6 +25,11 @@ ROLES = ("region", "kernel", "launch", "other")  # stored from 1, since 0 is an 
 UNSTATED, FENCED, UNFENCED = range(3)
 _BACKENDS = ("Serial", "OpenMP", "Cuda", "HIP", "OpenMPTarget", "HPX", "Threads", "SYCL", "OpenACC")  # from 1
 HOST_FILE = "host"  # holds the boot id of the host whose sensors are recorded
+_FENCED = Caveat(
+    "fenced",
+    "Kokkos waited for the GPU around every kernel, copy and region, so that each could be timed. That slows short "
+    "kernels and removes overlap. To measure the program as it usually runs, add --profile or --no-fence.",
+)
 
 
 class Marks(NamedTuple):
@@ -100,6 +105,8 @@ def read_marks(folder: Path | str, until_ns: int | None = None) -> Marks:
         tid=np.where(pids == tables.NONE, tables.NONE, spans["tid"].astype(np.int64)),
     ).assign(device=spans["device"].astype(np.int16) - 1)
     fenced = False if UNFENCED in spans["fence"] else True if FENCED in spans["fence"] else None
+    if (ranges.role == "kernel").any():
+        warnings.append(_FENCED)
     return Marks(ranges.sort_values("start_ns", kind="stable", ignore_index=True), fenced, len(unclosed), (*warnings,))
 
 
