@@ -32,7 +32,7 @@ class Nsys:
         create table NVTX_EVENTS (start, end, eventType, text, textId, globalTid, domainId);
         create table CUPTI_ACTIVITY_KIND_RUNTIME (start, end, globalTid, correlationId, nameId);
         create table CUPTI_ACTIVITY_KIND_KERNEL (start, end, deviceId, streamId, correlationId, globalPid,
-            demangledName, gridX, gridY default 1, gridZ default 1, blockX default 1, blockY default 1, blockZ default 1);
+            demangledName, gridX, gridY, gridZ, blockX, blockY, blockZ);
     """
 
     def __init__(self, seconds, host="node0", gpus=(0,), epoch_ns=EPOCH_NS):

@@ -7,8 +7,16 @@ import pandas as pd
 from scipy.signal import lfilter
 
 from tests.support.files import EPOCH_NS, Nsys, ns, uuid, write_recording
+from tracemerge.align import align
+from tracemerge.attribute import rollup
+from tracemerge.attribute.bounds import with_bounds
+from tracemerge.attribute.combine import combine
+from tracemerge.attribute.host import attribute
+from tracemerge.attribute.ledger import ledger
 from tracemerge.model.capture import Capture
 from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.options import AlignOptions
+from tracemerge.model.outputs import UnitOptions
 from tracemerge.model.tables import READINGS, WORK, table
 
 STEP_S, LEAD_S = 1e-4, 1.0
@@ -106,7 +114,7 @@ def simulate(
 
 
 def troubled(seed, seconds=6.0, **sensor):
-    """A random program under noise and drift, with a response a little off the table; some capped, some on two streams."""
+    """A random program with noise, drift and a response a little off the table; some capped, some on two streams."""
     rng = np.random.default_rng(seed)
     watts = dict(zip("abcde", rng.uniform(10, 400, 5), strict=True))
     shortest = rng.choice([0.001, 0.003, 0.02])
@@ -116,3 +124,20 @@ def troubled(seed, seconds=6.0, **sensor):
     cap_w = IDLE_W + 0.9 * max(watts.values()) if seed % 4 == 2 else np.inf
     response = {"delay": rng.normal(4.1e-3, 7e-4), "lag": rng.normal(13e-3, 6e-4)} | sensor
     return simulate(rows, seconds, rng, noise_w=rng.uniform(1, 12), drift=rng.uniform(0, 0.06), cap_w=cap_w, **response)
+
+
+def merged(*captures, host="node0", **units):
+    """The result of aligning and attributing captures, with no files."""
+    options = UnitOptions(**units)
+    return combine([attribute(align(host, captures, AlignOptions()), options)[0]], options)
+
+
+def judged(run, signal="power_sample"):
+    """Each kernel's row beside the truth."""
+    timeline = align("node0", run.captures(signal), AlignOptions())
+    rows = with_bounds(rollup.kernels(timeline, ledger(timeline)), 0).set_index("name").assign(truth=run.truth)
+    return rows.assign(
+        error=rows.energy_j / rows.truth - 1,
+        covered=rows.truth.between(rows.low_j, rows.high_j),
+        covered_without_floor=(rows.energy_j - rows.truth).abs() <= 1.96 * rows.sd_j,
+    )

@@ -9,10 +9,10 @@ from scipy import sparse
 from tracemerge.attribute import books, choice, quiet, regression
 from tracemerge.attribute.bounds import Errors
 from tracemerge.attribute.design import Design, design
-from tracemerge.attribute.retime import retimed
 from tracemerge.attribute.load import Columns, Load, pooled
 from tracemerge.attribute.regression import Fit, Prior
 from tracemerge.attribute.response import Observer, Response, Signal
+from tracemerge.attribute.retime import retimed
 from tracemerge.model.intervals import fair_share
 from tracemerge.model.tables import Floats, Ints, group_ids
 
@@ -20,6 +20,7 @@ _KNOT_S, _KNOT_READINGS, _MOST_KNOTS = 1.0, 25, 200  # drift is slower than this
 Windows = tuple[Floats, Floats]
 _MOST_SHAPED = 40
 _RETIMED_READINGS, _RETIMINGS, _CLEARLY_BETTER = 60, 4, 0.85
+_PEAK_IDLES = 4  # brief work never shows its power in a reading, so the peak is taken to be at least this times idle
 _BELOW_IDLE = 0.1  # work cannot draw less than idle, but idle is known only so well
 
 
@@ -46,7 +47,8 @@ class Model:
     prior: Prior
     fit: Fit
     gain: Floats  # by reading: the drift
-    above_idle_w: Floats  # by reading, before drift
+    steady_w: Floats  # by reading: the model before drift
+    level_w: Floats  # and without the shapes within calls, which is what drifts
 
     def readings(self, observer: Observer) -> Floats:
         return self.design.readings(observer, self.fit.of_load) + self.fit.idle_w
@@ -62,7 +64,7 @@ def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows
                 break
             model = trial
     fit, columns, edges = model.fit, model.design.columns, model.observer.cell_edges()
-    residual = signal.watts - (fit.idle_w + model.above_idle_w) * model.gain
+    residual = signal.watts - model.steady_w - model.level_w * (model.gain - 1)
     cells = books.Cells(edges, fit.idle_w * model.gain, model.gain, residual, model.calm.open)
     duration, idle_s = load.end - load.start, _idle_seconds(load)
     idle_share = np.divide(idle_s, duration, out=np.zeros(len(idle_s)), where=duration > 0)
@@ -95,7 +97,10 @@ def _model(signal: Signal, candidates: Sequence[Response], load: Load, windows: 
     knots = _knots((edges[1:] + edges[:-1]) / 2, load, signal.period_s)
     edginess = np.abs(np.gradient(signal.watts)) if len(signal.watts) > 1 else signal.watts
     fit = regression.solve(seen[usable], signal.watts[usable], knots[usable], edginess[usable], prior)
-    return Model(signal, response, observer, unknowns, calm, prior, fit, 1 + knots @ fit.drift, seen @ fit.of_load)
+    steady, level = (
+        seen @ (fit.of_load * (np.arange(fit.columns) < n)) + fit.idle_w for n in (fit.columns, columns.count)
+    )
+    return Model(signal, response, observer, unknowns, calm, prior, fit, 1 + knots @ fit.drift, steady, level)
 
 
 def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> Prior:
@@ -108,7 +113,7 @@ def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> P
         calm.idle_sd_w,
         mean_excess_w=max(mean - calm.idle_w, 0) / load.devices,
         least_excess_w=-min(calm.idle_w, below_idle),
-        scale=regression.prior_scale(float(np.quantile(signal.watts, 0.999))),
+        scale=regression.prior_scale(max(float(np.quantile(signal.watts, 0.999)), _PEAK_IDLES * calm.idle_w)),
     )
 
 
@@ -133,7 +138,7 @@ def _idle_seconds(load: Load) -> Floats:
 
 def _covariances(model: Model) -> tuple[Floats, Floats]:
     """The unknowns' covariance from noise; and from the prior, and from responses one standard deviation away."""
-    fit, expected = model.fit, model.above_idle_w + model.fit.idle_w
+    fit, expected = model.fit, model.steady_w
     others = (choice.varied(model.response, 1, 0), choice.varied(model.response, 0, 1))
     changes = [model.readings(Observer(model.signal, other)) - expected for other in others]
     wrong = np.array([fit.shift(change[model.calm.usable]) for change in changes])

@@ -8,7 +8,7 @@ import numpy as np
 from tracemerge.attribute.response import Response, Signal
 from tracemerge.model.tables import NONE, Floats, Ints, group_ids
 
-LONG_CALLS = 200  # at most this many calls get a class to themselves
+_FEW_CALLS, _LONG_CALLS = 20, 200  # how many middling calls, and how many long ones, get a class to themselves
 _BUDGETS = (500, 200, 100)  # columns for classes, then for the rest by name, then by region
 
 
@@ -32,15 +32,17 @@ class Load:
 
 
 def long_enough_s(signal: Signal, response: Response) -> float:
-    """The length from which the sensor measures one call by itself."""
-    return 3 * (response.memory_s + signal.period_s)
+    """The length from which the sensor tells one call from the next."""
+    return (response.memory_s + signal.period_s) / 2
 
 
 def own_classes(duration: Floats, long_s: float) -> Ints:
     """A class key that sets apart the calls that are long enough to be measured one by one."""
     key = np.full(len(duration), NONE, np.int32)
     long = np.flatnonzero(duration >= long_s)
-    longest = long[np.argsort(-duration[long], kind="stable")[:LONG_CALLS]]
+    # Many middling calls are measured better as a class.
+    count = min(max(np.count_nonzero(duration >= 6 * long_s), len(long) * (len(long) <= _FEW_CALLS)), _LONG_CALLS)
+    longest = long[np.argsort(-duration[long], kind="stable")[:count]]
     key[longest] = np.arange(len(longest))
     return key
 

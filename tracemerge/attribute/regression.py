@@ -1,6 +1,7 @@
 """The regression of readings on occupancy: robust, with shrinkage, and with slow drift as a random effect.
 
-Unknowns are each column's power above idle, then the shapes within calls, then the idle power, then the relative drift at each knot.
+Unknowns are each column's power above idle, then the shapes within calls, then the idle power, then the
+relative drift at each knot.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from tracemerge.model.tables import Floats, Ints
 
 CLASS_SD_W, NAME_SD_W = 80.0, 130.0  # how far a class lies from its namesakes, and a name from the mean
 _TYPICAL_PEAK_W = (350.0, 700.0)  # the GPUs for which those hold; others scale
-_LEAST_DRIFT = 0.01
+_LEAST_DRIFT, _MOST_DRIFT = 0.01, 0.1
 _OUTLIER = 2.5  # standard deviations, past which a reading's pull stops growing
 _ROUNDS = 5
 _DENSE_CELLS = 1 << 22
@@ -92,6 +93,7 @@ def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edgine
     columns, drifts = seen.shape[1], knots.shape[1]
     steady, fixed = with_idle(seen), prior.precision()
     mean = np.append(prior.mean(), np.zeros(drifts))
+    is_level = np.repeat([True, False, True], [len(prior.family), prior.shapes, 1])
     guess_w = max(0.03 * (prior.idle_w + prior.mean_excess_w), 1e-3)
     level, drift_sd, weights = watts, _LEAST_DRIFT, np.full(len(watts), guess_w**-2)
     for _ in range(_ROUNDS):
@@ -101,12 +103,12 @@ def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edgine
         normal = gram(design, used)
         inverse = np.linalg.inv(normal + precision)
         values = mean + inverse @ (design.T @ (used * (watts - design @ mean)))
-        residuals, level = watts - design @ values, np.maximum(steady @ values[: columns + 1], 0)
+        residuals, level = watts - design @ values, np.maximum(steady @ (values[: columns + 1] * is_level), 0)
         freedom = max(len(watts) - float(np.sum(inverse * normal)), 0)
         variance = _variance(residuals, level - values[columns], edginess, freedom, guess_w)
         weights = np.minimum(1, _OUTLIER * np.sqrt(variance) / np.maximum(np.abs(residuals), 1e-12)) / variance
         spread = values[columns + 1 :] ** 2 + np.diag(inverse)[columns + 1 :]
-        drift_sd = max(float(np.sqrt(spread.mean())), _LEAST_DRIFT)
+        drift_sd = float(np.clip(np.sqrt(spread.mean()), _LEAST_DRIFT, _MOST_DRIFT))
     return Fit(
         _bounded_below(values, inverse, len(prior.family), prior.least_excess_w),
         columns,

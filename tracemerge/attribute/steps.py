@@ -77,8 +77,8 @@ def per_unit(
         kept = steps[steps.step >= units.skip]
         if not len(kept):
             raise TracemergeError(
-                f"--step '{units.step}' matches {text.count(len(steps), 'range')} and --skip is {units.skip}, so no step "
-                "is left. Merge without --step to see the regions' names; * stands for any text."
+                f"--step '{units.step}' matches {text.count(len(steps), 'range')} and --skip is {units.skip}, so "
+                "no step is left. Merge without --step to see the regions' names; * stands for any text."
             )
         counts = {"step": len(kept)} | {unit: amount * len(kept) for unit, amount in units.work.items()}
         idle, seconds = kept.idle_j.sum(min_count=1), kept.time_s.sum()

@@ -1,0 +1,106 @@
+"""With no device trace, the span stands for the work."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.support import row
+from tests.support.files import EPOCH_NS, ns, uuid
+from tests.support.simulation import merged, schedule, simulate
+from tracemerge.model.capture import Capture
+from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.tables import NONE, RANGES, READINGS, concat, table
+
+about = partial(pytest.approx, rel=1e-3)
+TIMES = np.arange(-1, 11, 0.02)
+
+
+def spans(*rows):
+    """Rows of (name, start, end, pid, role), where the last two may be left out."""
+    name, start, end, pid, role = zip(*((*row, *(1, "region")[len(row) - 3 :]) for row in rows), strict=True)
+    start, end = ([EPOCH_NS + ns(time) for time in times] for times in (start, end))
+    ranges = table(RANGES, name=name, start_ns=start, end_ns=end, pid=pid, tid=pid, role=role)
+    return Capture("spans", "test", "node0", ranges=ranges)
+
+
+def series(sensor, signal, values, times=TIMES):
+    return table(
+        READINGS, time_ns=EPOCH_NS + (times * 1e9).astype(np.int64), sensor=sensor, signal=signal, value=values
+    )
+
+
+def steady(*watts, pids=None):
+    devices = tuple(Device(uuid(n), name="H100", pids=(pids[n],) if pids else ()) for n in range(len(watts)))
+    sensors = tuple(Sensor(device.uuid, devices=(n,)) for n, device in enumerate(devices))
+    readings = concat([series(sensor.id, "power_sample", level) for sensor, level in zip(sensors, watts, strict=True)])
+    return Capture("power", "recording", "node0", devices=devices, sensors=sensors, readings=readings)
+
+
+def test_short_fenced_spans_are_unblurred():
+    run = simulate(schedule(np.random.default_rng(2), {"hot": 330.0, "cool": 20.0}, 8, 0.003, 0.03), 8, noise_w=3)
+    result = merged(spans(*run.kernels[["name", "start", "end"]].itertuples(index=False)), run.captures()[1])
+    assert dict(zip(result.regions.name, result.regions.energy_j, strict=True)) == about(dict(run.truth), rel=0.02)
+    assert result.regions.idle_j.isna().all()
+    assert (result.basis, result.warnings[0].code) == ("spans", "spans")
+
+
+def test_nested_spans_count_once():
+    result = merged(spans(("outer", 0, 8), ("inner", 1, 3), ("solve", 1, 2, 1, "kernel")), steady(100))
+    outer = row(result.regions, "outer")
+    assert (outer["energy_j"], outer["self_j"], row(result.regions, "inner")["energy_j"]) == about((800, 600, 200))
+    assert row(result.kernels, "solve")["energy_j"] == about(100)
+    assert result.sensors.attributed_j[0] == about(800)
+
+
+def test_unfenced_kernels_have_no_energy():
+    result = merged(spans(("outer", 0, 8), ("solve", 1, 1.001, 1, "launch")), steady(100))
+    assert np.isnan(row(result.kernels, "solve")["energy_j"])
+    assert "launch_times" in [caveat.code for caveat in result.warnings]
+
+
+def test_processes_on_one_sensor_share_each_instant():
+    result = merged(spans(("a", 0, 6, 1), ("b", 2, 8, 2), ("job", 0, 9, NONE)), steady(100))
+    assert [row(result.regions, name)["energy_j"] for name in ("a", "b", "job")] == about([400, 400, 900])
+
+
+def test_a_span_draws_on_its_own_devices_or_else_on_all():
+    result = merged(spans(("a", 0, 2, 1), ("b", 0, 2, 2), ("c", 4, 6, 3)), steady(100, 300, pids=(1, 2)))
+    assert [row(result.regions, name)["energy_j"] for name in "abc"] == about([200, 600, 800])
+
+
+def node(*sensors):
+    times = np.arange(-1, 11, 0.1)
+    readings = concat([series(sensor.id, "energy", 1e6 + watts * times, times) for sensor, watts in sensors])
+    return Capture("node", "recording", "node0", sensors=tuple(sensor for sensor, _ in sensors), readings=readings)
+
+
+PACKAGE, CORES = (Sensor("package", "cpu", inside="node"), 50), (Sensor("cores", "cpu", inside="package"), 30)
+
+
+def test_other_sensors_stand_beside_and_nested_ones_are_not_added():
+    result = merged(spans(("a", 1, 5)), steady(100), node((Sensor("node", "node"), 400), PACKAGE, CORES))
+    found = row(result.regions, "a")
+    assert (found["energy_j"], found["cpu_j"], found["node_j"]) == about((400, 200, 1600))
+    assert np.isnan(found["memory_j"])
+    assert list(result.sensors.id[result.sensors.primary]) == [uuid(0)]
+
+
+def test_with_no_gpu_sensor_the_widest_is_primary():
+    result = merged(spans(("a", 1, 5)), node((Sensor("node", "node"), 400), PACKAGE))
+    assert row(result.regions, "a")["energy_j"] == about(1600)
+
+
+def test_a_sensor_that_reads_zero_measures_nothing():
+    result = merged(spans(("a", 1, 5)), steady(0))
+    assert np.isnan(row(result.regions, "a")["energy_j"])
+    assert {"unusable_sensor", "no_power"} <= {caveat.code for caveat in result.warnings}
+
+
+def test_a_span_between_slow_readings_is_unresolved():
+    times = np.arange(-20.0, 40, 10)
+    power = replace(steady(1), readings=series(uuid(0), "power", [100, 100, 110, 400, 420, 100], times))
+    found = row(merged(spans(("a", 3, 4)), power).regions, "a")
+    assert not found["resolved"]
+    assert found["low_j"] < 110 < 350 < found["high_j"]

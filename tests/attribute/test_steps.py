@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import tracemerge
+from tests.support import refusal, row, summary
+from tests.support.files import Nsys, write_recording
+from tests.support.simulation import IDLE_W, simulate
+
+
+def training():
+    """Six steps of 0.5 s. The host runs ahead of the GPU, and the first step draws more."""
+    starts = 0.5 + 0.5 * np.arange(6)
+    run = simulate([("k", start + 0.2, start + 0.5, 300 if n == 0 else 200, 0) for n, start in enumerate(starts)], 4)
+    trace = Nsys(4)
+    for number, start in enumerate(starts):
+        trace.range(f"ProfilerStep#{number}", start, start + 0.25).kernel("k", start + 0.2, start + 0.5)
+    return trace.write(), write_recording({(0, "power_sample"): (run.times, run.readings)})
+
+
+def test_steps_partition_the_device_s_time():
+    found = summary(*training(), "--step", "ProfilerStep#*", "--skip", "1", "--work", "tokens=1000")
+    each = 0.5 * IDLE_W + 0.3 * 200
+    step, token = found["per_unit"]
+    assert (step["unit"], step["count"], token["unit"], token["count"]) == ("step", 5, "tokens", 5000)
+    assert (step["energy_j"], step["idle_j"], step["time_s"]) == pytest.approx((each, 0.2 * IDLE_W, 0.5), rel=0.01)
+    assert step["low_j"] < each < step["high_j"]
+    assert step["spread_j"] < 1
+    assert token["energy_j"] == pytest.approx(each / 1000, rel=0.01)
+    assert [step["skipped"] for step in found["steps"]] == [True] + [False] * 5
+    assert found["steps"][0]["energy_j"] == pytest.approx(0.3 * (300 + IDLE_W), rel=0.01)
+
+
+def test_work_without_steps_is_for_the_whole_traced_time():
+    result = tracemerge.merge(*training(), work={"cells": 10})
+    assert result.per_unit.energy_j[0] == pytest.approx((4 * IDLE_W + 0.3 * 1300) / 10, rel=0.01)
+
+
+def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
+    assert "matches 0 ranges" in refusal("merge", *training(), "--step", "epoch", "-o", "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_energy_groups_by_kind_operator_and_process():
+    run = simulate([("gemm", 0.5, 1.5, 300, 0), ("ncclDevKernel_AllReduce", 1.5, 2.5, 50, 0)], 4)
+    trace = Nsys(4).range("step", 0.4, 0.6, pid=1).range("aten::mm", 0.5, 0.51, pid=1).range("step", 1.4, 1.6, pid=2)
+    trace.kernel("gemm", 0.5, 1.5, pid=1).kernel("ncclDevKernel_AllReduce", 1.5, 2.5, pid=2)
+    trace.range("MPI", 0, None, pid=2, domain=1, kind=75).range("MPI_Wait", 2.5, 3.5, pid=2, domain=1)
+    result = tracemerge.merge(trace.write(), write_recording({(0, "power_sample"): (run.times, run.readings)}))
+    found = [row(result.groups, name)["energy_j"] for name in ("compute", "communication", "aten::mm")]
+    assert found == pytest.approx([300 + IDLE_W, 50 + IDLE_W, 300 + IDLE_W], rel=0.01)
+    assert row(result.groups, "MPI")["idle_j"] == pytest.approx(IDLE_W / 2, rel=0.02)
+    step = row(result.regions, "step")
+    assert (step["process_min_j"], step["process_max_j"]) == pytest.approx((160, 410 + 0.05 * IDLE_W), rel=0.01)

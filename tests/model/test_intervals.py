@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+
+from tracemerge.model.intervals import covered_until, cut, fair_share, union
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_interval_operations_agree_with_counting_instants(seed):
+    rng = np.random.default_rng(seed)
+    start = np.sort(rng.integers(0, 40, rng.integers(1, 12))).astype(float)
+    end = start + rng.integers(0, 10, len(start))
+    instants = np.arange(50)
+    inside = (start[:, None] <= instants) & (instants < end[:, None])
+    assert covered_until(*union(start, end), instants + 1.0) == pytest.approx(np.cumsum(inside.any(axis=0)))
+    assert fair_share(start, end) == pytest.approx((inside / np.maximum(inside.sum(axis=0), 1)).sum(axis=1))
+    rows, cells, since, until = cut(start, end, np.array([10.0, 20.0, 30.0]))
+    pieces = np.zeros((len(start), 2))
+    pieces[rows, cells] = until - since
+    assert pieces == pytest.approx(inside[:, 10:30].reshape(-1, 2, 10).sum(axis=2))

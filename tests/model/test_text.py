@@ -1,0 +1,24 @@
+import pytest
+
+from tracemerge.model import text
+from tracemerge.model.hardware import canonical_bus
+
+
+@pytest.mark.parametrize(
+    ("figures", "written"),
+    [
+        ((1056.153, 1045.6, 1066.7), "1,056 ± 11"),
+        ((7321.4, 7248.2, 7394.6), "7,320 ± 70"),
+        ((0.012345, 0.0118, 0.01289), "0.0123 ± 0.0005"),
+        ((41.3, 0, 133), "40 (0 to 130)"),
+        ((0, 0, 0), "0 ± 0"),
+        ((float("nan"),) * 3, "–"),
+    ],
+)
+def test_no_more_digits_than_the_bounds_support(figures, written):
+    assert text.bounded(*figures) == written
+
+
+@pytest.mark.parametrize("given", ["00000000:0A:00.0", "0000:0a:00.0", "0A:00.0", " 0000:0A:00 "])
+def test_bus_ids_have_one_spelling(given):
+    assert canonical_bus(given) == "0000:0a:00.0"
