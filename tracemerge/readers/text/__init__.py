@@ -1,3 +1,5 @@
-"""Text formats."""
+"""Text formats. `table` is the reading that they share."""
 
-READERS = ()
+from tracemerge.readers.text import intervals, kokkos, meter, nvidia_smi
+
+READERS = (kokkos, nvidia_smi, intervals, meter)  # the last two take what no specific reader claims

@@ -31,6 +31,22 @@ def find_header(source: Source, fits: Fits) -> Header | None:
     return next((header for header in _candidates(source.head) if fits(header.keys)), None)
 
 
+def find_header_of_numbers(source: Source, fits: Fits) -> Header | None:
+    """For formats with no fixed names, where a title or prose could fit: numbers must follow in the same columns."""
+    fitting = [header for header in _candidates(source.head) if fits(header.keys)]
+    lines = source.head.splitlines() if fitting else []
+    for header, later in zip(fitting, [*fitting[1:], None], strict=False):
+        stop = header.line + 20 if later is None or later.line == header.line else later.line
+        for line in lines[header.line + 1 : stop]:
+            cells = split(line.decode(errors="replace"), header.separator)
+            width = len(header.names)
+            if (len(cells) == width or (len(cells) > width and header.separator != SPACES)) and (
+                sum(bool(re.match(r"[+-]?[.,]?\d|.*\d:\d\d", cell)) for cell in cells) >= 2
+            ):
+                return header
+    return None
+
+
 def naming(*columns: str) -> Fits:
     wanted = {key(column) for column in columns}
     return wanted.issubset

@@ -44,13 +44,14 @@ def read_table(
     source: Source,
     *columns: str,
     fits: Fits | None = None,
+    header: Header | None = None,
     ragged: bool = False,
     loose: str | None = None,
     spare: Collection[str] = (),
     units_row: bool = True,
     decimal: str | None = None,
 ) -> "Table":
-    """The rows below the first line that names `columns`, or that `fits`. There may be none.
+    """The rows below the first line that names `columns`, or that `fits`, or below `header`. There may be none.
 
     ragged     rows may be shorter than the header
     loose      a column whose writer does not quote it, and which so takes a row's surplus cells
@@ -58,7 +59,7 @@ def read_table(
     units_row  a row of units may follow the header; `Table.unit` gives them
     decimal    "." if the writer is known to group thousands with commas
     """
-    header = find_header(source, fits or naming(*columns))
+    header = header or find_header(source, fits or naming(*columns))
     if header is None:
         wanted = f" with the columns {', '.join(columns)}" if columns else ""
         raise TracemergeError(f"{source.name} has no header{wanted}. Add one above the data.")

@@ -1,0 +1,108 @@
+"""Any CSV of intervals: a start, an end or a duration, and perhaps a name."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.hardware import Device
+from tracemerge.model.options import ReadOptions
+from tracemerge.model.tables import WORK, Ints, table
+from tracemerge.readers.source import Source
+from tracemerge.readers.text import units
+from tracemerge.readers.text.header import find_header_of_numbers
+from tracemerge.readers.text.table import Table, read_table
+from tracemerge.readers.text.times import TIME_UNITS, Times
+
+NAME = "CSV of intervals (start, end or duration, optional name)"
+_START = "(t|time)?(start|begin)(ed|s)?(time|timestamp|ns|us|ms)?|t0"
+_END = "(t|time)?(end|stop|finish)(ed|s)?(time|timestamp|ns|us|ms)?|t1"
+_DURATION = "duration(ns|us|ms)?|dur|elapsed"
+_ABOUT_TIME = "t|ts|time|timestamp|date|datetime|at|unix|epoch|utc|local|kernel|gpu|in"
+_NAMES = ("name", "kernel_name", "kernelname", "kernel", "label", "region", "phase", "event", "function")
+_DEVICES = ("device", "device_id", "gpu", "gpu_id")
+
+
+def recognises(source: Source) -> bool:
+    return find_header_of_numbers(source, _fits) is not None
+
+
+def _column(keys: Sequence[str], word: str) -> str | None:
+    """The column named by this word and nothing but words for times: `start_unix_us`, but not `start_energy`."""
+    for key in keys:
+        rest = [w for w in key.split("_") if not re.fullmatch(_ABOUT_TIME, w) and units.symbol(w) not in TIME_UNITS]
+        if len(rest) == 1 and re.fullmatch(word, rest[0]):
+            return key
+    return None
+
+
+def _fits(keys: Sequence[str]) -> bool:
+    if {"instance", "pid", "cmd"} <= set(keys):  # the list of processes in an Omnistat export
+        return False
+    return bool(_column(keys, _START) and (_column(keys, _END) or _column(keys, _DURATION)))
+
+
+def spans(rows: Table, start: str, end: str, unit: str | None = None) -> tuple[Table, Times, Ints]:
+    """The rows that have both times in order, with their starts and ends. `end` may be a duration."""
+    rows = rows.filled(start, end)
+    starts = units.times(rows, start, _unit(rows, start, end, unit))
+    if _column([end], _DURATION):
+        stated = units.unit_of(rows, end, TIME_UNITS, None, "--time-unit") or _unit(rows, start, end, unit)
+        if rows.is_dates(end) or not (stated := stated or units.named_in(start, TIME_UNITS)):
+            raise TracemergeError(f"{rows.source}: column '{rows.name(end)}' states no unit. Give --time-unit.")
+        ends = starts.ns + units.times(rows, end, stated).ns
+    else:
+        until = units.times(rows, end, _unit(rows, end, start, unit))
+        if until.kind != starts.kind:
+            raise TracemergeError(
+                f"{rows.source}: '{rows.name(start)}' and '{rows.name(end)}' are not on one clock. Write both alike."
+            )
+        ends = until.ns
+    backwards = ends < starts.ns
+    if backwards.all():
+        raise TracemergeError(f"{rows.source}: every row ends before it starts. Check the columns and their units.")
+    kept = Times(starts.ns[~backwards], starts.kind, starts.resolution_ns)
+    return rows.without(backwards, "an end before the start"), kept, ends[~backwards]
+
+
+def _unit(rows: Table, column: str, other: str, given: str | None) -> str | None:
+    """The option may be meant for a meter's file in the same merge, so here it only fills in."""
+    if rows.is_dates(column):
+        return given
+    stated = units.unit_of(rows, column, TIME_UNITS, None, "--time-unit")
+    return stated or given or (None if _column([other], _DURATION) else units.named_in(other, TIME_UNITS))
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    header = find_header_of_numbers(source, _fits)
+    keys = header.keys if header else ()
+    start, end = _column(keys, _START), _column(keys, _END) or _column(keys, _DURATION)
+    name = next((key for key in _NAMES if key in keys), None)
+    device = next((key for key in _DEVICES if key in keys), None)
+    rows = read_table(source, header=header, spare=set(keys) - {start, end, name, device})
+    rows, starts, ends = spans(rows, str(start), str(end), options.time_unit)
+    names = rows.text(name) if name else None
+    if names is not None and "" in names.categories:
+        names = np.where(names == "", "interval", names)
+    numbers, devices = np.zeros(len(rows), np.int16), [Device()]
+    if device and len((listed := rows.text(device)).categories) > 1:
+        numbers = np.asarray(listed.codes)
+        devices = [Device(ordinal=int(cell) if cell.isdecimal() else n) for n, cell in enumerate(listed.categories)]
+    capture = Capture(
+        source.name,
+        "intervals",
+        clock=Clock(starts.kind, resolution_ns=starts.resolution_ns),
+        devices=tuple(devices),
+        work=table(
+            WORK,
+            start_ns=starts.ns,
+            end_ns=ends,
+            name="interval" if names is None else names,
+            kind="interval",
+            device=numbers,
+        ),
+        warnings=rows.warnings,
+    )
+    return [capture]

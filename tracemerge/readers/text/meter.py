@@ -1,0 +1,230 @@
+"""Any meter's CSV of time and power, gpowerSAMPLER's among them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast, get_args
+
+import numpy as np
+
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.hardware import Device, Sensor, SensorKind, canonical_bus, canonical_uuid
+from tracemerge.model.options import ReadOptions
+from tracemerge.model.tables import Floats
+from tracemerge.readers.source import Source
+from tracemerge.readers.text import units
+from tracemerge.readers.text.header import Header, find_header_of_numbers
+from tracemerge.readers.text.series import Series, interleaved, readings
+from tracemerge.readers.text.table import Table, key, read_table
+
+NAME = "a meter's CSV of time and power, or gpowerSAMPLER's (text files must be UTF-8)"
+_TIMES = ("timestamp", "datetime", "time", "unix", "epoch", "ts", "t", "elapsed", "seconds", "date")  # the best first
+_NOT_DRAWN = {"limit", "cap", "factor", "max", "min", "peak", "reactive", "apparent", "state", "tdp"}
+_CHANNELS = (
+    "uuid",
+    "gpu",
+    "gpu_id",
+    "gpu_index",
+    "device",
+    "device_id",
+    "index",
+    "card",
+    "channel",
+    "sensor",
+    "domain",
+)
+_KINDS = {
+    "gpu": "gpu",
+    "cpu": "cpu",
+    "package": "cpu",
+    "pkg": "cpu",
+    "dram": "memory",
+    "memory": "memory",
+    "node": "node",
+}
+_NVML = "nvml"  # as a kind: a GPU's own sensor, which answers late, and not a meter beside it
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """What a series measures."""
+
+    kind: str | None = None
+    id: str | None = None
+
+
+def recognises(source: Source) -> bool:
+    return _header(source, ReadOptions()) is not None
+
+
+def named_by(source: Source, options: ReadOptions) -> bool:
+    """Whether the options name columns of a file that nothing recognises by itself."""
+    return _header(source, options) is not None
+
+
+def _header(source: Source, options: ReadOptions) -> Header | None:
+    def fits(keys: Sequence[str]) -> bool:
+        return bool(_time_column(keys, options) and _power_columns(keys, options))
+
+    header = find_header_of_numbers(source, fits)
+    if header and _is_gpower(header):
+        # gpowerSAMPLER's file of utilisation has the header of its power file, but three cells a row.
+        below = source.head.splitlines()[header.line + 1 : header.line + 2]
+        if below and below[0].rstrip(b"; ").count(b";") == 2 and len(header.keys) == 2:
+            return None
+    return header
+
+
+def _is_gpower(header: Header) -> bool:
+    return "timestamp_us" in header.keys and any(name.startswith("power_measure") for name in header.keys)
+
+
+def _time_column(keys: Sequence[str], options: ReadOptions) -> str | None:
+    if options.time_column and key(options.time_column) in keys:
+        return key(options.time_column)
+    return next((name for word in _TIMES for name in keys if word in name.split("_")), None)
+
+
+def _power_columns(keys: Sequence[str], options: ReadOptions) -> list[str]:
+    """Failing power, a counter of energy."""
+    if options.power_column and key(options.power_column) in keys:
+        return [key(options.power_column)]
+    drawn = [name for name in keys if not _NOT_DRAWN & set(name.split("_"))]
+    power = [
+        name
+        for name in drawn
+        if (re.search("power|pwr", name) or units.named_in(name, units.WATTS)) and not _is_energy(name)
+    ]
+    return power or [name for name in drawn if "energy" in name and _is_energy(name) and "time" not in name]
+
+
+def _is_energy(column: str) -> bool:
+    return units.named_in(column, units.JOULES) is not None
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    header = _header(source, options) or _header(source, ReadOptions())
+    rows = read_table(source, header=header)
+    keys, gpower = rows.header.keys, _is_gpower(rows.header)
+    if gpower:  # The options are meant for another file. One of them still applies: which GPU it sampled.
+        options = ReadOptions(sensor=options.sensor if _given(options).kind in ("gpu", _NVML) else None)
+    time = options.time_column or str(_time_column(keys, options))
+    columns = [options.power_column] if options.power_column else _power_columns(keys, options)
+    rows = rows.filled(time)
+    day = "date" if "date" in keys and key(time) != "date" and rows.is_dates(time) and not _dated(rows, time) else None
+    times = units.times(rows, time, options.time_unit, day)
+    given, stem = _given(options), Path(source.name).name.split(".")[0]
+    channel = next(
+        (name for name in _CHANNELS if name in keys and 1 < len(rows.text(name).categories) <= len(rows) / 2), None
+    )
+    if channel is None and interleaved(times.ns) > 1:
+        raise TracemergeError(
+            f"{source.name} has several rows for each moment, and no column that tells them apart. If they are several "
+            "devices, add a column 'device'. If they are one, write the times with more digits."
+        )
+    devices: list[Device] = []
+    sensors, found, caveats = [], [], []
+    for column, subject in _subjects(rows, columns).items():
+        values = _values(rows, column, options)
+        parts = {"": np.ones(len(rows), bool)}
+        if channel:
+            cells = rows.text(channel)
+            parts = {cell: np.asarray(cells == cell) for cell in cells.categories}
+        for cell, chosen in parts.items():
+            kind = given.kind or subject.kind or _subject(cell).kind
+            if kind is None and not gpower and not re.search("nvml|smi|draw", key(column)):
+                caveats.append(_assumed(source.name))
+            own = kind == _NVML or (kind in ("gpu", None) and bool(gpower or re.search("nvml|smi|draw", key(column))))
+            numbered = channel not in ("channel", "sensor", "domain")
+            name = (_subject(cell).id or (cell if numbered else f"{stem} {cell}")) if cell else given.id or subject.id
+            sensor = _sensor(_Subject(kind, name), stem, own, devices)
+            if any(other.id == sensor.id for other in sensors):
+                sensor = replace(sensor, id=f"{sensor.id} {rows.name(column)} {cell}".strip())
+            sensors.append(sensor)
+            found.append(Series(sensor.id, "energy" if _is_energy(column) else "power", times.ns, values).where(chosen))
+    if len(unplaced := [s for s in sensors if s.kind == "gpu" and not s.devices]) > 1:
+        raise TracemergeError(
+            f"{source.name} holds {len(unplaced)} channels in column '{channel}', and does not say whether they are "
+            "parts of one GPU. Sum them, or number them by GPU in a column 'gpu'."
+        )
+    measured, faults = readings(source.name, found, sensors)
+    capture = Capture(
+        source.name,
+        "gpowerSAMPLER" if gpower else "meter",
+        clock=Clock(times.kind, resolution_ns=times.resolution_ns),
+        devices=tuple(devices),
+        sensors=tuple(sensors),
+        readings=measured,
+        warnings=(*rows.warnings, *caveats[:1], *faults),
+    )
+    return [capture]
+
+
+def _dated(rows: Table, time: str) -> bool:
+    return not re.match(r"\d\d?:", str(rows.where(slice(1)).text(time)[0]))
+
+
+def _assumed(source: str) -> Caveat:
+    return Caveat(
+        "sensor_assumed",
+        f"{source} does not say what it measures, and was taken as a physical meter on the GPU's supply. "
+        "Give --sensor gpu to confirm, cpu, memory or node, or nvml if it logs the GPU's own slow sensor.",
+    )
+
+
+def _given(options: ReadOptions) -> _Subject:
+    if options.sensor is None:
+        return _Subject()
+    kind, _, name = options.sensor.partition(":")
+    if kind.lower() not in (kinds := (*get_args(SensorKind), _NVML)):
+        raise TracemergeError(f"--sensor {options.sensor} is no kind of sensor. Give {', '.join(kinds)}, or KIND:ID.")
+    return _Subject(kind.lower(), name or None)
+
+
+def _subject(name: str) -> _Subject:
+    """`gpu1_power_w` is GPU 1's."""
+    found = re.search(rf"(?:^|_)({'|'.join(_KINDS)})_?(\d{{1,3}})?(?:_|$)", key(name))
+    return _Subject(_KINDS[found[1]], found[2]) if found else _Subject()
+
+
+def _subjects(rows: Table, columns: Sequence[str]) -> dict[str, _Subject]:
+    """Several columns are read only if each says what it measures: they might be rails, or a total and its parts."""
+    subjects = {column: _subject(column) for column in columns}
+    distinct = set(subjects.values())
+    total = any(one.id is None and other.id and one.kind == other.kind for one in distinct for other in distinct)
+    if len(columns) > 1 and (len(distinct) < len(columns) or _Subject() in distinct or total):
+        listed = ", ".join(f"'{rows.name(column)}'" for column in columns)
+        raise TracemergeError(f"{rows.source} has several columns of power: {listed}. Choose with --power-column.")
+    return subjects
+
+
+def _values(rows: Table, column: str, options: ReadOptions) -> Floats:
+    if rows.missing(column).all():
+        raise TracemergeError(f"{rows.source}: column '{rows.name(column)}' is empty. Choose with --power-column.")
+    if not _is_energy(column):
+        return units.watts(rows, column, options.power_unit)
+    joules = rows.numbers(column) * units.JOULES[str(units.named_in(column, units.JOULES))]
+    if (np.diff(joules) < 0).sum() > max(1, len(joules) / 10):
+        raise TracemergeError(
+            f"{rows.source}: column '{rows.name(column)}' is not a running total of energy. Give a column of power."
+        )
+    return joules
+
+
+def _sensor(subject: _Subject, stem: str, own: bool, devices: list[Device]) -> Sensor:
+    """Append the GPU that it names to `devices`."""
+    kind, name = cast(SensorKind, "gpu" if subject.kind in (None, _NVML) else subject.kind), subject.id or ""
+    if kind != "gpu":
+        return Sensor(name if name and not name.isdecimal() else f"{stem} {kind} {name}".strip(), kind, external=True)
+    device = Device(
+        uuid=canonical_uuid(name) if name.lower().startswith("gpu-") else None,
+        pci_bus_id=canonical_bus(name),
+        index=int(name) if name.isdecimal() else None,
+    )
+    if device == Device() and not own:
+        return Sensor(name or stem, external=True)
+    devices.append(replace(device, vendor="nvidia") if own else device)
+    label = device.label if own else f"{stem} {device.label}"
+    return Sensor(label, devices=(len(devices) - 1,), external=not own)

@@ -1,0 +1,142 @@
+"""Logs of `nvidia-smi --query-gpu --format=csv` and of `nvidia-smi dmon`."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
+from tracemerge.model.options import ReadOptions
+from tracemerge.model.tables import POWER_SIGNALS, Floats, Ints, group_ids
+from tracemerge.readers.source import Source
+from tracemerge.readers.text import units
+from tracemerge.readers.text.series import Series, interleaved, readings
+from tracemerge.readers.text.table import Table, find_header, read_table
+from tracemerge.readers.text.times import SECOND, Times
+
+NAME = "nvidia-smi log (--query-gpu CSV with its header, or dmon)"
+_QUERY = "nvidia-smi --query-gpu=timestamp,index,uuid,name,power.draw.instant,power.draw --format=csv -lms 50"
+# By signal: its column in a query or in dmon, and the factor to SI units.
+_SIGNALS = {
+    "power": ("power_draw(_[mk]?w)?|pwr", 1.0),
+    "power_instant": ("power_draw_instant(_[mk]?w)?", 1.0),
+    "power_average": ("power_draw_average(_[mk]?w)?", 1.0),
+    "temperature": ("temperature_gpu|g?temp", 1.0),
+    "utilization": ("utilization_gpu|sm", 0.01),
+    "core_clock": ("clocks(_current)?_(sm|gr|graphics)(_mhz)?|pclk", 1e6),
+}
+_REASONS = "clocks_(throttle|event)_reasons_active"
+_IDENTITY = {
+    "index": "index|gpu",
+    "uuid": "(gpu_)?uuid",
+    "bus": "(pci|gpu)_bus_id",
+    "serial": "(gpu_)?serial",
+    "name": "(gpu_)?name",
+    "driver": "driver_version",
+}
+_TELLS_APART = ("index", "uuid", "bus", "serial")
+
+
+def recognises(source: Source) -> bool:
+    return find_header(source, _fits) is not None
+
+
+def _column(keys: Sequence[str], pattern: str) -> str | None:
+    return next((key for key in keys if re.fullmatch(pattern, key)), None)
+
+
+def _is_dmon(keys: Sequence[str]) -> bool:
+    return {"gpu", "pwr"} <= set(keys) and _column(keys, "g?temp") is not None
+
+
+def _fits(keys: Sequence[str]) -> bool:
+    draws = any(_column(keys, _SIGNALS[signal][0]) not in (None, "pwr") for signal in POWER_SIGNALS[1:])
+    return _is_dmon(keys) or (draws and ("timestamp" in keys or not _column(keys, ".*(time|date|epoch).*")))
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    rows = read_table(source, fits=_fits)
+    keys, dmon = rows.header.keys, _is_dmon(rows.header.keys)
+    stamp = "time" if dmon else "timestamp"
+    if not dmon and stamp not in rows:
+        raise TracemergeError(f"{source.name} has no timestamp column. Log with:\n  {_QUERY}")
+    rows = rows.filled(stamp) if stamp in rows else rows.filled()
+    identity = {fact: column for fact, pattern in _IDENTITY.items() if (column := _column(keys, pattern))}
+    telling = [identity[fact] for fact in _TELLS_APART if fact in identity and not rows.missing(identity[fact]).all()]
+    rows = rows.filled(*telling)
+    caveats = []
+    times = units.times(rows, stamp, day="date" if dmon and "date" in rows else None) if stamp in rows else None
+    if telling:
+        owner, first = group_ids(*(np.asarray(rows.text(column).codes) for column in telling))
+        devices = [_device(rows.where(slice(row, row + 1)), identity, n) for n, row in enumerate(first)]
+    else:
+        count = interleaved(times.ns) if times else 1
+        owner = np.arange(len(rows)) % count
+        devices = [_device(rows.where(slice(n, n + 1)), identity, n if count > 1 else None) for n in range(count)]
+        if count > 1:
+            message = (
+                f"{source.name} names no GPU, and by its times lists {count} in turn. To be sure, log with: {_QUERY}"
+            )
+            caveats.append(Caveat("devices_assumed", message))
+    if times is None:
+        times = _counted(owner)
+        message = (
+            f"{source.name} has no times, so its rows were taken as 1 s apart. With `dmon -d N`, every energy is "
+            "N times too small. Log with `nvidia-smi dmon -o DT`."
+        )
+        caveats.append(Caveat("times_assumed", message))
+    labels = [device.label for device in devices]
+    if len(set(labels)) < len(labels):
+        labels = [f"GPU {n if device.index is None else device.index}" for n, device in enumerate(devices)]
+    sensors = [Sensor(label, devices=(number,)) for number, label in enumerate(labels)]
+    found = [
+        Series(label, signal, times.ns, values).where(owner == number)
+        for signal, values in _signals(rows).items()
+        for number, label in enumerate(labels)
+    ]
+    measured, faults = readings(source.name, found, sensors)
+    capture = Capture(
+        source.name,
+        "nvidia-smi dmon" if dmon else "nvidia-smi",
+        clock=Clock(times.kind, resolution_ns=times.resolution_ns),
+        devices=tuple(devices),
+        sensors=tuple(sensors),
+        readings=measured,
+        warnings=(*rows.warnings, *caveats, *faults),
+    )
+    return [capture]
+
+
+def _counted(owner: Ints) -> Times:
+    ns = np.zeros(len(owner), np.int64)
+    for number in np.unique(owner):
+        ns[owner == number] = np.arange((owner == number).sum()) * SECOND
+    return Times(ns, "zero", SECOND)
+
+
+def _device(row: Table, identity: Mapping[str, str], position: int | None) -> Device:
+    facts = {fact: str(row.text(column)[0]) for fact, column in identity.items() if not row.missing(column)[0]}
+    return Device(
+        uuid=canonical_uuid(facts.get("uuid")),
+        pci_bus_id=canonical_bus(facts.get("bus")),
+        index=int(row.integers(identity["index"])[0]) if "index" in facts else None,
+        ordinal=None if facts.keys() & {"index", "uuid", "bus"} else position,
+        name=facts.get("name"),
+        vendor="nvidia",
+        driver=facts.get("driver"),
+    )
+
+
+def _signals(rows: Table) -> dict[str, Floats]:
+    found = {
+        signal: units.watts(rows, column, default="w") if signal in POWER_SIGNALS else rows.numbers(column) * factor
+        for signal, (pattern, factor) in _SIGNALS.items()
+        if (column := _column(rows.header.keys, pattern))
+    }
+    if column := _column(rows.header.keys, _REASONS):
+        masks = rows.text(column)
+        bits = [int(mask, 16) if re.fullmatch("0x[0-9a-fA-F]{1,16}", mask) else np.nan for mask in masks.categories]
+        found["throttle_reasons"] = np.array(bits, float)[masks.codes]
+    return found

@@ -1,0 +1,59 @@
+"""The unit of a column, from its header, its cells or an option."""
+
+from collections.abc import Mapping
+
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.tables import Floats
+from tracemerge.readers.text.table import Table, key
+from tracemerge.readers.text.times import TIME_UNITS, Times
+
+WATTS = {"w": 1.0, "mw": 1e-3, "uw": 1e-6, "kw": 1e3}
+JOULES = {"j": 1.0, "mj": 1e-3, "uj": 1e-6, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6}
+_PREFIXES = {"": "", "kilo": "k", "milli": "m", "micro": "u", "nano": "n"}
+_WORDS = {"watt": "w", "joule": "j", "second": "s", "sec": "s"}
+_SPELLINGS = {"msec": "ms", "usec": "us", "nsec": "ns", "millis": "ms", "micros": "us", "nanos": "ns"} | {
+    prefix + word + plural: short + symbol
+    for prefix, short in _PREFIXES.items()
+    for word, symbol in _WORDS.items()
+    for plural in ("", "s")
+}
+
+
+def symbol(word: str) -> str:
+    return _SPELLINGS.get(key(word), key(word))
+
+
+def named_in(column: str, known: Mapping[str, float]) -> str | None:
+    """`power_mw` and `Time [seconds]` name theirs."""
+    return next((symbol(word) for word in key(column).split("_")[::-1] if symbol(word) in known), None)
+
+
+def times(rows: Table, column: str, given: str | None = None, day: str | None = None) -> Times:
+    unit = None if rows.is_dates(column) else unit_of(rows, column, TIME_UNITS, given, "--time-unit")
+    return rows.times(column, unit, day)
+
+
+def watts(rows: Table, column: str, given: str | None = None, default: str | None = None) -> Floats:
+    unit = unit_of(rows, column, WATTS, given, "--power-unit") or default
+    if unit is None:
+        raise TracemergeError(
+            f"{rows.source}: column '{rows.name(column)}' states no unit. "
+            f"Name it '{rows.name(column)} [W]', or give --power-unit."
+        )
+    return rows.numbers(column) * WATTS[unit]
+
+
+def unit_of(rows: Table, column: str, known: Mapping[str, float], given: str | None, option: str) -> str | None:
+    """An option outranks the file. The file must not contradict itself."""
+    if given is not None:
+        if symbol(given) not in known:
+            raise TracemergeError(f"{option} {given} is not a unit that tracemerge knows. Give {', '.join(known)}.")
+        return symbol(given)
+    typed = rows.unit_in_cells(column)
+    stated = named_in(rows.unit(column) or "", known) or named_in(rows.name(column), known)
+    if typed and not symbol(typed) == stated == (named_in(rows.name(column), known) or stated):
+        raise TracemergeError(
+            f"{rows.source}: the values of column '{rows.name(column)}' are in '{typed}', which does not fit it. "
+            f"Correct the file, or give {option}."
+        )
+    return stated
