@@ -1,75 +1,133 @@
-"""tracemerge's own recordings. docs/formats.md describes them."""
+"""tracemerge's own recordings, finished or not. docs/formats-recording.md describes them."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemerge.model.capture import Capture, Clock
-from tracemerge.model.errors import TracemergeError
+from tracemerge.model import journal, profile, recording
+from tracemerge.model.capture import Capture, Clock, Process
+from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.tables import READINGS, table
+from tracemerge.model.tables import NONE, RANGES, READINGS, concat, table
 from tracemerge.readers.source import Source
 
 NAME = "tracemerge recording (Parquet)"
-FORMAT = 1
+_PUBLISHED = ("command", "tags", "runs", "exit_code", "fenced")
 
 
 def recognises(source: Source) -> bool:
-    return source.head.startswith(b"PAR1")
+    return source.head.startswith((b"PAR1", journal.MAGIC))
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
     try:
-        with pq.ParquetFile(source.path) as file:
-            about = _about(source, file.schema_arrow.metadata or {})
-            rows = file.read()
-        readings = table(
-            READINGS,
-            time_ns=np.asarray(rows["time"].cast(pa.timestamp("ns", "UTC")).cast(pa.int64())),
-            sensor=rows["device"].to_pandas(),
-            signal=rows["signal"].to_pandas(),
-            value=np.asarray(rows["value"]),
-        )
-        listed = about["devices"]
-        capture = Capture(
-            source.name,
-            "recording",
-            host=about.get("host"),
-            clock=Clock(pairs=tuple(about.get("clocks", ()))),
-            devices=tuple(_device(entry) for entry in listed),
-            sensors=tuple(Sensor(entry["id"], devices=(number,)) for number, entry in enumerate(listed)),
-            readings=readings,
-            about={key: about[key] for key in ("command", "tags") if key in about},
-        )
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as problem:
+        capture = _capture(source, _contents(source))
+    except (pa.ArrowException, OSError, LookupError, TypeError, ValueError, AttributeError) as problem:
         raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). Copy it again.") from None
-    if not len(readings):
+    if not len(capture.readings):
         raise TracemergeError(f"{source.name} holds no readings. Record again with `tracemerge record`.")
     return [capture]
 
 
-def _about(source: Source, metadata: dict[bytes, bytes]) -> dict[str, Any]:
-    if b"tracemerge" not in metadata:
+def _contents(source: Source) -> recording.Contents:
+    if source.head.startswith(journal.MAGIC):
+        _check_format(source, journal.version(source.head), journal.FORMAT)
+        return recording.from_journal(source.path, journal.marks_folder(Path(source.name).resolve()))
+    metadata = pq.read_schema(source.path).metadata or {}
+    if recording.KEY not in metadata:
         raise TracemergeError(f"{source.name} is Parquet, but not a recording. Make one with `tracemerge record`.")
-    about: dict[str, Any] = json.loads(metadata[b"tracemerge"])
-    if about["format"] > FORMAT:
+    about = json.loads(metadata[recording.KEY])
+    _check_format(source, about["format"], recording.FORMAT)
+    return recording.from_parquet(source.path, about)
+
+
+def _check_format(source: Source, found: int, newest: int) -> None:
+    if found > newest:
         raise TracemergeError(
-            f"{source.name} is a recording of format {about['format']}, and this version reads up to {FORMAT}. "
+            f"{source.name} is a recording of format {found}, and this version reads up to {newest}. "
             "Upgrade tracemerge."
         )
-    return about
+
+
+def _capture(source: Source, contents: recording.Contents) -> Capture:
+    about, rows = contents.about, contents.readings
+    return Capture(
+        source.name,
+        "recording",
+        host=about.get("host"),
+        clock=Clock(pairs=tuple(about.get("clocks", ()))),
+        devices=tuple(_device(entry) for entry in about["devices"]),
+        sensors=_sensors(about),
+        processes={
+            entry["pid"]: Process(entry.get("name"), entry.get("rank"), entry.get("visible_devices"))
+            for entry in about.get("processes", ())
+        },
+        ranges=concat([_marks(contents.marks), _runs(about)]),
+        readings=table(
+            READINGS,
+            time_ns=_ns(rows["time"]),
+            sensor=rows["device"].to_pandas(),
+            signal=pd.Categorical(rows["signal"].to_pandas()).remove_unused_categories(),
+            value=np.asarray(rows["value"]),
+        ),
+        about={key: about[key] for key in _PUBLISHED if key in about},
+        warnings=tuple(Caveat(entry["code"], entry["message"]) for entry in about.get("warnings", ())),
+    )
+
+
+def _ns(times: pa.ChunkedArray) -> Any:
+    return np.asarray(times.cast(pa.timestamp("ns", "UTC")).cast(pa.int64()))
 
 
 def _device(entry: dict[str, Any]) -> Device:
     return Device(
-        uuid=canonical_uuid(entry["id"]),
+        uuid=canonical_uuid(entry.get("uuid", entry["id"])),
         pci_bus_id=canonical_bus(entry.get("pci_bus_id")),
         index=entry.get("index"),
         name=entry.get("name"),
         vendor=entry.get("vendor"),
         driver=entry.get("driver"),
+        pids=tuple(entry.get("pids", ())),
     )
+
+
+def _sensors(about: dict[str, Any]) -> tuple[Sensor, ...]:
+    numbers = {entry["id"]: number for number, entry in enumerate(about["devices"])}
+    profiles = {entry["id"]: profile.responses(entry["profile"]) for entry in about["devices"] if "profile" in entry}
+    listed = about.get("sensors", [{"id": name, "kind": "gpu", "devices": [name]} for name in numbers])
+    return tuple(
+        Sensor(
+            entry["id"],
+            entry["kind"],
+            tuple(numbers[name] for name in entry["devices"] if name in numbers),
+            entry.get("inside"),
+            profile=profiles.get(entry["id"], {}),
+        )
+        for entry in listed
+    )
+
+
+def _marks(rows: pa.Table | None) -> pd.DataFrame:
+    if rows is None:
+        return table(RANGES)
+    return table(
+        RANGES,
+        start_ns=_ns(rows["time"]),
+        end_ns=_ns(rows["end"]),
+        **{name: rows[name].to_pandas() for name in recording.MARK_COLUMNS[1:]},
+    )
+
+
+def _runs(about: dict[str, Any]) -> pd.DataFrame:
+    """Each run of a repeated program is a region of the whole host."""
+    if about.get("repeat", 1) < 2 or not about["runs"]:
+        return table(RANGES)
+    starts, ends = zip(*about["runs"], strict=True)
+    names = [f"run {number}" for number in range(1, len(starts) + 1)]
+    return table(RANGES, start_ns=starts, end_ns=ends, name=names, pid=NONE, tid=NONE)

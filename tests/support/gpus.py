@@ -1,0 +1,108 @@
+"""Stand-in GPUs behind the real Python bindings of NVML and amdsmi.
+
+    gpus = Gpus(count=2, watts=100)  # in the test's own folder
+    run("record", "--", *gpus.load(300, 0.5), env=gpus.env)
+    gpus.install(monkeypatch)                # for tracemerge.record(...) and api.record.run(...) in this process
+
+Each GPU's state is a folder of one-line files, which the libraries read at every call, so `set` works mid-run and a
+test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None removes a setting.
+
+| setting | |
+|---|---|
+| name, temperature, utilization, clock_mhz, throttle, pids | what it reports |
+| delay_s, lag_s, window_s, refresh_s, noise_w | the sensor; by default an H100's |
+| counter_start_j, counter_gain | the energy counter |
+| unsupported, fail, hang, crash | lists of calls, or "all": samples, instant, power, energy, set_clock, set_cap... |
+| locked_min_mhz, locked_max_mhz, cap_w | written by the calls that set limits; a reset removes the first two |
+| no_permission | if present, those calls are refused |
+| architecture, mig, buffer_stops | NVML's number for the chip; how many instances; when the buffer falls silent |
+"""
+
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+SOURCES = Path(__file__).with_name("stand_ins")
+_LIBRARIES = {"nvidia": ("nvml.c", "libnvidia-ml.so.1"), "amd": ("amdsmi.c", "libamd_smi.so")}
+_LOAD = """
+import os, sys, time
+def draw(watts):
+    with open(f"{os.environ['STAND_IN_GPUS']}/{sys.argv[1]}/power", "a") as file:
+        file.write(f"{time.time():.6f} {watts}\\n")
+draw(sys.argv[2]); time.sleep(float(sys.argv[3])); draw(sys.argv[4])
+"""
+
+
+@functools.cache
+def library(vendor):
+    """The folder of a vendor's stand-in, which is built once for each state of its source."""
+    source, name = _LIBRARIES[vendor]
+    digest = hashlib.sha256((SOURCES / source).read_bytes() + (SOURCES / "state.h").read_bytes()).hexdigest()[:16]
+    folder = Path(tempfile.gettempdir(), f"tracemerge-stand-in-{os.getuid()}-{digest}", "lib")
+    if not (folder / name).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"{os.getpid()}.partial"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", partial, SOURCES / source, "-lm"], check=True)
+        partial.replace(folder / name)
+    return folder
+
+
+class Gpus:
+    """NVIDIA GPU n has the UUID `files.uuid(n)`. Any vendor's GPU n is at 0000:<n + 1>:00.0."""
+
+    def __init__(self, count=1, watts=100, vendor="nvidia", folder=".gpus", **settings):
+        self.folder, self.watts = Path(folder).absolute(), watts
+        for gpu in range(count):
+            (self.folder / str(gpu)).mkdir(parents=True)
+            self.set(gpu, vendor=vendor, power=f"{time.time() - 10:.6f} {watts}", **settings)
+        self.env = {
+            "STAND_IN_GPUS": str(self.folder),
+            "LD_LIBRARY_PATH": str(library(vendor)),
+            "ROCM_PATH": str(library(vendor).parent),
+            "TRACEMERGE_SYSFS": str(self.folder / "sys"),  # this machine's own sensors stay out
+            "XDG_CONFIG_HOME": str(self.folder / "config"),
+        }
+
+    def install(self, monkeypatch):
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
+        return self
+
+    def set(self, gpu=0, **settings):
+        for name, value in settings.items():
+            file = self.folder / str(gpu) / name
+            if value is None:
+                file.unlink(missing_ok=True)
+                continue
+            line = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+            file.with_suffix(".new").write_text(f"{line}\n")
+            file.with_suffix(".new").replace(file)
+
+    def get(self, name, gpu=0):
+        file = self.folder / str(gpu) / name
+        return float(file.read_text()) if file.exists() else None
+
+    def draw(self, watts, gpu=0, at=None):
+        """From now on, or from the Unix time `at`. Steps must come in order."""
+        with (self.folder / str(gpu) / "power").open("a") as file:
+            file.write(f"{time.time() if at is None else at:.6f} {watts}\n")
+
+    def load(self, watts, seconds, gpu=0):
+        """A command that makes a GPU draw this much for about this long."""
+        return [sys.executable, "-S", "-c", _LOAD, str(gpu), str(watts), str(seconds), str(self.watts)]
+
+    def joules(self, start_ns, end_ns, gpu=0):
+        """The truth."""
+        steps = [
+            tuple(map(float, line.split())) for line in (self.folder / str(gpu) / "power").read_text().splitlines()
+        ]
+        ends = [at for at, _ in steps[1:]] + [float("inf")]
+        return sum(
+            watts * max(0, min(end, end_ns / 1e9) - max(at, start_ns / 1e9))
+            for (at, watts), end in zip(steps, ends, strict=True)
+        )

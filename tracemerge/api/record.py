@@ -1,0 +1,277 @@
+"""Record power while a program runs, or from inside one."""
+
+import os
+import random
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracemerge.model import recording, text
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.recorder import markers, profilers
+from tracemerge.recorder.program import Relay
+from tracemerge.recorder.session import Session
+from tracemerge.recorder.settings import Settings
+
+Output = str | os.PathLike[str] | None
+Devices = str | int | Sequence[str | int] | None
+_REFRESH_S = 0.1  # of the slowest sensors
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path  # it can be merged at any time, and is Parquet once the recording has ended
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    exit_code: int  # minus the signal's number, if one killed the program
+    traces: tuple[Path, ...] = ()  # what a profiler wrote
+    finished: bool = True  # False for a rank that left the recording to others
+
+
+@contextmanager
+def record(
+    output: Output = None,
+    *,
+    devices: Devices = None,
+    interval: float | None = None,
+    tail: float | None = None,
+    tags: Mapping[str, object] | None = None,
+    activity: bool = False,
+    force: bool = False,
+) -> Iterator[Recording]:
+    """Record power, and this program's regions, while the block runs. The options are those of `tracemerge record`.
+
+    with tracemerge.record() as recording:
+        train()
+    result = tracemerge.merge(recording.path)
+    """
+    settings = Settings(_names(devices), interval, tail, activity=activity)
+    session = Session(output, settings, {"tags": _texts(tags)}, force=force, job=True)
+    owner, path = os.getpid(), session.path.absolute()
+    markers.activate(session.marks)
+    session.run_began(time.time_ns(), owner, Path(sys.argv[0]).name or "python", os.environ)
+    try:
+        yield Recording(path)
+    finally:
+        if os.getpid() == owner:  # not a forked child on its way out
+            session.run_ended()
+            markers.deactivate()
+            session.finish()
+
+
+def run(
+    command: Sequence[str],
+    output: Output = None,
+    *,
+    devices: Devices = None,
+    interval: float | None = None,
+    tail: float | None = None,
+    duration: float | None = None,
+    tags: Mapping[str, object] | None = None,
+    activity: bool = False,
+    force: bool = False,
+    repeat: int = 1,
+    profile: str | None = None,
+    kokkos: bool = False,
+    fence: bool | None = None,
+    csv: Output = None,
+    threshold: float | None = None,
+    env: Mapping[str, str] | None = None,
+    say: Callable[[str], None] | None = None,
+    standalone: bool = False,
+    **popen: Any,
+) -> Run:
+    """Record while a command runs, or with none until a signal comes or `duration` is over.
+
+    `env` is added to the program's environment, `popen` goes to subprocess.Popen, and `say` gets the lines for the
+    user. Signals go to the program. One that asks us to end is raised again once the recording is safe, unless this
+    process does nothing else (`standalone`), which also lets it sample in its own threads.
+    """
+    command, tell = [*map(os.fspath, command)], say or (lambda line: None)
+    settings = Settings(_names(devices), interval, tail, duration, activity)
+    _check(command, repeat, profile, kokkos, csv, force, env)
+    about = {"tags": _texts(tags), **({"command": command} if command else {}), "repeat": repeat}
+    with Relay() as relay:
+        session = Session(output, settings, about, force=force, apart=not standalone, job=True)
+        try:
+            profiler = profile or profilers.named_in(command)
+            variables = markers.environment(session.marks, kokkos=kokkos, fence=fence, profiler=profiler)
+            if session.path != session.wanted:
+                tell(f"{session.wanted} exists, so this recording is {session.path}. --force would replace it.")
+            for message in session.started.warnings:
+                tell(f"Warning: {message}")
+            expected = _expected(session, command, profile)
+            if not command:
+                tell(f"Recording to {session.path} {f'for {text.seconds(duration)}' if duration else 'until Ctrl-C'}.")
+                tell(f"For markers, start programs with {shlex.join(f'{k}={v}' for k, v in variables.items())}")
+        except BaseException:
+            session.abandon()
+            raise
+        status = 0
+        if command:
+            status = _runs(session, relay, command, repeat, profile, {**os.environ, **variables, **(env or {})}, popen)
+        else:
+            relay.pause(duration)
+        try:
+            contents = session.finish(failed=bool(status or relay.ending))
+            traces = tuple(expected.written()) if expected and contents else ()
+            if contents and say:
+                for line in _closing(session, contents, threshold, command, expected and traces, profile):
+                    say(line)
+            if contents and csv:
+                _write_csv(contents, Path(csv))
+        except Exception as problem:
+            if not standalone:
+                raise
+            # The program has run. Its status matters more than ours, unless it is 0.
+            tell(str(problem) if isinstance(problem, TracemergeError) else f"The recorder failed: {problem!r}.")
+            return Run(session.path, status or 1, finished=False)
+    if relay.ending and not standalone:
+        signal.raise_signal(relay.ending)
+    return Run(session.path, status, traces, finished=contents is not None)
+
+
+def _names(devices: Devices) -> tuple[str, ...]:
+    return (str(devices),) if isinstance(devices, str | int) else tuple(map(str, devices or ()))
+
+
+def _texts(tags: Mapping[str, object] | None) -> dict[str, str]:
+    return {str(key): str(value) for key, value in (tags or {}).items()}
+
+
+def _check(
+    command: list[str],
+    repeat: int,
+    profile: str | None,
+    kokkos: bool,
+    csv: Output,
+    force: bool,
+    env: Mapping[str, str] | None,
+) -> None:
+    if repeat < 1:
+        raise TracemergeError(f"--repeat {repeat} is out of range. Give 1 or more.")
+    if not command and (repeat > 1 or profile):
+        raise TracemergeError("--repeat and --profile need a program. Name it last: tracemerge record ... -- ./app")
+    if profile:
+        profilers.check(profile)
+        if other := profilers.named_in(command):
+            raise TracemergeError(f"The command already runs {other}. Leave out --profile.")
+    if csv and Path(csv).exists() and not force:
+        raise TracemergeError(f"{os.fspath(csv)} exists. Name another file for --csv, or add --force.")
+    if csv and not Path(csv).absolute().parent.is_dir():
+        raise TracemergeError(f"The folder of {os.fspath(csv)} does not exist. Create it first.")
+
+
+class NotStartedError(TracemergeError):
+    """The program could not be run. `status` is what a shell would give."""
+
+    def __init__(self, program: str, problem: OSError) -> None:
+        self.status = 127 if isinstance(problem, FileNotFoundError) else 126
+        remedy = f"Write ./{program}." if Path(program).exists() and not shutil.which(program) else "Check its path."
+        remedy = "Check that it is an executable file." if self.status == 126 else remedy
+        super().__init__(f"Cannot run {program}: {problem.strerror}. {remedy}")
+
+
+def _expected(session: Session, command: list[str], profile: str | None) -> profilers.Expected | None:
+    if not profile:
+        pattern = profilers.pattern_of(command)
+        return profilers.Expected.matching(pattern) if pattern else None
+    _trace_folder(session).mkdir(exist_ok=True)
+    return profilers.Expected.matching(profilers.in_folder(profile, _trace_folder(session)))
+
+
+def _trace_folder(session: Session) -> Path:
+    return session.path.with_name(f"{session.path.stem}.trace")
+
+
+def _runs(
+    session: Session,
+    relay: Relay,
+    command: list[str],
+    repeat: int,
+    profile: str | None,
+    environment: dict[str, str],
+    popen: dict[str, Any],
+) -> int:
+    """Run the program until it has run often enough or fails."""
+    status = 0
+    for number in range(1, repeat + 1):
+        if number > 1:  # let the readings settle, and start at a random phase of the sensor
+            relay.pause(_REFRESH_S * (1 + random.random()))
+        if relay.ending and number > 1:
+            return -relay.ending
+        line, variables = command, dict[str, str]()
+        if profile:
+            line, variables = profilers.wrapped(profile, command, _trace_folder(session), f"{os.getpid()}-{number}")
+        try:
+            if relay.ending:
+                session.abandon()
+                raise SystemExit(128 + relay.ending)
+            start_ns = time.time_ns()
+            pid = relay.start(line, environment | variables, **popen)
+        except OSError as problem:
+            if number == 1:
+                session.abandon()
+                raise NotStartedError(line[0], problem) from None
+            session.warn(Caveat("run_failed", str(NotStartedError(line[0], problem))))
+            return NotStartedError(line[0], problem).status
+        session.run_began(start_ns, pid, Path(line[0]).name, environment)
+        session.run_ended(status := relay.wait())
+        if status:
+            which = f"Run {number} of {repeat}" if repeat > 1 else "The program"
+            how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+            session.warn(Caveat("run_failed", f"{which} {how}. Check that it did its work before using the figures."))
+            break
+    return status
+
+
+def _closing(
+    session: Session,
+    contents: recording.Contents,
+    threshold: float | None,
+    command: list[str],
+    traces: Sequence[Path] | None,
+    profile: str | None,
+) -> Iterator[str]:
+    from tracemerge.recorder import totals
+
+    yield from totals.lines(contents, threshold)
+    for warning in contents.about["warnings"]:
+        if warning["message"] not in session.started.warnings and warning["code"] != "run_failed":
+            yield f"Warning: {warning['message']}"
+    outer = profilers.around_us()
+    inputs = [shlex.quote(str(path)) for path in (*(traces or ()), session.path)]
+    if outer:
+        inputs.insert(0, "*".join(part and shlex.quote(part) for part in outer.split("*")))
+    if session.folder and session.path == session.wanted:  # the other hosts' files lie beside ours
+        folder = session.folder.resolve()
+        given = [*(traces or ()), *([Path(outer)] if outer else [])]
+        outside = [word for word, path in zip(inputs, given, strict=False) if not path.resolve().is_relative_to(folder)]
+        inputs = [*outside, shlex.quote(f"{session.folder}/")]
+    if traces is not None and not traces:
+        yield "Warning: no new trace was found. If the profiler wrote one, add it to the command below."
+    if not (profile and traces and not session.folder):
+        yield f"Wrote {session.path}. Next{', when nsys has finished' if outer else ''}:"
+        yield f"  tracemerge merge {' '.join(inputs)}"
+
+
+def _write_csv(contents: recording.Contents, path: Path) -> None:
+    import pyarrow.csv
+
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        pyarrow.csv.write_csv(contents.readings, partial)
+        partial.replace(path)
+    except OSError as problem:
+        partial.unlink(missing_ok=True)
+        raise TracemergeError(f"Cannot write {path}: {problem}. The recording itself is whole.") from None

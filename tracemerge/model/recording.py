@@ -1,0 +1,178 @@
+"""A recording, from its journal or its Parquet file. docs/formats-recording.md describes both.
+
+The recorder imports this module, so pyarrow is loaded only inside the functions.
+"""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracemerge.model import journal, marks, text
+from tracemerge.model.errors import Caveat
+
+FORMAT = 1
+KEY = b"tracemerge"
+READING_COLUMNS = ("time", "device", "signal", "value")
+MARK_SIGNAL = "mark"
+MARK_COLUMNS = ("end", "name", "role", "domain", "pid", "tid")
+_CLOCK_EVERY_NS = 10**10
+_CLOCK_STEP_NS = 10**6
+
+
+class Contents(NamedTuple):
+    about: dict[str, Any]
+    readings: Any  # a pyarrow table of READING_COLUMNS
+    marks: Any  # a pyarrow table of `time` and MARK_COLUMNS, or None
+
+
+def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
+    import numpy as np
+    import pyarrow as pa
+
+    notes, clocks, rows = journal.read(path)
+    named = sorted((int(series), *key) for series, key in notes.get("series", {}).items())
+    known = np.array([series for series, _, _ in named], np.uint64)
+    rows = rows[np.isin(rows["series"], known)]  # a damaged frame may have named the others
+    rows = rows[np.argsort(rows["time"], kind="stable")]
+    series = np.searchsorted(known, rows["series"])
+
+    def column(names: list[str]) -> Any:
+        distinct, codes = np.unique(np.array(names, str), return_inverse=True)
+        return pa.DictionaryArray.from_arrays(codes.astype(np.int32)[series], pa.array(distinct.tolist(), pa.string()))
+
+    readings = pa.table(
+        {
+            "time": pa.array(rows["time"], pa.timestamp("ns", "UTC")),
+            "device": column([device for _, device, _ in named]),
+            "signal": column([signal for _, _, signal in named]),
+            "value": rows["value"],
+        }
+    )
+    clocks.sort(key=lambda pair: pair["monotonic"])
+    if len(rows) and (early_ns := clocks[0]["realtime"] - int(rows["time"][0])) > 0:  # from a sensor's buffer
+        clocks.insert(0, {name: value - early_ns for name, value in clocks[0].items()})
+    about = _about(notes, _thinned(clocks))
+    return Contents(about, readings, _marks(marks_folder or journal.marks_folder(path), about))
+
+
+def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any]:
+    last_ns = clocks[-1]["realtime"] if clocks else 0
+    warnings = [*notes.get("warnings", {}).values()]
+    runs = [*notes.get("runs", {}).values()]
+    if clocks and (not notes.get("ended") or any("end_ns" not in run for run in runs)):
+        message = (
+            f"The recorder on {notes.get('host')} did not see the end of the run: it was killed, ran out of room, or "
+            f"still runs. The figures cover the time up to {text.date(last_ns)}. Record again for the whole run."
+        )
+        warnings.append(asdict(Caveat("recording_cut_short", message)))
+    devices = [*notes.get("devices", {}).values()]
+    numbers = Counter((device["vendor"], device["index"]) for device in devices)
+    for device in devices:
+        device["pids"] = sorted(map(int, notes.get("pids", {}).get(device["id"], ())))
+        if numbers[device["vendor"], device["index"]] > 1:  # each rank saw only its own GPU, as number 0
+            device["index"] = None
+    about = {
+        "format": FORMAT,
+        **{key: notes[key] for key in ("version", "host", "command", "tags", "repeat") if key in notes},
+        "clocks": clocks,
+        "devices": devices,
+        "sensors": [*notes.get("sensors", {}).values()],
+        "processes": [{"pid": int(pid), **facts} for pid, facts in notes.get("processes", {}).items()],
+        "runs": _runs(runs, last_ns),
+        "warnings": warnings,
+    }
+    if codes := [run["exit_code"] for run in runs if "exit_code" in run]:
+        about["exit_code"] = next(filter(None, codes), 0)
+    return about
+
+
+def _runs(runs: list[dict[str, int]], last_ns: int) -> list[list[int]]:
+    """The n-th run of a job lasts from its first rank's start to its last rank's end. Runs never overlap."""
+    joined: list[list[int]] = []
+    for number in sorted({run["number"] for run in runs}):
+        ranks = [run for run in runs if run["number"] == number]
+        start, end = min(run["start_ns"] for run in ranks), max(run.get("end_ns", last_ns) for run in ranks)
+        if joined and start < joined[-1][1]:
+            joined[-1][1] = max(joined[-1][1], end)
+        elif start < end:
+            joined.append([start, end])
+    return joined
+
+
+def _thinned(clocks: list[dict[str, int]]) -> list[dict[str, int]]:
+    """The first and last pairs, one every few seconds, and those on both sides of a step."""
+
+    def steps(before: dict[str, int], after: dict[str, int]) -> bool:
+        moved = [after[name] - before[name] for name in ("realtime", "monotonic", "boottime")]
+        return max(moved) - min(moved) > _CLOCK_STEP_NS
+
+    kept = clocks[:1]
+    for before, pair, after in zip(clocks, clocks[1:], clocks[2:], strict=False):
+        if pair["monotonic"] - kept[-1]["monotonic"] >= _CLOCK_EVERY_NS or steps(before, pair) or steps(pair, after):
+            kept.append(pair)
+    return kept + clocks[1:][-1:]
+
+
+def _marks(folder: Path, about: dict[str, Any]) -> Any:
+    """The folder's marks. What they say about themselves is added to `about`."""
+    import pyarrow as pa
+
+    if not folder.is_dir():
+        message = (
+            f"If the program set markers, they are missing: the hidden folder {folder.name} holds them until a "
+            "recording ends. Copy it together with the recording."
+        )
+        about["warnings"].append(asdict(Caveat("marks_folder_missing", message)))
+        return None
+    if not about["clocks"] or all(path.name == marks.HOST_FILE for path in folder.iterdir()):
+        return None
+    found = marks.read_marks(folder, about["runs"][-1][1] if about["runs"] else about["clocks"][-1]["realtime"])
+    about["warnings"] += map(asdict, found.warnings)
+    if found.fenced is not None:
+        about["fenced"] = found.fenced
+    if not len(found.ranges):
+        return None
+    stamp, label = pa.timestamp("ns", "UTC"), pa.dictionary(pa.int32(), pa.string())
+    return pa.table(
+        {
+            "time": pa.array(found.ranges.start_ns.to_numpy(), stamp),
+            "end": pa.array(found.ranges.end_ns.to_numpy(), stamp),
+            **{name: pa.array(found.ranges[name]).cast(label) for name in ("name", "role", "domain")},
+            **{name: found.ranges[name].to_numpy() for name in ("pid", "tid")},
+        }
+    )
+
+
+def write(contents: Contents, path: Path) -> None:
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = contents.readings
+    if contents.marks is not None:
+        signal = pa.DictionaryArray.from_arrays(np.zeros(len(contents.marks), np.int32), [MARK_SIGNAL])
+        rows = pa.concat_tables([rows, contents.marks.append_column("signal", signal)], promote_options="default")
+    times = [name for name in ("time", "end") if name in rows.column_names]
+    pq.write_table(
+        rows.replace_schema_metadata({KEY: json.dumps(contents.about)}),
+        path,
+        compression="zstd",
+        use_dictionary=[name for name in rows.column_names if name not in times],
+        column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
+        write_page_checksum=True,
+    )
+
+
+def from_parquet(path: Path, about: dict[str, Any]) -> Contents:
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        rows = file.read()
+    if "end" not in rows.column_names:
+        return Contents(about, rows.select(READING_COLUMNS), None)
+    marked = pc.is_valid(rows["end"])
+    readings = rows.select(READING_COLUMNS).filter(pc.invert(marked))
+    return Contents(about, readings, rows.select(["time", *MARK_COLUMNS]).filter(marked))

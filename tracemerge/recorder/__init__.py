@@ -1,0 +1,1 @@
+"""Reads sensors while a program runs. It loads nothing heavy until sampling has ended."""

@@ -1,0 +1,147 @@
+"""Profilers: how to run a program under one, and where one that the user started puts its trace."""
+
+import glob
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tracemerge.model.errors import TracemergeError
+
+PROGRAMS = {"nsys": "nsys", "rocprof-sys": "rocprof-sys-run", "rocprofv3": "rocprofv3"}
+NSYS = ("nsys", "profile", "-t", "cuda,nvtx", "--export", "sqlite", "-f", "true")
+_TRACES = {"nsys": "*.sqlite", "rocprof-sys": "**/perfetto-trace*.proto", "rocprofv3": "**/*.csv"}
+_ROCPROF_SYS = {
+    "ROCPROFSYS_TRACE": "ON",
+    "ROCPROFSYS_TIME_OUTPUT": "OFF",
+    "ROCPROFSYS_ROCM_DOMAINS": "hip_runtime_api,marker_api,kernel_dispatch,memory_copy",
+    "ROCPROFSYS_ROCM_GROUP_BY_QUEUE": "ON",  # tracks by stream name no device
+}
+
+
+def check(profiler: str) -> None:
+    if profiler not in PROGRAMS:
+        raise TracemergeError(f"--profile {profiler} is not known. Give one of: {', '.join(PROGRAMS)}.")
+    if not shutil.which(PROGRAMS[profiler]):
+        raise TracemergeError(
+            f"--profile {profiler} needs {PROGRAMS[profiler]}, which is not on the PATH. Install it or load its module."
+        )
+
+
+def wrapped(profiler: str, command: Sequence[str], folder: Path, name: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the variables that trace `command` into `folder`. `name` differs between runs and ranks."""
+    if profiler == "nsys":
+        output = str(folder / name).replace("%", "%%")
+        return [*NSYS, "-s", "none", "--cpuctxsw", "none", "-o", output, *command], {}
+    if profiler == "rocprofv3":
+        kinds = ["--kernel-trace", "--memory-copy-trace", "--hip-runtime-trace", "--marker-trace"]
+        return ["rocprofv3", *kinds, "--output-format", "csv", "-d", str(folder / name), "--", *command], {}
+    defaults = {key: value for key, value in _ROCPROF_SYS.items() if key not in os.environ}
+    return [PROGRAMS[profiler], "--", *command], {**defaults, "ROCPROFSYS_OUTPUT_PATH": str(folder / name)}
+
+
+def named_in(command: Sequence[str]) -> str | None:
+    """The profiler that a command line runs."""
+    if _nsys_options(command) is not None:
+        return "nsys"
+    names = {Path(word).name for word in command}
+    if "rocprofv3" in names:
+        return "rocprofv3"
+    return "rocprof-sys" if names & {"rocprof-sys-run", "rocprof-sys-sample"} else None
+
+
+class Expected(NamedTuple):
+    """Traces that are still to be written: those that match the pattern, and are new or have changed."""
+
+    pattern: str
+    before: dict[str, int]
+
+    @classmethod
+    def matching(cls, pattern: str) -> "Expected":
+        return cls(pattern, _stamps(pattern))
+
+    def written(self) -> list[Path]:
+        return [Path(name) for name, stamp in sorted(_stamps(self.pattern).items()) if self.before.get(name) != stamp]
+
+
+def _stamps(pattern: str) -> dict[str, int]:
+    return {name: os.lstat(name).st_mtime_ns for name in glob.glob(pattern, recursive=True)}  # noqa: PTH207
+
+
+def in_folder(profiler: str, folder: Path) -> str:
+    return f"{glob.escape(str(folder))}/{_TRACES[profiler]}"
+
+
+def pattern_of(command: Sequence[str]) -> str | None:
+    """A glob for the traces of the profiler in a command line."""
+    if (options := _nsys_options(command)) is not None:
+        return _nsys_name(options, "*", glob.escape)
+    if (profiler := named_in(command)) is None:
+        return None
+    flags = ("-d", "--output-directory") if profiler == "rocprofv3" else ("-o", "--output")
+    own = itertools.takewhile(lambda pair: pair[0] != "--", itertools.pairwise(command))
+    folder = next((value for flag, value in own if flag in flags), None)
+    if profiler == "rocprof-sys":
+        folder = folder or os.environ.get("ROCPROFSYS_OUTPUT_PATH")
+        return in_folder(profiler, Path(folder)) if folder else f"rocprofsys-*-output/{_TRACES[profiler]}"
+    formats = {"csv": "*.csv", "pftrace": "*.pftrace"}
+    files = next((files for name, files in formats.items() if any(name in word.split(",") for word in command)), None)
+    return f"{glob.escape(folder or os.uname().nodename)}/**/{files or '*_results.db'}"
+
+
+def _nsys_options(command: Sequence[str]) -> dict[str, str] | None:
+    """The options of `nsys profile`, each of which takes a value, up to the program."""
+    pairs = enumerate(itertools.pairwise(command))
+    start = next((at for at, (word, verb) in pairs if Path(word).name == "nsys" and verb == "profile"), None)
+    if start is None:
+        return None
+    options, words = {}, iter(command[start + 2 :])
+    for word in words:
+        if not word.startswith("-") or word == "--":
+            break
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            options[flag] = value if equals else next(words, "")
+        else:
+            options[word[:2]] = word[2:].removeprefix("=") or next(words, "")
+    return options
+
+
+def _nsys_name(options: dict[str, str], number: str, quote: Callable[[str], str] = str) -> str:
+    """Expand nsys's placeholders. What cannot be known here becomes *."""
+
+    def expanded(part: str) -> str:
+        if part.startswith("%q{"):
+            return quote(os.environ[part[3:-1]]) if part[3:-1] in os.environ else "*"
+        return {"%h": quote(os.uname().nodename), "%p": "*", "%n": number, "%%": "%"}.get(part) or quote(part)
+
+    name = (options.get("-o") or options.get("--output") or "report%n").removesuffix(".nsys-rep")
+    exported = "sqlite" in options.get("--export", "").split(",") or options.get("--stats") == "true"
+    parts = re.split(r"(%q\{\w+\}|%[hpn%])", name)
+    return "".join(map(expanded, parts)) + (".sqlite" if exported else ".nsys-rep")
+
+
+def around_us() -> str | None:
+    """The trace that an `nsys profile` outside this process will write when we end. It may hold a *."""
+    for folder, command in _outer_commands():
+        if (options := _nsys_options(command)) is None:
+            continue
+        for number in itertools.count(1):
+            name = _nsys_name(options, str(number))
+            if name == _nsys_name(options, "0") or not (folder / name).with_suffix(".nsys-rep").exists():
+                return name if folder == Path.cwd() else str(folder / name)
+    return None
+
+
+def _outer_commands() -> Iterator[tuple[Path, list[str]]]:
+    """The working folder and command line of each ancestor."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid > 0:
+            process = Path(f"/proc/{pid}")
+            yield (process / "cwd").readlink(), os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+            pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -1,0 +1,212 @@
+"""NVIDIA GPUs, through NVML."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pynvml as nvml
+
+from tracemerge.model.hardware import canonical_bus
+from tracemerge.recorder.sensors.counter import Counter
+from tracemerge.recorder.sensors.meter import Found, Gpu, Meter, Poll, Readings, timed
+from tracemerge.recorder.settings import Settings
+
+_DRAIN_S = 0.5  # the buffer holds about 2.4 s
+_POLL_S = 0.02
+_COUNTER_S = 10  # a call takes 4 ms, and frequent ones make the counter read high
+_SILENT_NS = 10**9
+_LEAD_NS = 50_000_000  # the buffer remembers, so readings start before the program without delaying it
+_ACTIVITY_S = 0.2  # NVML wants its samples more than 100 ms apart
+_ACTIVITY = {
+    "sm": "SM_UTIL",
+    "occupancy": "SM_OCCUPANCY",
+    "tensor": "ANY_TENSOR_UTIL",
+    "fp64": "FP64_UTIL",
+    "fp32": "FP32_UTIL",
+    "fp16": "FP16_UTIL",
+    "memory_bandwidth": "DRAM_BW_UTIL",
+}
+_REMEDIES = {
+    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 comes with the driver: run on a GPU node, and start a "
+    "container with --gpus all or --nv",
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was updated while loaded: the host needs a restart",
+}
+
+
+def probe(settings: Settings) -> Found:
+    found, since_ns = Found("NVIDIA"), time.time_ns() - _LEAD_NS
+    try:
+        nvml.nvmlInit()
+        count, driver = nvml.nvmlDeviceGetCount(), nvml.nvmlSystemGetDriverVersion()
+    except nvml.NVMLError as problem:
+        remedy = _REMEDIES.get(problem.value, "Check that nvidia-smi works")
+        found.missing.append(f"NVML did not start ({problem}). {remedy}.")
+        return found
+    if not count:
+        found.missing.append("The driver shows no GPU. Ask the scheduler or the container for one.")
+    for index in range(count):
+        try:
+            meter = _meter(nvml.nvmlDeviceGetHandleByIndex(index), index, driver, settings, since_ns)
+        except nvml.NVMLError as problem:
+            found.missing.append(f"GPU {index} does not answer ({problem}). Check it with nvidia-smi.")
+            continue
+        found.meters.append(meter)
+    return found
+
+
+def _meter(handle: Any, index: int, driver: str, settings: Settings, since_ns: int) -> Meter:
+    uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+    bus = canonical_bus(_optional(lambda: nvml.nvmlDeviceGetPciInfo(handle).busId))
+    gpu = Gpu(uuid, "nvidia", name, index, bus, driver, uuid, _instances(handle))
+    meter = Meter(uuid, name, "gpu", [], gpu, covers=(uuid,))
+    # From Hopper on the buffer follows the load within 0.1 s. Other readings may be means over a second.
+    quick = (_optional(nvml.nvmlDeviceGetArchitecture, handle) or 0) == nvml.NVML_DEVICE_ARCH_HOPPER
+    power, buffer = _power(handle, settings), _Buffer(handle, since_ns)
+    if buffer.works():
+        meter.polls.append(Poll("power_sample", _DRAIN_S, buffer.drain))
+        meter.delay_s = 0.3 if quick else 1.2
+        if power and not settings.interval_s:
+            power.period_s, buffer.fallback = settings.state_s, power
+    else:
+        meter.delay_s = 0.4 if quick and power and power.name == "power_instant" else 1.2
+    if power:
+        meter.polls.append(power)
+    if _optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle) is not None:
+        counter, period_s = Counter(meter, None), _COUNTER_S if meter.polls else settings.every(0.1)
+        meter.polls.append(
+            timed("energy", period_s, lambda: counter.update(nvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3))
+        )
+    if not meter.polls:
+        meter.kind = None
+        meter.warn("no_sensor", f"{meter.label} does not report its power, so it is not measured. Use another GPU.")
+    meter.polls += _state(handle, settings.state_s)
+    if settings.activity:
+        _add_activity(meter, handle, max(settings.every(_ACTIVITY_S), 0.11))
+    meter.pids = lambda: [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)]
+    return meter
+
+
+def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except nvml.NVMLError:
+        return None
+
+
+def _instances(handle: Any) -> tuple[str, ...]:
+    """The UUIDs of a GPU's MIG instances."""
+    if not (_optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        return ()
+    names = []
+    for number in range(_optional(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        with suppress(nvml.NVMLError):  # an empty place
+            names.append(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, number)))
+    return tuple(names)
+
+
+def _power(handle: Any, settings: Settings) -> Poll | None:
+    def instant() -> int:
+        (field,) = nvml.nvmlDeviceGetFieldValues(handle, [nvml.NVML_FI_DEV_POWER_INSTANT])
+        if field.nvmlReturn != nvml.NVML_SUCCESS:
+            raise nvml.NVMLError(field.nvmlReturn)
+        return int(field.value.uiVal)
+
+    # Whether the older call gives a mean depends on the chip and the driver.
+    for signal, read in (("power_instant", instant), ("power", partial(nvml.nvmlDeviceGetPowerUsage, handle))):
+        if _optional(read) is not None:
+            return timed(signal, settings.every(_POLL_S), read, 1e-3)
+    return None
+
+
+class _Buffer:
+    """The readings that the driver keeps, each with its own time."""
+
+    def __init__(self, handle: Any, since_ns: int) -> None:
+        self._handle, self._newest_us = handle, since_ns // 1000
+        self.fallback: Poll | None = None  # polled quickly if the buffer falls silent
+
+    def _since(self, time_us: int) -> list[tuple[int, int]]:
+        try:
+            _, samples = nvml.nvmlDeviceGetSamples(self._handle, nvml.NVML_TOTAL_POWER_SAMPLES, time_us)
+        except nvml.NVMLError as problem:
+            if problem.value == nvml.NVML_ERROR_NOT_FOUND:  # nothing new
+                return []
+            raise
+        return sorted({sample.timeStamp: sample.sampleValue.uiVal for sample in samples}.items())
+
+    def works(self) -> bool:
+        """A buffer that is stale, or stamped by another clock, is of no use."""
+        samples = _optional(self._since, 0)
+        if samples == []:  # the driver has only just woken
+            time.sleep(0.05)
+            samples = _optional(self._since, 0)
+        return bool(samples) and abs(samples[-1][0] * 1000 - time.time_ns()) < _SILENT_NS
+
+    def drain(self) -> Readings:
+        now_us = time.time_ns() // 1000
+        self._newest_us = min(self._newest_us, now_us)  # the clock may have been set back
+        try:
+            samples = [sample for sample in self._since(self._newest_us) if sample[0] > self._newest_us]
+            if samples:
+                self._newest_us = samples[-1][0]
+        finally:
+            if self.fallback and (now_us - self._newest_us) * 1000 > _SILENT_NS:
+                self.fallback.period_s = _POLL_S
+        return [("power_sample", time_us * 1000, milliwatts / 1e3) for time_us, milliwatts in samples]
+
+
+def _state(handle: Any, period_s: float) -> list[Poll]:
+    def utilization() -> Readings:
+        rates, now = nvml.nvmlDeviceGetUtilizationRates(handle), time.time_ns()
+        return ("utilization", now, rates.gpu / 100), ("memory_utilization", now, rates.memory / 100)
+
+    clock = partial(nvml.nvmlDeviceGetClockInfo, handle)
+    polls = [
+        timed("temperature", period_s, partial(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)),
+        timed("core_clock", period_s, partial(clock, nvml.NVML_CLOCK_SM), 1e6),
+        timed("memory_clock", 4 * period_s, partial(clock, nvml.NVML_CLOCK_MEM), 1e6),
+        timed("power_limit", 4 * period_s, partial(nvml.nvmlDeviceGetEnforcedPowerLimit, handle), 1e-3),
+        timed("throttle_reasons", period_s, partial(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)),
+        Poll("utilization", period_s, utilization),
+    ]
+    return [poll for poll in polls if _optional(poll.read)]
+
+
+def _add_activity(meter: Meter, handle: Any, period_s: float) -> None:
+    """GPM gives means between two samples. Each is stamped with the middle of its interval."""
+    try:
+        if not nvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
+            raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+        samples = [nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()]
+        nvml.nvmlGpmSampleGet(handle, samples[0])
+    except nvml.NVMLError as problem:
+        meter.warn(
+            "no_activity",
+            f"{meter.label} gives no activity metrics ({problem}). They need Hopper or later, and no other profiler "
+            "holding its counters. Leave out --activity.",
+        )
+        return
+    taken_ns = time.time_ns()
+    request = nvml.c_nvmlGpmMetricsGet_t()
+    request.version, request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(_ACTIVITY)
+    for metric, name in zip(request.metrics, _ACTIVITY.values(), strict=False):
+        metric.metricId = getattr(nvml, f"NVML_GPM_METRIC_{name}")
+
+    def read() -> Readings:
+        nonlocal taken_ns
+        if 0 <= time.time_ns() - taken_ns <= 10**8:
+            return ()
+        nvml.nvmlGpmSampleGet(handle, samples[1])
+        before_ns, taken_ns = taken_ns, time.time_ns()
+        request.sample1, request.sample2 = samples
+        samples.reverse()
+        nvml.nvmlGpmMetricsGet(request)
+        return [
+            (f"activity_{name}", (before_ns + taken_ns) // 2, metric.value / 100)
+            for name, metric in zip(_ACTIVITY, request.metrics, strict=False)
+            if metric.nvmlReturn == nvml.NVML_SUCCESS
+        ]
+
+    meter.polls.append(Poll("activity", period_s, read))

@@ -1,0 +1,204 @@
+"""One recording, from choosing its name to writing its Parquet file.
+
+The journal lies at the recording's own path, and the Parquet file replaces it in one step. So whenever the recorder
+dies, that path holds something that merges.
+"""
+
+import itertools
+import os
+import shutil
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tracemerge import __version__
+from tracemerge.model import journal, recording, text
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.recorder import processes
+from tracemerge.recorder.lobby import Lobby, name_for
+from tracemerge.recorder.remote import RemoteSampler
+from tracemerge.recorder.sampler import Sampler
+from tracemerge.recorder.settings import Settings
+
+DEFAULT_NAME = "power.parquet"
+
+
+class Session:
+    """Sampling starts on construction. With `apart`, or in a job, it happens in another process."""
+
+    def __init__(
+        self,
+        output: str | os.PathLike[str] | None,
+        settings: Settings,
+        about: Mapping[str, Any],
+        *,
+        force: bool = False,
+        apart: bool = True,
+        job: bool = False,
+    ) -> None:
+        given = DEFAULT_NAME if output is None else os.fspath(output)
+        host = os.uname().nodename
+        self.folder = Path(given) if given.endswith("/") or Path(given).is_dir() else None
+        self.wanted = self.folder / f"{host}.parquet" if self.folder else Path(given)
+        self._expected = processes.ranks_here(os.environ) if job else 1
+        self._settings, self._lobby, self._runs = settings, None, 0
+        self._created = [folder for folder in self.wanted.parents if not folder.exists()]
+        try:
+            self.wanted.parent.mkdir(parents=True, exist_ok=True)
+            if job and (self.folder or self._expected > 1):
+                self._lobby = Lobby(name_for(self.wanted))
+                path = self._lobby.join(lambda: _create(self.wanted, force))
+            else:
+                path = _create(self.wanted, force)
+            self.path = self.wanted.with_name(path.name)  # as the user wrote it
+            self._file = path.absolute()  # the program may change folder
+            self.marks = journal.marks_folder(self._file)
+            self._journal = journal.Writer(self._file)
+        except OSError as problem:
+            raise TracemergeError(
+                f"Cannot write {self.wanted}: {problem.strerror}. Make room, or name another place with -o."
+            ) from None
+        self._name = os.urandom(4).hex()
+        try:
+            self.note(version=__version__, host=host, **about)
+            self._sampler: Sampler | RemoteSampler = (
+                RemoteSampler(self._file, settings, self._lobby)
+                if apart or self._lobby
+                else Sampler(self._file, settings)
+            )
+        except BaseException:
+            self._remove()
+            raise
+        self.started = self._sampler.started
+        self._deadline_ns = time.time_ns() + round(settings.duration_s * 1e9) if settings.duration_s else None
+        if settings.duration_s and isinstance(self._sampler, Sampler):
+            timer = threading.Timer(settings.duration_s, self._sampler.stop)
+            timer.daemon = True
+            timer.start()
+
+    @property
+    def shared(self) -> bool:
+        return self._lobby is not None
+
+    def note(self, **facts: Any) -> None:
+        self._journal.note(**facts)
+        self._journal.flush()
+
+    def warn(self, caveat: Caveat) -> None:
+        self.note(warnings={caveat.code: asdict(caveat)})
+
+    def run_began(self, start_ns: int, pid: int, name: str, environment: Mapping[str, str]) -> None:
+        self._runs += 1
+        self.note(
+            runs={f"{self._name} {self._runs}": {"number": self._runs, "start_ns": start_ns}},
+            processes={str(pid): processes.describe(name, environment)},
+            pids={gpu: {str(pid): True} for gpu in self.started.own_gpus},
+        )
+
+    def run_ended(self, exit_code: int | None = None) -> None:
+        end_ns = time.time_ns()
+        if self._deadline_ns and end_ns > self._deadline_ns:
+            end_ns = self._deadline_ns
+            lasted = text.seconds(self._settings.duration_s or 0)
+            message = f"The recording stopped after {lasted}, before the program did. Raise --duration to cover it all."
+            self.warn(Caveat("duration_reached", message))
+        status = {} if exit_code is None else {"exit_code": exit_code}
+        self.note(runs={f"{self._name} {self._runs}": {"end_ns": end_ns, **status}})
+
+    def finish(self, failed: bool = False) -> recording.Contents | None:
+        """Stop, and write the file. None if other ranks go on. A rank that `failed` waits for none to start."""
+        with self._lobby.leave(1 if failed else self._expected) if self._lobby else nullcontext(True) as last:
+            if not last:
+                self._journal.close()
+                return None
+            left_s = (self._deadline_ns - time.time_ns()) / 1e9 if self._deadline_ns else self.started.tail_s
+            if self._runs:
+                time.sleep(max(0, min(self.started.tail_s, left_s)))
+            self._sampler.stop()
+            self._journal.note(ended=True)
+            self._journal.close()
+            return _seal(self._file)
+
+    def abandon(self) -> None:
+        """The program never started, so there is nothing to keep."""
+        if not self._lobby:
+            self._sampler.stop()
+        self._remove()
+
+    def _remove(self) -> None:
+        self._journal.close()
+        with self._lobby.leave(1) if self._lobby else nullcontext(True) as last:
+            if not last:
+                return
+            if self._lobby:
+                self._lobby.dismiss()
+                self._lobby.wait_for_samplers()
+                if journal.read(self._file).notes.get("runs"):  # other ranks did run
+                    return
+            self._file.unlink(missing_ok=True)
+            shutil.rmtree(self.marks, ignore_errors=True)
+            _restore(self._file)
+            for folder in self._created:
+                if folder.is_dir() and not any(folder.iterdir()):
+                    folder.rmdir()
+
+
+def _displaced(path: Path) -> Path:
+    """With --force, the older file waits here until the new one is whole."""
+    return path.with_name(f".{path.name}.replaced")
+
+
+def _restore(path: Path) -> None:
+    if _displaced(path).exists():
+        _displaced(path).replace(path)
+
+
+def _create(wanted: Path, force: bool) -> Path:
+    """An empty journal at the first free name of power.parquet, power.2.parquet and so on."""
+    if wanted.exists() and not wanted.is_file():
+        raise TracemergeError(f"{wanted} is not a plain file. Name a file or a folder with -o.")
+    if force and wanted.exists():
+        wanted.replace(_displaced(wanted))
+    for number in itertools.count(1):
+        path = wanted if number == 1 else wanted.with_name(f"{wanted.stem}.{number}{wanted.suffix}")
+        try:
+            handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            continue
+        break
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(journal.HEAD)
+        shutil.rmtree(journal.marks_folder(path), ignore_errors=True)  # of a killed recording that was deleted
+        journal.marks_folder(path).mkdir()
+    except OSError:
+        path.unlink()
+        _restore(path)
+        raise
+    return path
+
+
+def _seal(path: Path) -> recording.Contents:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        contents = recording.from_journal(path)
+    except OSError as problem:
+        raise TracemergeError(f"The recording {path} was lost: {problem.strerror}. Record it elsewhere.") from None
+    try:
+        recording.write(contents, partial)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as problem:
+        partial.unlink(missing_ok=True)
+        reason = os.strerror(problem.errno) if problem.errno else str(problem)
+        message = f"{path.name} could not be packed into Parquet ({reason}). It merges as it is."
+        contents.about["warnings"].append(asdict(Caveat("disk_full", message)))
+        return contents
+    shutil.rmtree(journal.marks_folder(path), ignore_errors=True)
+    _displaced(path).unlink(missing_ok=True)
+    return contents
