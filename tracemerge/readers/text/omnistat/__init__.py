@@ -1,0 +1,24 @@
+"""Omnistat's telemetry: its CSV exports, its database's JSON, and a running server."""
+
+from tracemerge.model.capture import Capture
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers.source import Source
+from tracemerge.readers.text.omnistat import export, replies
+from tracemerge.readers.text.omnistat.hosts import captures
+from tracemerge.readers.text.omnistat.server import read_server
+
+__all__ = ["NAME", "read", "read_server", "recognises"]
+
+NAME = "Omnistat (CSV export, VictoriaMetrics JSON lines or Prometheus range reply)"
+
+
+def recognises(source: Source) -> bool:
+    return replies.recognises(source) or export.recognises(source)
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    if replies.recognises(source):
+        metrics, caveats = replies.read(source)
+        return captures(source.name, metrics, options.job, caveats)
+    metrics, caveats = export.read(source)
+    return captures(source.name, metrics, None, caveats)  # an export holds one job, and does not name it

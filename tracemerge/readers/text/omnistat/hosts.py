@@ -1,0 +1,70 @@
+"""From a cluster's metrics to one capture for each host."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracemerge.model.capture import Capture
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.readers.text.omnistat.markers import regions
+from tracemerge.readers.text.omnistat.metrics import JOBS, MARKERS, MEASURED, Metric, joined
+from tracemerge.readers.text.omnistat.sensors import hardware
+
+
+def captures(source: str, pieces: Sequence[Metric], job: str | None, caveats: Sequence[Caveat]) -> list[Capture]:
+    hosts: dict[str, list[Metric]] = defaultdict(list)
+    for metric in joined(pieces):
+        hosts[metric.host].append(metric)
+    jobs = sorted({m.labels.get("jobid", "") for ms in hosts.values() for m in ms if m.name in (JOBS, MARKERS)} - {""})
+    listed = ", ".join(jobs[:10]) + (" and more" if len(jobs) > 10 else "")
+    if job is None and len(jobs) > 1:
+        raise TracemergeError(f"{source} holds the jobs {listed}. Choose one with --job.")
+    if job is not None and jobs and job not in jobs:
+        raise TracemergeError(f"{source} does not hold job {job}, but {listed}. Check --job.")
+    notes = list(caveats)
+    if job is not None and any(metric.name == JOBS for metric in pieces):
+        hosts = {host: kept for host, metrics in hosts.items() if (kept := _during(job, metrics))}
+    elif job is not None:
+        hosts = {host: [m for m in ms if m.labels.get("jobid", job) == job] for host, ms in hosts.items()}
+        message = f"{source} does not say when job {job} ran, so all of it was read. Export {JOBS} too."
+        notes.append(Caveat("job_unknown", message))
+    about = {"job": job or jobs[0]} if job or jobs else {}
+    found = [
+        replace(_capture(source, metrics), host=host or None, about=about) for host, metrics in sorted(hosts.items())
+    ]
+    if not any(len(capture.readings) or len(capture.ranges) for capture in found):
+        raise TracemergeError(
+            f"{source} holds none of Omnistat's power, energy or annotations. Check the job and the time range, and "
+            f"ask for {next(iter(MEASURED))}."
+        )
+    notes += _partly_annotated(source, {capture.host or "": capture for capture in found})
+    return [replace(found[0], warnings=(*notes, *found[0].warnings)), *found[1:]]
+
+
+def _during(job: str, metrics: Sequence[Metric]) -> list[Metric]:
+    """One host's samples from the job's first to its last; none if it took no part."""
+    times = [metric.ns for metric in metrics if metric.name == JOBS and metric.labels.get("jobid") == job]
+    if not times:
+        return []
+    first, last = np.concatenate(times).min(), np.concatenate(times).max()
+    kept = [m.where((m.ns >= first) & (m.ns <= last)) for m in metrics if m.labels.get("jobid", job) == job]
+    return [metric for metric in kept if len(metric.ns)]
+
+
+def _capture(source: str, metrics: Sequence[Metric]) -> Capture:
+    capture = hardware(source, metrics)
+    ranges, caveats = regions(source, [metric for metric in metrics if metric.name == MARKERS])
+    return replace(capture, ranges=ranges, warnings=(*capture.warnings, *caveats))
+
+
+def _partly_annotated(source: str, found: Mapping[str, Capture]) -> list[Caveat]:
+    marked = [host for host, capture in found.items() if len(capture.ranges)]
+    if not 0 < len(marked) < len(found):
+        return []
+    message = (
+        f"{source}: only {len(marked)} of {len(found)} hosts ({', '.join(marked[:3])}) have annotations, so regions "
+        "leave out the other hosts' energy. Run omnistat-annotate on every node, with srun."
+    )
+    return [Caveat("partly_annotated", message)]
