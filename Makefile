@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint system-packages lock
+
+demo: $(VENV)/.installed
+	$(BIN)/tracemerge merge fixtures/demo/run.sqlite.xz fixtures/demo/power.parquet -o demo.merged
+
+test: system-packages $(VENV)/.developing
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+
+lint: $(VENV)/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# The real programs that the tests drive.
+system-packages:
+	.ci/apt-install build-essential gfortran git python3-dev chromium nodejs victoria-metrics openmpi-bin libtrilinos-kokkos-dev
+
+lock:
+	uv pip compile --universal --python-version 3.11 --no-header --no-annotate --group dev pyproject.toml -o requirements.lock
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/apt-install python3-venv
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+	@touch $@
+
+$(VENV)/.developing: $(VENV)/.installed
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	@touch $@
