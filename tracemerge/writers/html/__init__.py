@@ -1,13 +1,54 @@
-"""Not built yet: only the interface."""
+"""report.html: one file that works offline, and stays small for any size of run."""
 
-from collections.abc import Collection, Sequence
+import base64
+import gzip
 from pathlib import Path
 
-from tracemerge.model.capture import Capture
-from tracemerge.model.errors import Caveat
-from tracemerge.model.outputs import OutputOptions
-from tracemerge.model.result import Detail, Result
-from tracemerge.model.timeline import Timeline
+from tracemerge.model.result import Result
+from tracemerge.writers import views
+from tracemerge.writers.findings import findings
+from tracemerge.writers.html import charts, headline, kit, tables, trust
+
+FILE = "report.html"
+_TRACE = "trace.pftrace"
+_MOST_BYTES = 4_800_000
+_MOST_ROWS = 2_000  # of the longest table; every other limit is in proportion
+_TRACE_BYTES, _PACKED_BYTES = 4_000_000, 1_000_000  # the largest trace to try packing, and to embed once packed
 
 
-def write(result: Result, folder: Path) -> None: ...
+def write(result: Result, folder: Path) -> None:
+    (folder / FILE).write_text(_fitted(result, _packed(folder / _TRACE)), encoding="utf-8")
+
+
+def page(result: Result) -> str:
+    """The report with no trace inside. Its button asks for the trace's file."""
+    return _fitted(result, None)
+
+
+def _packed(trace: Path) -> str | None:
+    if not trace.exists() or trace.stat().st_size > _TRACE_BYTES:
+        return None
+    packed = gzip.compress(trace.read_bytes(), compresslevel=1, mtime=0)
+    return base64.b64encode(packed).decode() if len(packed) <= _PACKED_BYTES else None
+
+
+def _fitted(result: Result, trace: str | None) -> str:
+    """Long names can outgrow any fixed number of rows, so show fewer until the page fits."""
+    books, most = views.books(result), _MOST_ROWS
+    fixed = {
+        "basis": result.basis,
+        "books": books,
+        "head": headline.of(result, books),
+        "findings": findings(result),
+        "heat": charts.heat(result, books),
+        "notes": trust.notes(result, books),
+        "methods": trust.methods(result, books),
+        "versions": trust.versions(),
+        "trace": trace,
+    }
+    while True:
+        shown = tables.of(result, books, most) | trust.tables(result, most // 4)
+        html = kit.render("report.html", **fixed, tables=shown, data=charts.of(result, books, most))
+        if (size := len(html.encode())) <= _MOST_BYTES or most <= 10:
+            return html
+        most = int(most * min(0.7, 0.7 * _MOST_BYTES / size))

@@ -1,0 +1,97 @@
+// The flame graph, power against time, and the steps.
+if (data.flame.length) {
+  const ROW = 24, box = document.querySelector(".flame");
+  let focus = data.flame[0];
+  const draw = () => {
+    const [top, from, span] = focus.box, boxes = [];
+    let deepest = 0;
+    for (const frame of data.flame) {
+      const [depth, left, width] = frame.box, middle = from + span / 2;
+      const ancestor = depth < top && left <= middle && middle < left + width;
+      const inside = depth >= top && from <= left + width / 2 && left + width / 2 <= from + span;
+      const [x, size] = ancestor ? [0, 1] : [(left - from) / span, width / span], pixels = size * box.clientWidth;
+      if (!(ancestor || inside) || pixels < 1) continue;
+      const button = element("button", {
+        type: "button",
+        class: `box-${frame.kind}${frame.loose ? " hatched" : ""}`,
+        style: `top:${depth * ROW}px;left:${100 * x}%;width:${100 * size}%`,
+        "data-tip": `${frame.name}\n${frame.about}`,
+      }, pixels > 30 ? `${frame.name} · ${frame.short}` : "");
+      if (pixels <= 30) button.tabIndex = -1;
+      button.onclick = () => {
+        focus = frame;
+        draw();
+      };
+      boxes.push(button);
+      deepest = Math.max(deepest, depth);
+    }
+    box.replaceChildren(...boxes);
+    box.style.height = `${(deepest + 1) * ROW}px`;
+  };
+  onWidth(box, draw);
+}
+
+// Empty an SVG and draw its axes. `across` gives the ticks, as [fraction of the width, label].
+function axes(svg, height, top, unit, title, across) {
+  const left = 56, right = svg.clientWidth - 16, bottom = height - 40;
+  const x = (fraction) => left + fraction * (right - left), y = (value) => bottom - (value / top) * (bottom - 8);
+  const label = (atX, atY, anchor, words) => element("text", { x: atX, y: atY, "text-anchor": anchor }, words);
+  svg.setAttribute("height", height);
+  svg.replaceChildren(label(x(0.5), height - 4, "middle", title));
+  for (const value of ticks(0, top, 5)) {
+    svg.append(element("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }));
+    svg.append(label(left - 5, y(value) + 4, "end", `${counted(value)} ${unit}`));
+  }
+  for (const [fraction, words] of across) svg.append(label(x(fraction), bottom + 17, "middle", words));
+  return { x, y };
+}
+
+if (data.kernels.length) {
+  const svg = document.getElementById("scatter"), logs = data.kernels.map((kernel) => Math.log10(kernel.time_s));
+  const low = Math.floor(Math.min(...logs) - 0.05), high = Math.ceil(Math.max(...logs) + 0.05);
+  const top = 1.25 * Math.max(1, ...data.kernels.map((kernel) => kernel.watts[0]));
+  onWidth(svg, () => {
+    const every = Math.ceil(((high - low) * 70) / Math.max(svg.clientWidth - 72, 70)), across = [], taken = [];
+    for (let power = low; power <= high; power += every) across.push([(power - low) / (high - low), duration(10 ** power)]);
+    const { x, y } = axes(svg, 330, top, "W", "Total time (logarithmic)", across);
+    const points = data.kernels.map((kernel, n) => ({ kernel, cx: x((logs[n] - low) / (high - low)), cy: y(kernel.watts[0]) }));
+    for (const { kernel, cx } of points) {
+      svg.append(element("line", { class: "bounds", x1: cx, x2: cx, y1: y(kernel.watts[1]), y2: y(Math.min(kernel.watts[2], top)) }));
+    }
+    for (const { kernel, cx, cy } of [...points].reverse()) {
+      svg.append(element("circle", { cx, cy, r: 4.5, class: kernel.loose ? "hollow" : "", "data-tip": `${kernel.name}\n${kernel.about}` }));
+    }
+    // Name the costliest, on whichever side the name covers no other name or point.
+    for (const { kernel, cx, cy } of points.slice(0, 12)) {
+      const name = element("text", { class: "name", y: cy + 4 }, kernel.name.length > 30 ? `${kernel.name.slice(0, 29)}…` : kernel.name);
+      svg.append(name);
+      const size = name.getComputedTextLength();
+      const clear = (from) => from > x(0) && from + size < svg.clientWidth &&
+        taken.every((other) => Math.abs(other.cy - cy) > 13 || other.to < from || from + size < other.from) &&
+        points.every((other) => Math.abs(other.cy - cy) > 9 || other.cx < from - 4 || from + size + 4 < other.cx);
+      const from = [cx + 8, cx - 8 - size].find(clear);
+      if (from === undefined) name.remove();
+      else {
+        name.setAttribute("x", from);
+        taken.push({ cy, from, to: from + size });
+      }
+    }
+  });
+}
+
+if (data.steps.length) {
+  const svg = document.getElementById("step-bars"), count = data.steps.at(-1).steps[1] + 1;
+  const top = 1.05 * Math.max(1e-9, ...data.steps.map((bar) => bar.joules[0] + bar.joules[1]));
+  onWidth(svg, () => {
+    const numbers = ticks(0, Math.max(count - 1, 0.5), svg.clientWidth / 90).filter(Number.isInteger);
+    const { x, y } = axes(svg, 210, top, "J", "Step", numbers.map((step) => [(step + 0.5) / count, counted(step)]));
+    for (const { steps: [first, last], joules: [work, idle], skipped, about } of data.steps) {
+      const left = x(first / count), size = x((last + 1) / count) - left, width = size > 6 ? size - 1 : size;
+      const part = (kind, from, to) =>
+        element("rect", { class: kind, x: left, width, y: y(to), height: Math.max(y(from) - y(to), 0), "shape-rendering": "crispEdges" });
+      const which = first === last ? `Step ${first}` : `Mean of steps ${first} to ${last}`;
+      const attributes = { class: skipped ? "skipped" : "", "data-tip": `${which}${skipped ? " (warm-up)" : ""}\n${about}` };
+      svg.append(element("g", attributes, part("work", 0, work), part("idle", work, work + idle)));
+    }
+  });
+}

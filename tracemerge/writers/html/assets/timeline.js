@@ -1,0 +1,206 @@
+// One host's power under one process's regions, on a canvas that zooms.
+if (data.hosts.length) {
+  const LEFT = 52, RIGHT = 8, LANE = 20, MOST_LANES = 12, POWER = 210, AXIS = 24, NARROWEST_S = 2e-5;
+  const box = document.getElementById("timeline"), canvas = box.querySelector("canvas"), pen = canvas.getContext("2d");
+  const control = (name) => box.querySelector(`[name=${name}]`);
+  const colour = (name) => getComputedStyle(box).getPropertyValue(name);
+  let host, line, lanes, whole, view, peak, drag = null;
+
+  const width = () => canvas.clientWidth - LEFT - RIGHT;
+  const xOf = (time) => LEFT + ((time - view[0]) / (view[1] - view[0])) * width();
+  const timeAt = (x) => view[0] + ((x - LEFT) / width()) * (view[1] - view[0]);
+
+  const offer = (name, labels) => {
+    control(name).replaceChildren(...labels.map((label) => new Option(label)));
+    control(name).parentNode.hidden = labels.length < 2;
+  };
+
+  // The last reading that began by this time.
+  const readingAt = (time) => {
+    let low = -1, high = line.time.length;
+    while (high - low > 1) {
+      const middle = (low + high) >> 1;
+      if (line.time[middle] <= time) low = middle;
+      else high = middle;
+    }
+    return low;
+  };
+
+  // A lane for each depth, and more where calls of one depth overlap.
+  const packed = (pid, starts, ends) => {
+    const depths = [], spans = host.spans;
+    const calls = [...spans.pid.keys()].filter((n) => spans.pid[n] === pid && starts[n] !== null);
+    for (const n of calls.sort((a, b) => starts[a] - starts[b])) {
+      const call = { n, start: starts[n], end: ends[n] }, own = (depths[host.paths[spans.path[n]][1]] ??= []);
+      const free = own.find((lane) => lane.at(-1).end <= call.start + 2e-6);
+      if (free) free.push(call);
+      else own.push([call]);
+    }
+    return depths.flat();
+  };
+
+  const chooseHost = () => {
+    host = data.hosts[Math.max(control("host").selectedIndex, 0)];
+    offer("line", host.lines.map((each) => each.label));
+    offer("process", host.processes.map((each) => each[1]));
+    control("when").parentNode.hidden = host.spans.first.every((time) => time === null);
+    const times = [...host.lines.flatMap((each) => [each.time[0], each.time.at(-1)])];
+    for (const edge of ["start", "end", "last"]) times.push(...host.spans[edge].filter((time) => time !== null));
+    whole = view = times.length ? [Math.min(...times), Math.max(...times) + NARROWEST_S] : [0, data.seconds || 1];
+    choose();
+  };
+
+  const choose = () => {
+    const spans = host.spans, pid = host.processes[control("process").selectedIndex]?.[0];
+    const onDevice = !control("when").parentNode.hidden && control("when").value === "work";
+    const all = onDevice ? packed(pid, spans.first, spans.last) : packed(pid, spans.start, spans.end);
+    lanes = all.slice(0, MOST_LANES);
+    line = host.lines[control("line").selectedIndex];
+    peak = line && 1.05 * [...line.measured, ...(line.reconstructed ?? [])].reduce((a, b) => Math.max(a, b), 1);
+    for (const key of box.querySelectorAll("[data-line]")) key.hidden = !line?.[key.dataset.line];
+    control("note").value = [
+      data.all_hosts > data.hosts.length && `Drawn for ${data.hosts.length} of ${counted(data.all_hosts)} hosts.`,
+      host.calls > spans.pid.length && `Only the ${counted(spans.pid.length)} longest of this host's ${counted(host.calls)} calls are drawn; Perfetto shows more.`,
+      all.length > MOST_LANES && `Only the outer ${MOST_LANES} rows of regions are drawn.`,
+    ].filter(Boolean).join(" ");
+    draw();
+  };
+
+  const drawLanes = () => {
+    pen.textAlign = "left";
+    lanes.forEach((lane, row) => {
+      for (const call of lane) {
+        if (call.end < view[0] || call.start > view[1]) continue;
+        const left = Math.max(xOf(call.start), LEFT), size = Math.min(xOf(call.end), LEFT + width()) - left;
+        const path = host.spans.path[call.n], name = host.paths[path][0], room = Math.floor((size - 6) / 6.8);
+        pen.fillStyle = `hsl(${(210 + path * 137.5) % 360} 55% 79%)`;
+        pen.fillRect(left, row * LANE, size > 4 ? size - 1 : Math.max(size, 0.5), LANE - 2);
+        pen.fillStyle = colour("--ink");
+        if (room > 3) pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, left + 3, row * LANE + 9, size - 6);
+      }
+    });
+  };
+
+  const drawPower = (bottom) => {
+    const yOf = (watts) => bottom - (watts / peak) * (POWER - 12);
+    pen.textAlign = "right";
+    for (const watts of ticks(0, peak, 5)) {
+      pen.fillStyle = colour("--rule");
+      pen.fillRect(LEFT, Math.round(yOf(watts)), width(), 1);
+      pen.fillStyle = colour("--soft");
+      pen.fillText(`${counted(watts)} W`, LEFT - 5, yOf(watts), LEFT - 5);
+    }
+    const first = Math.max(readingAt(view[0]), 0), last = Math.min(readingAt(view[1]), line.time.length - 2);
+    if (last < first) return;
+    const trace = (values) => {
+      pen.beginPath();
+      for (let n = first; n <= last; n++) {
+        pen.lineTo(xOf(line.time[n]), yOf(values[n]));
+        pen.lineTo(xOf(line.time[n + 1]), yOf(values[n]));
+      }
+    };
+    pen.save();
+    pen.beginPath();
+    pen.rect(LEFT, bottom - POWER, width(), POWER);
+    pen.clip();
+    if (line.reconstructed) {
+      pen.strokeStyle = pen.fillStyle = colour("--work");
+      trace(line.reconstructed);
+      pen.stroke();
+      pen.lineTo(xOf(line.time[last + 1]), bottom);
+      pen.lineTo(xOf(line.time[first]), bottom);
+      pen.globalAlpha = 0.2;
+      pen.fill();
+    }
+    pen.globalAlpha = 0.85;
+    pen.strokeStyle = colour("--ink");
+    trace(line.measured);
+    pen.stroke();
+    pen.restore();
+  };
+
+  const draw = () => {
+    const bottom = lanes.length * LANE + (line ? POWER : 4);
+    canvas.style.height = `${bottom + AXIS}px`;
+    canvas.width = canvas.clientWidth * devicePixelRatio;
+    canvas.height = (bottom + AXIS) * devicePixelRatio;
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = "12px system-ui, sans-serif";
+    pen.textBaseline = "middle";
+    drawLanes();
+    if (line) drawPower(bottom);
+    pen.textAlign = "center";
+    pen.fillStyle = colour("--soft");
+    for (const time of ticks(...view, Math.max(width() / 80, 3))) {
+      pen.fillRect(xOf(time), bottom, 1, 4);
+      pen.fillText(`${counted(time)} s`, Math.min(xOf(time), LEFT + width() - 10), bottom + 14);
+    }
+    if (drag) {
+      pen.fillStyle = "#2f6fb733";
+      pen.fillRect(drag[0], 0, drag[1] - drag[0], bottom);
+    }
+    const decimals = Math.max(2 - Math.floor(Math.log10(view[1] - view[0])), 0);
+    control("range").value = `${view[0].toFixed(decimals)} s to ${view[1].toFixed(decimals)} s`;
+  };
+
+  const show = (start, end) => {
+    const length = Math.min(Math.max(end - start, NARROWEST_S), whole[1] - whole[0]);
+    const left = Math.max(whole[0], Math.min(start, whole[1] - length));
+    view = [left, left + length];
+    draw();
+  };
+  const zoom = (factor, about = (view[0] + view[1]) / 2) => show(...view.map((time) => about + (time - about) * factor));
+  const pan = (part) => show(...view.map((time) => time + part * (view[1] - view[0])));
+
+  const describe = (x, y) => {
+    const time = timeAt(x), lane = lanes[Math.floor(y / LANE)];
+    if (lane) {
+      const slack = timeAt(x + 1) - time, near = (room) => lane.find((c) => c.start - room <= time && time <= c.end + room);
+      const call = near(0) ?? near(slack), spans = host.spans;
+      if (!call) return "";
+      const brief = spans.energy[call.n] && spans.time_s[call.n] > 0 && spans.time_s[call.n] < host.blur_s;
+      return [
+        host.paths[spans.path[call.n]][2],
+        [duration(call.end - call.start), spans.energy[call.n]].filter(Boolean).join(": "),
+        brief && "Too brief for the sensor: estimated from similar work.",
+      ].filter(Boolean).join("\n");
+    }
+    const n = line ? readingAt(time) : -1;
+    if (n < 0) return "";
+    const watts = ["measured", "reconstructed"].filter((key) => line[key]).map((key) => `${counted(Math.round(line[key][n]))} W ${key}`);
+    return [`${line.time[n].toFixed(3)} s`, ...watts].join("\n");
+  };
+
+  canvas.onpointerdown = (event) => {
+    drag = [event.offsetX, event.offsetX];
+    canvas.setPointerCapture(event.pointerId);
+    canvas.dataset.tip = describe(event.offsetX, event.offsetY);
+  };
+  canvas.onpointermove = (event) => {
+    canvas.dataset.tip = drag || event.offsetX < LEFT ? "" : describe(event.offsetX, event.offsetY);
+    if (!drag) return;
+    drag[1] = event.offsetX;
+    draw();
+  };
+  canvas.onpointerup = canvas.onpointercancel = (event) => {
+    const ends = event.type === "pointerup" && drag && Math.abs(drag[1] - drag[0]) > 4 ? drag.sort((a, b) => a - b).map(timeAt) : view;
+    drag = null;
+    show(...ends);
+  };
+  canvas.onwheel = (event) => {
+    if (!event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    zoom(Math.exp(Math.max(-0.4, Math.min(event.deltaY / 100, 0.4))), timeAt(event.offsetX));
+  };
+  canvas.ondblclick = control("all").onclick = () => show(...whole);
+  control("in").onclick = () => zoom(0.5);
+  control("out").onclick = () => zoom(2);
+  control("left").onclick = () => pan(-0.5);
+  control("right").onclick = () => pan(0.5);
+  control("host").onchange = chooseHost;
+  for (const name of ["line", "process", "when"]) control(name).onchange = choose;
+
+  offer("host", data.hosts.map((each) => each.name));
+  chooseHost();
+  onWidth(canvas, draw);
+}

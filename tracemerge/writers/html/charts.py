@@ -1,0 +1,172 @@
+"""What the report's scripts draw. Figures are rounded here, so that the page has one rule for digits."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.result import Result
+from tracemerge.model.tables import NONE
+from tracemerge.writers import views
+from tracemerge.writers.views import Books
+
+_POINTS_PER_ROW, _SPANS_PER_ROW = 20, 5  # in proportion to the rows of the longest table
+_NUMBERED_COLUMNS = 12
+
+
+def of(result: Result, books: Books, most: int) -> dict[str, Any]:
+    hosts = views.plotted_hosts(result)
+    return {
+        "hosts": [_host(result, host, most // len(hosts)) for host in hosts],
+        "all_hosts": len({given.host for given in result.inputs if given.host}),
+        "seconds": (result.end_ns - result.start_ns) / 1e9,
+        "flame": [_frame(frame, books) for frame in views.flame(result, most) if frame.width >= 1e-6],
+        "kernels": _kernels(result.kernels, most // 10),
+        "steps": _steps(result.steps, most // 4),
+    }
+
+
+def _listed(values: Any, decimals: int) -> list[float | None]:
+    return [None if value != value else value for value in np.round(np.asarray(values, float), decimals).tolist()]
+
+
+def _energy(row: Any) -> str:
+    """`12 ± 3 J of work and 1 J idle`."""
+    if pd.isna(row.energy_j):
+        return ""
+    work = f"{text.bounded(row.energy_j, row.low_j, row.high_j)} J" if row.high_j else "0 J"
+    if pd.isna(idle := getattr(row, "idle_j", np.nan)):
+        return work
+    return f"{work} of work and {text.rounded(idle, max((row.high_j - row.low_j) / 2, idle / 100))} J idle"
+
+
+def _host(result: Result, host: str, most: int) -> dict[str, Any]:
+    lines = dict(list(views.power_lines(result, host).items())[: max(most // 10, 2)])
+    points = max(most * _POINTS_PER_ROW // max(len(lines), 1), 2)
+    spans, processes = views.on_host(result.spans, host), views.on_host(result.processes, host)
+    length = np.maximum(spans.end_ns - spans.start_ns, spans.last_ns - spans.first_ns).to_numpy()
+    spans = spans.iloc[np.sort(np.argsort(-length, kind="stable")[: most * _SPANS_PER_ROW])]
+    path, paths = pd.factorize(spans.path)
+    names = dict(zip(processes.pid, views.process_names(processes), strict=True))
+    sensors = views.on_host(result.sensors, host).query("primary")
+    return {
+        "name": views.clipped(host),
+        "lines": [_line(label, line, points) for label, line in lines.items()],
+        "processes": [[int(pid), names.get(pid, f"pid {pid}")] for pid in np.unique(spans.pid)],
+        "paths": [[views.clipped(own[-1]), len(own) - 1, views.path_name(own, 120)] for own in paths],
+        "calls": int(views.on_host(result.process_regions, host).calls.sum()),
+        "blur_s": float(np.nan_to_num((sensors.period_s + sensors.window_s + 5 * sensors.lag_s).max())),
+        "spans": {
+            "pid": spans.pid.tolist(),
+            "path": path.tolist(),
+            "energy": [_energy(row) for row in spans.itertuples()],
+            "time_s": _listed(spans.time_s, 6),
+            **{
+                edge: _listed(((times - result.start_ns) / 1e9).where(times != NONE), 6)
+                for edge in ("start", "end", "first", "last")
+                for times in [spans[f"{edge}_ns"]]
+            },
+        },
+    }
+
+
+def _line(label: str, line: pd.DataFrame, points: int) -> dict[str, Any]:
+    if len(line) > points:
+        line = views.resampled(line, line.time_s.to_numpy()[np.linspace(0, len(line) - 1, points).astype(int)])
+    fitted = line.reconstructed_w.notna().any()
+    return {
+        "label": label,
+        "time": _listed(line.time_s, 5),
+        "measured": _listed(line.measured_w, 1),
+        "reconstructed": _listed(line.reconstructed_w, 1) if fitted else None,
+    }
+
+
+def _frame(frame: views.Frame, books: Books) -> dict[str, Any]:
+    row, loose = frame.row, False
+    if not books.attributed:
+        short = about = text.seconds(frame.value)
+    elif row is None:
+        short = f"{text.rounded(frame.value, books.total_j / 100 if frame.kind == 'untraced' else None)} J"
+        about = f"{short}, {views.share(frame.value, books.total_j)} of the run"
+    else:
+        half, loose = max((row.high_j - row.low_j) / 2, frame.value / 100), not row.resolved and row.energy_j > 0
+        short = f"{text.rounded(frame.value, half)} J"
+        about = f"{_energy(row)}, {views.share(frame.value, books.total_j, half)} of the run"
+    return {
+        "name": views.clipped(frame.name, 120),
+        "kind": frame.kind,
+        "loose": bool(loose),
+        "short": short,
+        "about": about + ". Not resolved to 10%" * bool(loose),
+        "box": [frame.depth, round(float(frame.left), 8), round(float(frame.width), 8)],
+    }
+
+
+def _kernels(kernels: pd.DataFrame, most: int) -> list[dict[str, Any]]:
+    rows: Any = kernels[(kernels.energy_j > 0) & (kernels.time_s > 0)].head(most).itertuples()
+    return [
+        {
+            "name": views.clipped(row.name, 120),
+            "loose": not row.resolved,
+            "time_s": row.time_s,
+            "watts": _listed(np.array([row.energy_j, row.low_j, row.high_j]) / row.time_s, 1),
+            "about": f"{_energy(row)} in {text.seconds(row.time_s)}, at "
+            f"{text.bounded(*(joules / row.time_s for joules in (row.energy_j, row.low_j, row.high_j)))} W",
+        }
+        for row in rows
+    ]
+
+
+def _steps(steps: pd.DataFrame, most: int) -> list[dict[str, Any]]:
+    """With many steps, a bar is the mean of several. Warm-up never shares one with steps that count."""
+    if steps.energy_j.isna().all():
+        return []
+    bins = steps.fillna({"energy_j": 0, "idle_j": 0}).groupby([~steps.skipped, steps.step // -(-len(steps) // most)])
+    rows: Any = bins.agg(
+        first=("step", "min"), last=("step", "max"), work=("energy_j", "mean"), idle=("idle_j", "mean")
+    ).itertuples()
+    return [
+        {
+            "steps": [row.first, row.last],
+            "joules": [row.work, row.idle],
+            "skipped": not row.Index[0],
+            "about": f"{text.rounded(row.work + row.idle)} J",
+        }
+        for row in rows
+    ]
+
+
+def heat(result: Result, books: Books) -> dict[str, Any] | None:
+    """For the template: a cell is (figure, what it is, colour), and the colour runs from -1 to 1."""
+    if not (found := views.heat(result)):
+        return None
+    limit = min(max(float(np.nan_to_num(np.abs(found.excess)).max()), 0.2), 1)
+
+    def cell(row: int, column: int) -> tuple[str, str, float]:
+        assert found
+        value, excess = found.values[row, column], found.excess[row, column]
+        process = found.processes[found.process[row, column]]
+        if np.isnan(value):
+            return "–", f"{process}: no figure", 0
+        half = found.half_j[row, column]
+        shown = f"{text.rounded(value, half)} J" if books.attributed else text.seconds(value)
+        if np.isnan(excess):
+            return shown, f"{process}: {shown}", 0
+        # A difference within the bounds is no difference.
+        known = not books.attributed or abs(value * excess) > half * (1 + excess)
+        about = f"{process}: {shown}, {excess:+.0%} against the median{', within its bounds' * (not known)}"
+        return shown, about, float(np.clip(excess / limit, -1, 1)) * known
+
+    columns = range(found.values.shape[1])
+    return {
+        "processes": found.processes,
+        "numbered": len(columns) <= _NUMBERED_COLUMNS,
+        "per_column": found.per_column,
+        "limit": f"{limit:.0%}",
+        "rows": [
+            (views.clipped(path[-1], 40), len(path) - 1, [cell(row, column) for column in columns])
+            for row, path in enumerate(found.paths)
+        ],
+    }

@@ -1,0 +1,105 @@
+"""The report's first screen: which run this is, its totals and its warnings."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from tracemerge.model import text
+from tracemerge.model.result import Result
+from tracemerge.writers import views
+from tracemerge.writers.views import Books
+
+_ALIKE = 10  # warnings shown of one code; a fleet can give one for each GPU
+_MESSAGE_CHARS = 1_500
+
+
+@dataclass(frozen=True)
+class Headline:
+    title: str
+    lines: list[str]  # when, where and what
+    figures: list[tuple[str, str, str]]  # label, figure, remark
+    split: list[tuple[str, float, str, str]]  # part, fraction, figures, meaning
+    outside: str
+    warnings: list[tuple[str, list[str], int]]  # code, its first messages, how many more
+    command: str
+
+
+def of(result: Result, books: Books) -> Headline:
+    hosts = sorted({given.host for given in result.inputs if given.host})
+    where = views.clipped(hosts[0]) if len(hosts) == 1 else text.count(len(hosts), "host") if hosts else ""
+    command = views.clipped(shlex.join(map(str, result.about.get("command") or [])), 300)
+    tags = ", ".join(f"{key}={value}" for key, value in dict(result.about.get("tags") or {}).items())
+    lines = [text.date(result.start_ns), hardware(books), views.clipped(tags, 300)]
+    outside = ""
+    if books.window in ("traced", "program") and books.outside_j > 1e-3 * books.total_j:
+        scope = "the traced time and GPUs" if books.window == "traced" else "the program's runs"
+        outside = f"The recording holds {text.rounded(books.outside_j)} J more outside {scope}."
+    title = f"{'Time' if books.window == 'none' else 'Energy'} of a run{f' on {where}' * bool(where)}"
+    figures = _figures(result, books)
+    return Headline(
+        title, list(filter(None, lines)), figures, _split(result, books), outside, _warnings(result), command
+    )
+
+
+def hardware(books: Books) -> str:
+    """`4 × NVIDIA H200`, or `1 node sensor`."""
+    sensors = books.sensors
+    names = sensors.name.astype(object).where(sensors.name.notna(), None)
+    counts = sensors.groupby([sensors.kind, names.fillna("")]).devices.agg([len, lambda each: sum(map(len, each))])
+    rows: Any = counts.head(4).itertuples()
+    parts = [
+        f"{devices:,} × {views.clipped(name)}" if name and kind == "gpu" else text.count(meters, views.NOUNS[kind])
+        for (kind, name), meters, devices in rows
+    ]
+    return ", ".join(parts) + " and others" * (len(counts) > len(parts))
+
+
+def _figures(result: Result, books: Books) -> list[tuple[str, str, str]]:
+    if books.window == "none":
+        figures = [("Energy", "not measured", "no input holds power"), ("Time", text.seconds(books.seconds), "traced")]
+        busy = ("Device time", text.seconds(result.kernels.time_s.sum()), "summed over kernels")
+        return figures + [busy] * (result.basis == "launches")
+    sensors = books.sensors[books.sensors.traced_s > 0] if books.window == "traced" else books.sensors
+    kind = views.NOUNS[sensors.kind.iloc[0]].removesuffix(" sensor")
+    gain = f"sensor gain ± {books.gain:.0%}" if books.gain > 0 else "sensor gain not known"
+    mean_w = books.total_j / books.seconds
+    each = f"{text.rounded(mean_w / len(sensors))} W for each of {len(sensors):,} sensors" * (len(sensors) > 1)
+    during = {"traced": "traced", "program": "while the program ran", "recorded": "recorded"}[books.window]
+    figures = [
+        (f"{kind[0].upper()}{kind[1:]} energy", f"{text.rounded(books.total_j)} J", gain),
+        ("Time", text.seconds(books.seconds), during),
+        ("Mean power", f"{text.rounded(mean_w)} W", each or f"peak reading {text.rounded(sensors.peak_w.max())} W"),
+    ]
+    row: Any
+    for row in result.per_unit.dropna(subset="energy_j").head(3).itertuples():
+        label = "Per step" if row.unit == "step" else f"Per unit of {views.clipped(row.unit, 24)}"
+        figures.append((label, f"{text.bounded(row.energy_j, row.low_j, row.high_j)} J", "work plus idle, 95% bounds"))
+    return figures
+
+
+def _split(result: Result, books: Books) -> list[tuple[str, float, str, str]]:
+    if not books.attributed:
+        return []
+    if result.basis == "launches":
+        parts = [
+            ("Work", books.work_j, "kernels and copies ran"),
+            ("Idle", books.idle_j, "nothing ran"),
+            ("Untraced", books.untraced_j, "not explained by the trace"),
+        ]
+    else:
+        parts = [("Work", books.work_j, "a region was open"), ("Untraced", books.untraced_j, "no region was open")]
+    total = books.total_j
+    return [
+        (part, joules / total, f"{text.rounded(joules, total / 100)} J, {views.share(joules, total, total)}", meaning)
+        for part, joules, meaning in parts
+    ]
+
+
+def _warnings(result: Result) -> list[tuple[str, list[str], int]]:
+    by_code: dict[str, list[str]] = {}
+    for caveat in result.warnings:
+        by_code.setdefault(caveat.code, []).append(caveat.message)
+    return [
+        (code, [views.clipped(" ".join(x.split()), _MESSAGE_CHARS) for x in messages[:_ALIKE]], len(messages) - 1)
+        for code, messages in by_code.items()
+    ]

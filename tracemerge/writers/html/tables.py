@@ -1,0 +1,274 @@
+"""The report's tables of energy. Each holds its costliest rows, and says so when there are more."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.result import Result
+from tracemerge.writers import views
+from tracemerge.writers.html import kit
+from tracemerge.writers.html.kit import Cell, Column, Table
+from tracemerge.writers.views import Books
+
+_CALLS = kit.figure("Calls", "calls", kit.whole)
+_BOUNDS = "With 95% bounds, on the sensor's own scale."
+_IDLE = Column(
+    "Idle J",
+    lambda row: Cell(text.rounded(row.idle_j, row.half_j), row.idle_j),
+    "Drawn with nothing running on the process's GPUs.",
+)
+_COST = Column("Cost J", lambda row: _joules(row, row.cost_j), "Work plus idle.")
+_WATTS = Column(
+    "Mean W",
+    lambda row: Cell(views.watts(row), row.energy_j / row.time_s if row.time_s > 0 else math.nan, _loose(row)),
+    "Mean power while the work ran.",
+)
+
+
+def of(result: Result, books: Books, most: int) -> dict[str, Table | None]:
+    groups = result.groups
+    return {
+        "regions": _regions(result, books, most // 2),
+        "activity": _activity(result, most // 10),
+        "kernels": _kernels(result, books, most),
+        "region_kernels": _region_kernels(result, books, most // 4),
+        "kinds": _groups("kinds", "Kind", groups[groups.by == "kind"], result, books, most // 4),
+        "operators": _groups("operators", "Operator", groups[groups.by == "operator"], result, books, most // 4),
+        "libraries": _libraries(groups[groups.by == "library"].head(most // 10)),
+        "processes": _processes(result, books, most // 2),
+        "units": _units(result.per_unit.head(most)),
+        "steps": _steps(result.steps, most // 4),
+        "runs": _runs(result, books, most // 4),
+        "counters": _counters(result.counters, most),
+    }
+
+
+def _loose(row: Any) -> bool:
+    return not row.resolved and row.energy_j > 0
+
+
+def _joules(row: Any, joules: float) -> Cell:
+    return Cell(text.rounded(joules, row.half_j), joules, _loose(row))
+
+
+def _energy(title: str) -> Column:
+    def cell(row: Any) -> Cell:
+        shown = text.bounded(row.energy_j, row.low_j, row.high_j) if row.high_j else "0"
+        return Cell(shown, row.energy_j, _loose(row))
+
+    return Column(title, cell, _BOUNDS)
+
+
+def _share(field: str, result: Result, books: Books) -> Column:
+    """Of the headline's energy, or with none of the device time."""
+
+    def cell(row: Any) -> Cell:
+        part, half = (getattr(row, field), (row.high_j - row.low_j) / 2) if books.attributed else (row.time_s, 0)
+        return Cell(views.share(part, whole, half), part, bar=part / whole if whole else math.nan)
+
+    whole = books.total_j if books.attributed else float(result.processes.time_s.sum())
+    return Column("Share", cell, "Of the run's energy.") if books.attributed else Column("Share of time", cell)
+
+
+def _time(result: Result) -> Column:
+    if result.basis == "launches":
+        return kit.figure("GPU time", "time_s", text.seconds, "How long the work ran, summed over devices.")
+    return kit.figure("Time", "time_s", text.seconds, "Summed over processes.")
+
+
+def _leading(result: Result, books: Books) -> list[Column]:
+    if books.attributed and result.basis == "launches":
+        return [_COST, _share("cost_j", result, books), _energy("Work J"), _IDLE, _WATTS]
+    return [_energy("Energy J"), _share("energy_j", result, books), _WATTS]
+
+
+def _region_name(row: Any) -> Cell:
+    return kit.name(row.name, above=views.path_name(row.path[:-1]), depth=len(row.path) - 1)
+
+
+def _resolved_in(row: Any) -> Cell:
+    return Cell(views.path_name(row.resolved_in or (), 60) if _loose(row) else "")
+
+
+_RESOLVED_IN = Column(
+    "Resolved in", _resolved_in, "The smallest region that holds all of this row and is known to 10%.", words=True
+)
+
+
+def _over_processes(row: Any) -> Cell:
+    if not row.processes > 1 or pd.isna(row.process_mean_j):
+        return Cell("–")
+    half = max(row.half_j / row.processes, row.process_mean_j / 100)
+    figures = (row.process_min_j, row.process_mean_j, row.process_max_j)
+    return Cell(" / ".join(text.rounded(joules, half) for joules in figures), row.process_max_j - row.process_min_j)
+
+
+def _regions(result: Result, books: Books, most: int) -> Table | None:
+    rows = views.ranked_regions(result, most)
+    own = "Work launched in this region itself, and not in its children."
+    beside = (("CPU J", "cpu_j"), ("Memory J", "memory_j"), ("Node J", "node_j"))
+    columns = [
+        Column("Region", _region_name, words=True),
+        *_leading(result, books),
+        Column("Self J", lambda row: _joules(row, row.self_j) if row.self_j else Cell("0", 0), own),
+        _CALLS,
+        _time(result),
+        kit.figure("Open", "host_s", text.seconds, "How long the region was open on the host."),
+        *(kit.figure(*pair, hint="Drawn while it was open. Never add it to other columns.") for pair in beside),
+        Column("Min / mean / max J", _over_processes, "Cost over the processes that have this region."),
+        _RESOLVED_IN,
+    ]
+    return kit.table("regions", rows, columns, _cut(rows, result.regions, "regions"))
+
+
+def _cut(shown: pd.DataFrame, rows: pd.DataFrame, table: str, which: str = "costliest") -> str:
+    return kit.cut_note(len(shown), len(rows), which, f"csv/{table}.csv")
+
+
+def _activity(result: Result, most: int) -> Table | None:
+    signals = [name for name in result.regions if str(name).startswith("activity_")]
+    if not signals and "core_clock_hz" not in result.regions:
+        return None
+    rows = views.ranked_regions(result, most).reindex(columns=["path", "name", "priority", "core_clock_hz", *signals])
+    rows = rows.set_axis([*rows.columns[:4], *(f"signal_{n}" for n in range(len(signals)))], axis=1)
+    columns = [
+        Column("Region", _region_name, words=True),
+        kit.figure("Core clock MHz", "core_clock_hz", lambda hertz: kit.whole(hertz / 1e6)),
+        *(
+            kit.figure(str(name).removeprefix("activity_").replace("_", " "), f"signal_{number}", "{:.0%}".format)
+            for number, name in enumerate(signals)
+        ),
+    ]
+    return kit.table("activity", rows, columns, _cut(rows, result.regions, "regions"))
+
+
+def _work(result: Result, books: Books) -> list[Column]:
+    return [_energy("Energy J"), _share("energy_j", result, books), _WATTS, _CALLS, _time(result)]
+
+
+def _kernels(result: Result, books: Books, most: int) -> Table | None:
+    rows, rest = result.kernels.head(most), result.kernels.iloc[most:]
+    mixed = bool((rows.kind != "kernel").any())
+    columns = [
+        Column("Kernel", lambda row: kit.name(row.name, row.full_name), "Click a name to see it in full.", words=True),
+        *_work(result, books),
+        *[kit.words("Kind", "kind")] * mixed,
+        Column(
+            "Shared",
+            lambda row: Cell(views.share(row.sharing_s, row.time_s, row.time_s) * (row.sharing_s > 0), row.sharing_s),
+            "The part of its time beside other work, with which it splits the idle power.",
+        ),
+        _RESOLVED_IN,
+    ]
+    note = _cut(rows, result.kernels, "kernels")
+    if note and books.attributed:
+        note += f" The others hold {views.share(rest.energy_j.sum(), books.total_j, books.total_j)} of the energy."
+    return kit.table("kernels", rows, columns, note)
+
+
+def _region_kernels(result: Result, books: Books, most: int) -> Table | None:
+    if not len(result.regions):
+        return None
+    rows = result.region_kernels.head(most)
+    where = Column("Launched in", lambda row: kit.name(" > ".join(row.path) or "(no region)"), words=True)
+    columns = [kit.words("Kernel", "name"), where, *_work(result, books)]
+    return kit.table("region_kernels", rows, columns, _cut(rows, result.region_kernels, "region_kernels"))
+
+
+def _groups(id: str, title: str, rows: pd.DataFrame, result: Result, books: Books, most: int) -> Table | None:
+    columns = [kit.words(title, "name"), *_work(result, books)]
+    return kit.table(id, rows.head(most), columns, _cut(rows.head(most), rows, "groups"))
+
+
+def _libraries(rows: pd.DataFrame) -> Table | None:
+    idle = kit.figure("Idle J", "idle_j", hint="What the GPUs drew, with nothing running, during these calls.")
+    time = kit.figure("Time inside", "time_s", text.seconds, "Summed over processes.")
+    return kit.table("libraries", rows, [kit.words("Library", "name"), idle, _CALLS, time])
+
+
+def _processes(result: Result, books: Books, most: int) -> Table | None:
+    if len(result.processes) < 2:
+        return None
+    rows = views.costed(result.processes).assign(label=views.process_names(result.processes))
+    rows = rows.sort_values(["cost_j", "time_s"], ascending=False).head(most)
+    columns = [kit.words("Process", "label"), *_leading(result, books), _time(result), kit.words("Program", "name")]
+    return kit.table("processes", rows, columns, _cut(rows, result.processes, "processes"))
+
+
+def _units(units: pd.DataFrame) -> Table | None:
+    def spread(row: Any) -> Cell:
+        return Cell(text.rounded(row.spread_j, max(row.spread_j, row.half_j) / 3), row.spread_j)
+
+    rows = units.rename(columns={"count": "amount"}).assign(resolved=True, half_j=(units.high_j - units.low_j) / 2)
+    columns = [
+        kit.words("Unit", "unit"),
+        _energy("Cost J each"),
+        Column("Of which idle J", _IDLE.cell),
+        Column("Spread J", spread, "The standard deviation between steps. It is no error of the mean."),
+        kit.figure("Time each", "time_s", text.seconds),
+        kit.figure("Counted", "amount", lambda amount: f"{amount:,.12g}"),
+    ]
+    return kit.table("units", rows, columns)
+
+
+def _steps(steps: pd.DataFrame, most: int) -> Table | None:
+    rows = steps.head(most).assign(cost_j=steps.energy_j + steps.idle_j.fillna(0)).head(most)
+    columns = [
+        kit.figure("Step", "step", kit.whole),
+        kit.figure("Cost J", "cost_j", hint="Work plus idle."),
+        *(
+            Column(title, lambda row, field=field: _part(row, field))  # type: ignore[misc]
+            for title, field in (("Work J", "energy_j"), ("Idle J", "idle_j"))
+        ),
+        kit.figure("Time", "time_s", text.seconds),
+        Column("Warm-up", lambda row: Cell("skipped" * row.skipped), words=True),
+    ]
+    return kit.table("steps", rows, columns, _cut(rows, steps, "steps", "first"))
+
+
+def _part(row: Any, field: str) -> Cell:
+    return Cell(text.rounded(getattr(row, field), row.cost_j / 100), getattr(row, field))
+
+
+def _runs(result: Result, books: Books, most: int) -> Table | None:
+    primary = result.runs.merge(books.sensors[["host", "id"]].rename(columns={"id": "sensor"}))
+    runs = primary.groupby("run").agg(energy_j=("energy_j", "sum"), time_s=("time_s", "max")).reset_index()
+    if not len(runs) or (len(runs) == 1 and books.window == "program"):  # the headline has said it
+        return None
+    rows = runs.head(most).assign(number=runs.run + 1, power_w=runs.energy_j / runs.time_s).head(most)
+    columns = [
+        kit.figure("Run", "number", kit.whole),
+        kit.figure("Energy J", "energy_j"),
+        kit.figure("Time", "time_s", text.seconds),
+        kit.figure("Mean W", "power_w"),
+    ]
+    return kit.table("runs", rows, columns, _cut(rows, runs, "runs", "first"))
+
+
+def _per_unit(row: Any) -> Cell:
+    if not row.per_unit_j > 0:
+        return Cell("–")
+    thousands = min(max(-math.floor(math.log10(row.per_unit_j) / 3), 0), 5)
+    figures = (joules * 1e3**thousands for joules in (row.per_unit_j, row.per_unit_low_j, row.per_unit_high_j))
+    loose = row.per_unit_high_j - row.per_unit_low_j > 0.2 * row.per_unit_j
+    return Cell(f"{text.bounded(*figures)} {('', 'm', 'µ', 'n', 'p', 'f')[thousands]}J", row.per_unit_j, loose)
+
+
+def _counters(counters: pd.DataFrame, most: int) -> Table | None:
+    if not len(counters):
+        return None
+    rows = counters.assign(plain=counters.per_unit_j.isna())
+    rows = rows.sort_values(["plain", "energy_j"], ascending=[True, False], kind="stable").head(most)
+    columns = [
+        Column("Kernel or region", lambda row: kit.name(" > ".join(row.path or ()) or row.name), words=True),
+        kit.words("Metric", "metric"),
+        kit.figure("Value", "value", "{:,.4g}".format, "A count's total over the energy run, or a rate's mean."),
+        kit.words("Unit", "unit"),
+        Column("Energy per unit", _per_unit, f"All of the row's energy, divided by this count. {_BOUNDS}"),
+        Column("Launches profiled", lambda row: Cell(f"{row.profiled:,} of {row.calls:,}", row.profiled)),
+        kit.figure("Coverage", "coverage", "{:.0%}".format, "The share of the row's GPU time that these stand for."),
+        kit.words("Of a", "by"),
+    ]
+    return kit.table("counters", rows, columns, _cut(rows, counters, "counters"))
