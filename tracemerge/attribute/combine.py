@@ -19,7 +19,7 @@ _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j", "resolved"]
 
 def combine(hosts: Sequence[Rows], units: UnitOptions, warnings: Sequence[Caveat] = ()) -> Result:
     def stacked(table: str) -> pd.DataFrame:
-        frames = [getattr(host, table) for host in hosts]
+        frames: list[pd.DataFrame] = [getattr(host, table) for host in hosts]
         return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
 
     def bounded(table: str, *keys: str) -> pd.DataFrame:

@@ -155,7 +155,8 @@ def _sensitivity(load: Load, model: Model, class_time: Floats, idle_s: Floats, e
     by_class = sparse.csr_array((energy_j, (load.kind, np.arange(len(energy_j)))), (classes, len(energy_j)))
     # Simpson's rule, for calls that span knots.
     points = ((load.start, 1 / 6), ((load.start + load.end) / 2, 4 / 6), (load.end, 1 / 6))
-    drift = sum(weight * (by_class @ _knots(times, load, period_s)) for times, weight in points)
+    first, *others = (weight * (by_class @ _knots(times, load, period_s)) for times, weight in points)
+    drift = sum(others, first)
     return sparse.csr_array(sparse.hstack([own, idle, drift], format="csr"))
 
 

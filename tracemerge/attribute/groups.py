@@ -1,5 +1,7 @@
 """Other ways to group one host's energy: by process, by kind of work, by operator, by kernel within region."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -14,7 +16,7 @@ _COMMUNICATION = r"(?i)nccl|rccl|nvshmem|mscclpp"
 _KINDS = ("compute", "communication", "copy")
 
 
-def _identities(timeline: Timeline, pids: Ints) -> dict[str, object]:
+def _identities(timeline: Timeline, pids: Ints) -> dict[str, Any]:
     ranks = pd.Series({pid: process.rank for pid, process in timeline.processes.items()}, dtype="Int64")
     return {"host": timeline.host, "pid": pids, "rank": ranks.reindex(pids).array}
 
@@ -91,5 +93,5 @@ def _waits(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
         idle = rollup.idle(timeline, ledger, pd.DataFrame({"pid": pid, "start_ns": start, "end_ns": end}))
         rows.append((domain, len(calls), (end - start).sum() / 1e9, idle.sum()))
     waits = pd.DataFrame(rows, columns=["name", "calls", "time_s", "idle_j"])
-    numbers = {"calls": "int64", "time_s": float, "idle_j": float}
+    numbers = {"calls": "int64", "time_s": "float64", "idle_j": "float64"}
     return waits.astype(numbers).assign(by="library", energy_j=np.nan, unmeasured_s=0.0, variance_j2=0.0, shared_j=0.0)

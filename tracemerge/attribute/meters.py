@@ -27,7 +27,7 @@ class Meter:
 
     def seconds(self, times_ns: Ints | pd.Series) -> Floats:
         """Subtracting before dividing keeps every nanosecond."""
-        return (np.asarray(times_ns) - self.origin_ns) / 1e9
+        return np.asarray(times_ns - self.origin_ns) / 1e9
 
     def series(self, signal: str) -> tuple[Floats, Floats]:
         """The times and values of one signal, as stored."""

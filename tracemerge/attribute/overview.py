@@ -30,5 +30,5 @@ def spans(timeline: Timeline, detail: Detail, wanted: bool) -> pd.DataFrame:
     length = np.maximum(
         ranges.end_ns - ranges.start_ns, np.where(ranges.last_ns == NONE, 0, ranges.last_ns - ranges.first_ns)
     )
-    kept = ranges.iloc[np.sort(np.argsort(-length.to_numpy(), kind="stable")[:_SPANS])].reset_index(drop=True)
+    kept = ranges.iloc[np.sort(np.argsort(-np.asarray(length), kind="stable")[:_SPANS])].reset_index(drop=True)
     return kept.assign(host=timeline.host, path=rollup.path_column(timeline, kept.path.to_numpy()))

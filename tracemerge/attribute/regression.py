@@ -36,7 +36,9 @@ class Prior:
         same_name = self.family[:, None] == self.family
         covariance = CLASS_SD_W**2 * np.eye(len(self.family)) + NAME_SD_W**2 * (same_name + 1.0)
         return np.asarray(
-            linalg.block_diag(linalg.inv(covariance * self.scale**2), np.eye(self.shapes), self.idle_sd_w**-2)
+            linalg.block_diag(
+                linalg.inv(covariance * self.scale**2), np.eye(self.shapes), np.eye(1) / self.idle_sd_w**2
+            )
         )
 
 
@@ -69,7 +71,7 @@ class Fit:
 
     def shift(self, change_w: Floats) -> Floats:
         """How the unknowns would move if the readings did."""
-        return self.inverse @ (self.design.T @ (self.weights * change_w))
+        return np.asarray(self.inverse @ (self.design.T @ (self.weights * change_w)))
 
 
 def with_idle(seen: sparse.csr_array) -> sparse.csr_array:
@@ -135,7 +137,7 @@ def _variance(residuals: Floats, excess: Floats, edginess: Floats, freedom: floa
         typical = terms @ optimize.nnls(terms, capped)[0]
         typical = 0.85 * typical + 0.15 * capped.mean()  # so that no reading weighs without limit
     # With few readings to spare the residuals say little, and the guess stands in.
-    return (typical * count + guess_w**2) / (freedom + 1)
+    return np.asarray((typical * count + guess_w**2) / (freedom + 1))
 
 
 def _inflation(residuals: Floats) -> float:

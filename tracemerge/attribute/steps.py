@@ -16,7 +16,7 @@ from tracemerge.model.result import Detail
 from tracemerge.model.tables import NONE, Flags, codes_of
 from tracemerge.model.timeline import Timeline
 
-_COLUMNS = {"step": "int64", "time_s": float, "energy_j": float, "idle_j": float}
+_COLUMNS = {"step": "int64", "time_s": "float64", "energy_j": "float64", "idle_j": "float64"}
 UNIT_COLUMNS = ["unit", "count", "energy_j", "low_j", "high_j", "idle_j", "time_s", "spread_j"]
 
 
@@ -31,7 +31,7 @@ def steps(timeline: Timeline, ledger: Ledger, detail: Detail, units: UnitOptions
     for pid, own in found.sort_values(["start_ns", "end_ns"], ascending=[True, False]).groupby("pid"):
         outermost = own[own.start_ns >= own.end_ns.cummax().shift(fill_value=0)]
         # A step ends when both its range and its work have, and the next one begins there.
-        ends = np.maximum.accumulate(np.maximum(outermost.end_ns, outermost.last_ns).to_numpy())
+        ends = np.maximum.accumulate(np.maximum(outermost.end_ns.to_numpy(), outermost.last_ns.to_numpy()))
         edges = np.append(outermost.start_ns.iloc[0], ends)
         items = np.flatnonzero((ledger.pid == pid) | (pid == NONE))
         step = np.searchsorted(edges, ledger.start_ns[items], "right") - 1

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
 Ints = NDArray[np.integer[Any]]
-Floats = NDArray[np.float64]
+Floats = NDArray[Any]  # float64; NumPy's stubs lose that type through bincount and SciPy
 Flags = NDArray[np.bool_]
 Schema = Mapping[str, tuple[str, Any]]  # column -> (dtype, default)
 
@@ -85,7 +85,7 @@ def coded(codes: Ints, names: Sequence[str] | pd.Index) -> pd.Categorical:
 
 
 def codes_of(column: pd.Series) -> Ints:
-    return np.asarray(column.array.codes)  # type: ignore[attr-defined]
+    return np.asarray(column.array.codes)
 
 
 def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """From stored readings to one series of distinct readings, each at the time it was taken."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -22,9 +23,12 @@ class Signal:
     stale_s: float = 0  # a reading may be up to this much older than its time, if the sensor refreshes no faster
 
     @property
+    def steps_s(self) -> Floats:
+        return np.diff(self.times) if self.opens is None else np.asarray(self.times - self.opens)
+
+    @cached_property
     def period_s(self) -> float:
-        steps = np.diff(self.times) if self.opens is None else self.times - self.opens
-        return float(np.median(steps))
+        return float(np.median(self.steps_s))
 
     def part(self, rows: slice) -> "Signal":
         opens = None if self.opens is None else self.opens[rows]
@@ -59,7 +63,7 @@ def sharpest(readings: pd.DataFrame, origin_ns: int) -> Signal | None:
         return counter
     power = _power(name, *found[name])
     if counter and name != "power_sample" and counter.period_s <= max(1.5 * power.period_s, _FAST_COUNTER_S):
-        agrees = abs(np.average(counter.watts, weights=counter.times - counter.opens) / power.watts.mean() - 1) < 0.25
+        agrees = abs(np.average(counter.watts, weights=counter.steps_s) / power.watts.mean() - 1) < 0.25
         if agrees and np.ptp(counter.times) >= 0.8 * longest - 2 * counter.period_s:
             return counter
     return power
