@@ -1,0 +1,205 @@
+"""Hardware counters beside energy. They come from another run, so they join by name and scale by launches.
+
+A cell is one kernel in one innermost region. Its count is the mean of its profiled launches times its launches in the
+energy run. Scaling by time instead gives a second estimate, and the bounds hold both: where launches took as long in
+both runs the two agree, and where they are far apart the runs did different work and the cell is left out.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.counters import COLUMNS, DURATION, FLOPS
+from tracemerge.model.errors import Caveat
+from tracemerge.model.result import Result
+from tracemerge.model.tables import NONE
+
+Path = tuple[str, ...]
+_METRIC = ["metric", "unit"]
+_PER_UNIT = ("inst", "byte", "flop", "op")
+_UNLIKE = 2.0  # launches whose times differ by this factor do not do the same work
+_OVERHEAD_S = 5e-6  # what profiling may add to a launch
+_NOTABLE, _DIFFERENT = 0.02, 0.1
+
+
+def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Caveat]]:
+    """`counters` is model.tables.COUNTERS, with each launch's `name` and `path` as the result would write them."""
+    kernels = result.kernels[result.kernels.kind == "kernel"]
+    cells = _cells(result, kernels)
+    samples = _samples(counters, cells)
+    known = samples[samples.name.isin(kernels.name)]
+    if not len(known):
+        example = f", such as '{counters['name'].iloc[0]}'," if len(counters) else ""
+        message = (
+            f"None of the kernels with counters{example} is in the trace, so there are no counters beside energy. "
+            "Merge a device trace and a counter pass of the same program."
+        )
+        return pd.DataFrame(columns=list(COLUMNS)).astype(COLUMNS), [Caveat("counters_unmatched", message)]
+
+    pairs = _pairs(cells, known)
+    # For a kernel's own row, the cells that were not told apart are judged as one.
+    rest = pairs[~pairs.own].groupby(["name", *_METRIC], as_index=False)
+    figures = ["calls", "time_s", "energy_j", "low_j", "high_j"]
+    pooled = rest[["mean", "mean_s", "seen", "borrowed"]].first().join(rest[figures].sum(min_count=1)[figures])
+    by_kernel = _estimated(pd.concat([pairs[pairs.own].assign(borrowed=False), pooled], ignore_index=True))
+    by_kernel["row"] = pd.Index(kernels.name).get_indexer(pd.Index(by_kernel.name))
+
+    numbers = {path: number for number, path in enumerate(result.regions.path)}
+    holders = [(cell, numbers[path[:n]]) for cell, path in cells.path.items() for n in range(1, len(path) + 1)]
+    by_region = _estimated(pairs).merge(pd.DataFrame(holders, columns=["cell", "row"], dtype=np.int64))
+    by_region["seen"] *= by_region.own
+    launches = pd.DataFrame(holders, columns=["cell", "row"]).join(cells.calls, on="cell").groupby("row").calls.sum()
+    regions = result.regions.assign(calls=launches)
+    rows = [
+        _totals(by_kernel, kernels.assign(path=[()] * len(kernels))).assign(by="kernel"),
+        _totals(by_region, regions).assign(by="region"),
+    ]
+    table = pd.concat([frame[list(COLUMNS)].astype(COLUMNS) for frame in rows], ignore_index=True)
+    return table, list(_caveats(by_kernel, kernels))
+
+
+def _cells(result: Result, kernels: pd.DataFrame) -> pd.DataFrame:
+    cells = result.region_kernels if result.basis == "launches" else kernels.assign(path=kernels.region)
+    cells = cells.loc[cells.name.isin(kernels.name), ["path", "name", "calls", "time_s", "energy_j", "low_j", "high_j"]]
+    return cells.reset_index(drop=True).rename_axis("cell")
+
+
+def _samples(counters: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
+    """Each value with its launch's `name`, `cell` (or NONE) and duration."""
+    launches = counters.drop_duplicates("launch").set_index("launch")
+    names, cell = _matched(launches, cells)
+    durations = counters[counters.metric == DURATION].set_index("launch").value
+    launches = pd.DataFrame({"name": names, "cell": cell, "seconds": durations.reindex(launches.index)})
+    values = counters[["launch", *_METRIC, "value"]].astype({"metric": str, "unit": str})
+    values.loc[values.metric.str.contains("__ops_path_tensor") & (values.unit == ""), "unit"] = "op"
+    return pd.concat([values, *_flops(values)], ignore_index=True).join(launches, on="launch")
+
+
+def _matched(launches: pd.DataFrame, cells: pd.DataFrame) -> tuple[list[str], list[int]]:
+    """Nsight Compute sees one thread's ranges, of every domain, so a path may lack its start or have extra parts."""
+    regions = {name for path in cells.path for name in path}
+    exact = {key: cell for cell, key in enumerate(zip(cells.name, cells.path, strict=True))}
+    endings: dict[tuple[str, Path], list[int]] = {}
+    for (name, path), cell in exact.items():
+        for start in range(1, len(path)):
+            endings.setdefault((name, path[start:]), []).append(cell)
+    keys = [
+        (name, tuple(p for p in path if p in regions)) for name, path in zip(launches.name, launches.path, strict=True)
+    ]
+    if not any(path for _, path in keys) and regions:  # the pass had no NVTX, which is not the same as no region
+        return list(launches.name), [NONE] * len(keys)
+    alone = {key: found[0] for key, found in endings.items() if len(found) == 1}
+    return list(launches.name), [exact.get(key, alone.get(key, NONE)) for key in keys]
+
+
+def _flops(values: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    metric = values.metric.str.replace(r"^sm__sass", "smsp__sass", regex=True)
+    for name, weights in FLOPS.items():
+        parts = values.assign(metric=metric)[metric.isin(weights)].drop_duplicates(["launch", "metric"])
+        total = (parts.value * parts.metric.map(weights)).groupby(parts.launch).sum(min_count=len(weights)).dropna()
+        if len(total):
+            yield total.rename("value").reset_index().assign(metric=name, unit="flop")
+
+
+def _pairs(cells: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
+    """Each cell and metric with the launches that stand for it: its own, else its kernel's stray ones, else any."""
+
+    def means(rows: pd.DataFrame, key: str) -> pd.DataFrame:
+        grouped = rows.groupby([key, *_METRIC], as_index=False)
+        return grouped.agg(mean=("value", "mean"), mean_s=("seconds", "mean"), seen=("value", "size"))
+
+    cells = cells.reset_index()
+    found = [
+        cells.merge(means(samples[samples.cell != NONE], "cell")).assign(own=True, borrowed=False),
+        cells.merge(means(samples[samples.cell == NONE], "name")).assign(own=False, borrowed=False),
+        cells.merge(means(samples, "name")).assign(own=False, borrowed=True),
+    ]
+    return pd.concat(found).drop_duplicates(["cell", *_METRIC], ignore_index=True)
+
+
+def _estimated(parts: pd.DataFrame) -> pd.DataFrame:
+    profiled_s = parts.mean_s * parts.calls
+    slower = profiled_s > _UNLIKE * parts.time_s + _OVERHEAD_S * parts.calls
+    by_launch = parts["mean"] * parts.calls
+    # With no durations, nothing shows that some launches are like the rest.
+    by_time = (by_launch * parts.time_s / profiled_s).fillna(by_launch.where(parts.seen == parts.calls))
+    return parts.assign(
+        alike=~(slower | (profiled_s * _UNLIKE < parts.time_s)),
+        total=by_launch,
+        least=np.minimum(by_launch, by_time),
+        most=np.maximum(by_launch, by_time),
+        unbounded=by_time.isna(),
+        weighted=parts["mean"] * parts.time_s,
+        profiled_s=profiled_s,
+        seen=parts.seen.where(~parts.borrowed.astype(bool), 0),
+    )
+
+
+def _totals(parts: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """Sum the parts of each of `rows`. Joules per unit divide the energy and the count of the same work."""
+    keys = ["row", *_METRIC]
+    summed = ["time_s", "energy_j", "low_j", "high_j", "total", "least", "most", "unbounded", "weighted"]
+    every = parts.groupby(keys)[["seen", "profiled_s", "time_s"]].sum(min_count=1)
+    sums = parts[parts.alike].groupby(keys)[summed].sum(min_count=1).reindex(every.index).reset_index()
+    whole = rows.iloc[sums.row].reset_index(drop=True)
+    # A row's own bounds are tighter than the sum of its parts', and hold for most of it if little is left out.
+    left_j = (whole.energy_j - sums.energy_j).clip(lower=0)
+    low = np.maximum(sums.low_j, whole.low_j - 2 * left_j)
+    high = np.minimum(sums.high_j, whole.high_j)
+    is_count = sums.metric.str.endswith(".sum") | sums.metric.isin(FLOPS)
+    # Energy that the recording missed would be divided by a count that includes its work.
+    divides = is_count & sums.unit.isin(_PER_UNIT) & (sums.total > 0) & ~(whole.unmeasured_s > 1e-3 * whole.time_s)
+    bounded = divides & (sums.unbounded == 0)
+    return sums.assign(
+        name=whole.name,
+        path=whole.path,
+        calls=whole.calls,
+        value=sums.total.where(is_count, sums.weighted / sums.time_s),
+        profiled=every.seen.to_numpy(),
+        coverage=(sums.time_s / whole.time_s).fillna(0).clip(upper=1),
+        time_ratio=(every.profiled_s / every.time_s).to_numpy(),
+        per_unit_j=(sums.energy_j / sums.total).where(divides),
+        per_unit_low_j=(low / sums.most).where(bounded),
+        per_unit_high_j=(high / sums.least).where(bounded),
+    )
+
+
+def _caveats(parts: pd.DataFrame, kernels: pd.DataFrame) -> Iterator[Caveat]:
+    whole_s = kernels.time_s.sum()
+    timed = parts[parts.metric == DURATION].assign(ratio=lambda rows: rows.profiled_s / rows.time_s)
+    differs = timed.alike & ((timed.ratio - 1).abs() > _DIFFERENT)
+    unseen = kernels[~kernels.name.isin(parts.name)]
+
+    def share(rows: pd.DataFrame) -> str:
+        return (
+            f"{text.count(rows.name.nunique(), 'kernel')} with {rows.time_s.sum() / whole_s:.0%} of the kernels' time"
+        )
+
+    def largest(rows: pd.DataFrame) -> pd.Series:
+        return rows.iloc[int(rows.time_s.argmax())]
+
+    if unseen.time_s.sum() > _NOTABLE * whole_s:
+        yield Caveat(
+            "counters_partial",
+            f"There are no counters for {share(unseen)}, such as '{largest(unseen)['name']}'. A region's counters and "
+            "joules per unit leave such kernels out. Profile more of the program.",
+        )
+    for rows, code, outcome in (
+        (timed[~timed.alike], "counters_unlike", "They did other work there, so their counters are left out"),
+        (timed[differs], "counters_timing", "Their bounds are widened to allow for other work"),
+    ):
+        if rows.time_s.sum() > _NOTABLE * whole_s:
+            yield Caveat(
+                code,
+                f"Launches of {share(rows)} took another time in the counter pass: those of '{largest(rows)['name']}' "
+                f"{largest(rows).ratio:.2g} times as long. {outcome}. Give both runs the same input, and profile "
+                "typical launches with `tracemerge counters`, which leaves the clocks alone.",
+            )
+    if not len(timed):
+        yield Caveat(
+            "counters_untimed",
+            f"The counter pass has no durations, so nothing shows that its launches did the same work. Add {DURATION} "
+            "to its metrics.",
+        )

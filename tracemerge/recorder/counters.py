@@ -1,0 +1,68 @@
+"""Run a program under Nsight Compute, to read its hardware counters."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from tracemerge.model.counters import DURATION, FLOPS
+from tracemerge.model.errors import TracemergeError
+
+GROUPS = {
+    "instructions": ("sm__inst_executed.sum",),
+    "bytes": ("dram__bytes.sum",),
+    "flops": tuple(metric for weights in FLOPS.values() for metric in weights),
+    "tensor": (r"regex:^sm__ops_path_tensor_src_(fp|bf|tf)[0-9]+(_dst_fp[0-9]+)?\.sum$",),
+}
+DEFAULT = ("instructions", "bytes", "flops")
+_REMEDIES = {
+    "ERR_NVGPUCTRPERM": "Counters are closed to your account: ask an administrator to open them.",
+    "Failed to find metric": "`tracemerge counters --list` shows this GPU's metrics.",
+    "driver": "Run this on a machine with an NVIDIA GPU, and with DCGM's profiling paused.",
+}
+
+
+def profile(command: Sequence[str], log: Path, metrics: Sequence[str], launches: int | None) -> int:
+    """Write the CSV to `log`, and return Nsight Compute's exit status. The program keeps its own input and output."""
+    names = [DURATION, *(metric for name in metrics or DEFAULT for metric in GROUPS.get(name, (name,)))]
+    arguments = [_program(), "--csv", "--nvtx", "--print-units", "base", "--target-processes", "all"]
+    # By default it would lock the clocks and empty the caches, which the energy run does not.
+    arguments += ["--clock-control", "none", "--cache-control", "none"]
+    arguments += ["--metrics", ",".join(dict.fromkeys(names)), "--log-file", str(log).replace("%", "%%")]
+    if launches:
+        arguments += ["--filter-mode", "per-launch-config", "--launch-count", str(launches)]
+    if not (program := shutil.which(command[0])):
+        raise TracemergeError(f"Cannot run {command[0]}: there is no such program. Check its path and permissions.")
+    process = subprocess.Popen([*arguments, os.path.join(os.curdir, program), *command[1:]])  # noqa: PTH118
+    try:
+        return process.wait()
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def offered() -> str:
+    done = subprocess.run([_program(), "--query-metrics"], capture_output=True, text=True, errors="replace")
+    if done.returncode or "==ERROR==" in done.stdout:
+        raise TracemergeError(f"Nsight Compute cannot list the metrics. {complaint(done.stdout + done.stderr)}")
+    return done.stdout
+
+
+def complaint(output: str) -> str:
+    """Nsight Compute's own errors, and what to do about them."""
+    lines = [
+        line.split("==", 2)[2].strip() for line in output.splitlines() if line.startswith(("==ERROR==", "==WARNING=="))
+    ]
+    said = " ".join(list(dict.fromkeys(lines))[:4])
+    remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign.lower() in said.lower()), None)
+    return f"{f'It says: {said} ' if said else ''}{remedy or 'Check that the program runs, and launches CUDA kernels.'}"
+
+
+def _program() -> str:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    if found := shutil.which("ncu") or shutil.which("ncu", path=toolkit):
+        return found
+    raise TracemergeError(
+        "Nsight Compute's `ncu` is not on the PATH. It comes with the CUDA toolkit: load or add that."
+    )
