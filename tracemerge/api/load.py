@@ -1,16 +1,94 @@
 """Results as Python users get them."""
 
+import html
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import pandas as pd
+
+from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.readers import stored
+from tracemerge.writers import markdown, plots, terminal
+from tracemerge.writers.folder import staged
+from tracemerge.writers.listings import Choice
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PLOT_FORMS = ("svg", "pdf", "png")
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 
 
-def load(folder: str | PathLike[str]) -> Result:
+@dataclass(frozen=True, repr=False, eq=False)
+class Report(Result):
+    """One run's result. Its tables, such as `regions` and `kernels`, are DataFrames: see docs/python.md."""
+
+    folder: Path | None = None  # where it is stored, if it is
+
+    def calls(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """Every single kernel, copy and range. The table can be large, so it is read from the folder when asked for."""
+        if self.folder is None:
+            raise TracemergeError("Single calls are kept only on disk. Merge again with output= naming a folder.")
+        return stored.read_calls(self.folder, None if columns is None else list(columns))
+
+    @property
+    def plots(self) -> list[str]:
+        """The names that `plot` takes for this result."""
+        return plots.available(self)
+
+    def plot(self, name: str = "timeline") -> "Figure":
+        """A matplotlib figure, which a notebook shows and whose `savefig` writes SVG, PDF or PNG."""
+        figure = plots.plot(self, name)
+        # A notebook knows how to show a figure only once pyplot has been used.
+        figure._repr_png_ = partial(_png, figure)  # type: ignore[attr-defined]
+        return figure
+
+    def save_plots(self, folder: str | PathLike[str], form: str = "svg") -> list[Path]:
+        """Save every plot as svg, pdf or png, and return the files."""
+        if form not in _PLOT_FORMS:
+            raise TracemergeError(f"Plots are saved as svg, pdf or png, not {form}.")
+        if not (names := [f"{name}.{form}" for name in self.plots]):
+            raise TracemergeError("This result has nothing to plot. Merge a recording together with a trace.")
+        with staged(Path(folder), f"{form} plots") as stage:
+            for name in names:
+                figure = plots.plot(self, Path(name).stem)
+                if codes := sorted({caveat.code for caveat in self.warnings}):
+                    figure.supxlabel(f"Warnings: {', '.join(codes)}", size=7, x=0.01, ha="left", wrap=True)
+                figure.savefig(stage / name, dpi=200, metadata=_UNDATED[form])
+        return [Path(folder, name) for name in names]
+
+    def markdown(self, top: int = Choice.top, depth: int = Choice.depth, match: str | None = None) -> str:
+        return markdown.render(self, top, depth, match)
+
+    def __repr__(self) -> str:
+        return terminal.as_text(terminal.render(self))
+
+    def _repr_html_(self) -> str:
+        """The whole report, in a frame that keeps its styles and scripts apart from the notebook's."""
+        from tracemerge.writers.html import page
+
+        return (
+            '<iframe sandbox="allow-scripts" title="Energy report" style="width:100%;height:640px;border:0" '
+            f'srcdoc="{html.escape(page(self))}"></iframe>'
+        )
+
+
+def _png(figure: "Figure") -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
+
+
+def load(folder: str | PathLike[str]) -> Report:
     """Reopen the result that a merge wrote to `folder`."""
     return published(stored.read(Path(folder)), Path(folder))
 
 
-def published(result: Result, folder: Path | None) -> Result:
-    return result
+def published(result: Result, folder: Path | None) -> Report:
+    parts = {field.name: getattr(result, field.name) for field in fields(Result)}
+    return Report(**parts, folder=folder and folder.absolute())

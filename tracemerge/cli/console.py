@@ -1,9 +1,12 @@
 """The terminal."""
 
+import codecs
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from tracemerge.writers.blocks import ASCII
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -12,12 +15,26 @@ _PIPE_WIDTH = 160
 
 
 def show(*parts: "RenderableType") -> None:
+    """Plain text is left for the terminal to wrap, so that a command in it can be copied."""
     from rich.console import Console
+    from rich.text import Text
 
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    _spell_out()
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, markup=False, highlight=False, emoji=False)
     for part in parts:
-        console.print(part)
+        console.print(part, soft_wrap=isinstance(part, str | Text), crop=False)
+
+
+def _spell_out() -> None:
+    """Write +/- for ± and so on where the output cannot encode them: a question mark means something in a table."""
+
+    def spelled(problem: UnicodeError) -> tuple[str, int]:
+        assert isinstance(problem, UnicodeEncodeError)
+        lacking = problem.object[problem.start : problem.end]
+        return "".join(ASCII.get(c) or ascii(c)[1:-1] for c in lacking), problem.end
+
+    codecs.register_error("tracemerge", spelled)
+    sys.stdout.reconfigure(errors="tracemerge")  # type: ignore[union-attr]
 
 
 @contextmanager

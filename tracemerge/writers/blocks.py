@@ -1,0 +1,36 @@
+"""The parts of a printed report, which the terminal and Markdown each lay out in their own way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+# For outputs that cannot encode these.
+ASCII = {"±": "+/-", "µ": "u", "–": "-", "…": "...", "“": '"', "”": '"', "×": "x", "�": "?"}
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    role: Literal["title", "fact", "finding", "note", "warning", "command"] = "fact"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cells: Mapping[str, str]  # by heading
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Listing:
+    heading: str
+    rows: list[Row]
+    optional: tuple[str, ...] = ()  # headings to drop on a narrow screen, in this order
+
+
+Section = list[Line | Listing]
+
+
+def printable(words: str) -> str:
+    """Names from traces are not escape sequences."""
+    return words if words.isprintable() else "".join(c if c.isprintable() else "�" for c in words)
