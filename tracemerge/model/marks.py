@@ -80,7 +80,7 @@ def read_marks(folder: Path | str, until_ns: int | None = None) -> Marks:
     """Every span in the folder, by start. A missing folder has none.
 
     A span that was never closed ends when its process exited. If that was killed, it ends at `until_ns`, which
-    should be when the recorded program ended (or the last reading), and by default is the folder's last mark.
+    should be when the recorded program ended (or the last reading), or at the folder's last mark if that is later.
     """
     import numpy as np
 
@@ -90,7 +90,8 @@ def read_marks(folder: Path | str, until_ns: int | None = None) -> Marks:
     start, end = spans["start_ns"], spans["end_ns"]
     unclosed = np.flatnonzero(end == 0)
     if len(unclosed):
-        last = max(start.max(), end.max()) if until_ns is None else until_ns
+        # The last reading may be older than the last mark, and a region must hold its children.
+        last = max(start.max(), end.max(), until_ns or 0)
         end[unclosed] = np.where(exits[unclosed] > 0, exits[unclosed], last)
         warnings.append(_unclosed(len(unclosed), names[spans["name"][unclosed[0]]]))
     places, place = np.unique(spans["backend"].astype(np.int32) << 8 | spans["device"], return_inverse=True)

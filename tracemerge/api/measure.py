@@ -1,0 +1,156 @@
+"""timeit for joules."""
+
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from scipy.special import stdtrit
+
+from tracemerge.api.merge import merge
+from tracemerge.api.record import Devices, record
+from tracemerge.model import text
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.result import Result
+from tracemerge.recorder.markers.regions import region
+
+Call = Callable[[], object]
+_FIRST_ROUND_S, _WARM_UP_S = 1.5, 0.4
+_PARTS, _FEWEST_PARTS = "abcdefghij", 3  # letters, since merge folds numbers out of names
+_LOOP = "measured loop"
+_ABOUT_REGIONS = ("spans",)  # the caller never sees them
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One call's energy, idle power included, with 95% bounds on the sensor's own scale."""
+
+    energy_j: float
+    low_j: float
+    high_j: float
+    time_s: float
+    power_w: float
+    calls: int  # that the figures rest on
+    warnings: tuple[Caveat, ...]
+
+    def __str__(self) -> str:
+        line = (
+            f"{self.energy_j:.4g} J a call (95%: {self.low_j:.4g} to {self.high_j:.4g}), "
+            f"{text.seconds(self.time_s)} at {self.power_w:.0f} W, over {text.count(self.calls, 'call')}"
+        )
+        return "\n".join([line, *(f"Warning: {caveat.message}" for caveat in self.warnings)])
+
+
+def measure(
+    function: Call, wait: Call | None = None, *, precision: float = 0.02, max_s: float = 30, devices: Devices = None
+) -> Measurement:
+    """Loop a callable alone until its energy is known within `precision`, or another round would pass `max_s`.
+
+    `wait` must block until the GPU has finished. By default it is PyTorch's or CuPy's, if one is in use.
+    `devices` is as in `record`.
+    """
+    if not callable(function):
+        raise TracemergeError("measure needs something to call, as in measure(lambda: a @ b).")
+    if not precision > 0:
+        raise TracemergeError(f"precision={precision} is out of range. Give a fraction, such as 0.02.")
+    deadline = time.monotonic() + max_s
+    function()  # it may compile, or be the first to use the GPU
+    wait = wait or _known_wait()
+    call_s, round_s = _seconds_each(function, wait), _FIRST_ROUND_S
+    while True:
+        began = time.monotonic()
+        found = _round(function, wait, call_s, round_s, devices)
+        reached, took_s = (found.high_j - found.low_j) / 2 / found.energy_j, time.monotonic() - began
+        if reached <= precision or time.monotonic() + 2 * took_s > deadline:
+            break
+        call_s, round_s = found.time_s, 2 * max(round_s, found.time_s * found.calls)
+    caveats = [*([] if reached <= precision else [_imprecise(reached, precision)]), *([] if wait else [_NO_WAIT])]
+    return replace(found, warnings=(*caveats, *found.warnings))
+
+
+def _known_wait() -> Call | None:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized():
+        used = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
+        return lambda: [torch.cuda.synchronize(gpu) for gpu in used or [None]]
+    return cupy.cuda.runtime.deviceSynchronize if cupy else None
+
+
+def _loop(function: Call, calls: int) -> None:
+    for _ in range(calls):
+        function()
+
+
+def _seconds_each(function: Call, wait: Call | None) -> float:
+    finish, calls = wait or (lambda: None), 1
+    while True:
+        finish()
+        began = time.perf_counter()
+        _loop(function, calls)
+        finish()
+        if (took_s := time.perf_counter() - began) >= 0.05:
+            return took_s / calls
+        calls *= 2
+
+
+def _round(function: Call, wait: Call | None, call_s: float, round_s: float, devices: Devices) -> Measurement:
+    parts = _PARTS[: max(_FEWEST_PARTS, int(round_s / call_s))]
+    calls = max(1, round(round_s / len(parts) / call_s))
+    with tempfile.TemporaryDirectory(prefix="tracemerge-measure-") as folder:
+        with record(Path(folder, "power.parquet"), devices=devices) as recording:
+            # The clocks ramp up meanwhile. As a region, its power is not mistaken for idle.
+            with region("warm-up", wait):
+                _loop(function, math.ceil(_WARM_UP_S / call_s))
+            with region(_LOOP, wait):
+                for part in parts:
+                    with region(part, wait):
+                        _loop(function, calls)
+        return _per_call(merge(recording.path), calls)
+
+
+def _per_call(result: Result, calls_each: int) -> Measurement:
+    """The bounds join the sensor's uncertainty about the whole loop with the scatter between its parts."""
+    rows = result.regions[[path[0] == _LOOP for path in result.regions.path]]
+    if not len(rows) or not rows.energy_j.iloc[0] > 0:
+        reasons = " ".join(caveat.message for caveat in result.warnings if caveat.code not in _ABOUT_REGIONS)
+        raise TracemergeError(f"No power was recorded during the loop. {reasons or 'Check `tracemerge sensors`.'}")
+    loop, parts = rows.iloc[0], rows.energy_j[rows.path.map(len) == 2]
+    scatter = stdtrit(len(parts) - 1, 0.975) * parts.std() * math.sqrt(len(parts))
+    low = loop.energy_j - math.hypot(loop.energy_j - loop.low_j, scatter)
+    high = loop.energy_j + math.hypot(loop.high_j - loop.energy_j, scatter)
+    calls = calls_each * len(parts)
+    charged = int((result.sensors.primary & (result.sensors.attributed_j > 0)).sum())
+    warnings = [caveat for caveat in result.warnings if caveat.code not in _ABOUT_REGIONS]
+    return Measurement(
+        energy_j=float(loop.energy_j / calls),
+        low_j=float(max(low, 0) / calls),
+        high_j=float(high / calls),
+        time_s=float(loop.host_s / calls),
+        power_w=float(loop.energy_j / loop.host_s),
+        calls=calls,
+        warnings=(*warnings, *([_several(charged)] if charged > 1 else [])),
+    )
+
+
+_NO_WAIT = Caveat(
+    "no_wait",
+    "Nothing waited for the GPU, so this is right only if the callable does. Otherwise pass wait=, a function that "
+    "blocks until the GPU has finished.",
+)
+
+
+def _imprecise(reached: float, precision: float) -> Caveat:
+    return Caveat(
+        "imprecise",
+        f"Time ran out with bounds of ±{reached:.1%}, not ±{precision:.1%}. Raise max_s, or keep other work off the "
+        "GPU. Bounds are never tighter than ±1%.",
+    )
+
+
+def _several(count: int) -> Caveat:
+    return Caveat(
+        "several_sensors", f"This is the sum of {count} sensors, idle ones too. To measure one GPU, pass devices=."
+    )
