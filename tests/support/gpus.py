@@ -16,16 +16,25 @@ test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None r
 | locked_min_mhz, locked_max_mhz, cap_w | written by the calls that set limits; a reset removes the first two |
 | no_permission | if present, those calls are refused |
 | architecture, mig, buffer_stops | NVML's number for the chip; how many instances; when the buffer falls silent |
+| power_key, absent, counter_32_bits | AMD: current, average or zero; what the other key holds; if present, it wraps |
+| bus, function, device_id, hip_id, perf_level | AMD: where and what it is; the level that goes with its clock limits |
 """
 
+import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
+import re
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
+
+from tests.support import ROOT
 
 SOURCES = Path(__file__).with_name("stand_ins")
 _LIBRARIES = {"nvidia": ("nvml.c", "libnvidia-ml.so.1"), "amd": ("amdsmi.c", "libamd_smi.so")}
@@ -42,14 +51,37 @@ draw(sys.argv[2]); time.sleep(float(sys.argv[3])); draw(sys.argv[4])
 def library(vendor):
     """The folder of a vendor's stand-in, which is built once for each state of its source."""
     source, name = _LIBRARIES[vendor]
-    digest = hashlib.sha256((SOURCES / source).read_bytes() + (SOURCES / "state.h").read_bytes()).hexdigest()[:16]
+    inputs = [SOURCES / source, SOURCES / "state.h", *([_amdsmi() / "amdsmi_wrapper.py"] if vendor == "amd" else [])]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
     folder = Path(tempfile.gettempdir(), f"tracemerge-stand-in-{os.getuid()}-{digest}", "lib")
     if not (folder / name).exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f"{os.getpid()}.partial"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", partial, SOURCES / source, "-lm"], check=True)
+        code = _amdsmi_code() if vendor == "amd" else '#include "nvml.c"'
+        command = ["cc", "-shared", "-fPIC", "-I", SOURCES, "-o", partial, "-xc", "-", "-lm"]
+        subprocess.run(command, input=code, text=True, check=True)
         partial.replace(folder / name)
     return folder
+
+
+def _amdsmi():
+    """The package's folder. To test another version, put that first on the PYTHONPATH."""
+    return Path(importlib.util.find_spec("amdsmi").origin).parent
+
+
+def _amdsmi_code():
+    path = _amdsmi() / "amdsmi_wrapper.py"
+    with mock.patch("ctypes.CDLL"), mock.patch.dict(os.environ, ROCM_PATH="/"):
+        wrapper = runpy.run_path(str(path))
+    listed = wrapper["amdsmi_get_gpu_process_list"].argtypes[2]._type_
+    lines = [f"#define PROCESSES_ARE_HANDLES {int(listed is ctypes.c_uint32)}"]
+    for name in ("asic_info", "driver_info", "enumeration_info", "power_info", "proc_info"):
+        if layout := wrapper.get(f"amdsmi_{name}_t"):
+            lines.append(f"#define SIZE_{name} {ctypes.sizeof(layout)}")
+            lines += [f"#define AT_{name}_{field} {getattr(layout, field).offset}" for field, *_ in layout._fields_]
+    written = set(re.findall(r"^int (\w+)\(", (SOURCES / "amdsmi.c").read_text(), re.M))
+    others = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", path.read_text())) - written
+    return "\n".join([*lines, '#include "amdsmi.c"', *(f"int {call}() {{ return UNSUPPORTED; }}" for call in others)])
 
 
 class Gpus:
@@ -67,6 +99,8 @@ class Gpus:
             "TRACEMERGE_SYSFS": str(self.folder / "sys"),  # this machine's own sensors stay out
             "XDG_CONFIG_HOME": str(self.folder / "config"),
         }
+        if vendor == "amd":
+            self.env["PYTHONPATH"] = f"{ROOT}:{_amdsmi().parent}"
 
     def install(self, monkeypatch):
         for name, value in self.env.items():

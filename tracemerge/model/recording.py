@@ -59,6 +59,7 @@ def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
 
 def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any]:
     last_ns = clocks[-1]["realtime"] if clocks else 0
+    _pair(notes)
     warnings = [*notes.get("warnings", {}).values()]
     runs = [*notes.get("runs", {}).values()]
     if clocks and (not notes.get("ended") or any("end_ns" not in run for run in runs)):
@@ -86,6 +87,16 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
     if codes := [run["exit_code"] for run in runs if "exit_code" in run]:
         about["exit_code"] = next(filter(None, codes), 0)
     return about
+
+
+def _pair(notes: dict[str, Any]) -> None:
+    """Join the two dies of a card where each rank saw only one of them."""
+    for sensor in notes.get("sensors", {}).values():
+        mates = sensor.pop("mates", ())
+        for name, device in notes.get("devices", {}).items():
+            if device["pci_bus_id"] in mates and notes.get("warnings", {}).pop(f"no_sensor {name}", None):
+                sensor["devices"].append(name)
+                notes["warnings"].pop(f"shared_sensor {sensor['id']}", None)
 
 
 def _runs(runs: list[dict[str, int]], last_ns: int) -> list[list[int]]:

@@ -161,7 +161,7 @@ def _described(meter: Meter) -> dict[str, Any]:
     notes: dict[str, Any] = {}
     if meter.kind:
         sensor = {"id": meter.id, "kind": meter.kind, "devices": meter.covers, "inside": meter.inside}
-        notes["sensors"] = {meter.id: sensor}
+        notes["sensors"] = {meter.id: sensor | ({"mates": meter.mates} if meter.mates else {})}
     if meter.gpu:
         device = {key: value for key, value in asdict(meter.gpu).items() if key not in ("aliases", "ordinal")}
         try:

@@ -1,6 +1,208 @@
-from tracemerge.recorder.sensors.meter import Found
+"""AMD GPUs, through amdsmi 6.0 to 7.x."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from tracemerge.model.hardware import canonical_bus
+from tracemerge.recorder.sensors.counter import Counter
+from tracemerge.recorder.sensors.meter import Found, Gpu, Meter, Poll, Readings, timed
 from tracemerge.recorder.settings import Settings
+
+_COUNTER_S = 0.02
+_POWER_S = 0.05
+_SLOWEST_S = 10  # a 32-bit counter goes round in about two minutes
+_ABSENT = (0xFFFF, 0xFFFF_FFFF, 0xFFFF_FFFF_FFFF_FFFF)  # older versions pass these on as numbers
+_POWER_KEYS = {"power_instant": "current_socket_power", "power_average": "average_socket_power"}
+_MODELS = {0x7408: "MI250X", 0x740C: "MI250X / MI250", 0x74A0: "MI300A"}  # names can be missing, or just this number
+_DIE_BUSES = 7  # an MI250's second die lies this many PCI buses after its first, at most
+
+
+def load() -> Any:
+    """The amdsmi module, started. If it is not installed, ROCm's own copy is tried, which matches its library."""
+    given = os.environ.get("ROCM_PATH")
+    rocm = os.environ["ROCM_PATH"] = given or "/opt/rocm"  # 6.0 and 6.1 need it
+    sys.path.append(f"{rocm}/share/amd_smi")
+    try:
+        with redirect_stdout(io.StringIO()):  # it prints if it finds no library
+            smi = import_module("amdsmi")
+    finally:
+        sys.path.pop()
+        if given is None:
+            del os.environ["ROCM_PATH"]
+    smi.amdsmi_init()
+    return smi
 
 
 def probe(settings: Settings) -> Found:
-    return Found("AMD", missing=["AMD GPUs are not read yet."])
+    found = Found("AMD")
+    try:
+        smi = load()
+        handles = smi.amdsmi_get_processor_handles()
+    except Exception as problem:
+        found.missing.append(_why(problem))
+        return found
+    for index, handle in enumerate(handles):
+        try:
+            found.meters.append(_meter(smi, handle, _identity(smi, handle, index, found.meters), settings))
+        except smi.AmdSmiException as problem:
+            found.missing.append(f"GPU {index} does not answer ({_line(problem)}). Check it with amd-smi.")
+    if not handles:
+        found.missing.append("amdsmi shows no GPU. Ask the scheduler or the container for one.")
+    _share(found.meters)
+    return found
+
+
+def _line(problem: Exception) -> str:
+    return " ".join(str(problem).split())
+
+
+def _why(problem: Exception) -> str:
+    if isinstance(problem, ImportError):
+        return "The amdsmi package is missing. On an AMD node, load ROCm or run: pip install amdsmi==<ROCm's version>"
+    if isinstance(problem, KeyError | OSError):
+        return "amdsmi cannot find libamd_smi.so. On an AMD node, load ROCm or set ROCM_PATH."
+    if isinstance(problem, AttributeError):
+        return f"amdsmi does not match its library ({problem}). Run: pip install amdsmi==<ROCm's version>"
+    return f"amdsmi did not start ({_line(problem)}). Check that amd-smi works, and that you are in the render group."
+
+
+def _optional(call: Callable[..., Any] | None, *arguments: Any) -> Any:
+    """What a version or a chip lacks, it reports in many ways."""
+    try:
+        return call(*arguments) if call else None
+    except Exception:
+        return None
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and value not in _ABSENT else None
+
+
+def _identity(smi: Any, handle: Any, index: int, earlier: list[Meter]) -> Gpu:
+    bus = canonical_bus(smi.amdsmi_get_gpu_device_bdf(handle))
+    chip = _optional(smi.amdsmi_get_gpu_asic_info, handle) or {}
+    runtime = _optional(getattr(smi, "amdsmi_get_gpu_enumeration_info", None), handle) or {}
+    number, name = _optional(int, str(chip.get("device_id")), 0), str(chip.get("market_name") or "AMD GPU")
+    if number in _MODELS and "MI" not in name:
+        name = f"AMD Instinct {_MODELS[number]}"
+    uuid = _optional(smi.amdsmi_get_gpu_device_uuid, handle)
+    own = f"GPU-{uuid or os.uname().nodename}"
+    if not uuid or any(meter.id == own for meter in earlier):  # the partitions of one GPU may share it
+        own = f"{own}@{bus}"
+    # ROCR_VISIBLE_DEVICES names a GPU by its serial number. Profilers do not know amdsmi's UUID, so the bus matches.
+    serial = _optional(int, chip.get("asic_serial"), 16)
+    aliases = tuple(filter(None, (runtime.get("hip_uuid"), serial and f"GPU-{serial:016x}")))
+    driver = (_optional(smi.amdsmi_get_gpu_driver_info, handle) or {}).get("driver_version")
+    ordinal = runtime.get("hip_id") if _number(runtime.get("hip_id")) is not None else None
+    return Gpu(own, "amd", name, index, bus, driver, None, aliases, ordinal)
+
+
+def _meter(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> Meter:
+    meter = Meter(gpu.id, gpu.name, "gpu", [], gpu, covers=(gpu.id,), delay_s=1.0)
+
+    def counted() -> tuple[float, float]:
+        """The count, and the joules of one step."""
+        reply = smi.amdsmi_get_energy_count(handle)
+        return reply.get("energy_accumulator", reply.get("power")), reply["counter_resolution"] * 1e-6
+
+    def power() -> Readings:
+        before = time.time_ns()
+        reply = smi.amdsmi_get_power_info(handle)
+        now = (before + time.time_ns()) // 2
+        # A running GPU never draws 0 W: that is a die or a key with no sensor.
+        return [(signal, now, watts) for signal, key in _POWER_KEYS.items() if (watts := _number(reply.get(key)))]
+
+    def energy() -> float | None:
+        count, step_j = counted()
+        return counter.update(count * step_j) if 0 < count < _ABSENT[-1] else None
+
+    powered, first = _optional(power), _optional(counted)
+    silent_die = not powered and "MI250" in gpu.name and _optional(smi.amdsmi_get_power_info, handle)
+    if first and 0 < first[0] < _ABSENT[-1] and not silent_die:
+        counter = Counter(meter, 2**32 * first[1])
+        meter.polls.append(timed("energy", min(settings.every(_COUNTER_S), _SLOWEST_S), energy))
+    if powered:
+        meter.polls.append(Poll("power", settings.every(_POWER_S if meter.polls else _COUNTER_S), power))
+    if not meter.polls:
+        meter.kind, meter.covers = None, ()
+    meter.polls += _state(smi, handle, settings.state_s)
+    meter.pids = lambda: [
+        process["pid"] if isinstance(process, dict) else process.value
+        for process in smi.amdsmi_get_gpu_process_list(handle)
+    ]
+    if "MI300A" in gpu.name:
+        meter.warn(
+            "socket_sensor",
+            f"The sensor of {meter.label} covers its whole socket, with the CPU cores and memory. Do not add the CPU's "
+            "energy to it.",
+        )
+    if settings.activity:
+        meter.warn("no_activity", f"{meter.label} gives no activity metrics: they are NVIDIA's. Leave out --activity.")
+    return meter
+
+
+def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
+    def clock(kind: Any) -> float | None:
+        reply = smi.amdsmi_get_clock_info(handle, kind)
+        return _number(reply.get("clk", reply.get("cur_clk")))
+
+    def temperature(place: Any) -> float | None:
+        return _number(smi.amdsmi_get_temp_metric(handle, place, smi.AmdSmiTemperatureMetric.CURRENT))
+
+    def utilization() -> Readings:
+        reply, now = smi.amdsmi_get_gpu_activity(handle), time.time_ns()
+        shares = {"utilization": _number(reply["gfx_activity"]), "memory_utilization": _number(reply["umc_activity"])}
+        return [(signal, now, share / 100) for signal, share in shares.items() if share is not None]
+
+    def limit() -> float | None:
+        return _number(smi.amdsmi_get_power_cap_info(handle)["power_cap"]) or None
+
+    places = smi.AmdSmiTemperatureType.JUNCTION, smi.AmdSmiTemperatureType.EDGE
+    place = next((place for place in places if _optional(temperature, place)), places[0])
+    polls = [
+        timed("temperature", period_s, partial(temperature, place)),
+        timed("core_clock", period_s, partial(clock, smi.AmdSmiClkType.GFX), 1e6),
+        timed("memory_clock", 4 * period_s, partial(clock, smi.AmdSmiClkType.MEM), 1e6),
+        timed("power_limit", 4 * period_s, limit, 1e-6),
+        Poll("utilization", period_s, utilization),
+    ]
+    return [poll for poll in polls if _optional(poll.read)]
+
+
+def _share(meters: list[Meter]) -> None:
+    """One sensor covers both dies of an MI250, and all partitions of a partitioned GPU."""
+    gpus = [(meter, meter.gpu.pci_bus_id or "") for meter in meters if meter.gpu]
+    for meter, bus in gpus:
+        if not meter.kind:
+            continue
+        domain, number, slot = bus.split(":")
+        dies = [f"{domain}:{int(number, 16) + step:02x}:{slot}" for step in range(1, _DIE_BUSES + 1)]
+        meter.mates = tuple(dies) if "MI250" in meter.name else ()
+        for other, at in gpus:
+            if (at in meter.mates and not other.kind) or (at[:-1] == bus[:-1] and at > bus):
+                meter.covers += (other.id,)
+                other.kind, other.covers = None, ()
+                other.polls = [poll for poll in other.polls if poll.name not in ("power", "energy")]
+                if at in meter.mates:
+                    meter.mates = ()
+        if meter.mates:
+            meter.warn(
+                "shared_sensor",
+                f"The sensor of {meter.label} also covers the card's other die, which this job cannot see. What that "
+                "draws is in the figures. Ask the scheduler for both dies.",
+            )
+    covered = {name for meter in meters for name in meter.covers}
+    for meter in meters:
+        if meter.id not in covered:
+            meter.warn(
+                "no_sensor",
+                f"{meter.label} reports no power, so it is not measured. On an MI250 only a card's first die has a "
+                "sensor: ask the scheduler for both dies.",
+            )

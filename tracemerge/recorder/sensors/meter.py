@@ -43,6 +43,7 @@ class Meter:
     polls: list[Poll]
     gpu: Gpu | None = None
     covers: tuple[str, ...] = ()  # ids of GPUs
+    mates: tuple[str, ...] = ()  # PCI addresses at which it may cover a GPU that only another rank sees
     inside: str | None = None
     delay_s: float = 0.2  # how long its readings take to follow the load
     pids: Callable[[], Iterable[int]] | None = None  # the processes that use the GPU now
