@@ -75,7 +75,7 @@ def _known_wait() -> Call | None:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and torch.cuda.is_initialized():
         used = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
-        return lambda: [torch.cuda.synchronize(gpu) for gpu in used or [None]]
+        return lambda: [torch.cuda.synchronize(gpu) for gpu in used or [torch.cuda.current_device()]]
     return cupy.cuda.runtime.deviceSynchronize if cupy else None
 
 
