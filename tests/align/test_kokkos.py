@@ -21,8 +21,8 @@ def test_labels_are_not_regions_and_without_a_trace_not_executions():
 
 def test_only_kernels_under_a_kokkos_label_take_its_name():
     ranges = kokkos.labelled(MARKED, traced=True)
-    work = table(WORK, start_ns=np.arange(5), end_ns=np.arange(5), name="full", kind=["kernel"] * 4 + ["copy"])
-    work = work.assign(short_name=pd.Categorical(["launch[A]", "launch[B]", "add", "own", "memcpy"]))
+    work = table(WORK, start_ns=np.arange(5), end_ns=np.arange(5), name=[*"ffaom"], kind=["kernel"] * 4 + ["copy"])
+    work = work.assign(short_name=pd.Categorical(["launch", "launch", "add", "own", "memcpy"]))
     renamed = kokkos.renamed(work, ranges.assign(folded=ranges.name), np.array([1, 2, 3, NONE, 1]))
     assert renamed.short_name.tolist() == ["axpy", "dot", "add", "own", "memcpy"]
-    assert "launch[A]" not in renamed.short_name.cat.categories
+    assert renamed.name.tolist() == ["f [axpy]", "f [dot]", *"aom"]

@@ -1,9 +1,11 @@
 """Kokkos's labels, where a profiler traced the kernels that they stand for."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.tables import NONE, Flags, Ints, coded, codes_of, take
+from tracemerge.model.tables import NONE, Flags, Ints, coded, codes_of, group_ids, take
 
 _PREFIX = "kokkos: "  # the connector puts it before the labels of kernels and copies in NVTX and roctx
 _DOMAIN = "Kokkos"
@@ -28,13 +30,16 @@ def renamed(work: pd.DataFrame, ranges: pd.DataFrame, label: Ints) -> pd.DataFra
     named = take(_of_kokkos(ranges), label, False) & (work.kind == "kernel").to_numpy()
     if not named.any():
         return work
-    templates, labels = work.short_name.cat.categories, ranges.folded.cat.categories
-    label_code = take(codes_of(ranges.folded).astype(np.int32), label, NONE) + len(templates)
-    return work.assign(
-        short_name=coded(
-            np.where(named, label_code, codes_of(work.short_name)), templates.append(labels)
-        ).remove_unused_categories()
-    )
+    label = np.where(named, take(codes_of(ranges.folded).astype(np.int32), label), NONE)
+    variant, first = group_ids(codes_of(work.name), label)
+    full, short = (work[column].iloc[first].tolist() for column in ("name", "short_name"))
+    uses = Counter(full)
+    for number in np.flatnonzero(named[first]):
+        short[number] = ranges.folded.cat.categories[label[first[number]]]
+        # Later stages tell kernels apart by full name, and one functor may run under several labels.
+        if uses[full[number]] > 1:
+            full[number] = f"{full[number]} [{short[number]}]"
+    return work.assign(name=coded(variant, full), short_name=coded(variant, short))
 
 
 def _of_kokkos(ranges: pd.DataFrame) -> Flags:
