@@ -1,5 +1,6 @@
 """Read-only access to a profiler's SQLite file: small look-ups, and bulk reads into columns."""
 
+import shlex
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -41,18 +42,33 @@ class Database:
             return cursor.fetch_arrow_table()
 
     def arrays(self, sql: str) -> dict[str, NDArray[Any]]:
+        """A bulk read of integers, and of the floats in a column named `value`."""
         result = self.arrow(sql)
-        return {name: np.asarray(result[name]) for name in result.column_names}
+        return {name: numbers(result, name) for name in result.column_names}
+
+
+def numbers(result: pa.Table, name: str) -> NDArray[Any]:
+    """SQLite lets any value stand in any column."""
+    if result[name].null_count:
+        raise sqlite3.DataError(f"a row has no {name}")
+    return np.asarray(result[name].cast(pa.float64() if name == "value" else pa.int64()))
 
 
 @contextmanager
 def database(source: Source) -> Iterator[Database]:
     uri = f"{source.path.resolve().as_uri()}?mode=ro&immutable=1"
+    log = source.path.with_name(f"{source.path.name}-wal")
+    if log.exists() and log.stat().st_size:  # its rows would be missed
+        raise TracemergeError(
+            f"{source.name} has rows that are still in {log.name}. Wait for its writer to end, or else run:\n"
+            f"  sqlite3 {shlex.quote(source.name)} 'pragma wal_checkpoint(truncate)'"
+        )
     try:
         with closing(sqlite3.connect(uri, uri=True)) as connection:
             connection.text_factory = lambda data: data.decode(errors="replace")
             yield Database(connection, uri)
-    except (sqlite3.Error, BulkError, OSError) as problem:
+    # A value of the wrong type shows only where it is used.
+    except (sqlite3.Error, BulkError, OSError, pa.ArrowException, TypeError, ValueError, AttributeError) as problem:
         raise TracemergeError(
             f"{source.name} is a damaged or incomplete database ({problem}). Export or copy it again."
         ) from None

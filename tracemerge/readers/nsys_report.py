@@ -1,5 +1,6 @@
 """Nsight Systems' own reports, which only `nsys` can decode."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -7,16 +8,29 @@ import tempfile
 from pathlib import Path
 
 from tracemerge.model.capture import Capture
-from tracemerge.model.errors import TracemergeError
+from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers import nsys
 from tracemerge.readers.source import Source, opened
 
 NAME = "Nsight Systems report (.nsys-rep, with nsys installed)"
+_EXPORT_DELAY_S = 60  # copying a folder dates its files in any order
 
 
 def recognises(source: Source) -> bool:
     return source.head.startswith(b"NVIDIA Tegra Profiler Report")
+
+
+def run_of(path: Path) -> str:
+    """What a report and its export have in common."""
+    return re.sub(r"(\.(nsys-rep|qdrep|sqlite3?|db))?(\.(gz|xz|bz2|zst))*$", "", str(path.resolve()), count=1)
+
+
+def stale_export(report: Path, export: Path) -> list[Caveat]:
+    if report.stat().st_mtime <= export.stat().st_mtime + _EXPORT_DELAY_S:
+        return []
+    message = f"{export} was read in place of {report}, which is newer. If you profiled again, export again."
+    return [Caveat("stale_export", message)]
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:

@@ -7,7 +7,7 @@ from tracemerge.model import text
 from tracemerge.model.errors import Caveat
 from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Flags, Ints, coded, codes_of, concat, group_ids, table
 from tracemerge.readers.columns import UNNAMED, decoded, transfer_shape
-from tracemerge.readers.database import Database
+from tracemerge.readers.database import Database, numbers
 from tracemerge.readers.nsys.target import ID_BITS, ID_MASK, Session
 
 _PREFIX = "CUPTI_ACTIVITY_KIND_"
@@ -66,8 +66,8 @@ def work(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
     return concat(parts)
 
 
-def _own_names(kind: str, numbers: Ints) -> pd.Categorical:
-    codes, used = pd.factorize(numbers)
+def _own_names(kind: str, ids: Ints) -> pd.Categorical:
+    codes, used = pd.factorize(ids)
     if kind == "copy":
         return coded(codes, [f"memcpy {_COPIES.get(number, '')}".strip() for number in used.tolist()])
     return coded(codes, [f"graph {number}" if kind == "graph" else kind for number in used.tolist()])
@@ -105,7 +105,7 @@ def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, t
     )
     if not len(result):
         return table(RANGES), ()
-    start, end, thread, domain_id = (np.asarray(result[key]) for key in ("start", "end", "thread", "domain"))
+    start, end, thread, domain_id = (numbers(result, key) for key in ("start", "end", "thread", "domain"))
     pid, unclosed = thread >> ID_BITS & ID_MASK, end == _OPEN
     last = max(int(start.max()), int(end.max()), _last_time(db, session) if unclosed.any() else _OPEN)
 

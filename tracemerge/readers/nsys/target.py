@@ -9,11 +9,11 @@ import pandas as pd
 from tracemerge.model.capture import Process
 from tracemerge.model.hardware import Device, canonical_bus, canonical_uuid
 from tracemerge.model.tables import Ints, group_ids
+from tracemerge.readers import launcher
 from tracemerge.readers.database import Database
 
 ID_BITS, ID_MASK = 24, 0xFFFFFF  # a global id packs the pid above the tid
 _THREAD_NAME = 39
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,7 @@ def processes(db: Database, pids: set[int]) -> dict[int, Process]:
     visible = _variable(db, "CUDA_VISIBLE_DEVICES")
     ranks = {(packed or 0) >> ID_BITS & ID_MASK: rank for packed, rank in db.select("MPI_RANKS", "globalTid", "rank")}
     if not ranks and len(pids) == 1:  # one nsys for each rank, under the launcher
-        stated = next((value for name in _RANK_VARIABLES if (value := _variable(db, name)) and value.isdecimal()), None)
-        ranks = {} if stated is None else dict.fromkeys(pids, int(stated))
+        ranks = dict.fromkeys(pids, launcher.rank(lambda name: _variable(db, name)))
     return {pid: Process(names.get(pid), ranks.get(pid), visible) for pid in sorted(pids)}
 
 

@@ -1,0 +1,136 @@
+"""What every capture goes through: rows that cannot be true are dropped, and each drop is reported."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.capture import Capture
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.hardware import Sensor
+from tracemerge.model.tables import POWER_SIGNALS, Flags, Floats, Ints, codes_of, group_ids
+from tracemerge.readers.demangle import demangled
+
+_REACH_NS = 180 * 86400 * 10**9  # from the middle of a file's times; no run is that long
+_MOST_W = {"gpu": 3e3, "cpu": 5e3, "memory": 5e3, "node": 5e4}  # a GPU's is for each one that the sensor covers
+_MOST_GPUS = 16  # for a sensor that does not list them
+_LEAST_W = 0.5
+
+
+def checked(capture: Capture) -> Capture:
+    caveats: list[Caveat] = []
+    tables = {"work": capture.work, "ranges": capture.ranges, "calls": capture.calls}
+    middle_ns = _middle([rows.start_ns for rows in tables.values()] + [capture.readings.time_ns])
+    # On a clock that counts from boot or from 1970, a time of 0 is a profiler's "none".
+    earliest = max(middle_ns - _REACH_NS, 1) if capture.clock.kind != "zero" else middle_ns - _REACH_NS
+    bounds = earliest, middle_ns + _REACH_NS
+    work, ranges, calls = (
+        _sound_intervals(rows, noun, bounds, capture.source, caveats)
+        for rows, noun in zip(tables.values(), ("device event", "range", "call"), strict=True)
+    )
+    readings = _sound_readings(capture, bounds, caveats)
+    if caveats and not any(len(rows) for rows in (work, ranges, calls, readings, capture.counters)):
+        raise TracemergeError(f"Nothing in {capture.source} can be used. {' '.join(c.message for c in caveats)}")
+    window = capture.window
+    return replace(
+        capture,
+        window=window if window and bounds[0] <= window[0] <= window[1] <= bounds[1] else None,
+        work=work.assign(name=demangled(work.name)) if work.name.cat.categories.str.startswith("_Z").any() else work,
+        ranges=ranges,
+        calls=calls,
+        readings=readings,
+        warnings=(*capture.warnings, *caveats),
+    )
+
+
+def _middle(columns: list[pd.Series]) -> int:
+    step = max(sum(map(len, columns)) // 10_000, 1)
+    times = np.concatenate([column.to_numpy()[::step] for column in columns])
+    times = np.sort(times[times != 0])
+    return int(times[len(times) // 2]) if len(times) else 0
+
+
+def _outside(times: Ints, bounds: tuple[int, int]) -> Flags:
+    return (times < bounds[0]) | (times > min(bounds[1], 2**63 - 1))
+
+
+def _without(rows: pd.DataFrame, dropped: Flags) -> pd.DataFrame:
+    return rows[~dropped].reset_index(drop=True) if dropped.any() else rows
+
+
+def _sound_intervals(
+    rows: pd.DataFrame, noun: str, bounds: tuple[int, int], source: str, caveats: list[Caveat]
+) -> pd.DataFrame:
+    start, end = rows.start_ns.to_numpy(), rows.end_ns.to_numpy()
+    absurd = _outside(start, bounds) | _outside(end, bounds)
+    backward = (end < start) & ~absurd
+    for code, dropped, why in (
+        ("absurd_times", absurd, "with no time, or one far from the rest of the run"),
+        ("backward_intervals", backward, "ending before starting"),
+    ):
+        if dropped.any():
+            message = (
+                f"{source}: dropped {text.count(int(dropped.sum()), noun)} {why}, such as "
+                f"'{rows.name.iloc[int(dropped.argmax())]}'. Check the clock of the tool that wrote the file."
+            )
+            caveats.append(Caveat(code, message))
+    return _without(rows, absurd | backward)
+
+
+def _sound_readings(capture: Capture, bounds: tuple[int, int], caveats: list[Caveat]) -> pd.DataFrame:
+    rows = capture.readings
+    times, values = rows.time_ns.to_numpy(), rows.value.to_numpy()
+    dropped = _outside(times, bounds)
+    if dropped.any():
+        message = (
+            f"{capture.source}: dropped {text.count(int(dropped.sum()), 'reading')} with no time, or one far from the "
+            "rest of the run. Check the clock of the tool that wrote the file."
+        )
+        caveats.append(Caveat("absurd_times", message))
+    sensors = {sensor.id: sensor for sensor in capture.sensors}
+    at = np.flatnonzero(rows.signal.isin([*POWER_SIGNALS, "energy"]) & rows.sensor.isin(list(sensors)) & ~dropped)
+    series, first = group_ids(codes_of(rows.sensor)[at], codes_of(rows.signal)[at])
+    members = np.split(at[np.argsort(series, kind="stable")], np.cumsum(np.bincount(series))[:-1])
+    for row, own in zip(at[first], members, strict=False):
+        sensor, signal = sensors[rows.sensor.iloc[row]], rows.signal.iloc[row]
+        where = f"{capture.source}: {signal} of {sensor.id}"
+        dropped[own] = _unsound(times[own], values[own], signal == "energy", _most_w(sensor), where, caveats)
+    return _without(rows, dropped)
+
+
+def _most_w(sensor: Sensor) -> float:
+    return _MOST_W[sensor.kind] * ((len(sensor.devices) or _MOST_GPUS) if sensor.kind == "gpu" else 1)
+
+
+def _unsound(times: Ints, values: Floats, cumulative: bool, most_w: float, where: str, caveats: list[Caveat]) -> Flags:
+    """Which of one series' readings to drop."""
+    bad = ~np.isfinite(values) | (values < 0)
+    watts = _slopes(times[~bad], values[~bad]) if cumulative else values[~bad]
+    typical = float(np.median(watts[watts > 0])) if (watts > 0).any() else np.nan
+    remedy = "Check the unit; for a meter's CSV, give --power-unit or --sensor."
+    if typical > most_w:
+        message = f"{where} is typically {typical:,.0f} W, more than such hardware draws, and was dropped. {remedy}"
+        caveats.append(Caveat("implausible_power", message))
+        return np.ones(len(values), bool)
+    if typical < _LEAST_W:
+        message = f"{where} is typically {typical:.2g} W, less than such hardware draws. {remedy}"
+        caveats.append(Caveat("implausible_power", message))
+    if not cumulative:
+        bad |= values > most_w
+    if bad.any():
+        above = "" if cumulative else f", over {most_w:,.0f} W"
+        message = (
+            f"{where}: dropped {int(bad.sum()):,} of {text.count(len(values), 'reading')} for being negative{above} "
+            "or not a number. Check the sensor if they are many."
+        )
+        caveats.append(Caveat("bad_readings", message))
+    return bad
+
+
+def _slopes(times: Ints, joules: Floats) -> Floats:
+    """Watts between a counter's changes. Its wraps and resets are left for attribution to report."""
+    order = np.argsort(times, kind="stable")
+    moved = order[np.diff(joules[order], prepend=np.nan) != 0]
+    watts: Floats = np.diff(joules[moved]) / np.maximum(np.diff(times[moved]), 1) * 1e9
+    return watts

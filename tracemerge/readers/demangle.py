@@ -1,0 +1,35 @@
+"""C++ names as people read them, from the C++ runtime's own demangler."""
+
+import ctypes
+import sys
+from functools import cache
+
+import pandas as pd
+
+from tracemerge.model.tables import coded, codes_of
+
+
+def demangled(names: pd.Series) -> pd.Categorical:
+    """A name that the runtime cannot decode stays as it is."""
+    return coded(codes_of(names), [_demangle(name) if name.startswith("_Z") else name for name in names.cat.categories])
+
+
+@cache
+def _runtime() -> ctypes.CDLL | None:
+    try:
+        runtime = ctypes.CDLL("libc++.1.dylib" if sys.platform == "darwin" else "libstdc++.so.6")
+    except OSError:
+        return None
+    runtime.__cxa_demangle.restype = ctypes.c_void_p
+    return runtime
+
+
+def _demangle(name: str) -> str:
+    runtime = _runtime()
+    address = runtime and runtime.__cxa_demangle(name.removesuffix(".kd").encode(), None, None, None)
+    if not runtime or not address:
+        return name
+    try:
+        return ctypes.string_at(address).decode(errors="replace")
+    finally:
+        runtime.free(ctypes.c_void_p(address))

@@ -1,0 +1,64 @@
+"""From the paths given to the files to read."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.readers import limits
+
+MANIFEST = ".tracemerge-files.json"  # what writers.folder says it wrote
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: Path
+    named: bool  # given by name, and not just found in a folder
+
+
+def list_files(paths: Iterable[Path]) -> tuple[list[Listed], list[Caveat]]:
+    """Each file once, in an order that does not depend on the order given."""
+    found: dict[str, Listed] = {}
+    caveats: list[Caveat] = []
+    for path in sorted(set(paths)):
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where a parent is unreadable
+            found[os.path.realpath(path)] = Listed(path, True)
+            continue
+        empty = True
+        for file in _walk(path, caveats):
+            empty = False
+            found.setdefault(os.path.realpath(file), Listed(file, False))
+            if len(found) > limits.FOLDER_FILES:
+                raise TracemergeError(f"{path} holds over {limits.FOLDER_FILES:,} files. Name the run's own folder.")
+        if empty:
+            raise TracemergeError(
+                f"{path} holds no inputs: it is empty or unreadable, or has only hidden files and earlier results. "
+                "Name the folder with the recordings and traces."
+            )
+    return [found[key] for key in sorted(found)], caveats
+
+
+def _walk(top: Path, caveats: list[Caveat]) -> Iterator[Path]:
+    def unreadable(problem: OSError) -> None:
+        message = f"Left out {problem.filename}: {problem.strerror}. Check its permissions."
+        caveats.append(Caveat("unreadable_file", message))
+
+    seen = set()
+    for folder, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # a link back up
+            folders.clear()
+            continue
+        seen.add(real)
+        ours = _our_outputs(Path(folder)) if MANIFEST in files else set()
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in ours)
+        yield from (Path(folder, name) for name in files if not name.startswith(".") and name not in ours)
+
+
+def _our_outputs(folder: Path) -> set[str]:
+    """Only the files listed, since results can be written among the inputs."""
+    try:
+        return set(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        return set()

@@ -1,0 +1,1 @@
+"""The formats of AMD's profilers, and what they have in common."""

@@ -1,0 +1,183 @@
+"""rocprofv3's CSV files. Those of one process share a prefix, and together make one capture."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.capture import Capture, Clock, Process
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.hardware import Device
+from tracemerge.model.options import ReadOptions
+from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Ints, coded, concat, table, take
+from tracemerge.readers import columns
+from tracemerge.readers.rocm import gpus, host
+from tracemerge.readers.source import Source
+from tracemerge.readers.text.table import Table, has_columns, read_table
+
+NAME = "rocprofv3 traces (CSV)"
+_TIMES = ("Start_Timestamp", "End_Timestamp")
+# The first that fits. Unused files are claimed so that their rows do not pass for intervals or kernels.
+_KINDS = (
+    ("unused", ("Counter_Name", "Counter_Value", "Dispatch_Id")),
+    ("kernels", ("Kernel_Name", "Correlation_Id", *_TIMES)),
+    ("copies", ("Direction", "Destination_Agent_Id", *_TIMES)),
+    ("host", ("Domain", "Function", "Thread_Id", *_TIMES)),
+    ("agents", ("Logical_Node_Id", "Agent_Type")),
+    ("unused", ("Kind", "Operation", "Agent_Id", *_TIMES)),
+)
+_SUFFIX = r"((kernel|[a-z]+_api|memory_copy|memory_allocation|scratch_memory)_trace|agent_info|counter_collection)"
+
+
+def _kind(source: Source) -> tuple[str, tuple[str, ...]] | None:
+    return next((kind for kind in _KINDS if has_columns(source, *kind[1])), None)
+
+
+def recognises(source: Source) -> bool:
+    return _kind(source) is not None
+
+
+def run_of(path: Path) -> tuple[Path, str]:
+    """Files that were renamed altogether go with the others of their folder."""
+    prefix = re.match(rf"(.*?){_SUFFIX}", path.name)
+    return path.resolve().parent, prefix[1] if prefix else ""
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    return read_run([source])
+
+
+def read_run(sources: Sequence[Source]) -> list[Capture]:
+    tables: dict[str, list[Table]] = {kind: [] for kind, _ in _KINDS}
+    for source in sources:
+        if (found := _kind(source)) and found[0] != "unused":
+            tables[found[0]].append(read_table(source, *found[1], units_row=False))
+    timed = [rows for kind in ("kernels", "copies", "host") for rows in tables[kind] if len(rows)]
+    if not timed:
+        raise TracemergeError(
+            f"{sources[0].name} is from rocprofv3, but holds no kernels, copies or calls. "
+            "Give the run's kernel_trace.csv with it, from `rocprofv3 --runtime-trace --output-format csv`."
+        )
+    name = timed[0].source
+    slices = [_slices(rows) for rows in tables["host"] if len(rows)]
+    ranges, calls = host.split(concat(slices).drop_duplicates(), set()) if slices else (table(RANGES), table(CALLS))
+    threads = pd.concat([calls[["tid", "pid"]], ranges[["tid", "pid"]]]).drop_duplicates("tid").set_index("tid").pid
+    kernels = [_kernels(rows, threads, calls) for rows in tables["kernels"] if len(rows)]
+    main = next((int(rows.pid.iloc[0]) for rows in (*kernels, calls, ranges) if len(rows)), 0)
+    copies = [_copies(rows, main, calls) for rows in tables["copies"] if len(rows)]
+    work = concat([table(WORK), *kernels, *copies])
+    if len(kernels) > 1 or len(copies) > 1:  # a file and its compressed copy
+        work = work.drop_duplicates(ignore_index=True)
+    work["correlation"] = host.launches(work, calls)
+    by_type = any(_by_type(rows) for rows in (*tables["kernels"], *tables["copies"]) if len(rows))
+    known = {number: device for rows in tables["agents"] for number, device in _agents(rows, by_type).items()}
+    devices, work["device"] = gpus.used(work, known)
+    capture = Capture(
+        name,
+        "rocprofv3-csv",
+        clock=Clock("boottime"),
+        devices=devices,
+        processes={int(pid): Process() for rows in (work, ranges, calls) for pid in rows.pid.unique()},
+        work=work,
+        ranges=ranges,
+        calls=calls,
+        warnings=(
+            *(caveat for kind in tables.values() for rows in kind for caveat in rows.warnings),
+            *host.unlinked(name, work, ranges, calls),
+        ),
+    )
+    return [capture]
+
+
+def _optional(rows: Table, column: str, default: int = 0) -> Ints:
+    return rows.integers(column, default) if column in rows else np.full(len(rows), default)
+
+
+def _span(rows: Table) -> dict[str, Ints]:
+    return {"start_ns": rows.integers(_TIMES[0], 0), "end_ns": rows.integers(_TIMES[1], 0)}
+
+
+def _slices(rows: Table) -> pd.DataFrame:
+    ids = {"pid": _optional(rows, "Process_Id"), "tid": _optional(rows, "Thread_Id")}
+    names = {"name": rows.text("Function"), "category": rows.text("Domain")}
+    return pd.DataFrame({**_span(rows), **names, **ids, "correlation": _optional(rows, "Correlation_Id", NONE)})
+
+
+def _agent(rows: Table, column: str) -> Ints:
+    """`1`, `Agent 1`, or `GPU 0` under --agent-index type-relative."""
+    if column not in rows:
+        return np.full(len(rows), NONE)
+    texts = rows.text(column)
+    numbers = [int(found[1]) if (found := re.search(r"\b(\d{1,4})$", text)) else NONE for text in texts.categories]
+    return np.array(numbers)[texts.codes]
+
+
+def _by_type(rows: Table) -> bool:
+    column = "Agent_Id" if "Agent_Id" in rows else "Destination_Agent_Id"
+    return column in rows and bool(rows.text(column).categories.str.match("[CG]PU").any())
+
+
+def _kernels(rows: Table, threads: pd.Series, calls: pd.DataFrame) -> pd.DataFrame:
+    tid = _optional(rows, "Thread_Id")
+    # There is no pid, and the main thread's id is it.
+    pid = take(threads.to_numpy(), threads.index.get_indexer(pd.Index(tid)), next(iter(threads), tid.min()))
+    extents = [_optional(rows, f"{size}_Size_{axis}") for size in ("Grid", "Workgroup") for axis in "XYZ"]
+    work = table(
+        WORK,
+        **_span(rows),
+        name=rows.text("Kernel_Name"),
+        device=_agent(rows, "Agent_Id" if "Agent_Id" in rows else "GPU_ID"),
+        pid=pid,
+        stream=_optional(rows, "Stream_Id" if "Stream_Id" in rows else "Queue_Id"),
+        shape=columns.launch_shape(*extents),
+        correlation=_optional(rows, "Correlation_Id", NONE),
+    )
+    return work.assign(correlation=_without_hsa_file(work, tid, calls))
+
+
+def _without_hsa_file(work: pd.DataFrame, tid: Ints, calls: pd.DataFrame) -> Ints:
+    """Ids count up, so an HSA call that was not given lies inside the call before it on its thread, if a launch."""
+    missing = np.flatnonzero(host.call_of(work, calls) == NONE)
+    correlation = work.correlation.to_numpy().copy()
+    if len(missing) and len(calls):
+        wanted = pd.DataFrame({"tid": tid[missing], "correlation": correlation[missing], "row": missing})
+        before = calls[["tid", "correlation"]].assign(id=calls.correlation, launch=host.named(calls, ".*Launch"))
+        found = pd.merge_asof(
+            *(rows.sort_values("correlation") for rows in (wanted, before)), on="correlation", by="tid"
+        )
+        found = found[found.launch.eq(True)]
+        correlation[found.row] = found.id
+    return correlation
+
+
+def _copies(rows: Table, main: int, calls: pd.DataFrame) -> pd.DataFrame:
+    direction = rows.text("Direction")
+    name = coded(direction.codes, [gpus.copy_name(text) for text in direction.categories])
+    correlation = _optional(rows, "Correlation_Id", NONE)
+    known = calls.drop_duplicates("correlation")
+    work = table(
+        WORK,
+        **_span(rows),
+        name=name,
+        kind="copy",
+        device=np.where(name == "memcpy DtoH", _agent(rows, "Source_Agent_Id"), _agent(rows, "Destination_Agent_Id")),
+        pid=take(known.pid.to_numpy(), pd.Index(known.correlation).get_indexer(pd.Index(correlation)), main),
+        stream=_optional(rows, "Stream_Id"),
+        correlation=correlation,
+    )
+    return work[name != "memcpy HtoH"]
+
+
+def _agents(rows: Table, by_type: bool) -> dict[int, Device]:
+    """By the number that the traces use."""
+    rows = rows.where(np.asarray(rows.text("Agent_Type") == "GPU"))
+    nodes = rows.integers("Logical_Node_Id")
+    numbers = (np.argsort(np.argsort(nodes)) if by_type else nodes).tolist()
+    names = rows.text("Product_Name").tolist() if "Product_Name" in rows else [""] * len(rows)
+    buses = map(gpus.bus, _optional(rows, "Domain").tolist(), _optional(rows, "Location_Id").tolist())
+    return {
+        number: Device(pci_bus_id=bus, ordinal=number, name=name or None)
+        for number, bus, name in zip(numbers, buses, names, strict=True)
+    }
