@@ -13,11 +13,12 @@ from tracemerge.model import text as words
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers import database, kineto, nsys, nsys_report, recording, repeats, text
+from tracemerge.readers import database, kineto, ncu, nsys, nsys_report, recording, repeats, text
 from tracemerge.readers.checks import checked
 from tracemerge.readers.listing import Listed, list_files
 from tracemerge.readers.rocm import perfetto, rocpd, rocprofv3
 from tracemerge.readers.source import Source, opened, peek
+from tracemerge.readers.text.omnistat import read_server
 
 __all__ = ["READERS", "Group", "grouped", "list_files", "read_all", "read_file", "read_groups"]
 _MOST_NAMED = 5
@@ -32,7 +33,7 @@ class Reader(Protocol):
         """One capture for each host in the file."""
 
 
-READERS: tuple[Reader, ...] = (recording, nsys, nsys_report, rocpd, kineto, perfetto, rocprofv3, *text.READERS)
+READERS: tuple[Reader, ...] = (recording, nsys, nsys_report, rocpd, kineto, perfetto, rocprofv3, ncu, *text.READERS)
 
 
 class Unrecognised(TracemergeError):
@@ -98,6 +99,8 @@ def read_all(paths: Iterable[Path], options: ReadOptions) -> tuple[list[Capture]
     files, unlisted = list_files(paths)
     groups, ungrouped = grouped(files)
     captures, unread = read_groups(groups, options)
+    if options.omnistat:
+        captures += map(checked, read_server(options.omnistat, options.job))
     if not captures:
         reasons = "".join(f"\n{caveat.message}" for caveat in (*unlisted, *unread))
         raise TracemergeError(f"None of the files can be merged. {_supported()}{reasons}")

@@ -74,7 +74,7 @@ def _work(
         name=name,
         kind=kind,
         device=_argument(events, "device", _ids(events, "pid")).clip(0, 2**15 - 1),
-        stream=_argument(events, "stream", _ids(events, "tid")),
+        stream=_ids(events, "tid"),
         shape=np.where(kind == "kernel", launch, columns.transfer_shape(_argument(events, "bytes", 0))),
         correlation=_argument(events, "correlation", NONE),
     )

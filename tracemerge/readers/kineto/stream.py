@@ -15,7 +15,7 @@ from tracemerge.readers import limits
 BLOCK_BYTES = 8 << 20
 _MICROSECONDS = pa.decimal128(38, 20)  # a float would lose the nanoseconds of a Unix time
 _ARGUMENTS = pa.struct(
-    [(key, pa.int64()) for key in ("device", "stream", "correlation", "bytes")]
+    [(key, pa.int64()) for key in ("device", "correlation", "bytes")]
     + [("grid", pa.list_(pa.int64())), ("block", pa.list_(pa.int64())), ("name", pa.binary())]
 )
 _EVENT = pa.struct(
