@@ -73,7 +73,6 @@ def _totals(result: Result, books: Books) -> Iterator[Line]:
     yield Line(", ".join(shown) + ".")
     kinds = result.groups[(result.groups.by == "kind") & (result.groups.energy_j >= books.total_j / 200)]
     if len(kinds) > 1:
-        row: Any
         shown = [f"{row.name} {text.bounded(row.energy_j, row.low_j, row.high_j)} J" for row in kinds.itertuples()]
         yield Line(f"Work by kind: {', '.join(shown)}.")
 

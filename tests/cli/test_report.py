@@ -1,0 +1,29 @@
+import shutil
+from pathlib import Path
+
+from tests.support import refusal, run
+from tests.support.results import STORED, solver
+
+
+def test_report_prints_what_merge_did():
+    merged = run("merge", *solver(), "-o", "out", "--step", "step").stdout
+    again = run("report", "out").stdout
+    assert "Per step" in again and merged.startswith(again) and "\x1b" not in merged
+
+
+def test_an_output_that_knows_only_ascii_gets_no_question_marks():
+    shown = run("report", STORED, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}).stdout
+    assert shown.isascii() and "+/-" in shown and "?" not in shown
+    assert len({len(line) for line in shown.splitlines() if line.startswith(("Kernel", "hot", "cool"))}) == 1
+
+
+def test_markdown_and_plots():
+    shutil.copytree(STORED, "out")
+    shown = run("report", "out", "--markdown", "--top", 1, "--plots", "pdf", "--plots", "PNG").stdout
+    assert "| hot | 6 |" in shown and "| cool |" not in shown and "Wrote" not in shown
+    assert Path("out/plots/regions.pdf").read_bytes().startswith(b"%PDF")
+    assert Path("out/plots/steps.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_that_is_no_result():
+    assert "Name a folder that `tracemerge merge` wrote" in refusal("report", ".")
