@@ -1,9 +1,7 @@
 """Record power while a program runs, or from inside one."""
 
 import os
-import random
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -16,7 +14,7 @@ from typing import Any
 from tracemerge.model import recording, text
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import markers, profilers
-from tracemerge.recorder.program import Relay
+from tracemerge.recorder.program import NotStartedError, Relay
 from tracemerge.recorder.session import Session
 from tracemerge.recorder.settings import Settings
 
@@ -172,16 +170,6 @@ def _check(
         raise TracemergeError(f"The folder of {os.fspath(csv)} does not exist. Create it first.")
 
 
-class NotStartedError(TracemergeError):
-    """The program could not be run. `status` is what a shell would give."""
-
-    def __init__(self, program: str, problem: OSError) -> None:
-        self.status = 127 if isinstance(problem, FileNotFoundError) else 126
-        remedy = f"Write ./{program}." if Path(program).exists() and not shutil.which(program) else "Check its path."
-        remedy = "Check that it is an executable file." if self.status == 126 else remedy
-        super().__init__(f"Cannot run {program}: {problem.strerror}. {remedy}")
-
-
 def _expected(session: Session, command: list[str], profile: str | None) -> profilers.Expected | None:
     if not profile:
         pattern = profilers.pattern_of(command)
@@ -207,7 +195,7 @@ def _runs(
     status = 0
     for number in range(1, repeat + 1):
         if number > 1:  # let the readings settle, and start at a random phase of the sensor
-            relay.pause(_REFRESH_S * (1 + random.random()))
+            relay.pause(_REFRESH_S * (1 + os.urandom(1)[0] / 256))
         if relay.ending and number > 1:
             return -relay.ending
         line, variables = command, dict[str, str]()

@@ -7,7 +7,6 @@ itself, because parallel file systems often have no locks.
 import fcntl
 import json
 import os
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -26,7 +25,7 @@ def _key(text: str) -> int:
 
 
 def name_for(output: Path) -> Path:
-    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
     return Path(folder, f"tracemerge-{os.getuid()}-{_key(f'{os.uname().nodename} {output.resolve()}'):x}")
 
 

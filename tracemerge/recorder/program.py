@@ -7,11 +7,24 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+from tracemerge.model.errors import TracemergeError
+
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+
+
+class NotStartedError(TracemergeError):
+    """The program could not be run. `status` is what a shell would give."""
+
+    def __init__(self, program: str, problem: OSError) -> None:
+        self.status = 127 if isinstance(problem, FileNotFoundError) else 126
+        remedy = f"Write ./{program}." if "/" not in program and Path(program).exists() else "Check its path."
+        remedy = "Check that it is an executable file." if self.status == 126 else remedy
+        super().__init__(f"Cannot run {program}: {problem.strerror}. {remedy}")
 
 
 class Relay:

@@ -1,11 +1,8 @@
-import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from tracemerge.cli import options
+from tracemerge.cli.launch import launch
 
 CONTEXT = {"allow_interspersed_args": False}  # what follows the program's name is the program's
 
@@ -32,7 +29,7 @@ def record(
         float | None, Option(metavar="WATTS", help="Also give the time and energy above this power.")
     ] = None,
     activity: Annotated[bool, Option("--activity", help="Add SM, tensor and memory activity (Hopper on).")] = False,
-    csv: Annotated[Path | None, Option(metavar="FILE", help="Also write the readings as CSV.")] = None,
+    csv: Annotated[str | None, Option(metavar="FILE", help="Also write the readings as CSV.")] = None,
     profile: Annotated[
         str | None, Option(metavar="nsys|rocprof-sys|rocprofv3", help="Run under this profiler, and then merge.")
     ] = None,
@@ -49,57 +46,20 @@ def record(
       tracemerge record -- nsys profile -t cuda,nvtx --export sqlite -f true -o run ./app
       srun tracemerge record -o run/ -- ./app
     """
-    from tracemerge.api import record as api
-    from tracemerge.recorder.program import exit_like
-
-    try:
-        run = api.run(
-            command or [],
-            output,
-            devices=device,
-            interval=interval,
-            tail=tail,
-            duration=duration,
-            tags=options.pairs("--tag", tag),
-            activity=activity,
-            force=force,
-            repeat=repeat,
-            profile=profile,
-            kokkos=kokkos,
-            fence=fence,
-            csv=csv,
-            threshold=threshold,
-            say=_say,
-            standalone=True,
-        )
-    except api.NotStartedError as problem:
-        _say(str(problem))
-        sys.exit(problem.status)
-    merged = _merge(*run.traces, run.path) if profile and run.traces else True
-    exit_like(run.exit_code or int(not merged))
-
-
-def _say(line: str) -> None:
-    with suppress(OSError):  # a closed terminal must not cost the recording
-        print(line if line.startswith(" ") else f"tracemerge: {line}", file=sys.stderr, flush=True)
-
-
-def _merge(*inputs: Path) -> bool:
-    """The report goes to stderr, since stdout is the program's."""
-    from contextlib import redirect_stdout
-
-    from tracemerge.api import merge as api
-    from tracemerge.cli.console import progress, show
-    from tracemerge.model.errors import TracemergeError
-    from tracemerge.writers import terminal
-
-    folder = inputs[-1].with_name(f"{inputs[-1].stem}.merged")
-    try:
-        with progress() as step:
-            result = api.merge(*inputs, output=folder, progress=step)
-    except TracemergeError as problem:
-        _say(f"Wrote {inputs[-1]}, but could not merge it: {problem}")
-        return False
-    with redirect_stdout(sys.stderr):
-        show(terminal.render(result), f"\nWrote {inputs[-1]} and {folder}/.")
-    return True
+    launch(
+        command,
+        device,
+        tag,
+        output=output,
+        force=force,
+        interval=interval,
+        tail=tail,
+        duration=duration,
+        repeat=repeat,
+        threshold=threshold,
+        activity=activity,
+        csv=csv,
+        profile=profile,
+        kokkos=kokkos,
+        fence=fence,
+    )
