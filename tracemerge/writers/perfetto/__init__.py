@@ -1,19 +1,110 @@
-"""Not built yet: only the interface."""
+"""trace.pftrace. Each host writes a part, and a trace is its packets one after another, so the parts are joined."""
 
-from collections.abc import Collection, Sequence
+import json
+import shutil
+import struct
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
-from tracemerge.model.capture import Capture
-from tracemerge.model.errors import Caveat
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.outputs import OutputOptions
-from tracemerge.model.result import Detail, Result
+from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
+from tracemerge.writers.perfetto import counters, selection
+from tracemerge.writers.perfetto.layout import Layout
+from tracemerge.writers.perfetto.packets import Packets, Slices
+from tracemerge.writers.perfetto.slices import HostSlices
+
+# For the whole trace. Perfetto's UI fails at about 5 million plain slices, and ours carry figures and flows.
+MAX_SLICES, MAX_POINTS = 2_000_000, 1_000_000
+_HEADER = struct.Struct("<3q")  # of a part: its first and last time, and the number of hosts
+_YEAR_2000_NS = 946_684_800 * 10**9  # earlier times count from a boot or from a program's start
 
 
 def write_part(
     timeline: Timeline, detail: Detail, parts: Path, number: int, hosts: int, options: OutputOptions
 ) -> list[Caveat]:
-    return []
+    part = selection.asked_for(timeline, number, options)
+    if part is None:
+        return []
+    sharing = min(hosts, len(options.ranks)) if options.ranks else hosts
+    chosen = selection.select(timeline, detail, part, MAX_SLICES // sharing)
+    series = counters.gather(timeline, detail, part.window)
+    series, fewer_points = counters.thin(series, timeline.span, MAX_POINTS // sharing)
+
+    first, last = timeline.span
+    earliest = min([first, *timeline.work.start_ns[:1], *(found.times[0] for found in series)])
+    shift_ns = max(-int(earliest), 0)  # Perfetto drops negative times
+    if part.window:
+        first, last = max(first, part.window[0]), min(last, part.window[1])
+
+    # A task that is run again must not meet half of its earlier part.
+    with tempfile.NamedTemporaryFile(dir=parts, delete=False) as temporary:
+        file: BinaryIO = temporary.file  # type: ignore[assignment]
+        file.write(_HEADER.pack(first + shift_ns, last + shift_ns, hosts))
+        packets = Packets(file, number, hosts + 1, shift_ns)
+        layout = Layout(packets, timeline, number, hosts)
+        readings = counters.Counters(packets, layout, timeline, series)
+        slices = HostSlices(timeline, detail, chosen, layout)
+        readings.write_power()
+        # Calls precede work, so that a flow between equal times still starts at the launch.
+        for build in (slices.ranges, slices.calls, slices.gpu_regions, slices.work):
+            packets.slices(build())
+        readings.write_readings()
+    Path(temporary.name).replace(parts / f"{number:07}.pfpart")
+    return _thinned([*chosen.thinned, *fewer_points])
 
 
-def join(parts: Path, folder: Path) -> None: ...
+def _thinned(steps: Sequence[str]) -> list[Caveat]:
+    message = (
+        f"trace.pftrace is thinned so that Perfetto can open it: {'; '.join(steps)}. The tables cover everything. "
+        "For full detail of a part, merge again with --window START:END or --ranks."
+    )
+    return [Caveat("trace_thinned", message)] if steps else []
+
+
+def join(parts: Path, folder: Path) -> None:
+    """The folder's summary.json comes first: it has the warnings of all hosts and stages."""
+    paths = sorted(parts.glob("*.pfpart"))
+    if not paths:
+        raise TracemergeError(
+            "--window and --ranks leave nothing for the trace. The window is in seconds from the start of the traced "
+            "time, and a process with no rank has its host's number, from 0. Widen them, or leave them out."
+        )
+    warnings = json.loads((folder / "summary.json").read_text(encoding="utf-8"))["warnings"]
+    with (folder / "trace.pftrace").open("wb") as trace:
+        headers = []
+        for path in paths:
+            with path.open("rb") as part:
+                headers.append(_HEADER.unpack(part.read(_HEADER.size)))
+                shutil.copyfileobj(part, trace)
+        firsts, lasts, (hosts, *_) = zip(*headers, strict=True)
+        packets = Packets(trace, hosts, hosts + 1)
+        if min(firsts) > _YEAR_2000_NS:
+            packets.wall_clock(min(firsts))
+        _write_warnings(packets, warnings, min(firsts), max(lasts))
+
+
+def _write_warnings(packets: Packets, warnings: list[dict[str, str]], first: int, last: int) -> None:
+    """Each spans the trace, so that its words can be read at any zoom."""
+    if not warnings:
+        return
+    group = packets.group(text.count(len(warnings), "warning"))
+    codes, messages = ([warning[key] for warning in warnings] for key in ("code", "message"))
+    tracks = {code: packets.track(code, group) for code in dict.fromkeys(codes)}
+    packets.slices(
+        Slices(
+            np.array([tracks[code] for code in codes]),
+            np.full(len(codes), first),
+            np.full(len(codes), last),
+            pd.Categorical(messages),
+            pd.Categorical(["warning"] * len(codes)),
+            {"code": pd.Categorical(codes)},
+        )
+    )

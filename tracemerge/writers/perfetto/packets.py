@@ -1,0 +1,182 @@
+"""Tracks, slices and counters as one sequence of Perfetto's packets."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as proto
+
+from tracemerge.model.intervals import expand
+from tracemerge.model.tables import NONE, Floats, Ints, take
+from tracemerge.writers.perfetto import lanes, wire
+
+_CHUNK = 1 << 14  # rows encoded at once
+_Packet, _Event, _Argument, _Interned = proto.TracePacket, proto.TrackEvent, proto.DebugAnnotation, proto.InternedData
+_Column = Callable[[Ints], wire.Field]
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Columns of slices. Of two with equal times on one track, the earlier row is the parent."""
+
+    track: Ints
+    start: Ints
+    end: Ints
+    name: pd.Categorical
+    category: pd.Categorical
+    # Text, floats, flags or counts. Missing text, NaN, False and a count of 0 are left out.
+    arguments: Mapping[str, pd.Categorical | NDArray[Any]] = field(default_factory=dict)
+    flows: tuple[Ints, Ints] | None = None  # the row and the number of each flow, sorted by row
+    flows_end: bool = False
+
+
+class Packets:
+    """Writer `number` of `writers` to one trace. Its track and flow ids are apart from every other's."""
+
+    def __init__(self, file: BinaryIO, number: int, writers: int, shift_ns: int = 0) -> None:
+        self._file, self._number, self._writers, self._shift_ns = file, number, writers, shift_ns
+        self._sequence = number + 2  # 1 is the tracing service's
+        self._tracks: dict[int, dict[str, Any]] = {}
+        self._uuids, self._next_text = count(number + 1, writers), 1
+        self._write(sequence_flags=_Packet.SEQ_INCREMENTAL_STATE_CLEARED, first_packet_on_sequence=True)
+
+    def wall_clock(self, unix_ns: int) -> None:
+        """State that the trace's times are Unix times."""
+        clocks = (proto.BUILTIN_CLOCK_BOOTTIME, proto.BUILTIN_CLOCK_REALTIME)
+        readings = [{"clock_id": clock, "timestamp": unix_ns} for clock in clocks]
+        self._write(clock_snapshot={"clocks": readings, "primary_trace_clock": clocks[0]})
+
+    def track(self, name: str | None, parent: int | None = None, **descriptor: Any) -> int:
+        """Describe a track, which is shown below its earlier siblings."""
+        uuid = next(self._uuids)
+        descriptor = {"sibling_order_rank": len(self._tracks), **descriptor, "name": name, "parent_uuid": parent}
+        self._tracks[uuid] = descriptor
+        self._write(track_descriptor={"uuid": uuid, **descriptor})
+        return uuid
+
+    def group(self, name: str, parent: int | None = None, description: str | None = None) -> int:
+        return self.track(name, parent, child_ordering=proto.TrackDescriptor.EXPLICIT, description=description)
+
+    def counter(self, track: int, times: Ints, values: Floats) -> None:
+        for part in _chunks(len(times)):
+            value = wire.fixed(_Event.DOUBLE_COUNTER_VALUE_FIELD_NUMBER, values[part])
+            self._events(times[part], _Event.TYPE_COUNTER, track, value)
+
+    def slices(self, slices: Slices) -> None:
+        """Write all the slices of their tracks.
+
+        The parser sorts by time and keeps the file's order among ties. So all ends go first, which closes a slice
+        before its successor begins, and a slice of no length is an instant.
+        """
+        if not len(slices.start):
+            return
+        start, end = slices.start, np.maximum(slices.end, slices.start)
+        order, lane = self._laid_out(slices.track, start, end)
+        lasts = (end > start)[order]
+        for part in _chunks(len(order)):
+            self._events(end[order[part]][lasts[part]], _Event.TYPE_SLICE_END, lane[part][lasts[part]])
+
+        name = self._texts(_Interned.EVENT_NAMES_FIELD_NUMBER, slices.name)
+        category = self._texts(_Interned.EVENT_CATEGORIES_FIELD_NUMBER, slices.category)
+        arguments = [self._argument(key, values) for key, values in slices.arguments.items()]
+        flows = self._flows(slices)
+        for part in _chunks(len(order)):
+            rows = order[part]
+            self._events(
+                start[rows],
+                np.where(lasts[part], _Event.TYPE_SLICE_BEGIN, _Event.TYPE_INSTANT),
+                lane[part],
+                wire.integer(_Event.NAME_IID_FIELD_NUMBER, name[rows]).where(name[rows] > 0),
+                wire.integer(_Event.CATEGORY_IIDS_FIELD_NUMBER, category[rows]),
+                *(argument(rows) for argument in arguments),
+                tail=flows(rows),
+            )
+
+    def _laid_out(self, track: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints]:
+        orders, uuids = [], []
+        for uuid, rows in pd.Series(track).groupby(track).indices.items():
+            order, lane = lanes.arrange(start[rows], end[rows])
+            further = [self._lane_beside(uuid) for _ in range(lane.max())]  # type: ignore[arg-type]
+            orders.append(rows[order])
+            uuids.append(np.array([uuid, *further])[lane])
+        return np.concatenate(orders), np.concatenate(uuids)
+
+    def _lane_beside(self, uuid: int) -> int:
+        """Tracks of one name and parent are shown as one. A thread's own track has no such twins."""
+        first = dict(self._tracks[uuid])
+        if "thread" in first:
+            return self.track("Overlapping ranges", uuid)
+        return self.track(first.pop("name"), first.pop("parent_uuid"), **first)
+
+    def _argument(self, key: str, values: pd.Categorical | NDArray[Any]) -> _Column:
+        name = int(self._texts(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, pd.Categorical([key]))[0])
+        if isinstance(values, pd.Categorical):
+            column = self._texts(_Interned.DEBUG_ANNOTATION_STRING_VALUES_FIELD_NUMBER, values)
+            number = _Argument.STRING_VALUE_IID_FIELD_NUMBER
+        else:
+            column = values
+            number = _Argument.BOOL_VALUE_FIELD_NUMBER if values.dtype == bool else _Argument.INT_VALUE_FIELD_NUMBER
+
+        def encoded(rows: Ints) -> wire.Field:
+            chosen = column[rows]
+            if chosen.dtype.kind == "f":
+                value, present = wire.fixed(_Argument.DOUBLE_VALUE_FIELD_NUMBER, chosen), np.isfinite(chosen)
+            else:
+                value, present = wire.integer(number, chosen), chosen > 0
+            named = wire.integer(_Argument.NAME_IID_FIELD_NUMBER, name)
+            return wire.message(_Event.DEBUG_ANNOTATIONS_FIELD_NUMBER, named, value).where(present)
+
+        return encoded
+
+    def _flows(self, slices: Slices) -> Callable[[Ints], wire.Tail | None]:
+        if slices.flows is None:
+            return lambda rows: None
+        owners, numbers = slices.flows
+        counts = np.bincount(owners, minlength=len(slices.start))
+        first, ids = np.cumsum(counts) - counts, numbers.astype(np.int64) * self._writers + self._number + 1
+        number = _Event.TERMINATING_FLOW_IDS_FIELD_NUMBER if slices.flows_end else _Event.FLOW_IDS_FIELD_NUMBER
+        return lambda rows: wire.repeated(number, ids[expand(first[rows], counts[rows])[1]], counts[rows])
+
+    def _texts(self, table: int, values: pd.Categorical) -> Ints:
+        """Intern the texts in use, and return each row's id, or 0 where it has none."""
+        used = np.flatnonzero(np.bincount(values.codes[values.codes != NONE], minlength=len(values.categories)))
+        ids = np.zeros(len(values.categories), np.int32)
+        ids[used] = self._next_text + np.arange(len(used))
+        self._next_text += len(used)
+        for part in _chunks(len(used)):
+            texts = pa.array(values.categories[used[part]].to_numpy(object), pa.large_string())
+            edges = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1)
+            tail = wire.Tail(np.frombuffer(texts.buffers()[2], np.uint8, edges[-1]), np.diff(edges))
+            # Every table's entries number their id and their text as EventName does.
+            text = wire.message(proto.EventName.NAME_FIELD_NUMBER, tail=tail)
+            iid = wire.integer(proto.EventName.IID_FIELD_NUMBER, ids[used[part]])
+            entry = wire.message(table, iid, text, tail=tail)
+            self._packets(len(texts), wire.message(_Packet.INTERNED_DATA_FIELD_NUMBER, entry, tail=tail), tail=tail)
+        return take(ids, values.codes, 0)
+
+    def _events(
+        self, times: Ints, kind: Ints | int, track: Ints | int, *fields: wire.Field, tail: wire.Tail | None = None
+    ) -> None:
+        where = wire.integer(_Event.TYPE_FIELD_NUMBER, kind), wire.integer(_Event.TRACK_UUID_FIELD_NUMBER, track)
+        event = wire.message(_Packet.TRACK_EVENT_FIELD_NUMBER, *where, *fields, tail=tail)
+        time = wire.integer(_Packet.TIMESTAMP_FIELD_NUMBER, times + self._shift_ns)
+        self._packets(len(times), time, event, tail=tail)
+
+    def _packets(self, rows: int, *fields: wire.Field, tail: wire.Tail | None) -> None:
+        sequence = wire.integer(_Packet.TRUSTED_PACKET_SEQUENCE_ID_FIELD_NUMBER, self._sequence)
+        flags = wire.integer(_Packet.SEQUENCE_FLAGS_FIELD_NUMBER, _Packet.SEQ_NEEDS_INCREMENTAL_STATE)
+        packet = wire.message(proto.Trace.PACKET_FIELD_NUMBER, sequence, flags, *fields, tail=tail)
+        self._file.write(wire.pack(packet, rows, tail).data)
+
+    def _write(self, **packet: Any) -> None:
+        trace = proto.Trace(packet=[{"trusted_packet_sequence_id": self._sequence, **packet}])
+        self._file.write(trace.SerializeToString())
+
+
+def _chunks(rows: int) -> Iterator[slice]:
+    return (slice(first, first + _CHUNK) for first in range(0, rows, _CHUNK))

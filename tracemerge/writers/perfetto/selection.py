@@ -1,0 +1,144 @@
+"""What of a timeline goes in the trace: the part that was asked for, thinned if it is over the budget."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.outputs import OutputOptions
+from tracemerge.model.result import Detail
+from tracemerge.model.tables import NONE, Flags, Ints, group_ids, take
+from tracemerge.model.timeline import Timeline
+from tracemerge.writers.perfetto.projection import projected
+
+_LENGTHS_NS = [step * 10**power for power in range(18) for step in (1, 2, 5)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The time and the processes that were asked for. None is all."""
+
+    window: tuple[int, int] | None
+    pids: list[int] | None
+
+    def holds(self, rows: pd.DataFrame) -> Flags:
+        held = np.ones(len(rows), bool) if self.pids is None else np.isin(rows.pid.to_numpy(), [*self.pids, NONE])
+        if self.window:
+            start, end = rows.start_ns.to_numpy(), rows.end_ns.to_numpy()
+            held &= (start < self.window[1]) & (np.maximum(end, start + 1) > self.window[0])
+        return held
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows of the timeline's tables."""
+
+    work: Ints
+    runs: Ints  # positions in `work`. Each begins a slice, which holds the work up to the next.
+    launch: Ints  # by slice of work: the row of the call that its flow comes from, or NONE
+    calls: Ints
+    ranges: Ints
+    projected: pd.DataFrame
+    thinned: list[str]  # what was done to fit, in words
+
+
+def asked_for(timeline: Timeline, number: int, options: OutputOptions) -> Part | None:
+    """None if nothing on this host was."""
+    window = pids = None
+    if options.window_s:
+        first, last = timeline.span
+        if options.window_s[0] * 1e9 > last - first:
+            return None
+        window = first + round(options.window_s[0] * 1e9), first + round(options.window_s[1] * 1e9)
+    if options.ranks is not None:
+        ranks = {pid: process.rank for pid, process in timeline.processes.items() if process.rank is not None}
+        active = {int(pid) for rows in (timeline.work, timeline.ranges, timeline.calls) for pid in rows.pid.unique()}
+        everyone = (active - {NONE}) | ranks.keys() or {NONE}
+        pids = [pid for pid in everyone if ranks.get(pid, number) in options.ranks]
+        if not pids:
+            return None
+    return Part(window, pids)
+
+
+def select(timeline: Timeline, detail: Detail, part: Part, budget: int) -> Selection:
+    """At most `budget` slices, unless there are more streams than that."""
+    work = np.flatnonzero(part.holds(timeline.work))
+    ranges, calls = part.holds(timeline.ranges), part.holds(timeline.calls)
+    on_gpu = projected(timeline, detail)
+    on_gpu = on_gpu[part.holds(on_gpu)]
+    runs, thinned = np.arange(len(work)), []
+    launch = _launches(timeline, work, runs)
+    calls[launch[launch != NONE]] = True  # also those made before the window
+
+    if len(work) + calls.sum() + ranges.sum() + len(on_gpu) > budget:
+        charged = timeline.ranges.role.isin(["region", "kernel"]).to_numpy()
+        range_ns, call_ns, gpu_ns = map(_lengths, (timeline.ranges, timeline.calls, on_gpu))
+        regions = np.sort(np.concatenate([range_ns[ranges & charged], gpu_ns]))
+        others = np.sort(np.concatenate([range_ns[ranges & ~charged], call_ns[calls]]))
+        room = max(budget // 2, budget - len(work) - len(others))
+        if len(regions) > room:
+            shortest = next(length for length in _LENGTHS_NS if _at_least(regions, length) <= room)
+            regions, on_gpu = regions[regions >= shortest], on_gpu[gpu_ns >= shortest]
+            ranges &= ~charged | (range_ns >= shortest)
+            thinned.append(f"regions shorter than {text.seconds(shortest / 1e9)} are left out")
+        if len(work) + len(others) > budget - len(regions):
+            streams = _Streams(timeline, detail, work)
+            shortest = streams.finest(others, budget - len(regions))
+            work, runs = streams.rows, np.flatnonzero(streams.begins(shortest)[:-1])
+            launch = _launches(timeline, work, runs)
+            ranges &= charged | (range_ns >= shortest)
+            calls &= call_ns >= shortest
+            calls[launch[launch != NONE]] = True
+            thinned.append(
+                f"GPU work shorter than {text.seconds(shortest / 1e9)} is joined into slices that keep its total "
+                "energy, and API calls and operators that short are left out"
+            )
+    return Selection(work, runs, launch, np.flatnonzero(calls), np.flatnonzero(ranges), on_gpu, thinned)
+
+
+class _Streams:
+    """Work in the order of its streams."""
+
+    def __init__(self, timeline: Timeline, detail: Detail, rows: Ints) -> None:
+        work = timeline.work
+        stream, examples = group_ids(*(work[key].to_numpy()[rows] for key in ("device", "pid", "stream")))
+        stream = stream.astype(np.min_scalar_type(len(examples)))  # narrow integers sort in linear time
+        order = np.argsort(stream, kind="stable")
+        self.rows, stream = rows[order], stream[order]
+        self._start, self._length = work.start_ns.to_numpy()[self.rows], _lengths(work)[self.rows]
+        # A sum over measured and unmeasured work would pass for the whole.
+        unmeasured = detail.work.energy_j.isna().to_numpy()[self.rows]
+        self._apart = (stream[1:] != stream[:-1]) | (unmeasured[1:] != unmeasured[:-1])
+
+    def begins(self, shortest: int) -> Flags:
+        """Where slices begin and the last ends, if shorter work that starts in one cell of this length is joined."""
+        cell, long = self._start // shortest, self._length >= shortest
+        begins = np.ones(len(cell) + 1, bool)
+        begins[1:-1] = self._apart | (cell[1:] != cell[:-1]) | long[1:] | long[:-1]
+        return begins
+
+    def finest(self, others: Ints, room: int) -> int:
+        def fits(shortest: int) -> bool:
+            begins = self.begins(shortest)
+            launches = np.count_nonzero(begins[1:] & begins[:-1])
+            return bool(np.count_nonzero(begins[1:]) + launches + _at_least(others, shortest) <= room)
+
+        return _LENGTHS_NS[bisect_left(_LENGTHS_NS, True, hi=len(_LENGTHS_NS) - 1, key=fits)]
+
+
+def _launches(timeline: Timeline, work: Ints, runs: Ints) -> Ints:
+    """Joined work has no one launch, and Perfetto would reverse an arrow to work that seems to precede its own."""
+    rows = work[runs]
+    launch = timeline.work.launch.to_numpy()[rows]
+    in_order = take(timeline.calls.start_ns.to_numpy(), launch) <= timeline.work.start_ns.to_numpy()[rows]
+    return np.where(in_order & (np.diff(runs, append=len(work)) == 1), launch, NONE)
+
+
+def _lengths(rows: pd.DataFrame) -> Ints:
+    return np.asarray(rows.end_ns.to_numpy() - rows.start_ns.to_numpy())
+
+
+def _at_least(sorted_lengths: Ints, length: int) -> int:
+    return len(sorted_lengths) - int(np.searchsorted(sorted_lengths, length))
