@@ -54,14 +54,16 @@ class Layout:
         return self._once(("thread", pid, tid), lambda: self._thread(pid, tid))
 
     def calls(self, pid: int, tid: int) -> int:
-        return self.track("API calls", self.thread(pid, tid))
+        return self.track("Runtime calls", self.thread(pid, tid))
 
     def _thread(self, pid: int, tid: int) -> int:
         self._once(("process", pid), lambda: self._process(pid))
         name, shown = self._timeline.threads.get((pid, tid), "Thread"), self._id(pid, tid)
         if shown != tid and tid > 0:
             name += f" (tid {tid})"
-        return self._packets.track(None, thread={"pid": self._id(pid, pid), "tid": shown, "thread_name": name})
+        thread = {"pid": self._id(pid, pid), "tid": shown, "thread_name": name}
+        # As the system's own track of that thread, it would be drawn below its calls.
+        return self._packets.track(None, thread=thread, disallow_merging_with_system_tracks=True)
 
     def _process(self, pid: int) -> int:
         process, shown = self._timeline.processes.get(pid, Process()), self._id(pid, pid)

@@ -14,6 +14,7 @@ from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto.projection import projected
 
 _LENGTHS_NS = [step * 10**power for power in range(18) for step in (1, 2, 5)]
+_FAR_S = 1e9  # beyond any run, and within 64 bits of nanoseconds
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def asked_for(timeline: Timeline, number: int, options: OutputOptions) -> Part |
     window = pids = None
     if options.window_s:
         first, last = timeline.span
-        if options.window_s[0] * 1e9 > last - first:
+        if options.window_s[0] * 1e9 > last - first or options.window_s[1] <= 0:
             return None
-        window = first + round(options.window_s[0] * 1e9), first + round(options.window_s[1] * 1e9)
+        start, end = (first + round(np.clip(edge, -_FAR_S, _FAR_S) * 1e9) for edge in options.window_s)
+        window = start, end
     if options.ranks is not None:
         ranks = {pid: process.rank for pid, process in timeline.processes.items() if process.rank is not None}
         active = {int(pid) for rows in (timeline.work, timeline.ranges, timeline.calls) for pid in rows.pid.unique()}
