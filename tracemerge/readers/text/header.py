@@ -10,6 +10,7 @@ from functools import lru_cache
 from tracemerge.readers.source import Source
 
 SPACES = " "  # as a separator, any run of white space
+_JSON = r'\s*(\[?\{|"[^"]*"\s*:\s)'
 Fits = Callable[[Sequence[str]], bool]  # is given a line's cells, each as `key` writes it
 
 
@@ -34,17 +35,21 @@ def find_header(source: Source, fits: Fits) -> Header | None:
 def find_header_of_numbers(source: Source, fits: Fits) -> Header | None:
     """For formats with no fixed names, where a title or prose could fit: numbers must follow in the same columns."""
     fitting = [header for header in _candidates(source.head) if fits(header.keys)]
-    lines = source.head.splitlines() if fitting else []
-    for header, later in zip(fitting, [*fitting[1:], None], strict=False):
-        stop = header.line + 20 if later is None or later.line == header.line else later.line
-        for line in lines[header.line + 1 : stop]:
-            cells = split(line.decode(errors="replace"), header.separator)
-            width = len(header.names)
-            if (len(cells) == width or (len(cells) > width and header.separator != SPACES)) and (
-                sum(bool(re.match(r"[+-]?[.,]?\d|.*\d:\d\d", cell)) for cell in cells) >= 2
-            ):
-                return header
+    lines = source.head.rstrip().splitlines() if fitting else []
+    for header in fitting:
+        stop = min([header.line + 20, *(other.line for other in fitting if other.line > header.line)])
+        only_line = len(lines) == 1 and header.separator != SPACES
+        if only_line or any(_holds_numbers(line, header) for line in lines[header.line + 1 : stop]):
+            return header
     return None
+
+
+def _holds_numbers(line: bytes, header: Header) -> bool:
+    cells = split(line.decode(errors="replace"), header.separator)
+    numbers = sum(bool(re.match(r"[+-]?[.,]?\d|.*\d:\d\d", cell)) for cell in cells)
+    if header.separator == SPACES:
+        return len(cells) == len(header.names) and numbers >= 2
+    return len(cells) >= len(header.names) and numbers >= 1
 
 
 def naming(*columns: str) -> Fits:
@@ -73,7 +78,7 @@ def _candidates(head: bytes) -> tuple[Header, ...]:
         if hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', line, re.IGNORECASE):
             stated = hint[1]
             continue
-        if line.lstrip().startswith(("{", "[{")) or not re.search(r"[^\W\d]{2}", line):
+        if re.match(_JSON, line) or not re.search(r"[^\W\d]{2}", line):
             continue
         separators = [mark for mark in dict.fromkeys(stated + "\t;,|") if mark in line] or [SPACES]
         for separator, names in sorted(

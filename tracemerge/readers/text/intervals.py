@@ -83,9 +83,6 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     device = next((key for key in _DEVICES if key in keys), None)
     rows = read_table(source, header=header, spare=set(keys) - {start, end, name, device})
     rows, starts, ends = spans(rows, str(start), str(end), options.time_unit)
-    names = rows.text(name) if name else None
-    if names is not None and "" in names.categories:
-        names = np.where(names == "", "interval", names)
     numbers, devices = np.zeros(len(rows), np.int16), [Device()]
     if device and len((listed := rows.text(device)).categories) > 1:
         numbers = np.asarray(listed.codes)
@@ -99,7 +96,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             WORK,
             start_ns=starts.ns,
             end_ns=ends,
-            name="interval" if names is None else names,
+            name=rows.text(name, "interval") if name else "interval",
             kind="interval",
             device=numbers,
         ),

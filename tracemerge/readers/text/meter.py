@@ -12,7 +12,7 @@ from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, SensorKind, canonical_bus, canonical_uuid
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.tables import Floats
+from tracemerge.model.tables import Flags, Floats, Ints
 from tracemerge.readers.source import Source
 from tracemerge.readers.text import units
 from tracemerge.readers.text.header import Header, find_header_of_numbers
@@ -105,49 +105,30 @@ def _is_energy(column: str) -> bool:
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    header = _header(source, options) or _header(source, ReadOptions())
-    rows = read_table(source, header=header)
-    keys, gpower = rows.header.keys, _is_gpower(rows.header)
-    if gpower:  # The options are meant for another file. One of them still applies: which GPU it sampled.
+    rows = read_table(source, header=_header(source, options) or _header(source, ReadOptions()))
+    if gpower := _is_gpower(rows.header):  # Options are meant for another file, unless they say which GPU it sampled.
         options = ReadOptions(sensor=options.sensor if _given(options).kind in ("gpu", _NVML) else None)
-    time = options.time_column or str(_time_column(keys, options))
-    columns = [options.power_column] if options.power_column else _power_columns(keys, options)
+    time = options.time_column or str(_time_column(rows.header.keys, options))
     rows = rows.filled(time)
-    day = "date" if "date" in keys and key(time) != "date" and rows.is_dates(time) and not _dated(rows, time) else None
-    times = units.times(rows, time, options.time_unit, day)
-    given, stem = _given(options), Path(source.name).name.split(".")[0]
-    channel = next(
-        (name for name in _CHANNELS if name in keys and 1 < len(rows.text(name).categories) <= len(rows) / 2), None
-    )
-    if channel is None and interleaved(times.ns) > 1:
-        raise TracemergeError(
-            f"{source.name} has several rows for each moment, and no column that tells them apart. If they are several "
-            "devices, add a column 'device'. If they are one, write the times with more digits."
-        )
+    times = units.times(rows, time, options.time_unit, _day_column(rows, time))
+    channels, given = _channels(rows, times.ns), _given(options)
+    columns = [options.power_column] if options.power_column else _power_columns(rows.header.keys, options)
     devices: list[Device] = []
-    sensors, found, caveats = [], [], []
-    for column, subject in _subjects(rows, columns).items():
+    sensors, found, assumed = [], [], False
+    for column, named in _subjects(rows, columns).items():
         values = _values(rows, column, options)
-        parts = {"": np.ones(len(rows), bool)}
-        if channel:
-            cells = rows.text(channel)
-            parts = {cell: np.asarray(cells == cell) for cell in cells.categories}
-        for cell, chosen in parts.items():
-            kind = given.kind or subject.kind or _subject(cell).kind
-            if kind is None and not gpower and not re.search("nvml|smi|draw", key(column)):
-                caveats.append(_assumed(source.name))
-            own = kind == _NVML or (kind in ("gpu", None) and bool(gpower or re.search("nvml|smi|draw", key(column))))
-            numbered = channel not in ("channel", "sensor", "domain")
-            name = (_subject(cell).id or (cell if numbered else f"{stem} {cell}")) if cell else given.id or subject.id
-            sensor = _sensor(_Subject(kind, name), stem, own, devices)
-            if any(other.id == sensor.id for other in sensors):
-                sensor = replace(sensor, id=f"{sensor.id} {rows.name(column)} {cell}".strip())
-            sensors.append(sensor)
-            found.append(Series(sensor.id, "energy" if _is_energy(column) else "power", times.ns, values).where(chosen))
-    if len(unplaced := [s for s in sensors if s.kind == "gpu" and not s.devices]) > 1:
+        for channel, chosen in channels:
+            kind = given.kind or channel.kind or named.kind
+            if kind in ("gpu", None) and (gpower or re.search("nvml|smi|draw", key(column))):
+                kind = _NVML
+            assumed |= kind is None
+            sensors.append(_sensor(_Subject(kind, channel.id or given.id or named.id), source.name, devices))
+            signal = "energy" if _is_energy(column) else "power"
+            found.append(Series(sensors[-1].id, signal, times.ns, values).where(chosen))
+    if len({sensor.id for sensor in sensors}) < len(sensors) or sum(s.kind == "gpu" and not s.devices for s in sensors) > 1:
         raise TracemergeError(
-            f"{source.name} holds {len(unplaced)} channels in column '{channel}', and does not say whether they are "
-            "parts of one GPU. Sum them, or number them by GPU in a column 'gpu'."
+            f"{source.name} holds several series, and does not say which device each measures. Choose one with "
+            "--power-column, sum those that are parts of one device, or number them by GPU in a column 'gpu'."
         )
     measured, faults = readings(source.name, found, sensors)
     capture = Capture(
@@ -157,13 +138,33 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         devices=tuple(devices),
         sensors=tuple(sensors),
         readings=measured,
-        warnings=(*rows.warnings, *caveats[:1], *faults),
+        warnings=(*rows.warnings, *([_assumed(source.name)] if assumed else []), *faults),
     )
     return [capture]
 
 
-def _dated(rows: Table, time: str) -> bool:
-    return not re.match(r"\d\d?:", str(rows.where(slice(1)).text(time)[0]))
+def _day_column(rows: Table, time: str) -> str | None:
+    undated = re.match(r"\d\d?:", str(rows.where(slice(1)).text(time)[0]))
+    return "date" if undated and "date" in rows else None
+
+
+def _channels(rows: Table, ns: Ints) -> list[tuple[_Subject, Flags]]:
+    """The rows of each device, where a column takes turns between several."""
+    for column in (name for name in _CHANNELS if name in rows):
+        cells = rows.text(column)
+        if 1 < len(cells.categories) <= len(rows) / 2:
+            # A meter's channels may be rails of one GPU, so their numbers are not GPUs' indexes.
+            prefix = f"{column} " if column in ("channel", "sensor", "domain") else ""
+            return [
+                (_subject(cell) if _subject(cell).kind and "-" not in cell else _Subject(None, prefix + cell), cells == cell)
+                for cell in cells.categories
+            ]
+    if interleaved(ns) > 1:
+        raise TracemergeError(
+            f"{rows.source} has several rows for each moment, and no column that tells them apart. If they are several "
+            "devices, add a column 'device'. If they are one, write the times with more digits."
+        )
+    return [(_Subject(), np.ones(len(rows), bool))]
 
 
 def _assumed(source: str) -> Caveat:
@@ -213,8 +214,9 @@ def _values(rows: Table, column: str, options: ReadOptions) -> Floats:
     return joules
 
 
-def _sensor(subject: _Subject, stem: str, own: bool, devices: list[Device]) -> Sensor:
+def _sensor(subject: _Subject, source: str, devices: list[Device]) -> Sensor:
     """Append the GPU that it names to `devices`."""
+    stem, own = Path(source).name.split(".")[0], subject.kind == _NVML
     kind, name = cast(SensorKind, "gpu" if subject.kind in (None, _NVML) else subject.kind), subject.id or ""
     if kind != "gpu":
         return Sensor(name if name and not name.isdecimal() else f"{stem} {kind} {name}".strip(), kind, external=True)

@@ -131,10 +131,10 @@ class Table:
         """Empty cells, N/A and its like."""
         return matches(self._cells(column), numbers.MISSING)
 
-    def text(self, column: Column) -> pd.Categorical:
+    def text(self, column: Column, empty: str = "") -> pd.Categorical:
         cells = self._cells(column).dictionary_encode()
-        names = pc.utf8_trim(pc.utf8_normalize(cells.dictionary, "NFC"), "\0")
-        return coded(np.asarray(cells.indices), names.to_pylist())
+        names = pc.utf8_trim(pc.replace_substring(pc.utf8_normalize(cells.dictionary, "NFC"), "\u00a0", " "), "\0")
+        return coded(np.asarray(cells.indices), [name or empty for name in names.to_pylist()])
 
     def numbers(self, column: Column) -> Floats:
         """NaN where a value is missing."""

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.tables import RANGES, Flags, Ints, coded, table
 from tracemerge.readers.source import Source
@@ -38,12 +39,13 @@ def fits(keys: Sequence[str]) -> bool:
 def read(source: Source, pid: int) -> Capture:
     rows = read_table(source, fits=fits, loose="name", spare=_UNUSED)
     start = str(_start(rows.header.keys))
-    if not len(rows):  # a program with no copies still gets a file for them
-        return Capture(source.name, "kokkos", warnings=rows.warnings)
+    file = Path(source.name).name.lower()
+    if not len(rows):
+        empty = Caveat("no_rows", f"{source.name} has no rows. If the program had such events, run it to its end.")
+        return Capture(source.name, "kokkos", warnings=(*rows.warnings, empty))
     if "type" in rows or "category" in rows:
         rows = rows.filled("type" if "type" in rows else "category")
     rows, starts, ends = spans(rows, start, _LAYOUTS[start][0])
-    file = Path(source.name).name.lower()
     region = _is_region(rows, file)
     # The one writer that turns fences off is also the only one that puts whole milliseconds of all types in one file.
     fenced = start != _MS or (not region.any() and ("kernels" in file or "type" not in rows))
@@ -56,7 +58,7 @@ def read(source: Source, pid: int) -> Capture:
             RANGES,
             start_ns=(starts.ns - nudge)[order],
             end_ns=(ends - nudge)[order],
-            name=rows.text("name")[order],
+            name=rows.text("name", "unnamed")[order],
             role=coded(region[order].astype(np.int8), ["kernel" if fenced else "launch", "region"]),
             pid=pid,
             tid=pid,

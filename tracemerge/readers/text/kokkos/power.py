@@ -9,11 +9,11 @@ from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor, SensorKind
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.tables import Flags, group_ids
+from tracemerge.model.tables import Flags, coded, group_ids
 from tracemerge.readers.source import Source
 from tracemerge.readers.text import units
 from tracemerge.readers.text.series import Series, readings
-from tracemerge.readers.text.table import Table, read_table
+from tracemerge.readers.text.table import Table, key, read_table
 
 # By time column, the column of power that goes with it. A bare `timestamp` is in milliseconds.
 _LAYOUTS = {
@@ -31,7 +31,7 @@ _DOMAINS: dict[str, SensorKind] = {"gpu": "gpu", "cpu_pkg": "cpu", "cpu_dram": "
 
 
 def _time(keys: Sequence[str]) -> str | None:
-    per_gpu = any(_PER_GPU.fullmatch(key) for key in keys)
+    per_gpu = any(_PER_GPU.fullmatch(name) for name in keys)
     found = next((time for time, power in _LAYOUTS.items() if time in keys and (power in keys or per_gpu)), None)
     return None if found == "timestamp_ns" and not {"domain", "device_id"} <= set(keys) else found
 
@@ -86,19 +86,19 @@ def read(source: Source) -> Capture:
 def _parts(rows: Table, column: str) -> Iterator[tuple[str, Flags, SensorKind, int | None]]:
     """Each sensor's column, rows, kind and number."""
     everywhere = np.ones(len(rows), bool)
-    if per_gpu := [found for key in rows.header.keys if (found := _PER_GPU.fullmatch(key))]:
+    if per_gpu := [found for name in rows.header.keys if (found := _PER_GPU.fullmatch(name))]:
         yield from ((found[0], everywhere, "gpu", int(found[1])) for found in per_gpu)
     elif "device_id" not in rows:
         yield column, everywhere, "gpu", None
     else:
         numbers = rows.integers("device_id")
-        domains = rows.text("domain") if "domain" in rows else None
-        owner, first = group_ids(numbers, everywhere if domains is None else np.asarray(domains.codes))
+        written = rows.text("domain") if "domain" in rows else coded(np.zeros(len(rows), np.int8), ["gpu"])
+        domains = coded(np.asarray(written.codes), [key(name) for name in written.categories])
+        owner, first = group_ids(numbers, np.asarray(domains.codes))
         for group, row in enumerate(first):
-            domain = "gpu" if domains is None else str(domains[row])
-            if domain.lower() not in _DOMAINS:
+            if (domain := str(domains[row])) not in _DOMAINS:
                 raise TracemergeError(
-                    f"{rows.source}, line {rows.lines[row]}: '{domain}' is not a domain that tracemerge knows. "
+                    f"{rows.source}, line {rows.lines[row]}: '{written[row]}' is not a domain that tracemerge knows. "
                     f"Keep only rows of {', '.join(_DOMAINS).upper()}."
                 )
-            yield column, owner == group, _DOMAINS[domain.lower()], int(numbers[row])
+            yield column, owner == group, _DOMAINS[domain], int(numbers[row])

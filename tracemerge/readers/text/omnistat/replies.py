@@ -15,7 +15,7 @@ from tracemerge.readers.text.omnistat.metrics import USED, Metric
 from tracemerge.readers.text.rows import left_out
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-_OPENS = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
+_OPENS = re.compile(rb"(\xef\xbb\xbf)?\s*\[?\s*\{")
 _MARKS = re.compile(rb'"metric"\s*:\s*\{|"resultType"\s*:|"errorType"\s*:')
 
 
@@ -53,7 +53,7 @@ def _documents(content: str) -> Iterator[tuple[int, Any]]:
             document, at = decoder.raw_decode(content, found.start())
         except (ValueError, RecursionError):
             document, at = None, content.find("\n{", found.start()) + 1 or len(content)
-        yield line, document
+        yield from ((line, one) for one in (document if isinstance(document, list) else [document]))
 
 
 def data_of(source: str, reply: Any) -> tuple[Any, list[Caveat]]:
@@ -86,12 +86,14 @@ def _metric(source: str, labels: Any, times_ms: Any, values: Any) -> list[Metric
             f"{source} holds a series with no name, as arithmetic in a query leaves it. Query the bare metric, "
             "such as rocm_average_socket_power_watts."
         )
-    if name not in USED:
+    if (name := name.strip()) not in USED:
         return []
     times_ms, values = np.array(times_ms, np.float64), np.array(values, np.float64)
     if times_ms.ndim != 1 or times_ms.shape != values.shape or not np.all((times_ms >= 0) & (times_ms < 9e12)):
         raise ValueError
-    own = {label: str(value) for label, value in labels.items() if label != "__name__"}
+    if np.any(times_ms < 1e11):
+        raise TracemergeError(f"{source}: the times of {name} are not Unix milliseconds. Export the file again.")
+    own = {label: str(value).strip() for label, value in labels.items() if label != "__name__"}
     return [Metric(name, own, np.rint(times_ms).astype(np.int64) * 10**6, values)]
 
 

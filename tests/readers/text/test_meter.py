@@ -1,0 +1,81 @@
+import pytest
+
+from tests.support.tables import capture, codes, saved, values
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers.source import opened
+from tracemerge.readers.text import meter
+
+GPOWER = "sep=;\nTimestamp [us];Power measure [W]\n0.000000;45.1230\n16093.000000;145.1230"
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("time_s,power_w\n0,50\n0.5,60\n", {}),
+        ("Time [ms];Power (mW);Power limit (W)\n0;50000;300\n500;60000;300\n", {}),
+        ("Power against time\nseconds watts\n0 50\n0.5 60\n", {}),
+        ("time,power\nµs,kW\n0,0.05\n500000,0.06\n", {}),
+        ("time,power\n0 s,50 W\n0.5 s,60 W\n", {}),
+        ("time,power\n0,50000\n500,60000\n", {"time_unit": "ms", "power_unit": "mW"}),
+        ("time_s,rail_w,total_w\n0,1,50\n0.5,1,60\n", {"power_column": "Total W"}),
+    ],
+)
+def test_units_come_from_the_file_or_the_options(content, options):
+    found = capture(content, **options)
+    assert (found.readings.time_ns.tolist(), values(found)) == ([0, 500_000_000], [50, 60])
+    assert (found.clock.kind, found.sensors) == ("zero", (Sensor("table", external=True),))
+    assert codes(found) == ["sensor_assumed"]
+
+
+def test_options_name_columns_that_nothing_recognises():
+    options = ReadOptions("Zeit", "s", "Leistung", "W", "node")
+    with opened(saved("Zeit;Leistung\n0;50,5\n1;60,5\n")) as source:
+        assert not meter.recognises(source)
+        assert meter.named_by(source, options)
+        (found,) = meter.read(source, options)
+    assert (values(found), found.sensors[0].kind, codes(found)) == ([50.5, 60.5], "node", [])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ("time_s,power\n0,50\n1,60\n", {}, "--power-unit"),
+        ("time,power_w\n0,50\n1,60\n", {}, "--time-unit"),
+        ("time_s,power_w\n0,50 mW\n1,60 mW\n", {}, "are in 'mW'"),
+        ("time_s,rail_w,total_w\n0,1,50\n", {}, "--power-column"),
+        ("time_s,gpu_w,gpu0_w\n0,1,50\n", {}, "--power-column"),
+        ("time_s,channel,power_w\n0,1,5\n0,2,6\n1,1,5\n1,2,6\n", {}, "several series"),
+        ("time_s,power_w\n0,5\n0,90\n1,5\n1,90\n2,5\n2,90\n", {}, "several rows for each moment"),
+        ("time_s,energy_j\n0,5\n1,4\n2,5\n3,4\n4,5\n5,3\n", {}, "running total"),
+        ("time_s,power_w\n0,50\n", {"sensor": "fan"}, "--sensor fan"),
+        ("time_s,power_w\n0,50\n", {"power_column": "x"}, "no column 'x'"),
+        ("time_s,power_w\n", {}, "no rows"),
+        ("The time and the power\nwere 3 s and 5 W.\n", {}, "not a format"),
+        (GPOWER.replace(".1230", ";10"), {}, "not a format"),  # its file of utilisation, under the same header
+    ],
+)
+def test_what_is_ambiguous_is_refused(content, options, cause):
+    with pytest.raises(TracemergeError, match=cause):
+        capture(content, **options)
+
+
+def test_gpowersampler_is_the_gpus_own_sensor():
+    found = capture(GPOWER)
+    assert (found.readings.time_ns.tolist(), values(found, "power")) == ([0, 16_093_000], [45.123, 145.123])
+    assert (found.devices, found.sensors) == ((Device(vendor="nvidia"),), (Sensor("GPU", devices=(0,)),))
+    assert (found.clock.kind, codes(found)) == ("zero", [])
+
+
+def test_columns_or_rows_that_name_their_devices():
+    wide = capture("time_s,gpu0_w,gpu1_w,cpu_w\n0,50,70,20\n1,51,71,21\n")
+    assert [(sensor.kind, values(wide, sensor=sensor.id)[0]) for sensor in wide.sensors] == [("gpu", 50), ("gpu", 70), ("cpu", 20)]
+    long = capture("time_s,gpu,power_w\n0,0,50\n0,3,70\n1,0,51\n1,3,71\n", sensor="nvml")
+    assert (values(long, sensor="GPU 3"), long.devices[1].index, long.sensors[1].external) == ([70, 71], 3, False)
+
+
+def test_the_sensor_option_names_a_gpu():
+    found = capture("Date,Time,Watts\n2024-01-31,13:45:00,50\n", sensor="gpu:0A:00.0")
+    assert (found.devices, found.sensors[0].external) == ((Device(pci_bus_id="0000:0a:00.0"),), True)
+    assert (found.clock.kind, found.readings.time_ns[0]) == ("local", 1706708700 * 10**9)
