@@ -17,7 +17,10 @@ def lines(*every):
 
 def reply(*every):
     result = [
-        {"metric": one["metric"], "values": [[t / 1000, str(v)] for t, v in zip(one["timestamps"], one["values"], strict=True)]}
+        {
+            "metric": one["metric"],
+            "values": [[t / 1000, str(v)] for t, v in zip(one["timestamps"], one["values"], strict=True)],
+        }
         for one in every
     ]
     return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": result}})
@@ -27,7 +30,10 @@ def mi250(count=11, host="n1"):
     """Two packages of 400 W and 500 W, which Cray's meters read 5% higher."""
     return [
         *(series(POWER, [watts] * count, host, card=str(card)) for card, watts in enumerate([400, 0, 500, 0])),
-        *(series("omnistat_vendor_accel_power_watts", [w] * count, host, accel=str(n)) for n, w in enumerate([420, 525])),
+        *(
+            series("omnistat_vendor_accel_power_watts", [w] * count, host, accel=str(n))
+            for n, w in enumerate([420, 525])
+        ),
         series("omnistat_vendor_power_watts", [1200] * count, host, vendor="cray"),
         series("omnistat_vendor_cpu_power_watts", [70] * count, host, vendor="cray"),
     ]

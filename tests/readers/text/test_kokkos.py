@@ -94,7 +94,10 @@ def test_version_1_names_its_host_and_rank_beside_the_file():
 
 @pytest.mark.parametrize(
     ("suffix", "order"),
-    [("_regions", ["inner", "brief", "outer", "next", "main"]), ("_timing_data", ["main", "outer", "inner", "brief", "next"])],
+    [
+        ("_regions", ["inner", "brief", "outer", "next", "main"]),
+        ("_timing_data", ["main", "outer", "inner", "brief", "next"]),
+    ],
 )
 def test_whole_milliseconds_keep_their_nesting(suffix, order):
     spans = {"main": (0, 900), "outer": (0, 400), "inner": (0, 400), "brief": (400, 400), "next": (400, 900)}
@@ -105,7 +108,9 @@ def test_whole_milliseconds_keep_their_nesting(suffix, order):
 
 
 def test_unfenced_kernels_get_no_energy():
-    timing = saved(f"{TIMING}r,user_region,{MS},{MS + 4000},4000\nk,parallel_for,{MS},{MS + 1},1\n", "n-1_timing_data.csv")
+    timing = saved(
+        f"{TIMING}r,user_region,{MS},{MS + 4000},4000\nk,parallel_for,{MS},{MS + 1},1\n", "n-1_timing_data.csv"
+    )
     rows = "".join(f"{MS + 20 * n},{200 + n % 7 / 10}\n" for n in range(-100, 300))
     result = tracemerge.merge(timing, saved("timestamp_epoch_ms,power_watts\n" + rows, "n-1_power_data.csv"))
     assert row(result.regions, "r")["energy_j"] == pytest.approx(801, rel=0.02)

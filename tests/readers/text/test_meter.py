@@ -70,7 +70,11 @@ def test_gpowersampler_is_the_gpus_own_sensor():
 
 def test_columns_or_rows_that_name_their_devices():
     wide = capture("time_s,gpu0_w,gpu1_w,cpu_w\n0,50,70,20\n1,51,71,21\n")
-    assert [(sensor.kind, values(wide, sensor=sensor.id)[0]) for sensor in wide.sensors] == [("gpu", 50), ("gpu", 70), ("cpu", 20)]
+    assert [(sensor.kind, values(wide, sensor=sensor.id)[0]) for sensor in wide.sensors] == [
+        ("gpu", 50),
+        ("gpu", 70),
+        ("cpu", 20),
+    ]
     long = capture("time_s,gpu,power_w\n0,0,50\n0,3,70\n1,0,51\n1,3,71\n", sensor="nvml")
     assert (values(long, sensor="GPU 3"), long.devices[1].index, long.sensors[1].external) == ([70, 71], 3, False)
 

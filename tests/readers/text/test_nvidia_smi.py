@@ -29,7 +29,11 @@ def test_every_gpu_of_a_query_is_found():
         [201.25, 202.25],
     ]
     assert (found.clock.kind, found.readings.time_ns.min()) == ("local", 1728790381_079_000_000)
-    assert [values(found, signal)[0] for signal in ("utilization", "core_clock", "throttle_reasons")] == [0.5, 1.41e9, 4]
+    assert [values(found, signal)[0] for signal in ("utilization", "core_clock", "throttle_reasons")] == [
+        0.5,
+        1.41e9,
+        4,
+    ]
     assert (values(found, "power_average"), codes(found)) == ([], [])
 
 

@@ -65,7 +65,7 @@ def test_an_export_of_many_hosts_with_a_header_longer_than_the_head():
 def test_an_export_with_holes_and_a_repeated_header():
     content = export(POWER, "card", [("n1", 0, 90)], count=4)
     found = capture(content.replace("02.000,90", "02.000,") + content.replace("13:45", "13:46"))
-    assert (len(found.readings), codes(found)) == (7, [])
+    assert (len(found.readings), codes(found)) == (7, ["resampled"])
     with pytest.raises(TracemergeError, match="different hosts"):
         capture(content + content.replace("n1", "n2"))
 

@@ -116,7 +116,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     devices: list[Device] = []
     sensors, found, assumed = [], [], False
     for column, named in _subjects(rows, columns).items():
-        values = _values(rows, column, options)
+        values = _values(rows, column, [chosen for _, chosen in channels], options)
         for channel, chosen in channels:
             kind = given.kind or channel.kind or named.kind
             if kind in ("gpu", None) and (gpower or re.search("nvml|smi|draw", key(column))):
@@ -125,7 +125,10 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             sensors.append(_sensor(_Subject(kind, channel.id or given.id or named.id), source.name, devices))
             signal = "energy" if _is_energy(column) else "power"
             found.append(Series(sensors[-1].id, signal, times.ns, values).where(chosen))
-    if len({sensor.id for sensor in sensors}) < len(sensors) or sum(s.kind == "gpu" and not s.devices for s in sensors) > 1:
+    if (
+        len({sensor.id for sensor in sensors}) < len(sensors)
+        or sum(s.kind == "gpu" and not s.devices for s in sensors) > 1
+    ):
         raise TracemergeError(
             f"{source.name} holds several series, and does not say which device each measures. Choose one with "
             "--power-column, sum those that are parts of one device, or number them by GPU in a column 'gpu'."
@@ -156,7 +159,10 @@ def _channels(rows: Table, ns: Ints) -> list[tuple[_Subject, Flags]]:
             # A meter's channels may be rails of one GPU, so their numbers are not GPUs' indexes.
             prefix = f"{column} " if column in ("channel", "sensor", "domain") else ""
             return [
-                (_subject(cell) if _subject(cell).kind and "-" not in cell else _Subject(None, prefix + cell), cells == cell)
+                (
+                    _subject(cell) if _subject(cell).kind and "-" not in cell else _Subject(None, prefix + cell),
+                    cells == cell,
+                )
                 for cell in cells.categories
             ]
     if interleaved(ns) > 1:
@@ -201,13 +207,13 @@ def _subjects(rows: Table, columns: Sequence[str]) -> dict[str, _Subject]:
     return subjects
 
 
-def _values(rows: Table, column: str, options: ReadOptions) -> Floats:
+def _values(rows: Table, column: str, channels: Sequence[Flags], options: ReadOptions) -> Floats:
     if rows.missing(column).all():
         raise TracemergeError(f"{rows.source}: column '{rows.name(column)}' is empty. Choose with --power-column.")
     if not _is_energy(column):
         return units.watts(rows, column, options.power_unit)
     joules = rows.numbers(column) * units.JOULES[str(units.named_in(column, units.JOULES))]
-    if (np.diff(joules) < 0).sum() > max(1, len(joules) / 10):
+    if any((np.diff(joules[chosen]) < 0).sum() > max(2, chosen.sum() / 10) for chosen in channels):
         raise TracemergeError(
             f"{rows.source}: column '{rows.name(column)}' is not a running total of energy. Give a column of power."
         )

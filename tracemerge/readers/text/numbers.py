@@ -12,7 +12,7 @@ from tracemerge.model.tables import Flags, Ints
 from tracemerge.readers.text.grid import matches
 
 MISSING = r"(?i)^(|-+|–|n/?a|[+-]?nan|[+-]?inf(inity)?|null|none|not supported|err!|\[[a-z/ ]+\]|#[a-z/0]+[!?]?)$"
-_WITH_UNIT = r"^(?P<number>[+-]?[.,]?\d(?:[\d.,' ]*[\d.])?(?:[eE][+-]?\d+)?) ?(?P<unit>[\pL%°][\pL/]*)?$"
+_WITH_UNIT = r"^(?P<number>[+-]?[.,]?\d(?:[\d.,' ]*[\d.])?(?:[eE][+-]?\d+)?) ?(?P<unit>[a-zA-Zμ%°][a-zA-Z/]*)?$"
 _PLAIN = r"^-?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
 
 
@@ -60,8 +60,8 @@ def plain(cells: pa.Array, others: Callable[[], pa.Array], decimal: str | None =
 def _shows(cells: pa.Array, mark: str) -> bool:
     """Whether some cell can only be read with this decimal mark."""
     group = "," if mark == "." else "."
-    marked = matches(cells, rf"^-?[\d{group}]*[{mark}]\d+([eE][+-]?\d+)?( ?\pL+)?$")
-    marked &= ~matches(cells, rf"^-?[1-9]\d{{0,2}}[{mark}]\d{{3}}( ?\pL+)?$")
+    marked = matches(cells, rf"^-?[\d{group}]*[{mark}]\d+([eE][+-]?\d+)?( ?[a-zA-Z]+)?$")
+    marked &= ~matches(cells, rf"^-?[1-9]\d{{0,2}}[{mark}]\d{{3}}( ?[a-zA-Z]+)?$")
     return bool(marked.any() or matches(cells, rf"^-?[1-9]\d{{0,2}}([{group}]\d{{3}}){{2,}}$").any())
 
 
