@@ -2,25 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import hypot
 
 import numpy as np
 import pandas as pd
 
-from tracemerge.align import clocks, devices, launches, names, regions
-from tracemerge.align.hosts import by_host
+from tracemerge.align import about, clocks, devices, launches, names, processes, regions, repeats, sensors
+from tracemerge.align.hosts import by_host, is_timeless
 from tracemerge.model.capture import Capture
 from tracemerge.model.options import AlignOptions
-from tracemerge.model.tables import NONE, codes_of, concat, take
-from tracemerge.model.timeline import Timeline
+from tracemerge.model.tables import codes_of, concat, take
+from tracemerge.model.timeline import Input, Timeline
 
 __all__ = ["align", "by_host"]
 
 
 def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) -> Timeline:
     """Join one host's captures."""
-    timed = clocks.synchronise(captures, options)
-    matched = devices.match(_distinct_processes(timed.captures), options)
-    captures = matched.captures
+    timeless = [capture for capture in captures if is_timeless(capture)]
+    placed = clocks.stated([capture for capture in captures if not is_timeless(capture)], options)
+    captures = repeats.single_runs([placement.capture for placement in placed])
+    placed = [replace(placement, capture=capture) for placement, capture in zip(placed, captures, strict=True)]
+    inventory = devices.inventory_of(captures)
+    claims = devices.claims_of(captures, inventory, options.device_map)
+    placed = clocks.settle(placed, inventory, claims)
+    matched = devices.match([placement.capture for placement in placed], inventory, claims)
+    power = sensors.join(matched.captures, inventory, _traced(placed))
+    uncertainty_ns = max((placement.uncertainty_ns for placement in placed), default=0)
+    captures = [*processes.distinct(repeats.single_ranges(matched.captures, uncertainty_ns)), *timeless]
 
     first_calls = np.cumsum([0, *(len(capture.calls) for capture in captures)])
     work = concat([launches.linked(c.work, c.calls, first) for c, first in zip(captures, first_calls, strict=False)])
@@ -33,6 +42,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
     ranges = ranges.assign(folded=names.folded(ranges.name, options.renames))
     tree = regions.grow(ranges, calls, threads)
     region, label = launches.origins(work, calls, tree)
+    region, by_time = launches.by_time(work, tree, region)
     work = work.assign(
         short_name=names.short(work.name),
         range=region,
@@ -42,25 +52,48 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
     return Timeline(
         host=host,
         devices=matched.devices,
-        sensors=matched.sensors,
-        processes={pid: process for capture in captures for pid, process in capture.processes.items()},
+        sensors=power.sensors,
+        processes=about.processes_of(captures),
         threads=threads,
         work=work,
         ranges=ranges.assign(parent=tree.parent, path=tree.path),
         calls=calls,
-        readings=matched.readings,
+        readings=power.readings,
         paths=tree.paths,
         windows=_windows(captures),
-        inputs=timed.inputs,
-        clock_uncertainty_ns={sensor.id: timed.uncertainty_ns for sensor in matched.sensors},
-        about={key: value for capture in captures for key, value in capture.about.items()},
+        inputs=(
+            *(placement.input for placement in placed),
+            *(Input(c.source, c.format, c.host, method="untimed") for c in timeless),
+        ),
+        clock_uncertainty_ns={sensor: _uncertainty_ns(placed, origins) for sensor, origins in power.origins.items()},
+        about=about.about_of(captures),
         warnings=(
             *(caveat for capture in captures for caveat in capture.warnings),
-            *timed.warnings,
+            *dict.fromkeys(caveat for placement in placed for caveat in placement.warnings),
             *matched.warnings,
+            *power.warnings,
             *tree.warnings,
+            *by_time,
         ),
     )
+
+
+def _traced(placed: Sequence[clocks.Placement]) -> tuple[int, int] | None:
+    """A file's own ranges count only where there is no other trace."""
+    traces = [one for one in placed if len(one.capture.work) or not one.measured]
+    spans = [one.active for one in traces if one.active] or [one.active for one in placed if one.active]
+    return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None
+
+
+def _uncertainty_ns(placed: Sequence[clocks.Placement], origins: Sequence[int]) -> int:
+    """Of a sensor's readings against the traces. Within one file there is none."""
+    apart = [
+        hypot(placed[origin].uncertainty_ns, trace.uncertainty_ns)
+        for origin in origins
+        for at, trace in enumerate(placed)
+        if trace.active and at != origin
+    ]
+    return round(max(apart, default=0))
 
 
 def _windows(captures: Sequence[Capture]) -> pd.DataFrame:
@@ -71,33 +104,3 @@ def _windows(captures: Sequence[Capture]) -> pd.DataFrame:
         for device in capture.work.device.unique()
     ]
     return pd.DataFrame(rows, columns=["device", "start_ns", "end_ns"], dtype="int64")
-
-
-def _distinct_processes(captures: Sequence[Capture]) -> list[Capture]:
-    """Two traces that hold one pid at one time come from different containers, so the later pid is renumbered."""
-    distinct: list[Capture] = []
-    taken: list[tuple[set[int], tuple[int, int]]] = []
-    for number, capture in enumerate(captures):
-        if len(capture.work) and (span := capture.traced_span):
-            pids = set(capture.work.pid.unique().tolist())
-            if any(pids & theirs and start < span[1] and span[0] < end for theirs, (start, end) in taken):
-                capture = _renumbered(capture, number * 10**7)  # above any pid of Linux, and still legible
-            else:
-                taken.append((pids, span))
-        distinct.append(capture)
-    return distinct
-
-
-def _renumbered(capture: Capture, shift: int) -> Capture:
-    def moved(rows: pd.DataFrame) -> pd.DataFrame:
-        ids = [column for column in ("pid", "tid") if column in rows]
-        return rows.assign(**{column: rows[column].where(rows[column] == NONE, rows[column] + shift) for column in ids})
-
-    return replace(
-        capture,
-        work=moved(capture.work),
-        ranges=moved(capture.ranges),
-        calls=moved(capture.calls),
-        processes={pid + shift: process for pid, process in capture.processes.items()},
-        threads={(pid + shift, tid + shift): name for (pid, tid), name in capture.threads.items()},
-    )

@@ -1,40 +1,102 @@
-"""Which host each capture belongs to."""
+"""Which host each capture belongs to. Only a capture's source, host, devices and sensors decide."""
 
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
+from tracemerge.align import files
+from tracemerge.align.devices import require_mapped
+from tracemerge.model import text
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 from tracemerge.model.options import AlignOptions
 
+_ADDRESS = re.compile(r"[\d.]+|.*:.*")
+
 
 def by_host(captures: Sequence[Capture], options: AlignOptions) -> dict[str | None, list[Capture]]:
-    """A GPU's UUID outranks the host name, which differs inside a container."""
-    owners = {
-        device.uuid: capture.host
-        for capture in sorted(captures, key=lambda capture: bool(capture.sensors))
-        for device in capture.devices
-        if device.uuid and capture.host
-    }
-    hosts = [
-        next((owners[device.uuid] for device in capture.devices if device.uuid in owners), capture.host)
-        for capture in captures
-    ]
-    named = sorted({host for host in hosts if host})
+    sources = [capture.source for capture in captures]
+    files.require_known("--host", options.hosts, sources)
+    files.require_known("--offset", options.offsets, sources)
+    timed = [capture for capture in captures if not is_timeless(capture)]
+    require_mapped(timed, options.device_map)
     grouped: dict[str | None, list[Capture]] = {}
-    for capture, host in zip(captures, hosts, strict=True):
-        if host is None and len(named) > 1:
-            raise TracemergeError(f"{capture.source} names no host, and the other inputs name {', '.join(named)}.")
-        grouped.setdefault(host or next(iter(named), None), []).append(capture)
-    if any(c.sensors for c in captures) and any(c.traced_span for c in captures):
-        _require_common_host(grouped)
+    for capture, host in zip(timed, _hosts(timed, options), strict=True):
+        grouped.setdefault(host, []).append(capture)
+    _require_common_host(grouped)
+    if timeless := [capture for capture in captures if is_timeless(capture)]:
+        grouped.setdefault(min(grouped, key=str, default=None), []).extend(timeless)
     return grouped
 
 
+def is_timeless(capture: Capture) -> bool:
+    """Hardware counters come from a run of their own, on any host, and join by name."""
+    return bool(len(capture.counters)) and not any(map(len, (capture.work, capture.ranges, capture.readings)))
+
+
+def _hosts(captures: Sequence[Capture], options: AlignOptions) -> list[str | None]:
+    given = [files.given_for(capture.source, options.hosts) for capture in captures]
+    stated = [chosen or capture.host or None for chosen, capture in zip(given, captures, strict=True)]
+    # A GPU's UUID outranks the host's name, which differs inside a container. The meter's name is the likelier.
+    by_trust = sorted(range(len(captures)), key=lambda n: (given[n] is not None, bool(captures[n].sensors)))
+    owners = {device.uuid: stated[n] for n in by_trust for device in captures[n].devices if device.uuid and stated[n]}
+    hosts = [
+        chosen or next((owners[device.uuid] for device in capture.devices if device.uuid in owners), host)
+        for chosen, capture, host in zip(given, captures, stated, strict=True)
+    ]
+    hosts = [host or options.hosts.get("") for host in hosts]
+    spelling = _spellings([host for n in reversed(by_trust) if (host := hosts[n])])
+    hosts = [host and spelling[host] for host in hosts]
+    return [host or _unnamed(capture, captures, hosts) for capture, host in zip(captures, hosts, strict=True)]
+
+
+def _spellings(hosts: Sequence[str]) -> dict[str, str]:
+    """`Node1`, `node1.cluster` and `node1:8001` are one host, unless `node1.other` makes that unclear."""
+    bare = {host: re.sub(r"^([^:]+):\d+$", r"\1", host.strip().lower()) for host in hosts}
+    families: dict[str, set[str]] = {}
+    for name in bare.values():
+        if "." in name and not _ADDRESS.fullmatch(name):
+            families.setdefault(name.partition(".")[0], set()).add(name)
+    short = {next(iter(names)): label for label, names in families.items() if len(names) == 1}
+    first: dict[str, str] = {}
+    return {host: first.setdefault(short.get(name, name), host) for host, name in bare.items()}
+
+
+def _unnamed(capture: Capture, captures: Sequence[Capture], hosts: Sequence[str | None]) -> str | None:
+    """The only candidate; else the only host in the file's path; else the only one whose GPUs ran its processes."""
+    named = sorted({host for host in hosts if host})
+    if len(named) <= 1:
+        return next(iter(named), None)
+    path = "/".join(PurePath(capture.source).parts[-2:]).lower()
+    labels = {host: host if _ADDRESS.fullmatch(host) else host.partition(".")[0].lower() for host in named}
+    in_path = {host for host in named if re.search(rf"(?<![a-z\d]){re.escape(labels[host])}(?![a-z\d])", path)}
+    pids = {pid for device in capture.devices for pid in device.pids if pid > 0}
+    by_pid = {
+        host
+        for host, other in zip(hosts, captures, strict=True)
+        if host and other.sensors and any(pids.intersection(device.pids) for device in other.devices)
+    }
+    for found in (in_path, by_pid):
+        if len(found) == 1:
+            return found.pop()
+    raise TracemergeError(
+        f"{capture.source} names no host, and the other inputs name {files.listed(named)}. "
+        f"Say which it is with --host {PurePath(capture.source).name}=HOST."
+    )
+
+
 def _require_common_host(grouped: dict[str | None, list[Capture]]) -> None:
-    traced = {host: c.source for host, captures in grouped.items() for c in captures if c.traced_span}
-    measured = {host: c.source for host, captures in grouped.items() for c in captures if c.sensors}
-    if not traced.keys() & measured.keys():
+    """Power-only files must meet a trace on some host. A trace's own power does not excuse them."""
+    traced = {host: c for host, captures in grouped.items() for c in captures if len(c.work) or not c.sensors}
+    measured = {host: c for host, captures in grouped.items() for c in captures if c.sensors and not len(c.work)}
+    if traced and measured and not traced.keys() & measured.keys():
         (trace_host, trace), (power_host, power) = next(iter(traced.items())), next(iter(measured.items()))
         raise TracemergeError(
-            f"{trace} comes from host {trace_host} and {power} from {power_host}, with no GPU in common. {ONE_RUN}"
+            f"{trace.source} comes from host {trace_host}{_when(trace, trace.traced_span)} and {power.source} from "
+            f"{power_host}{_when(power, power.measured_span)}, with no GPU in common. If they are one machine, say "
+            f"--host {PurePath(trace.source).name}={power_host}. {ONE_RUN}"
         )
+
+
+def _when(capture: Capture, span: tuple[int, int] | None) -> str:
+    return f" ({text.span(*span)})" if span and capture.clock.kind == "unix" else ""

@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.align.regions import Tree
+from tracemerge.model import text
+from tracemerge.model.errors import Caveat
 from tracemerge.model.tables import NONE, Ints, group_ids, take
 
 _CORRELATION_BITS = 40
@@ -39,3 +41,25 @@ def origins(work: pd.DataFrame, calls: pd.DataFrame, tree: Tree) -> tuple[Ints, 
             found = labels.open_at(np.array(lanes, np.int32)[threads], times)
             label[rows] = np.where(found == NONE, label[rows], found)
     return region, label
+
+
+def by_time(work: pd.DataFrame, tree: Tree, region: Ints) -> tuple[Ints, tuple[Caveat, ...]]:
+    """In a process with no launch in any trace, work goes to the region that was open half-way through it."""
+    unlinked = work.launch.to_numpy() == NONE
+    if not tree.regions.lanes or not unlinked.any():
+        return region, ()
+    pid = work.pid.to_numpy()
+    rows = np.flatnonzero(unlinked & ~np.isin(pid, pd.unique(pid[~unlinked])))
+    pid, owners = pid[rows], {owner for owner, _ in tree.regions.lanes} - {NONE}
+    if len(owners) == 1:  # a file that names no process gives pid 0
+        pid = np.where(pid <= 0, owners.pop(), pid)
+    start, end = work.start_ns.to_numpy()[rows], work.end_ns.to_numpy()[rows]
+    region = region.copy()
+    region[rows] = tree.regions.innermost(tree.regions.lane_of(pid, pid), start + (end - start) // 2)
+    if not (placed := int((region[rows] != NONE).sum())):
+        return region, ()
+    message = (
+        f"No input says when the work was launched, so {text.count(placed, 'interval')} went to the region that was "
+        "open while each ran. That is right only if regions wait for their GPU work. Trace the GPU's API calls too."
+    )
+    return region, (Caveat("regions_by_time", message),)

@@ -1,0 +1,106 @@
+"""A capture on its way to the common clock."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import hypot
+from pathlib import PurePath
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.capture import Capture
+from tracemerge.model.errors import Caveat
+from tracemerge.model.tables import Flags, Ints, codes_of, group_ids
+from tracemerge.model.timeline import Input
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Placement:
+    capture: Capture  # with the offset added
+    offset_ns: int = 0
+    method: str = "stated"
+    uncertainty_ns: int = 0
+    known: bool = True  # on the common clock
+    given: bool = False  # by --offset, which nothing overrules
+    zones: tuple[int, ...] = ()  # for a local time: the offsets that may make it Unix time
+    warnings: tuple[Caveat, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """What an option can call the file."""
+        return PurePath(self.capture.source).name
+
+    @property
+    def input(self) -> Input:
+        capture = self.capture
+        return Input(capture.source, capture.format, capture.host, self.offset_ns, self.method, self.uncertainty_ns)
+
+    @cached_property
+    def active(self) -> Span | None:
+        """From the first work to the last; or, with no work, the ranges."""
+        rows = self.capture.work if len(self.capture.work) else self.capture.ranges
+        return (int(rows.start_ns.min()), int(rows.end_ns.max())) if len(rows) else None
+
+    @cached_property
+    def measured(self) -> Span | None:
+        return self.capture.measured_span if self.capture.sensors else None
+
+    def covers(self, span: Span | None) -> str:
+        """For messages. A clock that is not Unix time shows no date."""
+        if span is None or abs(span[0]) < 10**17:
+            start, end = span or (0, 0)
+            length = text.seconds((end - start) / 1e9)
+            return f"{self.capture.source} covers {length} from {start / 1e9:.3f} s of its own clock"
+        words = text.span(*span)
+        return f"{self.capture.source} covers {words.replace('UTC', 'local time') if self.zones else words}"
+
+    def moved(self, offset_ns: int, method: str, sd_ns: float = 0) -> "Placement":
+        capture = retimed(self.capture, lambda times: times + offset_ns) if offset_ns else self.capture
+        placed = replace(
+            self, capture=capture, offset_ns=self.offset_ns + offset_ns, method=method, known=True, zones=()
+        )
+        return placed.widened(sd_ns)
+
+    def widened(self, sd_ns: float) -> "Placement":
+        return replace(self, uncertainty_ns=round(hypot(self.uncertainty_ns, sd_ns)))
+
+    def noting(self, code: str, message: str) -> "Placement":
+        return replace(self, warnings=(*self.warnings, Caveat(code, message)))
+
+
+def overlap_ns(one: Span | None, other: Span | None, shift_ns: int = 0) -> int:
+    """Negative if they lie apart. `shift_ns` is added to the first."""
+    return min(one[1] + shift_ns, other[1]) - max(one[0] + shift_ns, other[0]) if one and other else -(2**62)
+
+
+def retimed(capture: Capture, convert: Callable[[Ints], Ints]) -> Capture:
+    def intervals(rows: pd.DataFrame) -> pd.DataFrame:
+        start = convert(rows.start_ns.to_numpy())
+        return rows.assign(start_ns=start, end_ns=np.maximum(start, convert(rows.end_ns.to_numpy())))
+
+    about, window = dict(capture.about), capture.window
+    if about.get("runs"):
+        about["runs"] = convert(np.array(about["runs"], np.int64).ravel()).reshape(-1, 2).tolist()
+    if window:
+        since, until = convert(np.array(window, np.int64)).tolist()
+        window = since, until
+    return replace(
+        capture,
+        window=window,
+        work=intervals(capture.work),
+        ranges=intervals(capture.ranges),
+        calls=intervals(capture.calls),
+        readings=capture.readings.assign(time_ns=convert(capture.readings.time_ns.to_numpy())),
+        about=about,
+    )
+
+
+def passes(readings: pd.DataFrame, back_ns: float) -> tuple[Flags, Flags]:
+    """For readings of a time that the clock showed twice: (of the second pass, the file's order tells)."""
+    series = group_ids(codes_of(readings.sensor), codes_of(readings.signal))[0]
+    falls = (readings.time_ns.groupby(series).diff() < -back_ns / 2).groupby(series)
+    return falls.cumsum().to_numpy() > 0, falls.transform("sum").to_numpy() == 1

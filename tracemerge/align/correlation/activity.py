@@ -1,0 +1,89 @@
+"""What a trace says was running, as occupancy over time."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.capture import Capture
+from tracemerge.model.tables import Floats, Ints, codes_of, concat, group_ids
+
+_COLUMNS = ["start_ns", "end_ns", "name", "shape"]
+_SURVEYED = 200_000  # intervals enough to see where a long trace is lively
+_PARTS = 16  # of a stretch, in that survey
+
+
+@dataclass(frozen=True)
+class Activity:
+    rows: pd.DataFrame  # _COLUMNS
+    window: tuple[int, int]  # within it, nothing else ran
+    is_work: bool  # device work adds to idle power; a host's ranges may draw less than the gaps between them
+
+    @property
+    def seconds(self) -> float:
+        return (self.window[1] - self.window[0]) / 1e9
+
+    def liveliest(self, seconds: float, within: tuple[int, int] | None = None) -> "Activity":
+        """The stretch of at most this length in which the mix of work changes most. It bounds all later costs."""
+        since, until = self.window
+        if within and within[0] < until and since < within[1]:
+            since, until = max(since, within[0]), min(until, within[1])
+        length = round(seconds * 1e9)
+        if until - since > length:
+            survey = replace(self, rows=self._sample(), window=(since, until))
+            shares = pd.DataFrame(survey.occupancy(seconds / _PARTS, 8))
+            change = shares.rolling(_PARTS).var().sum(axis=1).to_numpy()[_PARTS - 1 :]
+            since = min(since + int(change.argmax()) * length // _PARTS, until - length)
+            until = since + length
+        if (since, until) == self.window:
+            return self
+        inside = (self.rows.end_ns.to_numpy() > since) & (self.rows.start_ns.to_numpy() < until)
+        return replace(self, rows=self.rows[inside], window=(since, until))
+
+    def _sample(self) -> pd.DataFrame:
+        if len(self.rows) <= _SURVEYED:
+            return self.rows
+        return self.rows.iloc[np.sort(np.random.default_rng(0).integers(len(self.rows), size=_SURVEYED))]
+
+    def occupancy(self, step_s: float, most: int) -> Floats:
+        """Bins by classes of work. The classes with the most time come first, and the last holds the rest."""
+        bins = max(int(np.ceil(self.seconds / step_s)), 1)
+        start, end = (
+            np.clip((self.rows[edge].to_numpy() - self.window[0]) / (step_s * 1e9), 0, bins) for edge in _COLUMNS[:2]
+        )
+        kind = group_ids(codes_of(self.rows.name), self.rows["shape"].to_numpy())[0]
+        rank = np.argsort(np.argsort(-np.bincount(kind, end - start, 1), kind="stable"))
+        column, columns = np.minimum(rank, most - 1)[kind], min(len(rank), most)
+        steps = _steps(start, column, bins, columns) - _steps(end, column, bins, columns)
+        return np.cumsum(steps[:bins], axis=0)
+
+
+def _steps(times: Floats, column: Ints, bins: int, columns: int) -> Floats:
+    """A step of one at each time, shared between its bin and the next."""
+    whole, size = times.astype(np.int64), (bins + 2) * columns
+    at, late = whole * columns + column, times - whole
+    return (np.bincount(at, 1 - late, size) + np.bincount(at + columns, late, size)).reshape(-1, columns).astype(float)
+
+
+def activity_of(parts: Sequence[tuple[Capture, Collection[int]]]) -> Activity:
+    """The work on some devices of each capture. Captures with no work give their regions and host-timed kernels."""
+    is_work = any(len(capture.work) for capture, _ in parts)
+    frames = [_work(capture, devices) if is_work else _ranges(capture) for capture, devices in parts]
+    fullest = max(range(len(parts)), key=lambda number: len(frames[number]))
+    capture, rows = parts[fullest][0], frames[fullest]
+    first, last = int(rows.start_ns.min()), int(rows.end_ns.max())
+    # A file that does not say when tracing was on is taken to hold the work's beginning and end.
+    margin = min(max((last - first) // 4, 10**8), 2 * 10**9)
+    since, until = capture.window or (first - margin, last + margin)
+    return Activity(concat(frames), (min(since, first), max(until, last + 1)), is_work)
+
+
+def _work(capture: Capture, devices: Collection[int]) -> pd.DataFrame:
+    chosen = np.isin(capture.work.device.to_numpy(), list(devices))
+    return capture.work[_COLUMNS] if chosen.all() else capture.work.loc[chosen, _COLUMNS]
+
+
+def _ranges(capture: Capture) -> pd.DataFrame:
+    timed = capture.ranges.role.isin(["region", "kernel"])
+    return (capture.ranges[timed] if timed.any() else capture.ranges).assign(shape=0)[_COLUMNS]

@@ -1,0 +1,167 @@
+"""Regress readings on activity at a given offset. Kernels' powers are unknown, so each class gets its own."""
+
+from dataclasses import dataclass
+from math import exp, log
+
+import numpy as np
+from scipy import fft
+from scipy.signal import lfilter
+
+from tracemerge.align.correlation.activity import Activity
+from tracemerge.align.correlation.power import Power
+from tracemerge.attribute.response import Response
+from tracemerge.model.tables import Floats
+
+_READINGS, _BINS = 3000, 30_000  # of one comparison
+_CLASSES, _SCANNED_CLASSES = 40, 7
+_LEAST_READINGS = 12
+_CHUNK = 60_000  # offsets scanned at once
+_FAINT = 0.01  # power that varies by less than this share is flat, and work that occupies less is tiny
+_ODDS, _RATIO = 8.0, 1.3  # what "clearly better" takes: log odds, and a ratio of unexplained variance
+
+
+@dataclass(frozen=True)
+class Fit:
+    offset_ns: int  # added to the readings' times
+    response: Response
+    unexplained: float = 1.0  # share of the readings' variance
+    evidence: float = 0.0  # how many independent readings that rests on
+    swings: float = 0.0  # how often the fitted power crosses its range
+    mean_w: float = np.nan
+    telling: bool = False  # both the power and the activity vary enough to contradict each other
+    whole: bool = False  # the readings cover the activity from before it began until it had ended
+    sd_s: float = 0.0  # of an offset that was searched for
+
+    def beats(self, other: "Fit") -> bool:
+        ratio = other.unexplained / self.unexplained
+        return ratio >= _RATIO and self.evidence / 2 * log(ratio) >= _ODDS
+
+    @property
+    def follows(self) -> bool:
+        """The activity explains most of the power, and not by chance."""
+        return self.unexplained < 0.5 and self.beats(Fit(0, self.response))
+
+    @property
+    def contradicts(self) -> bool:
+        return self.telling and self.unexplained > 0.7
+
+
+class Pairing:
+    """One sensor, and a stretch of the activity that it may have measured."""
+
+    def __init__(self, activity: Activity, power: Power, within: tuple[int, int] | None = None) -> None:
+        self.power = power
+        self.activity = activity.liveliest(_READINGS * max(power.period_s, 0.02), within)
+        self.step_s = max(self.activity.seconds / _BINS, 1e-3)
+        overlap_s = min(self.activity.seconds, power.times[-1] - power.times[0])
+        self._least = max(_LEAST_READINGS, 0.4 * overlap_s / power.period_s)
+        self._occupancy = self.activity.occupancy(self.step_s, int(np.clip(self._least / 4, 1, _CLASSES)))
+        self._level = float(power.watts.mean())
+        self._range = max(float(np.ptp(power.watts)), 0.2 * self._level)
+        self._base_ns = self.activity.window[0] - power.origin_ns  # the offset that lays origin on origin
+        self._last: tuple[Response, Floats] | None = None
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The offsets at which the two overlap at all."""
+        return self.activity.window[0] - self.power.span[1], self.activity.window[1] - self.power.span[0]
+
+    def _seen(self, response: Response) -> Floats:
+        """Occupancy through the response, but for its delay. Row n is the time (n + 0.5) steps."""
+        if self._last is None or self._last[0] != response:
+            seen = self._occupancy
+            if response.lag_s:
+                keep = exp(-self.step_s / response.lag_s)
+                seen = np.asarray(lfilter([(1 - keep) / 2] * 2, [1, -keep], seen, axis=0))
+            if (width := round(response.window_s / self.step_s)) > 1:
+                total = np.cumsum(seen, axis=0) - seen / 2
+                seen = total.copy()
+                seen[width:] -= total[:-width]
+                seen /= width
+            self._last = response, seen
+        return self._last[1]
+
+    def _settled(self, response: Response) -> int:
+        """The first row that hardly depends on what ran before the trace began."""
+        return min(round((response.window_s + 2 * response.lag_s) / self.step_s), len(self._occupancy) // 8)
+
+    def at(self, offset_ns: int, response: Response) -> Fit:
+        seen, shift = self._seen(response), (offset_ns - self._base_ns) / 1e9 - response.delay_s
+        edges = (np.array([self._settled(response), len(seen) - 1]) + 0.5) * self.step_s - shift
+        rows = slice(*np.searchsorted(self.power.times, edges))
+        watts = self.power.watts[rows]
+        if len(watts) < self._least:
+            return Fit(offset_ns, response, mean_w=float(watts.mean()) if len(watts) else np.nan)
+        position = (self.power.times[rows] + shift) / self.step_s - 0.5
+        whole = np.clip(position.astype(np.int64), 0, len(seen) - 2)
+        design = seen[whole] + (position - whole)[:, None] * (seen[whole + 1] - seen[whole])
+        columns = np.column_stack([np.ones(len(watts)), design, watts - self._level])
+        unexplained, powers = self._solve((columns.T @ columns)[None])
+        fitted = design @ powers[0]
+        left = watts - fitted - (watts - fitted).mean()
+        memory = max(float(left[1:] @ left[:-1] / (left @ left + 1e-12)), 0)
+        swings = float(np.abs(np.diff(fitted)).sum() / (np.ptp(fitted) + 1e-12))
+        free = len(watts) - design.shape[1]
+        return Fit(
+            offset_ns,
+            response,
+            float(unexplained[0]),
+            evidence=min(max(free * (1 - memory) / (1 + memory), swings, min(free / 2, 16)), 200),
+            swings=swings,
+            mean_w=float(watts.mean()),
+            whole=bool(max(fitted[0], fitted[-1]) < fitted.min() + 0.25 * np.ptp(fitted)),
+            telling=bool(watts.std() > 0.1 * watts.mean() and design.sum(axis=1).std() > 0.2 and free > 30),
+        )
+
+    def scan_step_s(self, response: Response) -> float:
+        smoothing, period = response.lag_s + response.window_s, self.power.period_s
+        wanted = max(period / 10, min(smoothing, period) * 0.75, smoothing / 10, 5e-3)
+        return max(round(wanted / self.step_s), 1) * self.step_s
+
+    def scan(self, low_ns: int, high_ns: int, response: Response) -> tuple[Floats, Floats]:
+        """(seconds from `low_ns`, unexplained share) for a grid of offsets, with few classes.
+
+        Every sum of the regression is a cross-correlation, so a few FFTs give them all.
+        """
+        step, first = self.scan_step_s(response), self._settled(response)
+        seen = self._seen(response)[first :: round(step / self.step_s)]
+        if seen.shape[1] > _SCANNED_CLASSES:
+            seen = np.column_stack([seen[:, : _SCANNED_CLASSES - 1], seen[:, _SCANNED_CLASSES - 1 :].sum(axis=1)])
+        design = np.column_stack([np.ones(len(seen)), seen])
+        shift = (low_ns - self._base_ns) / 1e9 - response.delay_s - (first + 0.5) * self.step_s
+        rows = np.round((self.power.times + shift) / step)  # each reading's row, at the lowest offset
+        count = max(int((high_ns - low_ns) / 1e9 / step) + 1, 1)
+        parts = [self._scanned(design, rows + done, min(_CHUNK, count - done)) for done in range(0, count, _CHUNK)]
+        return np.arange(count) * step, np.concatenate(parts)
+
+    def _scanned(self, design: Floats, rows: Floats, count: int) -> Floats:
+        near = slice(*np.searchsorted(rows, [1 - count, len(design)]))
+        size, width = fft.next_fast_len(len(design) + count, real=True), design.shape[1]
+        at, watts = rows[near].astype(np.int64) % size, self.power.watts[near] - self._level
+        present, values, squares = (np.conj(fft.rfft(np.bincount(at, watts**n, size))) for n in range(3))
+        moments = np.empty((width + 1, width + 1, count))
+        for one in range(width):
+            spectra = fft.rfft(design[:, one:].T * design[:, one], size)
+            moments[one, one:-1] = moments[one:-1, one] = fft.irfft(spectra * present, size)[:, :count]
+            if not one:
+                moments[-1, :-1] = moments[:-1, -1] = fft.irfft(spectra * values, size)[:, :count]
+                moments[-1, -1] = fft.irfft(spectra[0] * squares, size)[:count]
+        enough, unexplained = moments[0, 0] > self._least - 0.5, np.ones(count)
+        unexplained[enough] = self._solve(np.moveaxis(moments, 2, 0)[enough])[0]
+        return unexplained
+
+    def _solve(self, moments: Floats) -> tuple[Floats, Floats]:
+        """From sums of products of (1, classes, watts): the unexplained share, and each class's power."""
+        count, mean = moments[:, 0, 0], moments[:, 0, 1:] / moments[:, :1, 0]
+        covariance = moments[:, 1:, 1:] / count[:, None, None] - mean[:, :, None] * mean[:, None, :]
+        gram, cross, variance = covariance[:, :-1, :-1], covariance[:, :-1, -1], covariance[:, -1, -1]
+        # The ridge denies tiny kernels the absurd powers that would let them explain anything.
+        ridge, classes, time = _FAINT**2, gram.shape[1], mean[:, :-1]
+        solved = np.linalg.solve(gram + ridge * np.eye(classes), np.stack([cross + ridge * self._range, time], axis=2))
+        powers, lever = solved[..., 0], solved[..., 1]
+        if self.activity.is_work:  # work as a whole cannot lower the power
+            powers = powers - lever * (np.minimum((powers * time).sum(1), 0) / ((lever * time).sum(1) + 1e-12))[:, None]
+        left = variance - (powers * (2 * cross - np.einsum("nij,nj->ni", gram, powers))).sum(1)
+        floor = (_FAINT * self._level) ** 2
+        share = (np.maximum(left, 0) * count / (count - classes - 1) + floor) / (variance + floor)
+        return np.minimum(share, 1), powers

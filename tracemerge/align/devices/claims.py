@@ -1,0 +1,83 @@
+"""Each traced device, and the measured GPUs that it may be, by what the files state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracemerge.align.devices.inventory import Inventory, joined, same
+from tracemerge.align.devices.mapping import mapped
+from tracemerge.model.capture import Capture
+from tracemerge.model.hardware import Device, canonical_uuid
+
+
+@dataclass(frozen=True)
+class Claim:
+    device: Device
+    parts: tuple[tuple[int, int], ...]  # (capture, its device): one process may write several traces
+    rows: int
+    options: tuple[int, ...]  # positions in the inventory
+    certain: bool = False  # its one option is stated, not merely left over
+    listed: int | None = None  # the option that a list of visible devices points to
+
+
+def claims_of(captures: Sequence[Capture], inventory: Inventory, device_map: Mapping[str, str]) -> list[Claim]:
+    """The busiest first."""
+    claims: list[Claim] = []
+    for at, capture in enumerate(captures):
+        rows = np.bincount(capture.work.device.to_numpy())
+        for number in np.flatnonzero(rows).tolist():
+            device = capture.devices[number] if capture.devices else Device()
+            stated = mapped(capture.source, device, device_map, captures, inventory)
+            stated = inventory.positions[at].get(number) if stated is None else stated
+            options, certain = ((stated,), True) if stated is not None else _options(device, inventory.devices)
+            listed = _listed(device, [capture, *captures], inventory.devices)
+            claim = Claim(device, ((at, number),), int(rows[number]), options, certain, listed)
+            twin = next((n for n, other in enumerate(claims) if _is_one(claim, other)), None)
+            if twin is None:
+                claims.append(claim)
+            else:
+                known = claims[twin]
+                both = joined(known.device, device)
+                claims[twin] = replace(
+                    known, device=both, parts=known.parts + claim.parts, rows=known.rows + claim.rows
+                )
+    return sorted(claims, key=lambda claim: -claim.rows)
+
+
+def _is_one(claim: Claim, other: Claim) -> bool:
+    if claim.options != other.options or claim.parts[0][0] in (at for at, _ in other.parts):
+        return False
+    one, two = claim.device, other.device
+    if (identical := same(one, two)) is not None:
+        return identical
+    return claim.certain and other.certain
+
+
+def _options(device: Device, measured: Sequence[Device]) -> tuple[tuple[int, ...], bool]:
+    verdicts = [same(device, other) for other in measured]
+    if True in verdicts:
+        return (verdicts.index(True),), True
+    possible = tuple(n for n, verdict in enumerate(verdicts) if verdict is None)
+    # A process may hold a context on GPUs that it does not compute on, so this can leave several.
+    used = tuple(n for n in possible if any(pid > 0 and pid in measured[n].pids for pid in device.pids))
+    return used or possible, False
+
+
+def _listed(device: Device, captures: Sequence[Capture], measured: Sequence[Device]) -> int | None:
+    """A launcher may change the list unseen, and CUDA may number GPUs its own way, so power can overrule this."""
+    masks = (
+        process.visible_devices
+        for capture in captures
+        for pid in device.pids
+        if (process := capture.processes.get(pid)) and process.visible_devices
+    )
+    entries = next(masks, "").split(",")
+    if device.ordinal is None or not 0 <= device.ordinal < len(entries):
+        return None
+    entry = entries[device.ordinal].strip()
+    if entry.isdecimal():
+        found = [n for n, other in enumerate(measured) if other.index == int(entry)]
+    else:
+        found = [n for n, other in enumerate(measured) if (other.uuid or "").startswith(canonical_uuid(entry) or "?")]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,32 @@
+"""Options that are given for one file."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import TypeVar
+
+from tracemerge.model.errors import TracemergeError
+
+Value = TypeVar("Value")
+
+
+def is_named(source: str, name: str) -> bool:
+    """A file is named by its path, or by the end of it."""
+    parts = PurePath(name).parts
+    return name == source or (bool(parts) and PurePath(source).parts[-len(parts) :] == parts)
+
+
+def given_for(source: str, given: Mapping[str, Value]) -> Value | None:
+    names = [name for name in given if name and is_named(source, name)]
+    return given[max(names, key=len)] if names else None
+
+
+def require_known(option: str, names: Iterable[str], sources: Iterable[str]) -> None:
+    known = sorted(set(sources))
+    for name in names:
+        if name and not any(is_named(source, name) for source in known):
+            raise TracemergeError(f"{option} names {name}, which is not an input. Name one of: {listed(known)}.")
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    unique = list(dict.fromkeys(names))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
