@@ -92,24 +92,19 @@ def find_zone(question: Question) -> list[Placement]:
     best = min(fits, key=lambda zone: fits[zone].unexplained, default=None)
     whole = list(coverage) if len(coverage) == 1 else [zone for zone, share in coverage.items() if share > 0.99]
     if best is not None and fits[best].follows and all(fits[best].beats(fits[z]) for z in fits if z != best):
-        zone, method, reason = best, "zone by correlation", "the power follows the trace"
-    elif len(whole) == 1 and not (whole[0] in fits and fits[whole[0]].contradicts):
-        zone, method, reason = (
-            whole[0],
-            "zone by overlap",
-            "alone the files overlap, though the power cannot confirm it",
-        )
-    else:
+        return [question.placements[at].moved(best, "zone by correlation") for at in question.lost]
+    if len(whole) != 1 or (whole[0] in fits and fits[whole[0]].contradicts):
         raise TracemergeError(
             f"{file.capture.source} has local times with no zone, and the power singles out none of those in which it "
             f"overlaps the other files ({', '.join(map(zone_name, sorted(coverage, reverse=True)))}): "
             f"{question.spans}. Give the zone with --timezone. {ONE_RUN}"
         )
     message = (
-        f"{file.capture.source} has local times with no zone. They were read as UTC{zone_name(zone)}, in which "
-        f"{reason}. State it with --timezone {zone_name(zone)}."
+        f"{file.capture.source} has local times with no zone. They were read as UTC{zone_name(whole[0])}, in which the "
+        f"files overlap, but the power cannot confirm it. If that is right, say --timezone {zone_name(whole[0])}."
     )
-    return [question.placements[at].moved(zone, method).noting("clock_zone", message) for at in question.lost]
+    placed = (question.placements[at].moved(whole[0], "zone by overlap") for at in question.lost)
+    return [placement.noting("clock_zone", message) for placement in placed]
 
 
 def _zone_fits(question: Question, zones: Sequence[int]) -> dict[int, Fit]:

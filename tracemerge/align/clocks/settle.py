@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tracemerge.align.clocks import skew
-from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, Hardware, pairings
+from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, Hardware, is_conclusive, pairings
 from tracemerge.align.clocks.missing import Question, find_epoch, find_zone
 from tracemerge.align.clocks.placement import Placement, overlap_ns
+from tracemerge.align.correlation import search
 from tracemerge.align.devices import Claim, Inventory
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
@@ -23,7 +24,7 @@ def settle(placements: Sequence[Placement], inventory: Inventory, claims: Sequen
         for at, answer in zip(group, answers, strict=True):
             placed[at] = answer
     placed = [_checked(placed, hardware, at) for at in range(len(placed))]
-    _require_one_run(placed, inventory)
+    _require_one_run(placed, hardware)
     return placed
 
 
@@ -101,13 +102,11 @@ def _checked(placements: Sequence[Placement], hardware: Hardware, at: int) -> Pl
     power = placements[at]
     if not _is_power(power) or all(sensor.kind in ("cpu", "memory") for sensor in power.capture.sensors):
         return power
-    # Files that do not overlap are of different runs, however well they would fit: a program run again fits too.
-    # Only a meter outside the machine has a clock of its own that can be off by the whole run.
-    reach = LARGEST_SKEW_NS if all(sensor.external for sensor in power.capture.sensors) else 0
+    # Files that do not overlap are never brought together, however well they would fit: a program run again fits too.
     traces = [
         number
         for number, trace in enumerate(placements)
-        if len(trace.capture.work) and overlap_ns(trace.active, power.measured) >= -reach
+        if len(trace.capture.work) and overlap_ns(trace.active, power.measured) >= 0
     ]
     if not traces or any(placements[number].method == "correlation" for number in (at, *traces)):
         return power
@@ -116,32 +115,40 @@ def _checked(placements: Sequence[Placement], hardware: Hardware, at: int) -> Pl
     return skew.checked(power, trace, paired) if paired else power
 
 
-def _require_one_run(placements: Sequence[Placement], inventory: Inventory) -> None:
+def _require_one_run(placements: Sequence[Placement], hardware: Hardware) -> None:
     """Each trace overlaps some power. Each file of power overlaps a trace, or continues a file that does."""
-    powers = {at: one for at, one in enumerate(placements) if _is_power(one)}
-    traces = [one for at, one in enumerate(placements) if one.active and at not in powers]
+    powers = [at for at, placement in enumerate(placements) if _is_power(placement)]
+    traces = [at for at, placement in enumerate(placements) if placement.active and at not in powers]
     if not traces or not powers:
         return
 
-    def meets(trace: Placement, power: Placement) -> bool:
-        return overlap_ns(trace.active, power.measured) >= 0
+    def meets(trace: int, power: int) -> bool:
+        return overlap_ns(placements[trace].active, placements[power].measured) >= 0
 
     def measures(at: int) -> set[int | str]:
         sensors = placements[at].capture.sensors
-        return {*inventory.positions[at].values(), *(sensor.id for sensor in sensors if not sensor.devices)}
+        return {*hardware.inventory.positions[at].values(), *(sensor.id for sensor in sensors if not sensor.devices)}
 
     for trace in traces:
-        if not any(meets(trace, power) for power in powers.values()):
-            raise _different_runs(trace, list(powers.values()))
-    used = {at for at, power in powers.items() if any(meets(trace, power) for trace in traces)}
-    for at, power in powers.items():
-        if at not in used and not any(measures(at) & measures(other) for other in used):
-            raise _different_runs(traces[0], [power])
+        if not any(meets(trace, power) for power in powers):
+            raise _different_runs(placements, hardware, trace, powers)
+    used = [power for power in powers if any(meets(trace, power) for trace in traces)]
+    for power in powers:
+        if power not in used and not any(measures(power) & measures(other) for other in used):
+            raise _different_runs(placements, hardware, traces[0], [power])
 
 
-def _different_runs(trace: Placement, powers: Sequence[Placement]) -> TracemergeError:
-    covered = "; ".join(power.covers(power.measured) for power in powers[:_MOST_NAMED])
+def _different_runs(
+    placements: Sequence[Placement], hardware: Hardware, at: int, powers: Sequence[int]
+) -> TracemergeError:
+    trace, power = placements[at], placements[powers[0]]
+    covered = "; ".join(placements[n].covers(placements[n].measured) for n in powers[:_MOST_NAMED])
+    seconds = "SECONDS"
+    # A meter outside the machine has a clock of its own. The machine's own sensors share the profiler's.
+    if all(sensor.external for sensor in power.capture.sensors):
+        fits = search(pairings(placements, hardware, [at], powers[0], 0), [(-LARGEST_SKEW_NS, LARGEST_SKEW_NS)])
+        seconds = f"{(power.offset_ns * power.given + fits[0].offset_ns) / 1e9:.3f}" if is_conclusive(fits) else seconds
     return TracemergeError(
         f"The trace does not overlap the power readings: {trace.covers(trace.active)}; {covered}. "
-        f"If only a clock is wrong, correct it with --offset FILE=SECONDS. {ONE_RUN}"
+        f"If they are one run and only a clock is wrong, correct it with --offset {power.name}={seconds}. {ONE_RUN}"
     )

@@ -13,7 +13,7 @@ from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions
 
 _STEADY = ("boottime", "monotonic", "monotonic_raw")
-_COARSE_NS = 10**7
+_COARSE_NS = 10**9
 _CENTURY_S = 3.2e9
 
 
