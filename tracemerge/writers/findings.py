@@ -54,7 +54,8 @@ def _per_unit(result: Result, books: Books) -> Iterator[str]:
             f"{spread * bool(row.spread_j > 0)}."
         )
     for row in units[units.unit != "step"].itertuples():
-        yield f"Each unit of “{views.clipped(row.unit)}” costs {_work(row)}, idle time included."
+        each = views.joules(row.energy_j, row.low_j, row.high_j)
+        yield f"One {views.one_of(row.unit)} costs {each}, idle time included."
 
 
 def _telling_level(regions: pd.DataFrame, figure: str, whole: float) -> pd.DataFrame:
@@ -69,28 +70,42 @@ def _telling_level(regions: pd.DataFrame, figure: str, whole: float) -> pd.DataF
     return level[level[figure] > 0]
 
 
+def _cost(row: Any) -> str:
+    if not row.high_j:
+        return f"{text.rounded(row.cost_j, row.half_j)} J, all of it idle"
+    if row.idle_j > row.half_j:
+        return f"{text.rounded(row.cost_j, row.half_j)} J, of which {_work(row)} is work and the rest idle"
+    idle = np.nan_to_num(row.idle_j)
+    return f"{text.bounded(row.cost_j, row.low_j + idle, row.high_j + idle)} J"
+
+
 def _regions(result: Result, books: Books) -> Iterator[str]:
-    level = _telling_level(views.ranked_regions(result, 500), "cost_j", books.total_j)
-    top: list[Any] = list(level.head(3).itertuples())
+    def portion(row: Any) -> str:
+        return _percent(row.cost_j, books.total_j)
+
+    regions = views.ranked_regions(result, 500)
+    top: list[Any] = list(_telling_level(regions, "cost_j", books.total_j).head(3).itertuples())
     if not top:
         return
-    first, others = top[0], [row for row in top[1:] if row.cost_j >= _NOTABLE * books.total_j]
-    parent = first.path[:-1]
+    first, parent = top[0], top[0].path[:-1]
+    others = [row for row in top[1:] if row.cost_j >= _NOTABLE * books.total_j]
+    tied = [row for row in others if row.cost_j + row.half_j > first.cost_j - first.half_j]
+    if tied and not first.resolved and first.high_j:
+        # Say what is known, which is the whole, before what is not.
+        whole: list[Any] = [row for row in regions.itertuples() if row.path == parent]
+        known = "".join(f"{_quoted(parent)} has {portion(row)} of the energy: {_cost(row)}. " for row in whole)
+        named = [f"{_quoted(row.path[-1:])} ({_work(row)})" for row in (first, *tied)]
+        which = "of its parts" if parent else "region"
+        yield f"{known}The sensor cannot tell which {which} costs most: the bounds of {_listed(named)} overlap."
+        return
     lead = f"Within {_quoted(parent)}, the" if parent else "The"
-    idle = np.nan_to_num(first.idle_j)
-    figure = f"{text.bounded(first.cost_j, first.low_j + idle, first.high_j + idle)} J"
-    if first.idle_j > first.half_j / 3:
-        figure = f"{text.rounded(first.cost_j, first.half_j)} J, of which {_work(first)} is work and the rest idle"
     sentence = (
-        f"{lead} costliest region is {_quoted(first.path[-1:])}, with "
-        f"{_percent(first.cost_j, books.total_j)} of the energy: {figure}."
+        f"{lead} costliest region is {_quoted(first.path[-1:])}, with {portion(first)} of the energy: {_cost(first)}."
     )
     if others:
-        named = [f"{_quoted(row.path[-1:])} ({_percent(row.cost_j, books.total_j)})" for row in others]
+        named = [f"{_quoted(row.path[-1:])} ({portion(row)})" for row in others]
         sentence += f" Next {'come' if len(named) > 1 else 'comes'} {_listed(named)}."
-        if first.cost_j - first.half_j < others[0].cost_j + others[0].half_j:
-            sentence += " The first two have overlapping bounds, so their order is not certain."
-    yield sentence
+    yield sentence + " The first two are too close to rank." * bool(tied)
 
 
 def _kernels(result: Result, books: Books) -> Iterator[str]:
@@ -99,13 +114,13 @@ def _kernels(result: Result, books: Books) -> Iterator[str]:
         return
     top: Any = next(kernels.itertuples())
     noun = "kernel" if top.kind == "kernel" else "device work"
+    rivals = int((kernels.high_j.iloc[1:] > top.low_j).sum())
     sentence = (
-        f"The costliest {noun} is {_quoted((top.name,))}, with {_percent(top.energy_j, books.total_j)} of the energy: "
-        f"{_work(top)} in {text.count(top.calls, 'call')}, at {views.watts(top)} W."
+        f"The costliest {noun} {'may be' if rivals else 'is'} {_quoted((top.name,))}, with "
+        f"{_percent(top.energy_j, books.total_j)} of the energy: "
+        f"{_work(top)} in {text.count(top.calls, 'call')}, at {views.bounded_watts(top)} W."
     )
-    if rivals := int((kernels.high_j.iloc[1:] > top.low_j).sum()):
-        sentence += f" Its bounds overlap those of {text.count(rivals, 'other')}, so its lead is not certain."
-    yield sentence
+    yield sentence + f" Its bounds overlap those of {text.count(rivals, 'other')}." * bool(rivals)
     known = kernels[kernels.resolved & (kernels.energy_j >= _NOTABLE * books.total_j)]
     by_power: list[Any] = sorted(known.itertuples(), key=lambda row: row.energy_j / row.time_s)  # type: ignore[operator]
     if by_power and by_power[-1].low_j / by_power[-1].time_s > 1.25 * by_power[0].high_j / by_power[0].time_s:

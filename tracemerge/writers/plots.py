@@ -28,7 +28,7 @@ def available(result: Result) -> list[str]:
         "regions": result.regions.energy_j.notna().any(),
         "kernels": result.kernels.energy_j.notna().any(),
         "flame": views.flame(result, 2),
-        "power": ((result.kernels.energy_j > 0) & (result.kernels.time_s > 0)).any(),
+        "power": len(views.weighty_kernels(result)),
         "ranks": len(result.process_regions.drop_duplicates(["host", "pid"])) > 1,
         "steps": result.steps.energy_j.notna().any(),
     }
@@ -128,7 +128,7 @@ def _flame(result: Result, figure: "Figure") -> None:
 
 
 def _power(result: Result, figure: "Figure") -> None:
-    kernels = result.kernels[(result.kernels.energy_j > 0) & (result.kernels.time_s > 0)].head(100)
+    kernels = views.weighty_kernels(result)
     axes = figure.subplots()
     for resolved, colour, label in ((False, _LOOSE, "Not resolved to 10%"), (True, _WORK, "Resolved")):
         if len(rows := kernels[kernels.resolved == resolved]):

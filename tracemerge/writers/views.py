@@ -1,5 +1,7 @@
 """A result arranged for showing. The findings, the page and the plots all draw on it, and so agree."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,7 @@ from tracemerge.model.tables import NONE, Floats, Ints
 
 Path = tuple[str, ...]
 NOUNS = {"gpu": "GPU sensor", "cpu": "CPU sensor", "memory": "memory sensor", "node": "node sensor"}
+_ODD_PLURALS = ("ss", "us", "is", "ies", "ses", "xes", "hes", "ices")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ def books(result: Result) -> Books:
 def costed(rows: pd.DataFrame) -> pd.DataFrame:
     """Add `cost_j`, work plus idle, and `half_j`, the half-width that decides its digits."""
     cost = rows.energy_j.astype(float) + rows.idle_j.astype(float).fillna(0)
-    return rows.assign(cost_j=cost, half_j=np.fmax((rows.high_j - rows.low_j).astype(float) / 2, cost / 100))
+    half = np.fmax((rows.high_j - rows.low_j).astype(float) / 2, cost / 100)
+    # Idle energy has no bounds, so a row of nothing else gets few digits.
+    return rows.assign(cost_j=cost, half_j=np.where(rows.high_j == 0, cost / 10, half))
 
 
 def clipped(name: str, most: int = 60) -> str:
@@ -68,14 +73,33 @@ def clipped(name: str, most: int = 60) -> str:
 
 
 def path_name(path: Sequence[str], most: int = 80) -> str:
-    return clipped(" > ".join(path), most)
+    """Outer regions are the first to go."""
+    kept = [clipped(name, most) for name in path[-most:]]
+    while len(kept) > 1 and len(" > ".join(kept)) > most:
+        del kept[0]
+    return " > ".join(["…"] * (len(kept) < len(path)) + kept)
+
+
+def joules(value: float, low: float, high: float) -> str:
+    """With its bounds, in a unit that suits a token or an instruction."""
+    if np.isnan(value):
+        return "–"
+    thousands = min(-math.floor(math.log10(value) / 3), 5) if 0 < value < 0.1 else 0
+    return f"{text.bounded(*(j * 1e3**thousands for j in (value, low, high)))} {('', *'mµnpf')[thousands]}J"
+
+
+def one_of(unit: str) -> str:
+    """`token` for tokens. A word whose singular is not plain is left alone."""
+    if unit == "step" or (re.fullmatch(r"[a-z]{2,20}s", unit) and not unit.endswith(_ODD_PLURALS)):
+        return unit.removesuffix("s")
+    return f"unit of {clipped(unit, 24)}"
 
 
 def share(part: float, whole: float, half: float = 0) -> str:
     """A decimal only where the half-width supports it."""
     if not whole > 0 or np.isnan(part):
         return "–"
-    decimals = 0 if half >= 0.03 * whole else 1
+    decimals = 0 if half >= 0.015 * whole else 1
     least = 10.0**-decimals
     return f"<{least:g}%" if 0 < 100 * part / whole < least / 2 else f"{part / whole:.{decimals}%}"
 
@@ -85,6 +109,16 @@ def watts(row: Any) -> str:
     if not row.time_s > 0:
         return "–"
     return text.rounded(row.energy_j / row.time_s, (row.high_j - row.low_j) / 2 / row.time_s)
+
+
+def bounded_watts(row: Any) -> str:
+    return text.bounded(*(j / row.time_s for j in (row.energy_j, row.low_j, row.high_j)))
+
+
+def weighty_kernels(result: Result) -> pd.DataFrame:
+    """Those whose power is worth a point in a plot. The sensor says next to nothing about the rest."""
+    kernels = result.kernels[(result.kernels.energy_j > 0) & (result.kernels.time_s > 0)].head(60)
+    return kernels[kernels.resolved | (kernels.energy_j >= kernels.energy_j.max() / 50)]
 
 
 def process_names(rows: pd.DataFrame) -> list[str]:
@@ -184,7 +218,8 @@ def _kernels_by_region(result: Result) -> pd.DataFrame:
     # A host-timed kernel names only the region that holds all its calls, whose children may hold some of them.
     parents = {path[:-1] for path in result.regions.path}
     kernels = result.kernels.assign(path=result.kernels.region)
-    return kernels[np.array([path not in parents for path in kernels.path], bool) & (kernels.kind != "launch")]
+    placed = np.array([path not in parents for path in kernels.path], bool) | (kernels.calls == 1)
+    return kernels[placed & (kernels.kind != "launch")]
 
 
 @dataclass(frozen=True)
@@ -262,7 +297,7 @@ def resampled(line: pd.DataFrame, times: Floats) -> pd.DataFrame:
     """Mean power from each time to the next, so that the area under the line is kept."""
     columns = {"time_s": times}
     for name in ("measured_w", "reconstructed_w"):
-        joules = np.append(0, np.cumsum(line[name].to_numpy()[:-1] * np.diff(line.time_s)))
-        means = np.diff(np.interp(times, line.time_s, joules)) / np.diff(times)
+        so_far = np.append(0, np.cumsum(line[name].to_numpy()[:-1] * np.diff(line.time_s)))
+        means = np.diff(np.interp(times, line.time_s, so_far)) / np.diff(times)
         columns[name] = np.append(means, means[-1])
     return pd.DataFrame(columns)

@@ -22,7 +22,7 @@ def of(result: Result, books: Books, most: int) -> dict[str, Any]:
         "all_hosts": len({given.host for given in result.inputs if given.host}),
         "seconds": (result.end_ns - result.start_ns) / 1e9,
         "flame": [_frame(frame, books) for frame in views.flame(result, most) if frame.width >= 1e-6],
-        "kernels": _kernels(result.kernels, most // 10),
+        "kernels": _kernels(views.weighty_kernels(result)),
         "steps": _steps(result.steps, most // 4),
     }
 
@@ -56,6 +56,7 @@ def _host(result: Result, host: str, most: int) -> dict[str, Any]:
         "processes": [[int(pid), names.get(pid, f"pid {pid}")] for pid in np.unique(spans.pid)],
         "paths": [[views.clipped(own[-1]), len(own) - 1, views.path_name(own, 120)] for own in paths],
         "calls": int(views.on_host(result.process_regions, host).calls.sum()),
+        "gaps": bool(views.on_host(result.sensors, host).gap_s.sum() > 0),
         "blur_s": float(np.nan_to_num((sensors.period_s + sensors.window_s + 5 * sensors.lag_s).max())),
         "spans": {
             "pid": spans.pid.tolist(),
@@ -104,16 +105,15 @@ def _frame(frame: views.Frame, books: Books) -> dict[str, Any]:
     }
 
 
-def _kernels(kernels: pd.DataFrame, most: int) -> list[dict[str, Any]]:
-    rows: Any = kernels[(kernels.energy_j > 0) & (kernels.time_s > 0)].head(most).itertuples()
+def _kernels(kernels: pd.DataFrame) -> list[dict[str, Any]]:
+    rows: Any = kernels.itertuples()
     return [
         {
             "name": views.clipped(row.name, 120),
             "loose": not row.resolved,
             "time_s": row.time_s,
             "watts": _listed(np.array([row.energy_j, row.low_j, row.high_j]) / row.time_s, 1),
-            "about": f"{_energy(row)} in {text.seconds(row.time_s)}, at "
-            f"{text.bounded(*(joules / row.time_s for joules in (row.energy_j, row.low_j, row.high_j)))} W",
+            "about": f"{_energy(row)} in {text.seconds(row.time_s)}, at {views.bounded_watts(row)} W",
         }
         for row in rows
     ]

@@ -32,8 +32,9 @@ def of(result: Result, books: Books) -> Headline:
     lines = [text.date(result.start_ns), hardware(books), views.clipped(tags, 300)]
     outside = ""
     if books.window in ("traced", "program") and books.outside_j > 1e-3 * books.total_j:
-        scope = "the traced time and GPUs" if books.window == "traced" else "the program's runs"
+        scope = "the trace" if books.window == "traced" else "the program's runs"
         outside = f"The recording holds {text.rounded(books.outside_j)} J more outside {scope}."
+    outside = f"{outside} {_beside(result)}".strip()
     title = f"{'Time' if books.window == 'none' else 'Energy'} of a run{f' on {where}' * bool(where)}"
     figures = _figures(result, books)
     return Headline(
@@ -41,11 +42,25 @@ def of(result: Result, books: Books) -> Headline:
     )
 
 
+def _beside(result: Result) -> str:
+    """Sensors of other kinds than the headline's. One that lies inside another of its kind is not counted twice."""
+    sensors = result.sensors.assign(host=result.sensors.host.fillna(""))
+    kinds = dict(zip(zip(sensors.host, sensors.id, strict=True), sensors.kind, strict=True))
+    outer = [kinds.get(key) for key in zip(sensors.host, sensors.inside, strict=True)]
+    others = sensors[(sensors.kind != outer) & ~sensors.kind.isin(sensors.kind[sensors.primary])]
+    parts = [
+        f"{text.rounded(rows.measured_j.sum())} J by {text.count(len(rows), views.NOUNS[str(kind)])}"
+        for kind, rows in others.groupby("kind")
+    ]
+    return f"Also measured over the whole recording, and not to be added up: {'; '.join(parts)}." * bool(parts)
+
+
 def hardware(books: Books) -> str:
     """`4 × NVIDIA H200`, or `1 node sensor`."""
     sensors = books.sensors
-    names = sensors.name.astype(object).where(sensors.name.notna(), None)
-    counts = sensors.groupby([sensors.kind, names.fillna("")]).devices.agg([len, lambda each: sum(map(len, each))])
+    counts = sensors.groupby([sensors.kind, sensors.name.fillna("")]).devices.agg(
+        [len, lambda each: sum(map(len, each))]
+    )
     rows: Any = counts.head(4).itertuples()
     parts = [
         f"{devices:,} × {views.clipped(name)}" if name and kind == "gpu" else text.count(meters, views.NOUNS[kind])
@@ -72,8 +87,8 @@ def _figures(result: Result, books: Books) -> list[tuple[str, str, str]]:
     ]
     row: Any
     for row in result.per_unit.dropna(subset="energy_j").head(3).itertuples():
-        label = "Per step" if row.unit == "step" else f"Per unit of {views.clipped(row.unit, 24)}"
-        figures.append((label, f"{text.bounded(row.energy_j, row.low_j, row.high_j)} J", "work plus idle, 95% bounds"))
+        each = views.joules(row.energy_j, row.low_j, row.high_j)
+        figures.append((f"Per {views.one_of(row.unit)}", each, "idle included, 95% bounds"))
     return figures
 
 

@@ -89,7 +89,7 @@ def _region_name(row: Any) -> Cell:
 
 
 def _resolved_in(row: Any) -> Cell:
-    return Cell(views.path_name(row.resolved_in or (), 60) if _loose(row) else "")
+    return Cell(views.path_name(row.resolved_in or (), 28) if _loose(row) else "")
 
 
 _RESOLVED_IN = Column(
@@ -108,6 +108,7 @@ def _over_processes(row: Any) -> Cell:
 def _regions(result: Result, books: Books, most: int) -> Table | None:
     rows = views.ranked_regions(result, most)
     own = "Work launched in this region itself, and not in its children."
+    opened = kit.figure("Open", "host_s", text.seconds, "How long the region was open on the host.")
     beside = (("CPU J", "cpu_j"), ("Memory J", "memory_j"), ("Node J", "node_j"))
     columns = [
         Column("Region", _region_name, words=True),
@@ -115,7 +116,7 @@ def _regions(result: Result, books: Books, most: int) -> Table | None:
         Column("Self J", lambda row: _joules(row, row.self_j) if row.self_j else Cell("0", 0), own),
         _CALLS,
         _time(result),
-        kit.figure("Open", "host_s", text.seconds, "How long the region was open on the host."),
+        *[opened] * (result.basis == "launches"),
         *(kit.figure(*pair, hint="Drawn while it was open. Never add it to other columns.") for pair in beside),
         Column("Min / mean / max J", _over_processes, "Cost over the processes that have this region."),
         _RESOLVED_IN,
@@ -150,11 +151,10 @@ def _work(result: Result, books: Books) -> list[Column]:
 
 def _kernels(result: Result, books: Books, most: int) -> Table | None:
     rows, rest = result.kernels.head(most), result.kernels.iloc[most:]
-    mixed = bool((rows.kind != "kernel").any())
     columns = [
         Column("Kernel", lambda row: kit.name(row.name, row.full_name), "Click a name to see it in full.", words=True),
         *_work(result, books),
-        *[kit.words("Kind", "kind")] * mixed,
+        Column("Kind", lambda row: Cell(row.kind * (row.kind != "kernel")), "If it is no kernel.", words=True),
         Column(
             "Shared",
             lambda row: Cell(views.share(row.sharing_s, row.time_s, row.time_s) * (row.sharing_s > 0), row.sharing_s),
@@ -198,15 +198,17 @@ def _processes(result: Result, books: Books, most: int) -> Table | None:
 
 
 def _units(units: pd.DataFrame) -> Table | None:
-    def spread(row: Any) -> Cell:
-        return Cell(text.rounded(row.spread_j, max(row.spread_j, row.half_j) / 3), row.spread_j)
+    def part(row: Any, joules: float) -> Cell:
+        return Cell(views.share(joules, row.energy_j), joules / row.energy_j if row.energy_j else math.nan)
 
-    rows = units.rename(columns={"count": "amount"}).assign(resolved=True, half_j=(units.high_j - units.low_j) / 2)
+    rows = units.rename(columns={"count": "amount"})
     columns = [
         kit.words("Unit", "unit"),
-        _energy("Cost J each"),
-        Column("Of which idle J", _IDLE.cell),
-        Column("Spread J", spread, "The standard deviation between steps. It is no error of the mean."),
+        Column(
+            "Cost of each", lambda row: Cell(views.joules(row.energy_j, row.low_j, row.high_j), row.energy_j), _BOUNDS
+        ),
+        Column("Of which idle", lambda row: part(row, row.idle_j)),
+        Column("Spread", lambda row: part(row, row.spread_j), "The standard deviation between steps."),
         kit.figure("Time each", "time_s", text.seconds),
         kit.figure("Counted", "amount", lambda amount: f"{amount:,.12g}"),
     ]
@@ -214,7 +216,7 @@ def _units(units: pd.DataFrame) -> Table | None:
 
 
 def _steps(steps: pd.DataFrame, most: int) -> Table | None:
-    rows = steps.head(most).assign(cost_j=steps.energy_j + steps.idle_j.fillna(0)).head(most)
+    rows = steps.assign(cost_j=steps.energy_j + steps.idle_j.fillna(0)).head(most)
     columns = [
         kit.figure("Step", "step", kit.whole),
         kit.figure("Cost J", "cost_j", hint="Work plus idle."),
@@ -237,7 +239,7 @@ def _runs(result: Result, books: Books, most: int) -> Table | None:
     runs = primary.groupby("run").agg(energy_j=("energy_j", "sum"), time_s=("time_s", "max")).reset_index()
     if not len(runs) or (len(runs) == 1 and books.window == "program"):  # the headline has said it
         return None
-    rows = runs.head(most).assign(number=runs.run + 1, power_w=runs.energy_j / runs.time_s).head(most)
+    rows = runs.assign(number=runs.run + 1, power_w=runs.energy_j / runs.time_s).head(most)
     columns = [
         kit.figure("Run", "number", kit.whole),
         kit.figure("Energy J", "energy_j"),
@@ -250,10 +252,8 @@ def _runs(result: Result, books: Books, most: int) -> Table | None:
 def _per_unit(row: Any) -> Cell:
     if not row.per_unit_j > 0:
         return Cell("–")
-    thousands = min(max(-math.floor(math.log10(row.per_unit_j) / 3), 0), 5)
-    figures = (joules * 1e3**thousands for joules in (row.per_unit_j, row.per_unit_low_j, row.per_unit_high_j))
     loose = row.per_unit_high_j - row.per_unit_low_j > 0.2 * row.per_unit_j
-    return Cell(f"{text.bounded(*figures)} {('', 'm', 'µ', 'n', 'p', 'f')[thousands]}J", row.per_unit_j, loose)
+    return Cell(views.joules(row.per_unit_j, row.per_unit_low_j, row.per_unit_high_j), row.per_unit_j, loose)
 
 
 def _counters(counters: pd.DataFrame, most: int) -> Table | None:

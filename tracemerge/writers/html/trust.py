@@ -55,9 +55,9 @@ def notes(result: Result, books: Books) -> list[tuple[str, str]]:
         ("Gain", gain),
         ("Resolved", _resolved(result, books)),
     ]  # fmt: skip
-    fitted = books.sensors[books.sensors.noise_w.notna() & (books.sensors.measured_j > 0)]
+    fitted = books.sensors[books.sensors.noise_w.notna() & (books.sensors.attributed_j > 0)]
     if len(fitted):
-        relative = fitted.noise_w * fitted.recorded_s / fitted.measured_j
+        relative = fitted.noise_w * fitted.traced_s / (fitted.attributed_j + fitted.idle_j + fitted.foreign_j)
         worst = " on the worst sensor" * (len(fitted) > 1)
         noise_w = fitted.noise_w.iloc[int(relative.argmax())]
         fit = f"A reading typically differs from the fit by {noise_w:.2g} W{worst}, {relative.max():.1%} of mean power."
@@ -135,7 +135,7 @@ def tables(result: Result, most: int) -> dict[str, Table | None]:
     named = [sensor, *[kit.words("Host", "host")] * (result.sensors.host.nunique() > 1)]
     books = [
         *named,
-        *(_of_measured(title, field) for title, field in _BOOKS.items()),
+        *(_of_measured(title, field) for title, field in _BOOKS.items() if field not in _UNKNOWN[result.basis]),
         kit.figure("Recorded", "recorded_s", text.seconds),
         kit.figure("Idle W", "idle_w"),
         kit.figure("Peak W", "peak_w"),
@@ -160,6 +160,7 @@ def tables(result: Result, most: int) -> dict[str, Table | None]:
 
 
 _BOOKS = {"Measured J": "measured_j", "= Work J": "attributed_j", "+ Idle J": "idle_j", "+ Untraced J": "untraced_j"}
+_UNKNOWN = {"launches": (), "spans": ("idle_j",), "none": ("attributed_j", "idle_j", "untraced_j")}
 _RESPONSE = {"Delay": "delay_s", "Lag": "lag_s", "Window": "window_s"}
 
 

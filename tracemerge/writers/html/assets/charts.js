@@ -38,7 +38,7 @@ function axes(svg, height, top, unit, title, across) {
   const label = (atX, atY, anchor, words) => element("text", { x: atX, y: atY, "text-anchor": anchor }, words);
   svg.setAttribute("height", height);
   svg.replaceChildren(label(x(0.5), height - 4, "middle", title));
-  for (const value of ticks(0, top, 5)) {
+  for (const value of ticks(0, top, 6)) {
     svg.append(element("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }));
     svg.append(label(left - 5, y(value) + 4, "end", `${counted(value)} ${unit}`));
   }
@@ -48,11 +48,17 @@ function axes(svg, height, top, unit, title, across) {
 
 if (data.kernels.length) {
   const svg = document.getElementById("scatter"), logs = data.kernels.map((kernel) => Math.log10(kernel.time_s));
-  const low = Math.floor(Math.min(...logs) - 0.05), high = Math.ceil(Math.max(...logs) + 0.05);
-  const top = 1.25 * Math.max(1, ...data.kernels.map((kernel) => kernel.watts[0]));
+  const low = Math.min(...logs) - 0.3, high = Math.max(...logs) + 0.3;
+  const highest = (which) => Math.max(1, ...data.kernels.map((kernel) => kernel.watts[which]));
+  const top = Math.min(1.05 * highest(2), 1.6 * highest(0));
   onWidth(svg, () => {
-    const every = Math.ceil(((high - low) * 70) / Math.max(svg.clientWidth - 72, 70)), across = [], taken = [];
-    for (let power = low; power <= high; power += every) across.push([(power - low) / (high - low), duration(10 ** power)]);
+    const across = [], taken = [], roomy = svg.clientWidth / (high - low) > 220;
+    for (let power = Math.floor(low); power <= high; power++) {
+      for (const seconds of (roomy ? [1, 2, 5] : [1]).map((factor) => factor * 10 ** power)) {
+        const fraction = (Math.log10(seconds) - low) / (high - low);
+        if (fraction >= 0 && fraction <= 1) across.push([fraction, duration(seconds)]);
+      }
+    }
     const { x, y } = axes(svg, 330, top, "W", "Total time (logarithmic)", across);
     const points = data.kernels.map((kernel, n) => ({ kernel, cx: x((logs[n] - low) / (high - low)), cy: y(kernel.watts[0]) }));
     for (const { kernel, cx } of points) {

@@ -4,7 +4,7 @@ if (data.hosts.length) {
   const box = document.getElementById("timeline"), canvas = box.querySelector("canvas"), pen = canvas.getContext("2d");
   const control = (name) => box.querySelector(`[name=${name}]`);
   const colour = (name) => getComputedStyle(box).getPropertyValue(name);
-  let host, line, lanes, whole, view, peak, drag = null;
+  let host, line, lanes, whole, view, peak, longest, drag = null;
 
   const width = () => canvas.clientWidth - LEFT - RIGHT;
   const xOf = (time) => LEFT + ((time - view[0]) / (view[1] - view[0])) * width();
@@ -14,6 +14,9 @@ if (data.hosts.length) {
     control(name).replaceChildren(...labels.map((label) => new Option(label)));
     control(name).parentNode.hidden = labels.length < 2;
   };
+
+  // A value that stands for a long time without readings was not measured.
+  const inGap = (n) => line.time[n + 1] - line.time[n] > longest;
 
   // The last reading that began by this time.
   const readingAt = (time) => {
@@ -57,6 +60,8 @@ if (data.hosts.length) {
     lanes = all.slice(0, MOST_LANES);
     line = host.lines[control("line").selectedIndex];
     peak = line && 1.05 * [...line.measured, ...(line.reconstructed ?? [])].reduce((a, b) => Math.max(a, b), 1);
+    const steps = line?.time.slice(1).map((time, n) => time - line.time[n]).sort((a, b) => a - b);
+    longest = line && host.gaps ? 5 * steps[steps.length >> 1] : Infinity;
     for (const key of box.querySelectorAll("[data-line]")) key.hidden = !line?.[key.dataset.line];
     control("note").value = [
       data.all_hosts > data.hosts.length && `Drawn for ${data.hosts.length} of ${counted(data.all_hosts)} hosts.`,
@@ -92,11 +97,11 @@ if (data.hosts.length) {
     }
     const first = Math.max(readingAt(view[0]), 0), last = Math.min(readingAt(view[1]), line.time.length - 2);
     if (last < first) return;
-    const trace = (values) => {
+    const trace = (values, skips = () => false) => {
       pen.beginPath();
       for (let n = first; n <= last; n++) {
         pen.lineTo(xOf(line.time[n]), yOf(values[n]));
-        pen.lineTo(xOf(line.time[n + 1]), yOf(values[n]));
+        pen[skips(n) ? "moveTo" : "lineTo"](xOf(line.time[n + 1]), yOf(values[n]));
       }
     };
     pen.save();
@@ -114,7 +119,7 @@ if (data.hosts.length) {
     }
     pen.globalAlpha = 0.85;
     pen.strokeStyle = colour("--ink");
-    trace(line.measured);
+    trace(line.measured, inGap);
     pen.stroke();
     pen.restore();
   };
@@ -140,7 +145,7 @@ if (data.hosts.length) {
       pen.fillRect(drag[0], 0, drag[1] - drag[0], bottom);
     }
     const decimals = Math.max(2 - Math.floor(Math.log10(view[1] - view[0])), 0);
-    control("range").value = `${view[0].toFixed(decimals)} s to ${view[1].toFixed(decimals)} s`;
+    control("range").value = `${view.map((time) => (Number(time.toFixed(decimals)) + 0).toFixed(decimals)).join(" s to ")} s`;
   };
 
   const show = (start, end) => {
@@ -167,6 +172,7 @@ if (data.hosts.length) {
     }
     const n = line ? readingAt(time) : -1;
     if (n < 0) return "";
+    if (inGap(n)) return "No readings here";
     const watts = ["measured", "reconstructed"].filter((key) => line[key]).map((key) => `${counted(Math.round(line[key][n]))} W ${key}`);
     return [`${line.time[n].toFixed(3)} s`, ...watts].join("\n");
   };
