@@ -105,7 +105,13 @@ def _regions(result: Result, books: Books) -> Iterator[str]:
     if others:
         named = [f"{_quoted(row.path[-1:])} ({portion(row)})" for row in others]
         sentence += f" Next {'come' if len(named) > 1 else 'comes'} {_listed(named)}."
-    yield sentence + " The first two are too close to rank." * bool(tied)
+    sentence += " The first two are too close to rank." * bool(tied)
+    depth = len(first.path)
+    heavy: list[Any] = list(regions[regions.resolved & (regions.cost_j > first.cost_j / 2)].itertuples())
+    if inner := [row for row in heavy if row.path[:depth] == first.path and len(row.path) > depth]:
+        core = max(inner, key=lambda row: len(row.path))
+        sentence += f" Most of {_quoted(first.path[-1:])} is {_quoted(core.path[depth:])}: {_cost(core)}."
+    yield sentence
 
 
 def _kernels(result: Result, books: Books) -> Iterator[str]:
