@@ -35,7 +35,7 @@ def with_counters(result: Result, captures: Sequence[Capture], renames: Sequence
 
 def _paths(stacks: pd.Series, renames: Sequence[tuple[str, str]]) -> np.ndarray:
     """Fold each range's name as the trace's were."""
-    split = [stack.split(SEPARATOR) if stack else [] for stack in stacks.cat.categories]
+    split: list[list[str]] = [stack.split(SEPARATOR) if stack else [] for stack in stacks.cat.categories]
     given = pd.Series([name for stack in split for name in stack], dtype=str).astype("category")
     folded = iter(names.folded(given, renames))
     paths = pd.Series([tuple(next(folded) for _ in stack) for stack in split], dtype=object)

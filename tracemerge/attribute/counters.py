@@ -18,6 +18,7 @@ from tracemerge.model.tables import NONE
 
 Path = tuple[str, ...]
 _METRIC = ["metric", "unit"]
+_FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j"]
 _PER_UNIT = ("inst", "byte", "flop", "op")
 _UNLIKE = 2.0  # launches whose times differ by this factor do not do the same work
 _OVERHEAD_S = 5e-6  # what profiling may add to a launch
@@ -27,7 +28,7 @@ _NOTABLE, _DIFFERENT = 0.02, 0.1
 def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Caveat]]:
     """`counters` is model.tables.COUNTERS, with each launch's `name` and `path` as the result would write them."""
     kernels = result.kernels[result.kernels.kind == "kernel"]
-    cells = _cells(result, kernels)
+    cells = _cells(result)
     samples = _samples(counters, cells)
     known = samples[samples.name.isin(kernels.name)]
     if not len(known):
@@ -39,31 +40,40 @@ def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Cav
         return pd.DataFrame(columns=list(COLUMNS)).astype(COLUMNS), [Caveat("counters_unmatched", message)]
 
     pairs = _pairs(cells, known)
-    # For a kernel's own row, the cells that were not told apart are judged as one.
-    rest = pairs[~pairs.own].groupby(["name", *_METRIC], as_index=False)
-    figures = ["calls", "time_s", "energy_j", "low_j", "high_j"]
-    pooled = rest[["mean", "mean_s", "seen", "borrowed"]].first().join(rest[figures].sum(min_count=1)[figures])
-    by_kernel = _estimated(pd.concat([pairs[pairs.own].assign(borrowed=False), pooled], ignore_index=True))
-    by_kernel["row"] = pd.Index(kernels.name).get_indexer(pd.Index(by_kernel.name))
+    by_kernel, kernel_parts = _by_kernel(pairs, cells, kernels)
+    frames = [by_kernel.assign(by="kernel"), _by_region(pairs, cells, result).assign(by="region")]
+    table = pd.concat([frame[list(COLUMNS)].astype(COLUMNS) for frame in frames], ignore_index=True)
+    return table, list(_caveats(kernel_parts, kernels))
 
+
+def _cells(result: Result) -> pd.DataFrame:
+    """Copies are cells too, though they never have counters."""
+    cells = result.region_kernels if result.basis == "launches" else result.kernels.assign(path=result.kernels.region)
+    return cells[["path", "name", *_FIGURES]].reset_index(drop=True).rename_axis("cell")
+
+
+def _by_kernel(pairs: pd.DataFrame, cells: pd.DataFrame, kernels: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows, and their parts. Cells that the counter pass does not tell apart are judged as one."""
+    rest = pairs[~pairs.own].groupby(["name", *_METRIC])
+    pooled = rest[["mean", "mean_s", "seen", "borrowed"]].first().join(rest[_FIGURES].sum(min_count=1))
+    parts = _estimated(pd.concat([pairs[pairs.own], pooled.reset_index()], ignore_index=True))
+    parts["row"] = pd.Index(kernels.name).get_indexer(pd.Index(parts.name))
+    held = cells.groupby("name")[["low_j", "high_j"]].sum().add_prefix("cells_")
+    no_path = pd.Series([()] * len(kernels), kernels.index, dtype=object)
+    return _totals(parts, kernels.join(held, on="name").assign(path=no_path)), parts
+
+
+def _by_region(pairs: pd.DataFrame, cells: pd.DataFrame, result: Result) -> pd.DataFrame:
     numbers = {path: number for number, path in enumerate(result.regions.path)}
-    holders = [(cell, numbers[path[:n]]) for cell, path in cells.path.items() for n in range(1, len(path) + 1)]
-    by_region = _estimated(pairs).merge(pd.DataFrame(holders, columns=["cell", "row"], dtype=np.int64))
-    by_region["seen"] *= by_region.own
-    launches = pd.DataFrame(holders, columns=["cell", "row"]).join(cells.calls, on="cell").groupby("row").calls.sum()
-    regions = result.regions.assign(calls=launches)
-    rows = [
-        _totals(by_kernel, kernels.assign(path=[()] * len(kernels))).assign(by="kernel"),
-        _totals(by_region, regions).assign(by="region"),
-    ]
-    table = pd.concat([frame[list(COLUMNS)].astype(COLUMNS) for frame in rows], ignore_index=True)
-    return table, list(_caveats(by_kernel, kernels))
-
-
-def _cells(result: Result, kernels: pd.DataFrame) -> pd.DataFrame:
-    cells = result.region_kernels if result.basis == "launches" else kernels.assign(path=kernels.region)
-    cells = cells.loc[cells.name.isin(kernels.name), ["path", "name", "calls", "time_s", "energy_j", "low_j", "high_j"]]
-    return cells.reset_index(drop=True).rename_axis("cell")
+    inside = [(cell, numbers[path[:n]]) for cell, path in enumerate(cells.path) for n in range(1, len(path) + 1)]
+    holders = pd.DataFrame(inside, columns=["cell", "row"], dtype=np.int64)
+    parts = _estimated(pairs).merge(holders)
+    parts["seen"] *= parts.own
+    is_kernel = cells.name.isin(result.kernels.name[result.kernels.kind == "kernel"])
+    held = holders.join(cells.assign(calls=cells.calls * is_kernel), on="cell").groupby("row")[_FIGURES].sum()
+    if result.basis != "launches":  # a span holds more than its kernels, so its bounds say nothing of theirs
+        held[["low_j", "high_j"]] = np.nan
+    return _totals(parts, result.regions.assign(calls=held.calls, cells_low_j=held.low_j, cells_high_j=held.high_j))
 
 
 def _samples(counters: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
@@ -98,7 +108,12 @@ def _flops(values: pd.DataFrame) -> Iterator[pd.DataFrame]:
     metric = values.metric.str.replace(r"^sm__sass", "smsp__sass", regex=True)
     for name, weights in FLOPS.items():
         parts = values.assign(metric=metric)[metric.isin(weights)].drop_duplicates(["launch", "metric"])
-        total = (parts.value * parts.metric.map(weights)).groupby(parts.launch).sum(min_count=len(weights)).dropna()
+        total = (
+            (parts.value * parts.metric.map(weights).astype(float))
+            .groupby(parts.launch)
+            .sum(min_count=len(weights))
+            .dropna()
+        )
         if len(total):
             yield total.rename("value").reset_index().assign(metric=name, unit="flop")
 
@@ -144,10 +159,9 @@ def _totals(parts: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     every = parts.groupby(keys)[["seen", "profiled_s", "time_s"]].sum(min_count=1)
     sums = parts[parts.alike].groupby(keys)[summed].sum(min_count=1).reindex(every.index).reset_index()
     whole = rows.iloc[sums.row].reset_index(drop=True)
-    # A row's own bounds are tighter than the sum of its parts', and hold for most of it if little is left out.
-    left_j = (whole.energy_j - sums.energy_j).clip(lower=0)
-    low = np.maximum(sums.low_j, whole.low_j - 2 * left_j)
-    high = np.minimum(sums.high_j, whole.high_j)
+    # A row's own bounds, less those of what is left out, are often tighter than the sum of its parts' bounds.
+    low = np.fmax(sums.low_j, whole.low_j - (whole.cells_high_j - sums.high_j))
+    high = np.fmin(sums.high_j, whole.high_j - (whole.cells_low_j - sums.low_j))
     is_count = sums.metric.str.endswith(".sum") | sums.metric.isin(FLOPS)
     # Energy that the recording missed would be divided by a count that includes its work.
     divides = is_count & sums.unit.isin(_PER_UNIT) & (sums.total > 0) & ~(whole.unmeasured_s > 1e-3 * whole.time_s)

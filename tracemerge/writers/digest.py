@@ -16,7 +16,8 @@ from tracemerge.writers.listings import BESIDE, Choice
 from tracemerge.writers.views import Books
 
 _MOST_SENSORS, _MOST_SHIFTS, _MOST_FINDINGS = 8, 3, 4
-_SMALLEST_SHIFT_NS = 1_000_000
+_STATED = ("stated", "clock pairs")  # ways to place a clock that involve no judgement
+_LEAST_SHIFT_NS, _EPOCH_SHIFT_NS = 10**6, 10**18
 
 
 def digest(result: Result, choice: Choice) -> list[Section]:
@@ -73,7 +74,8 @@ def _totals(result: Result, books: Books) -> Iterator[Line]:
     yield Line(", ".join(shown) + ".")
     kinds = result.groups[(result.groups.by == "kind") & (result.groups.energy_j >= books.total_j / 200)]
     if len(kinds) > 1:
-        shown = [f"{row.name} {text.bounded(row.energy_j, row.low_j, row.high_j)} J" for row in kinds.itertuples()]
+        figures = map(text.bounded, kinds.energy_j, kinds.low_j, kinds.high_j)
+        shown = [f"{name} {joules} J" for name, joules in zip(kinds.name, figures, strict=True)]
         yield Line(f"Work by kind: {', '.join(shown)}.")
 
 
@@ -138,11 +140,14 @@ def _findings(result: Result, books: Books, choice: Choice) -> Iterator[Line]:
 
 def _shifts(result: Result) -> Iterator[Line]:
     moved = [
-        given for given in result.inputs if given.method != "stated" and abs(given.offset_ns) >= _SMALLEST_SHIFT_NS
+        given for given in result.inputs if given.method not in _STATED and abs(given.offset_ns) >= _LEAST_SHIFT_NS
     ]
     for given in moved[:_MOST_SHIFTS]:
         error = f" ± {text.seconds(1.96 * given.uncertainty_ns / 1e9)}" if given.uncertainty_ns else ""
-        yield Line(f"Clock of {given.source} shifted by {given.offset_ns / 1e9:+,.3f} s{error} ({given.method}).")
+        how = f"shifted by {given.offset_ns / 1e9:+,.3f} s"
+        if given.offset_ns > _EPOCH_SHIFT_NS:
+            how = f"taken to start at {text.date(given.offset_ns)} + {given.offset_ns % 10**9 / 1e9:.3f} s"
+        yield Line(f"Clock of {given.source} {how}{error} ({given.method}).")
     if len(moved) > _MOST_SHIFTS:
         yield Line(f"and {text.count(len(moved) - _MOST_SHIFTS, 'more clock')}: see the table of inputs.", "note")
 
