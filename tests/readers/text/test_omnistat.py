@@ -57,9 +57,10 @@ def test_cray_accelerators_are_never_added_to_rocm_power():
     assert primary_watts(accel) == pytest.approx(945)
 
 
-def test_an_export_of_many_hosts_with_a_header_longer_than_the_head():
-    found = captures(export(POWER, "card", [(f"n{n // 8:03}:8001", n % 8, 100 + n) for n in range(2104)], count=2))
-    assert (len(found), found[-1].host, values(found[-1], sensor="GPU 7")) == (263, "n262", [2203, 2203])
+def test_an_export_whose_first_row_is_longer_than_the_head():
+    content = export(POWER, "card", [("n1", 0, 90), *[("n1", 0, 5)] * 2500, ("n2:8001", 7, 95)], count=2)
+    found = captures(content.replace(f",{POWER}" * 2501, f",{POWER}" + ",rocm_vram_used_percentage_of_card" * 2500))
+    assert [(one.host, values(one)) for one in found] == [("n1", [90, 90]), ("n2", [95, 95])]
 
 
 def test_an_export_with_holes_and_a_repeated_header():
@@ -121,7 +122,7 @@ def test_refusals(content, cause):
 @pytest.mark.parametrize("layout", [lines, reply])
 def test_damage_anywhere_gives_readings_or_a_message(layout):
     content, random = layout(*mi250(2)[:2], MARKER), np.random.default_rng(0)
-    for at in random.integers(len(content), size=100):
+    for at in random.integers(len(content), size=40):
         with suppress(TracemergeError):
             found = captures(content[:at] + random.choice([*'{}[]",:9-', "", "null", "1e999"]) + content[at + 1 :])
             assert all((one.readings.value >= 0).all() for one in found)

@@ -8,6 +8,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from tests.support import row, summary
 from tests.support.omnistat import POWER, T0_MS, lines, mi250, series
 from tests.support.tables import values
 from tracemerge.model.errors import TracemergeError
@@ -70,6 +71,11 @@ def test_a_job_is_read_host_by_host(url):
     assert (first.host, second.host, list(first.ranges.name)) == ("n1", "n2", ["solve"])
     assert values(second, "power", "GPU 2") == [500] * 11
     assert second.measured_span == ((T0_MS + 5000) * 10**6, (T0_MS + 15000) * 10**6)
+
+
+def test_merge_reads_the_server(url):
+    solve = row(summary("--omnistat", url, "--job", "7")["regions"], "solve")
+    assert solve["energy_j"] == pytest.approx(900 * 5, rel=0.01)
 
 
 def test_a_long_job_comes_back_sample_for_sample(url):

@@ -18,9 +18,10 @@ def test_missing_negative_and_unsupported_values_are_never_numbers():
     assert "4 of 6" in found.warnings[0].message
 
 
-@pytest.mark.parametrize(("column", "watts"), [("gpu_power_mw", 250), ("gpu_power_w", 250_000)])
-def test_a_wrong_unit_is_noticed(column, watts):
-    assert codes(log([watts, watts + 1], column)) == ["implausible_power"]
+def test_a_wrong_unit_is_noticed():
+    assert codes(log([250, 251], "gpu_power_mw")) == ["implausible_power"]
+    with pytest.raises(TracemergeError, match="--power-unit"):
+        log([250_000, 251_000])
 
 
 @pytest.mark.parametrize("column", ["gpu_power_w", "gpu_energy_j"])

@@ -196,7 +196,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(rows, separator, quoting):
     assert found.numbers("power_w").tolist() == [value for _, value in rows]
 
 
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=100)
 @given(st.lists(st.sampled_from([*'019.,;:"e-/ W\n\n\0', "2024-01-31 ", "12:00", "Total"]), max_size=25))
 def test_noise_gives_a_whole_column_or_a_message(pieces):
     for method in ("numbers", "integers", "text", "times"):

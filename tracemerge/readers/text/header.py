@@ -11,6 +11,7 @@ from tracemerge.readers.source import Source
 
 SPACES = " "  # as a separator, any run of white space
 _JSON = r'\s*(\[?\{|"[^"]*"\s*:\s)'
+_DATA = r'[\s"]*\d[\d./: -]*"?[,;\t]|.*[,;\t]"?\d{6}'  # begins with a number or a date, or holds a long one
 Fits = Callable[[Sequence[str]], bool]  # is given a line's cells, each as `key` writes it
 
 
@@ -78,7 +79,7 @@ def _candidates(head: bytes) -> tuple[Header, ...]:
         if hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', line, re.IGNORECASE):
             stated = hint[1]
             continue
-        if re.match(_JSON, line) or not re.search(r"[^\W\d]{2}", line):
+        if re.match(_JSON, line) or re.match(_DATA, line) or not re.search(r"[^\W\d]{2}", line):
             continue
         separators = [mark for mark in dict.fromkeys(stated + "\t;,|") if mark in line] or [SPACES]
         for separator, names in sorted(

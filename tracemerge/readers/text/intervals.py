@@ -52,7 +52,7 @@ def spans(rows: Table, start: str, end: str, unit: str | None = None) -> tuple[T
         stated = units.unit_of(rows, end, TIME_UNITS, None, "--time-unit") or _unit(rows, start, end, unit)
         if rows.is_dates(end) or not (stated := stated or units.named_in(start, TIME_UNITS)):
             raise TracemergeError(f"{rows.source}: column '{rows.name(end)}' states no unit. Give --time-unit.")
-        ends = starts.ns + units.times(rows, end, stated).ns
+        ends: Ints = starts.ns + units.times(rows, end, stated).ns
     else:
         until = units.times(rows, end, _unit(rows, end, start, unit))
         if until.kind != starts.kind:

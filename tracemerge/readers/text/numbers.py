@@ -86,7 +86,7 @@ def scaled(cells: pa.Array, factor: int) -> Ints:
     size = np.abs(np.asarray(cells.cast(pa.float64())))
     refuse(size >= 9.2e18 / factor, "is too large for its unit. Check the unit")
     with suppress(pa.ArrowInvalid):
-        return np.asarray(cells.cast(pa.int64())) * factor
+        return np.asarray(pc.multiply(cells.cast(pa.int64()), factor))
     cells = pc.replace_substring_regex(pc.if_else(size < 1e-12, "0", cells), r"(\.\d{20})\d+", r"\1")
     exact = pc.multiply(cells.cast(pa.decimal256(55, 35)), pa.scalar(Decimal(factor), pa.decimal256(15, 0)))
     return np.asarray(pc.round(exact).cast(pa.int64()))

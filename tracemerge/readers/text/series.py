@@ -13,11 +13,9 @@ from tracemerge.model.hardware import Sensor
 from tracemerge.model.tables import POWER_SIGNALS, READINGS, Flags, Floats, Ints, coded, table
 
 _UNSUPPORTED_W = (2**16 - 1, 2**32 - 1)  # what AMD's libraries give for "not supported"
-_PLAUSIBLE_W = {"gpu": (1.0, 2e4), "cpu": (0.5, 5e3), "memory": (0.05, 5e3), "node": (2.0, 1e5)}
 _RECOVERS_IN = 3  # readings, for a counter that only stumbled
 _FAULTS = {
     "missing_readings": "had missing or negative values, which were left out. Check the logger's messages",
-    "implausible_power": "read a power that no such device draws. Check the unit, and give --power-unit if it is wrong",
     "frozen_sensor": "never changed. Unless the device was idle throughout, check that the sensor works",
     "counter_step": "stepped back and recovered, and those readings of the energy counter were left out. "
     "Compare the counter with the power",
@@ -85,10 +83,6 @@ def _checked(source: str, series: Series, kind: str) -> tuple[Series, dict[str, 
         faults["frozen_sensor"] = f"{series.signal}, for {text.seconds(span_s)}"
     if series.signal == "energy":
         series = _unwound(series, faults)
-    mean_w = np.ptp(series.values) / max(span_s, 1e-9) if series.signal == "energy" else series.values.mean()
-    low, high = _PLAUSIBLE_W[kind]
-    if mean_w and not low <= mean_w <= high:
-        faults["implausible_power"] = f"{mean_w:.3g} W on average"
     return series, faults
 
 

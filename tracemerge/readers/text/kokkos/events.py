@@ -73,7 +73,7 @@ def _is_region(rows: Table, file: str) -> Flags:
     for column in ("type", "category"):
         if column in rows:
             types = rows.text(column)
-            return np.asarray(types.categories.str.contains("region", case=False), bool)[types.codes]
+            return np.asarray(types.categories.str.contains("region", case=False)[types.codes], bool)
     return np.full(len(rows), "copies" not in file)
 
 

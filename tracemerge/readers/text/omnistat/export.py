@@ -40,7 +40,7 @@ def read(source: Source) -> tuple[list[Metric], list[Caveat]]:
         [key(cell) in above[: len(labels) + 1] if cell[:1].isalpha() else False for cell in firsts.categories]
     )
     is_header = is_header[firsts.codes]
-    _require_same_labels(source, [rows.row(n) for n in np.flatnonzero(is_header)], len(labels) + 1)
+    _require_same_labels(source, [rows.row(n) for n in np.flatnonzero(is_header).tolist()], len(labels) + 1)
     rows = rows.where(~is_header).filled("metric")
     ns = rows.times("metric").ns  # zoneless, but UTC
     metrics = []
