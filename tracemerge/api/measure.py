@@ -21,7 +21,7 @@ Call = Callable[[], object]
 _FIRST_ROUND_S, _WARM_UP_S = 1.5, 0.4
 _PARTS, _FEWEST_PARTS = "abcdefghij", 3  # letters, since merge folds numbers out of names
 _LOOP = "measured loop"
-_ABOUT_REGIONS = ("spans",)  # the caller never sees them
+_ABOUT_REGIONS = ("spans", "unresolved_regions")  # the caller never sees the regions
 
 
 @dataclass(frozen=True)
