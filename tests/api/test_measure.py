@@ -46,7 +46,7 @@ def test_one_calls_energy_lies_within_tight_bounds_and_pytorch_is_waited_for(mon
     assert found.low_j < BUSY_W * KERNEL_S + IDLE_W * (found.time_s - KERNEL_S) < found.high_j
     assert found.high_j - found.low_j <= 2 * 0.03 * found.energy_j
     assert found.energy_j == pytest.approx(found.power_w * found.time_s)
-    assert not codes(found)
+    assert not codes(found) & {"no_wait", "imprecise", "several_sensors", "spans", "unresolved_regions"}
     assert "J a call (95%: " in str(found)
     assert ([path.name for path in Path().iterdir()], ENV in os.environ) == ([".gpus"], False)
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import COMMAND, environment, row, run
+from tests.support import COMMAND, FIXTURES, environment, row, run
 from tests.support.gpus import Gpus
 from tests.support.markers import EXAMPLES, compiled, heat, own_cache, python
 
@@ -120,3 +120,12 @@ def test_markers_outlive_the_killing_of_the_whole_job():
     assert (row(result.regions, "step")["calls"], row(result.regions, "train")["calls"]) == (250, 1)
     assert row(result.regions, "train")["host_s"] >= row(result.regions, "step")["host_s"]
     assert "unclosed_marks" in codes(result)
+
+
+def test_fenced_regions_on_a_real_gpu_are_within_3_percent_of_each_kernel_alone():
+    """Recorded on an H200 by benchmarks/markers_accuracy.py, which also gave the reference."""
+    alone_j = {"stream_copy": 1772, "tensor_mma": 1713, "fp64_chain": 1409, "int_hash": 1153, "fp32_chain": 978.8}
+    alone_j |= {"latency_wait": 387.2}
+    regions = tracemerge.merge(FIXTURES / "markers" / "regions.parquet").regions
+    found = dict(zip(regions.name.str.removeprefix("do_"), regions.energy_j, strict=True))
+    assert found == pytest.approx(alone_j, rel=0.03)
