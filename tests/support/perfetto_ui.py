@@ -36,6 +36,7 @@ def chromium(*allowed, width=1400, height=700):
     servers = {urlsplit(url).netloc for url in allowed}
     spared = "".join(f", EXCLUDE {host}" for host in {urlsplit(url).hostname for url in allowed})
     flags = ["--disable-gpu", "--disable-quic", f"--host-resolver-rules=MAP * ~NOTFOUND{spared}"]
+    flags.append("--js-flags=--liftoff-only")  # optimising the parser costs more than small traces earn back
     program = shutil.which("chromium")
     assert program, "chromium is not installed: run `make test`"
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=flags) as browser:

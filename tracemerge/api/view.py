@@ -54,7 +54,7 @@ _PAGE = """<!doctype html>
 </script>
 """
 # The UI starts with every group closed.
-_OPEN_GROUPS = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": ["^(GPU|CPU|Node|Whole host|[0-9,]+ warning)"]}]
+_OPEN_GROUPS = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": ["^(Host|GPU|CPU|Node|Whole host|[0-9,]+ warning)"]}]
 
 
 class Viewer(ThreadingHTTPServer):

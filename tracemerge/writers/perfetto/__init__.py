@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat, TracemergeError
@@ -18,7 +17,7 @@ from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto import counters, selection
 from tracemerge.writers.perfetto.layout import Layout
-from tracemerge.writers.perfetto.packets import Packets, Slices
+from tracemerge.writers.perfetto.packets import Packets, Slices, categorical
 from tracemerge.writers.perfetto.slices import HostSlices
 
 # For the whole trace. Perfetto's UI fails at about 5 million plain slices, and ours carry figures and flows.
@@ -103,8 +102,8 @@ def _write_warnings(packets: Packets, warnings: list[dict[str, str]], first: int
             np.array([tracks[code] for code in codes]),
             np.full(len(codes), first),
             np.full(len(codes), last),
-            pd.Categorical(messages),
-            pd.Categorical(["warning"] * len(codes)),
-            {"code": pd.Categorical(codes)},
+            categorical(messages),
+            categorical(["warning"] * len(codes)),
+            {"code": categorical(codes)},
         )
     )

@@ -42,8 +42,8 @@ def _all(timeline: Timeline, detail: Detail) -> Iterator[Series]:
         for column in _POWER:
             yield Series(str(sensor), column, rows.time_ns.to_numpy(), rows[column].to_numpy(float), fitted=True)
     readings = timeline.readings
-    for (sensor, signal), rows in readings.groupby(["sensor", "signal"], observed=True):
-        yield Series(str(sensor), str(signal), rows.time_ns.to_numpy(), rows.value.to_numpy())
+    for (source, signal), rows in readings.groupby(["sensor", "signal"], observed=True):
+        yield Series(str(source), str(signal), rows.time_ns.to_numpy(), rows.value.to_numpy())
 
 
 def _changes(series: Series, window: tuple[int, int] | None) -> Series:

@@ -16,7 +16,7 @@ _FIRST_SPARE = 1_000_000_000  # ids in the trace have 31 bits
 class Layout:
     def __init__(self, packets: Packets, timeline: Timeline, number: int, hosts: int) -> None:
         self._packets, self._timeline, self._alone = packets, timeline, hosts == 1
-        self._host = timeline.host or f"host {number}"
+        self._host = timeline.host or f"#{number}"
         self._made: dict[Hashable, int] = {}
         self._taken: set[int] = set()
         self._spare = count(_FIRST_SPARE) if self._alone else count(number + 1, hosts)
@@ -29,7 +29,7 @@ class Layout:
     def group(self, name: str, parent: int | None = None, description: str | None = None) -> int:
         """With several hosts, each one's groups lie in a group of its own."""
         if parent is None and not self._alone:
-            parent = self._once("host", lambda: self._packets.group(self._host))
+            parent = self._once("host", lambda: self._packets.group(f"Host {self._host}"))
         return self._once((name, parent), lambda: self._packets.group(name, parent, description))
 
     def track(self, name: str, parent: int, description: str | None = None) -> int:
@@ -54,7 +54,8 @@ class Layout:
         return self._once(("thread", pid, tid), lambda: self._thread(pid, tid))
 
     def calls(self, pid: int, tid: int) -> int:
-        return self.track("Runtime calls", self.thread(pid, tid))
+        name = self._timeline.threads.get((pid, tid))
+        return self.track(f"Runtime calls of {name}" if name else "Runtime calls", self.thread(pid, tid))
 
     def _thread(self, pid: int, tid: int) -> int:
         self._once(("process", pid), lambda: self._process(pid))

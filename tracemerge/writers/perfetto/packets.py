@@ -40,7 +40,7 @@ class Packets:
 
     def __init__(self, file: BinaryIO, number: int, writers: int, shift_ns: int = 0) -> None:
         self._file, self._number, self._writers, self._shift_ns = file, number, writers, shift_ns
-        self._sequence = number + 2  # 1 is the tracing service's
+        self._sequence = 2 * number + 2  # 1 is the tracing service's
         self._tracks: dict[int, dict[str, Any]] = {}
         self._uuids, self._next_text = count(number + 1, writers), 1
         self._write(sequence_flags=_Packet.SEQ_INCREMENTAL_STATE_CLEARED, first_packet_on_sequence=True)
@@ -56,7 +56,8 @@ class Packets:
         uuid = next(self._uuids)
         descriptor = {"sibling_order_rank": len(self._tracks), **descriptor, "name": name, "parent_uuid": parent}
         self._tracks[uuid] = descriptor
-        self._write(track_descriptor={"uuid": uuid, **descriptor})
+        # On the events' own sequence, a thread's descriptor would tag every later slice with that thread.
+        self._write(track_descriptor={"uuid": uuid, **descriptor}, trusted_packet_sequence_id=self._sequence + 1)
         return uuid
 
     def group(self, name: str, parent: int | None = None, description: str | None = None) -> int:
@@ -114,7 +115,7 @@ class Packets:
         return self.track(first.pop("name"), first.pop("parent_uuid"), **first)
 
     def _argument(self, key: str, values: pd.Categorical | NDArray[Any]) -> _Column:
-        name = int(self._texts(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, pd.Categorical([key]))[0])
+        name = int(self._texts(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, categorical([key]))[0])
         if isinstance(values, pd.Categorical):
             column = self._texts(_Interned.DEBUG_ANNOTATION_STRING_VALUES_FIELD_NUMBER, values)
             number = _Argument.STRING_VALUE_IID_FIELD_NUMBER
@@ -176,6 +177,10 @@ class Packets:
     def _write(self, **packet: Any) -> None:
         trace = proto.Trace(packet=[{"trusted_packet_sequence_id": self._sequence, **packet}])
         self._file.write(trace.SerializeToString())
+
+
+def categorical(texts: Any) -> pd.Categorical:
+    return pd.Categorical(texts)
 
 
 def _chunks(rows: int) -> Iterator[slice]:

@@ -13,7 +13,7 @@ from tracemerge.model.tables import NONE, Flags, Ints, group_ids, take
 from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto.projection import projected
 
-_LENGTHS_NS = [step * 10**power for power in range(18) for step in (1, 2, 5)]
+_LENGTHS_NS: list[int] = [step * 10**power for power in range(18) for step in (1, 2, 5)]
 _FAR_S = 1e9  # beyond any run, and within 64 bits of nanoseconds
 
 
@@ -66,7 +66,7 @@ def asked_for(timeline: Timeline, number: int, options: OutputOptions) -> Part |
 
 def select(timeline: Timeline, detail: Detail, part: Part, budget: int) -> Selection:
     """At most `budget` slices, unless there are more streams than that."""
-    work = np.flatnonzero(part.holds(timeline.work))
+    work: Ints = np.flatnonzero(part.holds(timeline.work))
     ranges, calls = part.holds(timeline.ranges), part.holds(timeline.calls)
     on_gpu = projected(timeline, detail)
     on_gpu = on_gpu[part.holds(on_gpu)]
