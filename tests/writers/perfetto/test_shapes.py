@@ -94,7 +94,7 @@ def test_ranks_choose_processes_of_one_host():
         work=table(WORK, **times, name=["k4", "k5", "k"]),
     )
     with written(timeline, options=OutputOptions(ranks=frozenset({0, 5}))) as query:
-        found = slices(query).set_index("name")
+        found = slices(query).query("category != 'gpu_region'").set_index("name")
     assert set(found.index) == {"r5", "unranked", "k5", "k"}
     assert (found.process["r5"], found.track["k5"]) == ("rank 5 app", "Stream 0 of rank 5, pid 11")
 
