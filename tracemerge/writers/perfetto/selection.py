@@ -13,7 +13,7 @@ from tracemerge.model.tables import NONE, Flags, Ints, group_ids, take
 from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto.projection import projected
 
-_LENGTHS_NS: list[int] = [step * 10**power for power in range(18) for step in (1, 2, 5)]
+_LENGTHS_NS: list[int] = [0, *(step * 10**power for power in range(18) for step in (1, 2, 5))]
 _FAR_S = 1e9  # beyond any run, and within 64 bits of nanoseconds
 
 
@@ -70,33 +70,34 @@ def select(timeline: Timeline, detail: Detail, part: Part, budget: int) -> Selec
     ranges, calls = part.holds(timeline.ranges), part.holds(timeline.calls)
     on_gpu = projected(timeline, detail)
     on_gpu = on_gpu[part.holds(on_gpu)]
-    runs, thinned = np.arange(len(work)), []
-    launch = _launches(timeline, work, runs)
-    calls[launch[launch != NONE]] = True  # also those made before the window
+    if part.window:  # work in it may have been launched before
+        launch = timeline.work.launch.to_numpy()[work]
+        calls[launch[launch != NONE]] = True
 
-    if len(work) + calls.sum() + ranges.sum() + len(on_gpu) > budget:
-        charged = timeline.ranges.role.isin(["region", "kernel"]).to_numpy()
-        range_ns, call_ns, gpu_ns = map(_lengths, (timeline.ranges, timeline.calls, on_gpu))
-        regions = np.sort(np.concatenate([range_ns[ranges & charged], gpu_ns]))
-        others = np.sort(np.concatenate([range_ns[ranges & ~charged], call_ns[calls]]))
-        room = max(budget // 2, budget - len(work) - len(others))
-        if len(regions) > room:
-            shortest = next(length for length in _LENGTHS_NS if _at_least(regions, length) <= room)
-            regions, on_gpu = regions[regions >= shortest], on_gpu[gpu_ns >= shortest]
-            ranges &= ~charged | (range_ns >= shortest)
-            thinned.append(f"regions shorter than {text.seconds(shortest / 1e9)} are left out")
-        if len(work) + len(others) > budget - len(regions):
-            streams = _Streams(timeline, detail, work)
-            shortest = streams.finest(others, budget - len(regions))
-            work, runs = streams.rows, np.flatnonzero(streams.begins(shortest)[:-1])
-            launch = _launches(timeline, work, runs)
-            ranges &= charged | (range_ns >= shortest)
-            calls &= call_ns >= shortest
-            calls[launch[launch != NONE]] = True
-            thinned.append(
-                f"GPU work shorter than {text.seconds(shortest / 1e9)} is joined into slices that keep its total "
-                "energy, and API calls and operators that short are left out"
-            )
+    charged = timeline.ranges.role.isin(["region", "kernel"]).to_numpy()
+    range_ns, gpu_ns = _lengths(timeline.ranges), _lengths(on_gpu)
+    regions = _census(range_ns[ranges & charged]) + _census(gpu_ns.copy())
+    others = _census(range_ns[ranges & ~charged]) + _census(_lengths(timeline.calls)[calls])
+    thinned = []
+    level = int(np.argmax(regions <= max(budget // 2, budget - len(work) - others[0])))
+    if level:
+        shortest = _LENGTHS_NS[level]
+        on_gpu = on_gpu[gpu_ns >= shortest]
+        ranges &= ~charged | (range_ns >= shortest)
+        thinned.append(f"regions shorter than {text.seconds(shortest / 1e9)} are left out")
+    room = budget - int(regions[level])
+    if len(work) + others[0] <= room:
+        runs = np.arange(len(work))
+    else:
+        work, runs, shortest = _Streams(timeline, detail, work).joined(others, room)
+        ranges &= charged | (range_ns >= shortest)
+        calls &= _lengths(timeline.calls) >= shortest
+        thinned.append(
+            f"GPU work shorter than {text.seconds(shortest / 1e9)} is joined into slices that keep its total "
+            "energy, and API calls and operators that short are left out"
+        )
+    launch = _launches(timeline, work, runs)
+    calls[launch[launch != NONE]] = True
     return Selection(work, runs, launch, np.flatnonzero(calls), np.flatnonzero(ranges), on_gpu, thinned)
 
 
@@ -108,26 +109,29 @@ class _Streams:
         stream, examples = group_ids(*(work[key].to_numpy()[rows] for key in ("device", "pid", "stream")))
         stream = stream.astype(np.min_scalar_type(len(examples)))  # narrow integers sort in linear time
         order = np.argsort(stream, kind="stable")
-        self.rows, stream = rows[order], stream[order]
-        self._start, self._length = work.start_ns.to_numpy()[self.rows], _lengths(work)[self.rows]
+        self._rows, stream = rows[order], stream[order]
+        self._start, self._length = work.start_ns.to_numpy()[self._rows], _lengths(work)[self._rows]
         # A sum over measured and unmeasured work would pass for the whole.
-        unmeasured = detail.work.energy_j.isna().to_numpy()[self.rows]
+        unmeasured = detail.work.energy_j.isna().to_numpy()[self._rows]
         self._apart = (stream[1:] != stream[:-1]) | (unmeasured[1:] != unmeasured[:-1])
 
-    def begins(self, shortest: int) -> Flags:
+    def _begins(self, shortest: int) -> Flags:
         """Where slices begin and the last ends, if shorter work that starts in one cell of this length is joined."""
         cell, long = self._start // shortest, self._length >= shortest
         begins = np.ones(len(cell) + 1, bool)
         begins[1:-1] = self._apart | (cell[1:] != cell[:-1]) | long[1:] | long[:-1]
         return begins
 
-    def finest(self, others: Ints, room: int) -> int:
-        def fits(shortest: int) -> bool:
-            begins = self.begins(shortest)
-            launches = np.count_nonzero(begins[1:] & begins[:-1])
-            return bool(np.count_nonzero(begins[1:]) + launches + _at_least(others, shortest) <= room)
+    def joined(self, others: Ints, room: int) -> tuple[Ints, Ints, int]:
+        """The rows, their runs and the least length at which those fit, beside their launches and a census."""
 
-        return _LENGTHS_NS[bisect_left(_LENGTHS_NS, True, hi=len(_LENGTHS_NS) - 1, key=fits)]
+        def fits(level: int) -> bool:
+            begins = self._begins(_LENGTHS_NS[level])
+            launches = np.count_nonzero(begins[1:] & begins[:-1])
+            return bool(np.count_nonzero(begins[1:]) + launches + others[level] <= room)
+
+        shortest = _LENGTHS_NS[bisect_left(range(len(_LENGTHS_NS) - 1), True, lo=1, key=fits)]
+        return self._rows, np.flatnonzero(self._begins(shortest)[:-1]), shortest
 
 
 def _launches(timeline: Timeline, work: Ints, runs: Ints) -> Ints:
@@ -139,8 +143,11 @@ def _launches(timeline: Timeline, work: Ints, runs: Ints) -> Ints:
 
 
 def _lengths(rows: pd.DataFrame) -> Ints:
-    return np.asarray(rows.end_ns.to_numpy() - rows.start_ns.to_numpy())
+    lengths: Ints = rows.end_ns.to_numpy() - rows.start_ns.to_numpy()
+    return lengths.clip(0, out=lengths)
 
 
-def _at_least(sorted_lengths: Ints, length: int) -> int:
-    return len(sorted_lengths) - int(np.searchsorted(sorted_lengths, length))
+def _census(lengths: Ints) -> Ints:
+    """How many are at least as long as each of the lengths at which a trace is thinned. Sorts its argument."""
+    lengths.sort()
+    return len(lengths) - np.searchsorted(lengths, _LENGTHS_NS)

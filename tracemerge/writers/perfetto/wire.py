@@ -1,6 +1,7 @@
 """Protobuf encoding of many messages of one layout at once: a row of bytes for each, built column by column."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,7 @@ def _sizes(field: Field) -> Ints:
     return np.asarray(sum(optional, always))
 
 
+@cache
 def _tag(number: int, kind: int) -> Bytes:
     return _varint(number << 3 | kind)
 
