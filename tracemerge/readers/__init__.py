@@ -14,6 +14,7 @@ from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers import database, kineto, ncu, nsys, nsys_report, recording, repeats, text
+from tracemerge.readers.boots import hosts_by_boot
 from tracemerge.readers.checks import checked
 from tracemerge.readers.listing import Listed, list_files
 from tracemerge.readers.rocm import perfetto, rocpd, rocprofv3
@@ -90,7 +91,7 @@ def read_groups(groups: Iterable[Group], options: ReadOptions) -> tuple[list[Cap
         listed = ", ".join(map(str, skipped[:_MOST_NAMED])) + ", …" * (len(skipped) > _MOST_NAMED)
         message = f"Skipped {words.count(len(skipped), 'file')} of no known format: {listed}. Name one to see why."
         caveats.append(Caveat("skipped_files", message))
-    captures, repeated = repeats.once(captures)
+    captures, repeated = repeats.once(hosts_by_boot(captures))
     return captures, caveats + repeated
 
 

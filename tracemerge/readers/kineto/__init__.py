@@ -19,13 +19,15 @@ from tracemerge.readers.source import Source
 
 NAME = "PyTorch profiler trace (JSON)"
 _YEAR_2000_NS = 946_684_800 * 10**9
-_OWN_KEYS = re.compile(rb'"deviceProperties"\s*:|"cat"\s*:\s*"(?i:kernel|cpu_op|user_annotation|cuda_runtime)"')
+_OWN_KEYS = re.compile(
+    rb'"deviceProperties"\s*:|"cat"\s*:\s*"(?i:kernel|cpu_op|operator|user_annotation|cuda_runtime)"'
+)
 
 
 def recognises(source: Source) -> bool:
     head = source.head.removeprefix(b"\xef\xbb\xbf").lstrip()
     versioned = b'"schemaVersion"' in head and (b'"traceEvents"' in head or b'"distributedInfo"' in head)
-    return head.startswith(b"{") and (versioned or bool(_OWN_KEYS.search(head)))
+    return head.startswith((b"{", b"[")) and (versioned or bool(_OWN_KEYS.search(head)))
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:

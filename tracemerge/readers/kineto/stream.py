@@ -1,6 +1,5 @@
 """A Chrome trace's events as Arrow tables, parsed a block at a time. Events that are not valid JSON are dropped."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -12,7 +11,8 @@ import pyarrow.json
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers import limits
 
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 16 << 20
+DOCUMENT_BYTES = 1 << 17  # Arrow refuses a JSON document of over a megabyte
 _MICROSECONDS = pa.decimal128(38, 20)  # a float would lose the nanoseconds of a Unix time
 _ARGUMENTS = pa.struct(
     [(key, pa.int64()) for key in ("device", "correlation", "bytes")]
@@ -23,9 +23,12 @@ _EVENT = pa.struct(
     + [("pid", pa.int64()), ("tid", pa.int64()), ("ts", _MICROSECONDS), ("dur", _MICROSECONDS), ("args", _ARGUMENTS)]
 )
 _PARSING = pyarrow.json.ParseOptions(pa.schema([("events", pa.list_(_EVENT))]), True, "ignore")
-_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
+_OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')  # PyTorch 1.8 wrote a bare list
 # An object that has a phase or arguments is an event, and not part of one.
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{[^{}]*?"(?:ph|args)"\s*:)')
+# A column has one type, so a key that holds text in some events and numbers in others is renamed in the former.
+_TEXT_ARGUMENT = re.compile(rb'"(device|correlation|bytes|block)"(?=\s*:\s*")')
+_NOT_FINITE = re.compile(rb'":\s*-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
 _TEXT_ID = re.compile(rb'id"(?=\s*:\s*")')
 
 
@@ -35,6 +38,7 @@ class EventStream:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name
         self.outside, self.damaged, self.cut_off = "", 0, False
+        self._mending = False  # it takes time, so it waits for the first block that needs it
 
     def __iter__(self) -> Iterator[pa.StructArray]:
         pending = self._skip_header()
@@ -68,18 +72,18 @@ class EventStream:
             except (ValueError, RecursionError):
                 break
         after = rest[end:].strip()
-        self.cut_off = not after.endswith(b"}") or not re.match(rb",?\s*\]", after)
+        self.cut_off = not after.endswith(b"}" if self.outside else b"]") or not re.match(rb",?\s*\]", after)
         self.outside += after.decode(errors="replace")
         return rest[:end]
 
     def _parse(self, events: bytes) -> Iterator[pa.StructArray]:
-        # An id is a number in most events and text in a few, and a column has one type.
-        document = b'{"events":[%b]}' % _TEXT_ID.sub(b'id_text"', events)
+        text = _documents(_TEXT_ID.sub(b'id_text"', _mended(events) if self._mending else events))
         try:
-            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(document) + 1)
-            parsed = pyarrow.json.read_json(io.BytesIO(document), reading, _PARSING)
+            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+            parsed = pyarrow.json.read_json(pa.BufferReader(text), reading, _PARSING)
         except pa.ArrowInvalid:
-            yield from self._salvage(events)
+            mended, self._mending = self._mending, True
+            yield from self._salvage(events) if mended else self._parse(events)
         else:
             yield parsed["events"].combine_chunks().flatten()
 
@@ -102,6 +106,20 @@ class EventStream:
                 f"{self._name} goes on for over {limits.RECORD_BYTES >> 20} MiB without a whole event, which is past "
                 "the limit. Export or copy it again."
             )
+
+
+def _mended(events: bytes) -> bytes:
+    """Undo what Kineto is known to write: sizes as text on ROCm, `inf` for a bandwidth, and any bytes in a name."""
+    events = _NOT_FINITE.sub(b'":null', _TEXT_ARGUMENT.sub(rb'"\1_text"', events))
+    return events.decode(errors="replace").encode()
+
+
+def _documents(events: bytes) -> bytes:
+    pieces, start = [], 0
+    while cut := _BETWEEN.search(events, start + DOCUMENT_BYTES):
+        pieces.append(events[start : cut.start() + 1])
+        start = cut.end()
+    return b'{"events":[%b]}\n' % b']}\n{"events":['.join([*pieces, events[start:]])
 
 
 def _last_boundary(text: bytes) -> re.Match[bytes] | None:

@@ -27,7 +27,6 @@ from tracemerge.readers.source import Source
 NAME = "rocpd database (SQLite)"
 _NEWEST = 4
 _SIGNALS = {"device_power": ("power", 1), "device_temp": ("temperature", 1), "device_busy_gfx": ("utilization", 0.01)}
-_VISIBLE = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def recognises(source: Source) -> bool:
@@ -98,13 +97,12 @@ def _object(text: Any) -> dict[str, Any]:
 
 
 def _processes(schema: Schema) -> dict[int, Process]:
-    """Of the environment, which can hold secrets, only the rank and the visible devices are kept."""
+    """Of the environment, which can hold secrets, only the rank is kept."""
     found = {}
     for pid, command, environment in schema.select("info_process", "pid", "command", "environment"):
         variables = {key: str(value) for key, value in _object(environment).items()}
-        visible = next((variables[key] for key in _VISIBLE if key in variables), None)
         program = PurePosixPath(str(command or "").partition(" ")[0]).name
-        found[int(pid)] = Process(program or None, rank(variables.get), visible)
+        found[int(pid)] = Process(program or None, rank(variables.get))
     return found
 
 

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from tests.support.files import EPOCH_NS
+from tests.support.profilers import codes
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.hardware import Sensor
+from tracemerge.model.tables import RANGES, READINGS, WORK, table
+from tracemerge.readers.checks import checked
+
+
+def power(values, signal="power", devices=(0,), sensor="s"):
+    times = EPOCH_NS + np.arange(len(values)) * 10**9
+    readings = table(READINGS, time_ns=times, sensor=sensor, signal=signal, value=values)
+    return checked(Capture("f", "test", sensors=(Sensor("s", devices=devices),), readings=readings))
+
+
+def test_impossible_intervals_are_dropped_and_named():
+    spans = {"a": (1, 5), "empty": (5, 5), "back": (9, 3), "unset": (-EPOCH_NS, 7), "endless": (2, 10**18)}
+    start, end = EPOCH_NS + np.array(list(spans.values())).T
+    capture = checked(Capture("f", "test", work=table(WORK, start_ns=start, end_ns=end, name=list(spans))))
+    assert list(capture.work.name) == ["a", "empty"]
+    assert codes(capture) == ["absurd_times", "backward_intervals"]
+    assert "2 device events" in capture.warnings[0].message
+    assert "'back'" in capture.warnings[1].message
+
+
+def test_a_clock_that_starts_at_zero_may_say_zero_or_less():
+    ranges = table(RANGES, start_ns=[-5, 0], end_ns=[0, 9], name="r")
+    capture = checked(Capture("f", "test", clock=Clock("zero"), ranges=ranges))
+    assert (len(capture.ranges), codes(capture)) == (2, [])
+
+
+def test_readings_that_are_no_power_are_dropped_and_counted():
+    capture = power([100, np.nan, -3, 65535, np.inf, 0, 120])
+    assert (list(capture.readings.value), codes(capture)) == ([100, 0, 120], ["bad_readings"])
+    assert "4 of 7" in capture.warnings[0].message
+
+
+@pytest.mark.parametrize(("values", "signal"), [([250e3, 260e3, 0], "power"), ([0, 250e3, 250e3, 750e3], "energy")])
+def test_milliwatts_taken_for_watts_are_refused(values, signal):
+    with pytest.raises(TracemergeError, match=r"typically 25\d,000 W.*--power-unit"):
+        power(values, signal)
+
+
+def test_a_thousandth_of_the_power_is_flagged():
+    assert codes(power([0.25, 0.26])) == ["implausible_power"]
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        {"values": [5600, 5500], "devices": ()},  # eight GPUs in one column
+        {"values": [4e9, 4e9 + 300, 10, 310], "signal": "energy"},  # a reset is attribution's to report
+        {"values": [-5, 2e9], "signal": "temperature"},
+        {"values": [-5, 2e9], "sensor": "only drawn"},
+    ],
+)
+def test_what_is_sound_is_left_alone(sound):
+    capture = power(**sound)
+    assert (list(capture.readings.value), codes(capture)) == (sound["values"], [])
+
+
+def test_mangled_names_become_readable_or_stay():
+    names = ["_Z4gemmIfEvPT_.kd", "_Znot a name", "plain"]
+    work = table(WORK, start_ns=[1] * 3, end_ns=[2] * 3, name=names)
+    assert list(checked(Capture("f", "test", work=work)).work.name) == ["void gemm<float>(float*)", *names[1:]]

@@ -1,0 +1,51 @@
+"""Other people's real files, against the values that come with them."""
+
+import json
+import runpy
+
+import pytest
+
+from tests.support import DEMO, run
+from tests.support.profilers import codes, read, read_paths
+from tracemerge.api.inspect import inspect
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers.rocm.host import call_of
+
+
+@pytest.mark.parametrize("folder", ["nsys", "kineto", "rocprof-sys", "rocprofv3"])
+def test_samples_read_right_and_lose_nothing(folder, shared):
+    mismatches = runpy.run_path(str(shared / "tools" / "check_samples.py"))["mismatches"]
+    expected = json.loads((shared / "samples" / "expected.json").read_text())
+    names = [name for name in expected if name.startswith(f"{folder}/")]
+    assert names
+    for name in names:
+        found = inspect(shared / "samples" / name, ReadOptions())
+        assert (list(mismatches(found, expected[name])), found["warnings"]) == ([], []), name
+
+
+def test_rocprofv3s_two_formats_agree(shared):
+    files = sorted((shared / "samples" / "rocprofv3").glob("run1_*"))
+    (from_csv,), _ = read_paths(*(path for path in files if path.suffix == ".csv"))
+    from_proto = read(files[-1])
+    seen = [
+        sorted(zip(c.work.start_ns, c.work.name, c.calls.name.iloc[call_of(c.work, c.calls)], strict=True))
+        for c in (from_csv, from_proto)
+    ]
+    assert seen[0] == seen[1]
+    assert [call for _, _, call in seen[0]] == ["hipMemcpy", "hipMemcpy", "hipLaunchKernel", "hipMemcpy"]
+    (both,), caveats = read_paths(*files)
+    assert (both.devices[0].pci_bus_id, codes(caveats)) == ("0000:06:00.0", ["repeated_trace"])
+
+
+def test_the_plugins_power_agrees_with_our_recording(shared):
+    trace, recording = (read(shared / "corpus" / "recordings" / f"pulses.{kind}") for kind in ("sqlite.xz", "parquet"))
+    theirs, ours = (capture.readings.query("signal == 'power_instant'") for capture in (trace, recording))
+    ours = ours[ours.time_ns.between(theirs.time_ns.min(), theirs.time_ns.max())]
+    assert theirs.value.mean() == pytest.approx(ours.value.mean(), rel=0.03)
+    assert trace.sensors[0].id == recording.devices[0].uuid
+
+
+def test_inspect_prints_text_and_json():
+    found = json.loads(run("inspect", DEMO[0], "--json").stdout)
+    assert (found["format"], found["kernels"]) == ("nsys", found["gpus"][0]["kernels"])
+    assert f"Kernels: {found['kernels']:,}," in run("inspect", DEMO[0]).stdout
