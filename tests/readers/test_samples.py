@@ -38,7 +38,9 @@ def test_rocprofv3s_two_formats_agree(shared):
 
 
 def test_the_plugins_power_agrees_with_our_recording(shared):
-    trace, recording = (read(shared / "corpus" / "recordings" / f"pulses.{kind}") for kind in ("sqlite.xz", "parquet"))
+    trace, recording = (
+        read(shared / "corpus" / "recordings" / f"regions_long.{kind}") for kind in ("sqlite.xz", "parquet")
+    )
     theirs, ours = (capture.readings.query("signal == 'power_instant'") for capture in (trace, recording))
     ours = ours[ours.time_ns.between(theirs.time_ns.min(), theirs.time_ns.max())]
     assert theirs.value.mean() == pytest.approx(ours.value.mean(), rel=0.03)

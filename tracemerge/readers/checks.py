@@ -36,7 +36,7 @@ def checked(capture: Capture) -> Capture:
     return replace(
         capture,
         window=window if window and bounds[0] <= window[0] <= window[1] <= bounds[1] else None,
-        work=work.assign(name=demangled(work.name)) if work.name.cat.categories.str.startswith("_Z").any() else work,
+        work=work.assign(name=demangled(work.name)),
         ranges=ranges,
         calls=calls,
         readings=readings,

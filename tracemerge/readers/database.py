@@ -71,4 +71,4 @@ def database(source: Source) -> Iterator[Database]:
     except (sqlite3.Error, BulkError, OSError, pa.ArrowException, TypeError, ValueError, AttributeError) as problem:
         raise TracemergeError(
             f"{source.name} is a damaged or incomplete database ({problem}). Export or copy it again."
-        ) from None
+        ) from problem

@@ -11,7 +11,8 @@ from tracemerge.model.tables import coded, codes_of
 
 def demangled(names: pd.Series) -> pd.Categorical:
     """A name that the runtime cannot decode stays as it is."""
-    return coded(codes_of(names), [_demangle(name) if name.startswith("_Z") else name for name in names.cat.categories])
+    bare = names.cat.categories.str.replace(r"\.kd$| \[clone \.kd\]$", "", regex=True)  # AMD's kernel descriptors
+    return coded(codes_of(names), [_demangle(name) if name.startswith("_Z") else name for name in bare])
 
 
 @cache
@@ -26,7 +27,7 @@ def _runtime() -> ctypes.CDLL | None:
 
 def _demangle(name: str) -> str:
     runtime = _runtime()
-    address = runtime and runtime.__cxa_demangle(name.removesuffix(".kd").encode(), None, None, None)
+    address = runtime and runtime.__cxa_demangle(name.encode(), None, None, None)
     if not runtime or not address:
         return name
     try:

@@ -45,20 +45,25 @@ def _walk(top: Path, caveats: list[Caveat]) -> Iterator[Path]:
         message = f"Left out {problem.filename}: {problem.strerror}. Check its permissions."
         caveats.append(Caveat("unreadable_file", message))
 
-    seen = set()
+    seen: set[str] = set()
+    ours: set[Path] = set()
     for folder, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:  # a link back up
             folders.clear()
             continue
         seen.add(real)
-        ours = _our_outputs(Path(folder)) if MANIFEST in files else set()
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in ours)
-        yield from (Path(folder, name) for name in files if not name.startswith(".") and name not in ours)
+        if MANIFEST in files:
+            ours |= _our_outputs(Path(folder))
+        folders[:], files[:] = (
+            sorted(name for name in names if not name.startswith(".") and Path(folder, name) not in ours)
+            for names in (folders, files)
+        )
+        yield from (Path(folder, name) for name in files)
 
 
-def _our_outputs(folder: Path) -> set[str]:
+def _our_outputs(folder: Path) -> set[Path]:
     """Only the files listed, since results can be written among the inputs."""
     try:
-        return set(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
+        return {folder / name for name in json.loads((folder / MANIFEST).read_text(encoding="utf-8"))}
     except (OSError, ValueError, TypeError):
         return set()

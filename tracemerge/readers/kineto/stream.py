@@ -25,7 +25,7 @@ _EVENT = pa.struct(
 _PARSING = pyarrow.json.ParseOptions(pa.schema([("events", pa.list_(_EVENT))]), True, "ignore")
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')  # PyTorch 1.8 wrote a bare list
 # An object that has a phase or arguments is an event, and not part of one.
-_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{[^{}]*?"(?:ph|args)"\s*:)')
+_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"\w+"\s*:)(?=\{[^{}]*?"(?:ph|args)"\s*:)')
 # A column has one type, so a key that holds text in some events and numbers in others is renamed in the former.
 _TEXT_ARGUMENT = re.compile(rb'"(device|correlation|bytes|block)"(?=\s*:\s*")')
 _NOT_FINITE = re.compile(rb'":\s*-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')

@@ -40,7 +40,7 @@ class Schema:
             return f"(select value from {self._table('timestamp')} where id = {row}.{column}_id)"
         return f'{row}."{column}"'
 
-    def intervals(self, name: str, text: str | None = None, **integers: str) -> str:
+    def intervals(self, name: str, text: str | None = None, /, **integers: str) -> str:
         """Times, ids and the launch link of a table's rows. Further columns may use the row X and its event E."""
         pid, tid = self.placed("pid"), self.placed("tid")
         integers |= {
