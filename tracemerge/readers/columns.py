@@ -11,6 +11,8 @@ UNNAMED = "(unnamed)"
 
 def decoded(column: pa.Array | pa.ChunkedArray) -> pd.Categorical:
     """Programs can put any bytes in a name."""
+    if not len(column):  # an empty SQLite result has no types
+        return coded(np.zeros(0, np.int8), [])
     names = column.cast(pa.large_binary()).fill_null(UNNAMED.encode())
     encoded = (names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names).dictionary_encode()
     return coded(

@@ -64,6 +64,7 @@ def _walk(top: Path, caveats: list[Caveat]) -> Iterator[Path]:
 def _our_outputs(folder: Path) -> set[Path]:
     """Only the files listed, since results can be written among the inputs."""
     try:
-        return {folder / name for name in json.loads((folder / MANIFEST).read_text(encoding="utf-8"))}
-    except (OSError, ValueError, TypeError):
+        kinds = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["kinds"]
+        return {folder / name for files in kinds.values() for name in files}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return set()

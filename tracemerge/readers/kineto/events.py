@@ -118,7 +118,7 @@ def _ids(events: pa.StructArray, key: str) -> Ints:
         return numbers
     texts = columns.decoded(events.field(f"{key}_text"))
     digits = [int(found[0]) if (found := re.search(r"-?\d{1,18}$", text)) else 0 for text in texts.categories]
-    return numbers + np.array(digits, np.int64)[texts.codes]
+    return numbers + np.array(digits, np.int64).take(texts.codes)
 
 
 def _argument(events: pa.StructArray, key: str, default: int | Ints) -> Ints:

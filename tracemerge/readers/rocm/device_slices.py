@@ -77,7 +77,8 @@ def work(source: str, slices: pd.DataFrame, packets: Packets) -> tuple[pd.DataFr
 
 def _numbers(texts: Any, pattern: str = r"(\d{1,4})\]?$") -> Ints:
     found = [re.search(pattern, item) for item in texts.categories]
-    return np.array([int(match[match.lastindex or 0]) if match else NONE for match in found], np.int64)[texts.codes]
+    numbers = [int(match[match.lastindex or 0]) if match else NONE for match in found]
+    return np.array(numbers, np.int64).take(np.asarray(texts.codes))
 
 
 def _placed(device: Ints, copy: Flags, agent: Ints, nodes: Ints, by_agent: Flags) -> Ints:

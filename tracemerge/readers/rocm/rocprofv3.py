@@ -111,7 +111,7 @@ def _agent(rows: Table, column: str) -> Ints:
         return np.full(len(rows), NONE)
     texts = rows.text(column)
     numbers = [int(found[1]) if (found := re.search(r"\b(\d{1,4})$", text)) else NONE for text in texts.categories]
-    return np.array(numbers)[texts.codes]
+    return np.array(numbers, np.int64).take(texts.codes)
 
 
 def _by_type(rows: Table) -> bool:
@@ -144,9 +144,8 @@ def _without_hsa_file(work: pd.DataFrame, tid: Ints, calls: pd.DataFrame) -> Int
     if len(missing) and len(calls):
         wanted = pd.DataFrame({"tid": tid[missing], "correlation": correlation[missing], "row": missing})
         before = calls[["tid", "correlation"]].assign(id=calls.correlation, launch=host.named(calls, ".*Launch"))
-        found = pd.merge_asof(
-            *(rows.sort_values("correlation") for rows in (wanted, before)), on="correlation", by="tid"
-        )
+        wanted, before = wanted.sort_values("correlation"), before.sort_values("correlation")
+        found = pd.merge_asof(wanted, before, on="correlation", by="tid")
         found = found[found.launch.eq(True)]
         correlation[found.row] = found.id
     return correlation
@@ -175,7 +174,7 @@ def _agents(rows: Table, by_type: bool) -> dict[int, Device]:
     rows = rows.where(np.asarray(rows.text("Agent_Type") == "GPU"))
     nodes = rows.integers("Logical_Node_Id")
     numbers = (np.argsort(np.argsort(nodes)) if by_type else nodes).tolist()
-    names = rows.text("Product_Name").tolist() if "Product_Name" in rows else [""] * len(rows)
+    names = list(map(str, rows.text("Product_Name"))) if "Product_Name" in rows else [""] * len(rows)
     buses = map(gpus.bus, _optional(rows, "Domain").tolist(), _optional(rows, "Location_Id").tolist())
     return {
         number: Device(pci_bus_id=bus, ordinal=number, name=name or None)
