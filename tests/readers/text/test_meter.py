@@ -75,6 +75,7 @@ def test_columns_or_rows_that_name_their_devices():
         ("gpu", 70),
         ("cpu", 20),
     ]
+    assert codes(wide) == ["sensor_assumed"]  # a GPU's column may be a meter's or its own sensor's
     long = capture("time_s,gpu,power_w\n0,0,50\n0,3,70\n1,0,51\n1,3,71\n", sensor="nvml")
     assert (values(long, sensor="GPU 3"), long.devices[1].index, long.sensors[1].external) == ([70, 71], 3, False)
 

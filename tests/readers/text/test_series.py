@@ -6,10 +6,8 @@ from tracemerge.model.errors import TracemergeError
 
 
 def log(readings, column="gpu_power_w", times=None):
-    return capture(
-        f"time_s,{column}\n"
-        + "".join(f"{t},{v}\n" for t, v in zip(times or range(len(readings)), readings, strict=True))
-    )
+    rows = zip(times or range(len(readings)), readings, strict=True)
+    return capture(f"time_s,{column}\n" + "".join(f"{t},{v}\n" for t, v in rows), sensor="gpu")
 
 
 def test_missing_negative_and_unsupported_values_are_never_numbers():

@@ -121,7 +121,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             kind = given.kind or channel.kind or named.kind
             if kind in ("gpu", None) and (gpower or re.search("nvml|smi|draw", key(column))):
                 kind = _NVML
-            assumed |= kind is None
+            assumed |= kind in ("gpu", None) and given.kind is None
             sensors.append(_sensor(_Subject(kind, channel.id or given.id or named.id), source.name, devices))
             signal = "energy" if _is_energy(column) else "power"
             found.append(Series(sensors[-1].id, signal, times.ns, values).where(chosen))
@@ -176,7 +176,7 @@ def _channels(rows: Table, ns: Ints) -> list[tuple[_Subject, Flags]]:
 def _assumed(source: str) -> Caveat:
     return Caveat(
         "sensor_assumed",
-        f"{source} does not say what it measures, and was taken as a physical meter on the GPU's supply. "
+        f"{source} does not say what took its readings, and was taken as a physical meter on the GPU's supply. "
         "Give --sensor gpu to confirm, cpu, memory or node, or nvml if it logs the GPU's own slow sensor.",
     )
 

@@ -67,7 +67,11 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     telling = [identity[fact] for fact in _TELLS_APART if fact in identity and not rows.missing(identity[fact]).all()]
     rows = rows.filled(*telling)
     caveats = []
-    times = units.times(rows, stamp, day="date" if dmon and "date" in rows else None) if stamp in rows else None
+    times = (
+        units.times(rows, stamp, options.time_unit, day="date" if dmon and "date" in rows else None)
+        if stamp in rows
+        else None
+    )
     if telling:
         owner, first = group_ids(*(np.asarray(rows.text(column).codes) for column in telling))
         devices = [_device(rows.where(slice(row, row + 1)), identity, n) for n, row in enumerate(first)]
