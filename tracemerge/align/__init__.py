@@ -7,7 +7,7 @@ from math import hypot
 import numpy as np
 import pandas as pd
 
-from tracemerge.align import about, clocks, devices, launches, names, processes, regions, repeats, sensors
+from tracemerge.align import about, clocks, devices, kokkos, launches, names, processes, regions, repeats, sensors
 from tracemerge.align.hosts import by_host, is_timeless
 from tracemerge.model.capture import Capture
 from tracemerge.model.options import AlignOptions
@@ -38,7 +38,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
     calls = concat([capture.calls for capture in captures])
     threads = {key: name for capture in captures for key, name in capture.threads.items()}
 
-    ranges = concat([capture.ranges for capture in captures])
+    ranges = kokkos.labelled(concat([capture.ranges for capture in captures]), traced=bool(len(work)))
     ranges = ranges.assign(folded=names.folded(ranges.name, options.renames))
     tree = regions.grow(ranges, calls, threads)
     region, label = launches.origins(work, calls, tree)
@@ -49,6 +49,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
         path=take(tree.path, region),
         label=pd.Categorical.from_codes(take(codes_of(ranges.folded), label), dtype=ranges.folded.dtype),
     )
+    work = kokkos.renamed(work, ranges, label)
     return Timeline(
         host=host,
         devices=matched.devices,

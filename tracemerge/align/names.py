@@ -11,7 +11,7 @@ from tracemerge.model.tables import coded, codes_of
 
 _FOLDS = (
     (r"(?s),\s*(seq|stashed seq|op_id|sizes|input_op_ids|dtypes)\s*=.*", ""),  # PyTorch's emit_nvtx
-    (r"#\d+$", ""),  # ProfilerStep#12
+    (r"(.)#\d+$", r"\1"),  # ProfilerStep#12
     (r"^(execute_context)_\d+\(.*", r"\1"),  # vLLM's batch counts
     (r"^(execute)_\d+_context_\d+\(.*", r"\1"),
     (r"(?i)^((?:train(?:ing)?[ _])?(?:step|iter|iteration|epoch|batch|frame|timestep))[ _:=#-]+\d+(/\d+)?$", r"\1"),
@@ -108,6 +108,8 @@ def _identity(arguments: list[_Type]) -> tuple[str, bool] | None:
     for argument in arguments:
         parts, inner = argument.parts, _identity(argument.arguments)
         named = [part for part in parts if part != _LAMBDA]
+        if len(named) > 1 and named[0].startswith("cutlass"):  # its templates go on down to single instructions
+            return named[-1], True
         if inner and inner[1]:
             return inner
         if named and named[0] not in _FRAMEWORKS:

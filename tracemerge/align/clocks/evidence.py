@@ -9,6 +9,8 @@ from tracemerge.align.devices import Claim, Inventory
 
 LARGEST_SKEW_NS = 40 * 10**9  # above TAI's 37 s. Further away, a match is likelier to be another run
 _MOST_SENSORS = 16
+# What a match may leave unexplained: with at least so many swings, or for one burst that is seen to begin and end.
+_MATCHES, _BURST = ((30, 0.5), (12, 0.15), (4, 0.03)), 0.06
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ def _activity(placements: Sequence[Placement], traces: Sequence[int], claims: Se
 
 def is_match(fit: Fit) -> bool:
     """Any two runs share a rise and a fall, so the fewer the swings, the closer the fit must be."""
-    most = 0.5 if fit.swings >= 30 else 0.15 if fit.swings >= 12 else 0.06 if fit.whole else 0
-    return fit.follows and fit.unexplained < most
+    close = any(fit.swings >= swings and fit.unexplained < most for swings, most in _MATCHES)
+    return fit.follows and (close or (fit.whole and fit.unexplained < _BURST))
 
 
 def is_conclusive(fits: Sequence[Fit]) -> bool:

@@ -13,15 +13,19 @@ _CLEAR = 1.6  # how many times more the stated clock must leave unexplained than
 
 
 def checked(power: Placement, trace: Placement, pairings: Sequence[Pairing]) -> Placement:
-    stated = min((best_at(pairing, 0) for pairing in pairings), key=lambda fit: fit.unexplained)
+    stated, pairing = min(((best_at(one, 0), one) for one in pairings), key=lambda entry: entry[0].unexplained)
     if stated.unexplained < _CONFIRMED:
         return power
     fits = search(pairings, [(-LARGEST_SKEW_NS, LARGEST_SKEW_NS)])
     best = fits[0] if fits and fits[0].follows and fits[0].beats(stated) else None
-    if best and abs(best.offset_ns) <= _least_skew_s(best) * 1e9:
-        return power.widened(best.offset_ns / 2)  # this may as well be the sensor's delay, which the fit refines
+    if best and (apart_s := abs(best.offset_ns) / 1e9) <= _least_skew_s(best):
+        # This may as well be the sensor's delay. The fit of the energies refines that within its uncertainty.
+        return power.widened(best.offset_ns / 2) if apart_s > 2 * best.response.delay_sd_s else power
     if best and is_match(best) and stated.unexplained > _CLEAR * best.unexplained:
-        return _skewed(power, trace, stated, fits, pairings[0].activity.seconds)
+        near = abs(best.offset_ns) / 1e9 < pairing.activity.seconds / 3
+        if _is_peak(pairing, stated) and not (near and is_conclusive(fits)):
+            return power  # it fits here too: the other place is another period, or another run, with less noise
+        return _skewed(power, trace, stated, fits, near)
     if not stated.contradicts:
         return power
     return power.noting(
@@ -38,7 +42,13 @@ def _least_skew_s(fit: Fit) -> float:
     return max(floor, 4 * fit.sd_s, response.lag_s + response.window_s / 2)
 
 
-def _skewed(power: Placement, trace: Placement, stated: Fit, fits: Sequence[Fit], traced_s: float) -> Placement:
+def _is_peak(pairing: Pairing, stated: Fit) -> bool:
+    step_ns = round(_least_skew_s(stated) * 1e9)
+    beside = min(pairing.at(way * step_ns, stated.response).unexplained for way in (-1, 1))
+    return stated.is_evidence and stated.unexplained < beside
+
+
+def _skewed(power: Placement, trace: Placement, stated: Fit, fits: Sequence[Fit], near: bool) -> Placement:
     best = fits[0]
     seconds = best.offset_ns / 1e9
     finding = (
@@ -46,15 +56,15 @@ def _skewed(power: Placement, trace: Placement, stated: Fit, fits: Sequence[Fit]
         f"{power.capture.source}; with {seconds:+.3f} s added to the latter, {1 - best.unexplained:.0%}."
     )
     # A plain burst matches any other of its length, so it counts only where it overlaps the stated one.
-    distinctive = best.swings >= 12 or abs(seconds) < traced_s / 3
-    if is_conclusive(fits) and distinctive and not power.given and not trace.given:
+    movable = (best.swings >= 12 or near) and not power.given and not trace.given
+    if movable and is_conclusive(fits):
         return power.moved(best.offset_ns, "correlation", best.sd_s * 1e9).noting(
             "clock_skew",
             f"{finding} It was moved by that, to within {text.seconds(2 * best.sd_s)}. Synchronise the clocks, or keep "
             f"the stated ones with --offset {power.name}=0.",
         )
     remedy = f"Choose with --offset {power.name}=SECONDS, where 0 keeps the stated clocks."
-    if stated.contradicts and not power.given and not trace.given and best.swings >= 12:
+    if movable and stated.telling:
         raise TracemergeError(f"{finding} Other offsets fit as well, as with a periodic program. {remedy}")
     return power.noting(
         "clock_doubt", f"{finding} It was not moved, and the bounds assume that this is right. {remedy}"

@@ -13,6 +13,7 @@ from tracemerge.attribute.response import Response
 from tracemerge.model.tables import Floats
 
 _READINGS, _BINS = 3000, 30_000  # of one comparison
+_STRETCHES = 20
 _CLASSES, _SCANNED_CLASSES = 40, 7
 _LEAST_READINGS = 12
 _CHUNK = 60_000  # offsets scanned at once
@@ -29,6 +30,7 @@ class Fit:
     swings: float = 0.0  # how often the fitted power crosses its range
     mean_w: float = np.nan
     telling: bool = False  # both the power and the activity vary enough to contradict each other
+    deaf: bool = False  # the activity varies, and the power does not
     whole: bool = False  # the readings cover the activity from before it began until it had ended
     sd_s: float = 0.0  # of an offset that was searched for
 
@@ -37,9 +39,13 @@ class Fit:
         return ratio >= _RATIO and self.evidence / 2 * log(ratio) >= _ODDS
 
     @property
+    def is_evidence(self) -> bool:
+        """The activity explains more of the power than chance would."""
+        return self.beats(Fit(0, self.response))
+
+    @property
     def follows(self) -> bool:
-        """The activity explains most of the power, and not by chance."""
-        return self.unexplained < 0.5 and self.beats(Fit(0, self.response))
+        return self.unexplained < 0.5 and self.is_evidence
 
     @property
     def contradicts(self) -> bool:
@@ -51,9 +57,12 @@ class Pairing:
 
     def __init__(self, activity: Activity, power: Power, within: tuple[int, int] | None = None) -> None:
         self.power = power
-        self.activity = activity.liveliest(_READINGS * max(power.period_s, 0.02), within)
-        self.step_s = max(self.activity.seconds / _BINS, 1e-3)
-        overlap_s = min(self.activity.seconds, power.times[-1] - power.times[0])
+        recorded_s, length_s = power.times[-1] - power.times[0], _READINGS * max(power.period_s, 0.02)
+        # Readings with no clock may lie anywhere in a trace that outlasts them.
+        stretches = _STRETCHES if within is None and recorded_s < activity.seconds else 1
+        self.activity = activity.liveliest(stretches * length_s, within)
+        self.step_s = max(min(self.activity.seconds, length_s) / _BINS, self.activity.seconds / (6 * _BINS), 1e-3)
+        overlap_s = min(self.activity.seconds, recorded_s)
         self._least = max(_LEAST_READINGS, 0.4 * overlap_s / power.period_s)
         self._occupancy = self.activity.occupancy(self.step_s, int(np.clip(self._least / 4, 1, _CLASSES)))
         self._level = float(power.watts.mean())
@@ -102,6 +111,7 @@ class Pairing:
         memory = max(float(left[1:] @ left[:-1] / (left @ left + 1e-12)), 0)
         swings = float(np.abs(np.diff(fitted)).sum() / (np.ptp(fitted) + 1e-12))
         free = len(watts) - design.shape[1]
+        lively = free > 30 and design.sum(axis=1).std() > 0.2
         return Fit(
             offset_ns,
             response,
@@ -110,7 +120,8 @@ class Pairing:
             swings=swings,
             mean_w=float(watts.mean()),
             whole=bool(max(fitted[0], fitted[-1]) < fitted.min() + 0.25 * np.ptp(fitted)),
-            telling=bool(watts.std() > 0.1 * watts.mean() and design.sum(axis=1).std() > 0.2 and free > 30),
+            telling=bool(lively and watts.std() > 0.1 * watts.mean()),
+            deaf=bool(lively and watts.std() < _FAINT * watts.mean()),
         )
 
     def scan_step_s(self, response: Response) -> float:

@@ -39,8 +39,16 @@ def powers_of(capture: Capture, ids: Collection[str], within: tuple[int, int] | 
         origin_ns = int(own.time_ns.min())
         if (signal := sharpest(own, origin_ns)) and len(signal.times) >= 2:
             responses = candidates(sensor, next((capture.devices[n] for n in sensor.devices), None), signal)
-            found[sensor.id] = _power(origin_ns, signal, responses if len(responses) > 1 else [*responses, *_SLOW])
+            found[sensor.id] = _power(origin_ns, signal, _widened(responses))
     return found
+
+
+def _widened(responses: list[Response]) -> list[Response]:
+    first = responses[0]
+    if first.sharp:  # readings of unknown age may all have about the same one
+        delay_s = first.sharp.delay_s + first.grid_s / 2
+        return [*responses, replace(first.sharp, delay_s=delay_s, delay_sd_s=first.delay_sd_s)]
+    return responses if len(responses) > 1 else [first, *_SLOW]
 
 
 def _power(origin_ns: int, signal: Signal, responses: list[Response]) -> Power:

@@ -18,7 +18,7 @@ class Claim:
     rows: int
     options: tuple[int, ...]  # positions in the inventory
     certain: bool = False  # its one option is stated, not merely left over
-    listed: int | None = None  # the option that a list of visible devices points to
+    listed: int | None = None  # the option that the processes or a list of visible devices point to
 
 
 def claims_of(captures: Sequence[Capture], inventory: Inventory, device_map: Mapping[str, str]) -> list[Claim]:
@@ -32,6 +32,7 @@ def claims_of(captures: Sequence[Capture], inventory: Inventory, device_map: Map
             stated = inventory.positions[at].get(number) if stated is None else stated
             options, certain = ((stated,), True) if stated is not None else _options(device, inventory.devices)
             listed = _listed(device, [capture, *captures], inventory.devices)
+            listed = listed if listed in options else _least_shared(device, options, inventory.devices)
             claim = Claim(device, ((at, number),), int(rows[number]), options, certain, listed)
             twin = next((n for n, other in enumerate(claims) if _is_one(claim, other)), None)
             if twin is None:
@@ -62,6 +63,13 @@ def _options(device: Device, measured: Sequence[Device]) -> tuple[tuple[int, ...
     # A process may hold a context on GPUs that it does not compute on, so this can leave several.
     used = tuple(n for n in possible if any(pid > 0 and pid in measured[n].pids for pid in device.pids))
     return used or possible, False
+
+
+def _least_shared(device: Device, options: Sequence[int], measured: Sequence[Device]) -> int | None:
+    """Of the GPUs that a process holds, its own is the one that the others do not."""
+    users = {n: len(measured[n].pids) for n in options if set(device.pids) & set(measured[n].pids) - {0}}
+    fewest = [n for n in users if users[n] == min(users.values())]
+    return fewest[0] if len(fewest) == 1 else None
 
 
 def _listed(device: Device, captures: Sequence[Capture], measured: Sequence[Device]) -> int | None:

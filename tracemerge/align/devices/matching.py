@@ -111,7 +111,8 @@ def _fits(captures: Sequence[Capture], inventory: Inventory, claim: Claim) -> di
 
 def _tied(fits: dict[int, Fit]) -> list[int]:
     best = min(fits.values(), key=lambda fit: fit.unexplained)
-    return [option for option, fit in fits.items() if not best.beats(fit)]
+    tied = [option for option, fit in fits.items() if not best.beats(fit)]
+    return [option for option in tied if not fits[option].deaf] or tied
 
 
 def _assigned(claims: Sequence[Claim], fits: Sequence[dict[int, Fit]], inventory: Inventory) -> list[int | None]:
@@ -124,7 +125,7 @@ def _assigned(claims: Sequence[Claim], fits: Sequence[dict[int, Fit]], inventory
         for option, fit in own.items():
             numbered = inventory.devices[option].index == claim.device.ordinal
             guess = 0.02 * (option != claim.listed) + 0.002 * (not numbered) + 1e-5 * (option - order[row]) ** 2 / count
-            cost[row, option] = guess + (0 if option in tied else log(fit.unexplained / least))
+            cost[row, option] = guess + (0 if option in tied else _SHARING + log(fit.unexplained / least) + fit.deaf)
     _, columns = linear_sum_assignment(np.hstack([cost + _SHARING * copy for copy in range(len(claims))]))
     picks: list[int | None] = [int(column) % count for column in columns]
     # Of different devices that land on one GPU, all but the one that it follows best have no sensor.
