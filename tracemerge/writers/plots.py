@@ -62,11 +62,11 @@ def _boxes(axes: "Axes", depth: int, boxes: list[tuple[float, float, str, str]],
 
 
 def _timeline(result: Result, figure: "Figure") -> None:
-    """The first host's power, under its first process's regions."""
+    """The first host's power, under its first process's regions, drawn when their work ran."""
     host = views.plotted_hosts(result)[0]
     spans, lines = views.on_host(result.spans, host), views.power_lines(result, host)
     spans = spans[spans.pid == spans.pid.min()]
-    if on_device := bool((spans.first_ns != NONE).any()):
+    if (spans.first_ns != NONE).any():
         spans = spans[spans.first_ns != NONE].assign(start_ns=spans.first_ns, end_ns=spans.last_ns)
     depth = spans.path.map(len).to_numpy(int) - 1
     depths = min(int(depth.max(initial=-1)) + 1, _DEPTHS)
@@ -79,7 +79,7 @@ def _timeline(result: Result, figure: "Figure") -> None:
         boxes = list(zip(left, width, (path[-1] for path in rows.path), colours, strict=True))
         _boxes(panels[0], level, boxes, (result.end_ns - result.start_ns) / 1e9 * 1.2)
         panels[0].collections[-1].set_alpha(0.45)
-        panels[0].set(ylim=(depths, 0), yticks=[], ylabel="Regions' work" if on_device else "Regions")
+        panels[0].set(ylim=(depths, 0), yticks=[], ylabel="Regions")
     for label, line in list(lines.items())[:1]:
         axes = panels[-1]
         if line.reconstructed_w.notna().any():
@@ -123,7 +123,8 @@ def _flame(result: Result, figure: "Figure") -> None:
     for depth in range(depths):
         level = [frame for frame in frames if frame.depth == depth]
         _boxes(axes, depth, [(f.left * whole, f.width * whole, f.name, _FLAME[f.kind]) for f in level], whole)
-    label = "Energy, work plus idle (J)" if views.books(result).attributed else "Time (s)"
+        axes.collections[-1].set_alpha([0.4 if f.loose else 1 for f in level])
+    label = "Energy, work plus idle (J). Pale: not resolved to 10%" if views.books(result).attributed else "Time (s)"
     axes.set(xlim=(0, whole), ylim=(depths, 0), yticks=[], xlabel=label)
 
 
@@ -143,20 +144,21 @@ def _power(result: Result, figure: "Figure") -> None:
     for entry in figure.legend(frameon=False, loc="outside right upper", fontsize=8).get_texts():
         entry.set(**_AS_TEXT)
     top = 1.4 * (kernels.energy_j / kernels.time_s).max()
-    axes.set(xscale="log", xlabel="Total time (s)", ylabel="Mean power (W), with 95% bounds", ylim=(0, top))
+    axes.set_xscale("log" if kernels.time_s.max() > 20 * kernels.time_s.min() else "linear")
+    axes.set(xlabel="Total time (s)", ylabel="Mean power (W), with 95% bounds", ylim=(0, top))
 
 
 def _ranks(result: Result, figure: "Figure") -> None:
     heat, axes = views.heat(result), figure.subplots()
     assert heat
     figure.set_figheight(2 + 0.26 * len(heat.paths))
-    limit = 100 * min(max(np.nan_to_num(np.abs(heat.excess)).max(), 0.2), 1)
-    image = axes.imshow(100 * heat.excess, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="none")
+    limit, excess = 100 * heat.limit, 100 * heat.known_excess
+    image = axes.imshow(excess, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="none")
     columns = range(0, heat.values.shape[1], -(-heat.values.shape[1] // 16))
     names = [heat.processes[column * heat.per_column] for column in columns]
     axes.set_xticks(columns, names, rotation=45, ha="right", size=8, **_AS_TEXT)
     axes.set_yticks(range(len(heat.paths)), [views.path_name(path, 48) for path in heat.paths], size=8, **_AS_TEXT)
-    what = "Cost" if views.books(result).attributed else "Time"
+    what = "Cost" if heat.in_joules else "Time"
     figure.colorbar(image, label=f"{what} against the median (%)")
 
 

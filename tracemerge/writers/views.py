@@ -104,6 +104,11 @@ def share(part: float, whole: float, half: float = 0) -> str:
     return f"<{least:g}%" if 0 < 100 * part / whole < least / 2 else f"{part / whole:.{decimals}%}"
 
 
+def loose(row: Any) -> bool:
+    """It has energy, which is not resolved."""
+    return bool(not row.resolved and row.energy_j > 0)
+
+
 def watts(row: Any) -> str:
     """Mean power while a row's work ran."""
     if not row.time_s > 0:
@@ -170,6 +175,10 @@ class Frame:
     left: float = 0
     width: float = 1
 
+    @property
+    def loose(self) -> bool:
+        return self.row is not None and loose(self.row)
+
 
 def flame(result: Result, most: int) -> list[Frame]:
     """Regions by cost, each over its children, its kernels and its own idle energy. Parents come first."""
@@ -233,6 +242,18 @@ class Heat:
     half_j: Floats
     excess: Floats  # relative to the region's median over processes
     per_column: int
+    in_joules: bool
+
+    @property
+    def known_excess(self) -> Floats:
+        """A difference within the bounds is no difference."""
+        within = np.abs(self.values * self.excess) <= self.half_j * (1 + self.excess)
+        return np.where(within & self.in_joules, 0, self.excess)
+
+    @property
+    def limit(self) -> float:
+        """The excess that gets the deepest colour."""
+        return min(max(float(np.nan_to_num(np.abs(self.known_excess)).max()), 0.2), 1)
 
 
 def heat(result: Result, most_regions: int = 20, most_columns: int = 128) -> Heat | None:
@@ -245,14 +266,15 @@ def heat(result: Result, most_regions: int = 20, most_columns: int = 128) -> Hea
     row = np.array([numbers.get(path, NONE) for path in rows.path], int)
     per_column = -(-len(processes) // most_columns)
     grids = np.full((2, len(paths), -(-len(processes) // per_column) * per_column), np.nan)
-    figures = rows[["cost_j" if books(result).attributed else "time_s", "half_j"]].to_numpy(float)
+    in_joules = books(result).attributed
+    figures = rows[["cost_j" if in_joules else "time_s", "half_j"]].to_numpy(float)
     grids[:, row[row != NONE], keys[0].get_indexer(keys[1])[row != NONE]] = figures[row != NONE].T
     median = pd.DataFrame(grids[0]).median(axis=1).to_numpy()[:, None]
     excess = grids[0] / np.where(median > 0, median, np.nan) - 1
     oddest = np.nan_to_num(np.abs(excess), nan=-1).reshape(len(paths), -1, per_column).argmax(axis=2)
     process = oddest + np.arange(oddest.shape[1]) * per_column
     values, half_j, excess = (np.take_along_axis(grid, process, axis=1) for grid in (*grids, excess))
-    return Heat(paths, process_names(processes), process, values, half_j, excess, per_column)
+    return Heat(paths, process_names(processes), process, values, half_j, excess, per_column, in_joules)
 
 
 def on_host(rows: pd.DataFrame, host: str) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from tracemerge.writers.html import charts, headline, kit, tables, trust
 FILE = "report.html"
 _TRACE = "trace.pftrace"
 _MOST_BYTES = 4_800_000
-_MOST_ROWS = 2_000  # of the longest table; every other limit is in proportion
+_MOST_ROWS = 1_000  # of the longest table; every other limit is in proportion
 _TRACE_BYTES, _PACKED_BYTES = 4_000_000, 1_000_000  # the largest trace to try packing, and to embed once packed
 
 
@@ -40,14 +40,14 @@ def _fitted(result: Result, trace: str | None) -> str:
         "books": books,
         "head": headline.of(result, books),
         "findings": findings(result),
-        "heat": charts.heat(result, books),
+        "heat": charts.heat(result),
         "notes": trust.notes(result, books),
         "methods": trust.methods(result, books),
         "versions": trust.versions(),
         "trace": trace,
     }
     while True:
-        shown = tables.of(result, books, most) | trust.tables(result, most // 4)
+        shown = tables.of(result, books, most) | trust.tables(result, most // 5)
         html = kit.render("report.html", **fixed, tables=shown, data=charts.of(result, books, most))
         if (size := len(html.encode())) <= _MOST_BYTES or most <= 10:
             return html

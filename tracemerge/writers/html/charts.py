@@ -7,11 +7,11 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.result import Result
-from tracemerge.model.tables import NONE
+from tracemerge.model.tables import NONE, Floats
 from tracemerge.writers import views
 from tracemerge.writers.views import Books
 
-_POINTS_PER_ROW, _SPANS_PER_ROW = 20, 5  # in proportion to the rows of the longest table
+_POINTS_PER_ROW, _SPANS_PER_ROW = 24, 8  # in proportion to the rows of the longest table
 _NUMBERED_COLUMNS = 12
 
 
@@ -23,7 +23,7 @@ def of(result: Result, books: Books, most: int) -> dict[str, Any]:
         "seconds": (result.end_ns - result.start_ns) / 1e9,
         "flame": [_frame(frame, books) for frame in views.flame(result, most) if frame.width >= 1e-6],
         "kernels": _kernels(views.weighty_kernels(result)),
-        "steps": _steps(result.steps, most // 4),
+        "steps": _steps(result.steps, most // 2),
     }
 
 
@@ -42,7 +42,7 @@ def _energy(row: Any) -> str:
 
 
 def _host(result: Result, host: str, most: int) -> dict[str, Any]:
-    lines = dict(list(views.power_lines(result, host).items())[: max(most // 10, 2)])
+    lines = dict(list(views.power_lines(result, host).items())[: max(most // 5, 2)])
     points = max(most * _POINTS_PER_ROW // max(len(lines), 1), 2)
     spans, processes = views.on_host(result.spans, host), views.on_host(result.processes, host)
     length = np.maximum(spans.end_ns - spans.start_ns, spans.last_ns - spans.first_ns).to_numpy()
@@ -85,22 +85,22 @@ def _line(label: str, line: pd.DataFrame, points: int) -> dict[str, Any]:
 
 
 def _frame(frame: views.Frame, books: Books) -> dict[str, Any]:
-    row, loose = frame.row, False
+    row = frame.row
     if not books.attributed:
         short = about = text.seconds(frame.value)
     elif row is None:
         short = f"{text.rounded(frame.value, books.total_j / 100 if frame.kind == 'untraced' else None)} J"
         about = f"{short}, {views.share(frame.value, books.total_j)} of the run"
     else:
-        half, loose = max((row.high_j - row.low_j) / 2, frame.value / 100), not row.resolved and row.energy_j > 0
+        half = max((row.high_j - row.low_j) / 2, frame.value / 100)
         short = f"{text.rounded(frame.value, half)} J"
         about = f"{_energy(row)}, {views.share(frame.value, books.total_j, half)} of the run"
     return {
         "name": views.clipped(frame.name, 120),
         "kind": frame.kind,
-        "loose": bool(loose),
+        "loose": frame.loose,
         "short": short,
-        "about": about + ". Not resolved to 10%" * bool(loose),
+        "about": about + ". Not resolved to 10%" * frame.loose,
         "box": [frame.depth, round(float(frame.left), 8), round(float(frame.width), 8)],
     }
 
@@ -138,35 +138,27 @@ def _steps(steps: pd.DataFrame, most: int) -> list[dict[str, Any]]:
     ]
 
 
-def heat(result: Result, books: Books) -> dict[str, Any] | None:
+def heat(result: Result) -> dict[str, Any] | None:
     """For the template: a cell is (figure, what it is, colour), and the colour runs from -1 to 1."""
     if not (found := views.heat(result)):
         return None
-    limit = min(max(float(np.nan_to_num(np.abs(found.excess)).max()), 0.2), 1)
-
-    def cell(row: int, column: int) -> tuple[str, str, float]:
-        assert found
-        value, excess = found.values[row, column], found.excess[row, column]
-        process = found.processes[found.process[row, column]]
-        if np.isnan(value):
-            return "–", f"{process}: no figure", 0
-        half = found.half_j[row, column]
-        shown = f"{text.rounded(value, half)} J" if books.attributed else text.seconds(value)
-        if np.isnan(excess):
-            return shown, f"{process}: {shown}", 0
-        # A difference within the bounds is no difference.
-        known = not books.attributed or abs(value * excess) > half * (1 + excess)
-        about = f"{process}: {shown}, {excess:+.0%} against the median{', within its bounds' * (not known)}"
-        return shown, about, float(np.clip(excess / limit, -1, 1)) * known
-
-    columns = range(found.values.shape[1])
+    columns, colours = found.values.shape[1], np.clip(np.nan_to_num(found.known_excess) / found.limit, -1, 1)
     return {
         "processes": found.processes,
-        "numbered": len(columns) <= _NUMBERED_COLUMNS,
+        "numbered": columns <= _NUMBERED_COLUMNS,
         "per_column": found.per_column,
-        "limit": f"{limit:.0%}",
+        "limit": f"{found.limit:.0%}",
         "rows": [
-            (views.clipped(path[-1], 40), len(path) - 1, [cell(row, column) for column in columns])
+            (views.clipped(path[-1], 40), len(path) - 1, [_cell(found, (row, n), colours) for n in range(columns)])
             for row, path in enumerate(found.paths)
         ],
     }
+
+
+def _cell(found: views.Heat, at: tuple[int, int], colours: Floats) -> tuple[str, str, float]:
+    value, excess, process = found.values[at], found.excess[at], found.processes[found.process[at]]
+    if np.isnan(value):
+        return "–", f"{process}: no figure", 0
+    shown = f"{text.rounded(value, found.half_j[at])} J" if found.in_joules else text.seconds(value)
+    against = "" if np.isnan(excess) else f", {excess:+.0%} against the median"
+    return shown, f"{process}: {shown}{against}", colours[at]

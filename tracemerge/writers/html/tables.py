@@ -22,7 +22,7 @@ _IDLE = Column(
 _COST = Column("Cost J", lambda row: _joules(row, row.cost_j), "Work plus idle.")
 _WATTS = Column(
     "Mean W",
-    lambda row: Cell(views.watts(row), row.energy_j / row.time_s if row.time_s > 0 else math.nan, _loose(row)),
+    lambda row: Cell(views.watts(row), row.energy_j / row.time_s if row.time_s > 0 else math.nan, views.loose(row)),
     "Mean power while the work ran.",
 )
 
@@ -30,7 +30,7 @@ _WATTS = Column(
 def of(result: Result, books: Books, most: int) -> dict[str, Table | None]:
     groups = result.groups
     return {
-        "regions": _regions(result, books, most // 2),
+        "regions": _regions(result, books, most),
         "activity": _activity(result, most // 10),
         "kernels": _kernels(result, books, most),
         "region_kernels": _region_kernels(result, books, most // 4),
@@ -45,18 +45,14 @@ def of(result: Result, books: Books, most: int) -> dict[str, Table | None]:
     }
 
 
-def _loose(row: Any) -> bool:
-    return not row.resolved and row.energy_j > 0
-
-
 def _joules(row: Any, joules: float) -> Cell:
-    return Cell(text.rounded(joules, row.half_j), joules, _loose(row))
+    return Cell(text.rounded(joules, row.half_j), joules, views.loose(row))
 
 
 def _energy(title: str) -> Column:
     def cell(row: Any) -> Cell:
         shown = text.bounded(row.energy_j, row.low_j, row.high_j) if row.high_j else "0"
-        return Cell(shown, row.energy_j, _loose(row))
+        return Cell(shown, row.energy_j, views.loose(row))
 
     return Column(title, cell, _BOUNDS)
 
@@ -89,7 +85,7 @@ def _region_name(row: Any) -> Cell:
 
 
 def _resolved_in(row: Any) -> Cell:
-    return Cell(views.path_name(row.resolved_in or (), 28) if _loose(row) else "")
+    return Cell(views.path_name(row.resolved_in or (), 28) if views.loose(row) else "")
 
 
 _RESOLVED_IN = Column(
