@@ -78,9 +78,21 @@ def test_without_nvtx_the_kernels_totals_are_still_right(merged):
     assert fine.per_unit_low_j < 400 * 0.1 / 1e9 < fine.per_unit_high_j
 
 
-def test_paths_match_despite_a_missing_start_and_a_librarys_range(merged):
-    result = merged([launch("work", ["fine", "cublasGemm"], 0.3, 3e9), COARSE, HALO])
-    assert (row(result, "fine").value, row(result, "fine").profiled) == pytest.approx((18e9, 1))
+def test_paths_match_despite_a_missing_start_a_librarys_range_or_another_order(merged):
+    fine, coarse = launch("work", ["fine", "cublasGemm"], 0.3, 3e9), launch("work", ["coarse", "step 3"], 0.1, 1e9)
+    result = merged([fine, coarse, launch("work", [], 0.2, 1), launch("move", [], 0.4, 2e8)])
+    found = [(row(result, name).value, row(result, name).profiled) for name in ("fine", "coarse", "halo")]
+    assert found == [(18e9, 1), (6e9, 1), (12e8, 1)]
+
+
+def test_counts_that_scatter_widen_the_bounds_and_rare_ones_get_no_joules(merged):
+    result = merged(
+        [launch("move", HALO[1], 0.4, count, **{"dram__bytes.sum": ("byte", 9)}) for count in (1.8e8, 2e8, 2.2e8)]
+    )
+    error = 4.303 * 0.1 / 3**0.5 * 0.5**0.5  # Student's t, for three launches out of six
+    assert row(result, "move").per_unit_high_j == pytest.approx(80 / 2e8 / (1 - error), rel=0.03)
+    assert row(result, "move", "dram__bytes.sum").value == 54
+    assert np.isnan(row(result, "move", "dram__bytes.sum").per_unit_j)
 
 
 def test_slower_launches_may_be_slower_clocks_or_more_work_so_the_bounds_hold_both(merged):

@@ -20,6 +20,7 @@ from tracemerge.model.tables import codes_of, concat
 from tracemerge.readers import ncu
 from tracemerge.readers.source import opened
 from tracemerge.recorder import counters as nsight
+from tracemerge.writers.folder import unwinding
 
 
 def with_counters(result: Result, captures: Sequence[Capture], renames: Sequence[tuple[str, str]] = ()) -> Result:
@@ -51,7 +52,7 @@ def collect(
     if output.exists() and not output.is_file():
         raise TracemergeError(f"{output} is not a file. Name one with -o, such as counters.csv.")
     try:
-        with TemporaryDirectory(prefix=".partial-", dir=output.parent) as stage:
+        with unwinding(), TemporaryDirectory(prefix=".partial-", dir=output.parent) as stage:
             log = Path(stage, "counters.csv").resolve()
             status = nsight.profile(command, log, metrics, launches)
             said = log.read_text("utf-8", "replace") if log.exists() else ""

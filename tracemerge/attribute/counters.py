@@ -3,12 +3,15 @@
 A cell is one kernel in one innermost region. Its count is the mean of its profiled launches times its launches in the
 energy run. Scaling by time instead gives a second estimate, and the bounds hold both: where launches took as long in
 both runs the two agree, and where they are far apart the runs did different work and the cell is left out.
+The bounds also allow for the scatter among the profiled launches.
 """
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from tracemerge.model import text
 from tracemerge.model.counters import COLUMNS, DURATION, FLOPS
@@ -20,6 +23,7 @@ Path = tuple[str, ...]
 _METRIC = ["metric", "unit"]
 _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j"]
 _PER_UNIT = ("inst", "byte", "flop", "op")
+_LEAST_PER_S = 1e8  # a GPU does billions of each a second, so joules per unit of a rarer one mean nothing
 _UNLIKE = 2.0  # launches whose times differ by this factor do not do the same work
 _OVERHEAD_S = 5e-6  # what profiling may add to a launch
 _NOTABLE, _DIFFERENT = 0.02, 0.1
@@ -43,7 +47,7 @@ def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Cav
     by_kernel, kernel_parts = _by_kernel(pairs, cells, kernels)
     frames = [by_kernel.assign(by="kernel"), _by_region(pairs, cells, result).assign(by="region")]
     table = pd.concat([frame[list(COLUMNS)].astype(COLUMNS) for frame in frames], ignore_index=True)
-    return table, list(_caveats(kernel_parts, kernels))
+    return table, list(_caveats(kernel_parts, result.kernels[result.kernels.kind.isin(["kernel", "graph"])]))
 
 
 def _cells(result: Result) -> pd.DataFrame:
@@ -55,7 +59,7 @@ def _cells(result: Result) -> pd.DataFrame:
 def _by_kernel(pairs: pd.DataFrame, cells: pd.DataFrame, kernels: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The rows, and their parts. Cells that the counter pass does not tell apart are judged as one."""
     rest = pairs[~pairs.own].groupby(["name", *_METRIC])
-    pooled = rest[["mean", "mean_s", "seen", "borrowed"]].first().join(rest[_FIGURES].sum(min_count=1))
+    pooled = rest[["mean", "mean_s", "seen", "error", "borrowed"]].first().join(rest[_FIGURES].sum(min_count=1))
     parts = _estimated(pd.concat([pairs[pairs.own], pooled.reset_index()], ignore_index=True))
     parts["row"] = pd.Index(kernels.name).get_indexer(pd.Index(parts.name))
     held = cells.groupby("name")[["low_j", "high_j"]].sum().add_prefix("cells_")
@@ -79,29 +83,38 @@ def _by_region(pairs: pd.DataFrame, cells: pd.DataFrame, result: Result) -> pd.D
 def _samples(counters: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
     """Each value with its launch's `name`, `cell` (or NONE) and duration."""
     launches = counters.drop_duplicates("launch").set_index("launch")
-    names, cell = _matched(launches, cells)
     durations = counters[counters.metric == DURATION].set_index("launch").value
-    launches = pd.DataFrame({"name": names, "cell": cell, "seconds": durations.reindex(launches.index)})
+    launches = pd.DataFrame(
+        {
+            "name": launches.name.astype(str),
+            "cell": _matched(launches, cells),
+            "seconds": durations.reindex(launches.index),
+        }
+    )
     values = counters[["launch", *_METRIC, "value"]].astype({"metric": str, "unit": str})
     values.loc[values.metric.str.contains("__ops_path_tensor") & (values.unit == ""), "unit"] = "op"
     return pd.concat([values, *_flops(values)], ignore_index=True).join(launches, on="launch")
 
 
-def _matched(launches: pd.DataFrame, cells: pd.DataFrame) -> tuple[list[str], list[int]]:
-    """Nsight Compute sees one thread's ranges, of every domain, so a path may lack its start or have extra parts."""
+def _matched(launches: pd.DataFrame, cells: pd.DataFrame) -> list[int]:
+    """Nsight Compute lists one thread's ranges by domain, so a path may lack its start, have more, or be reordered.
+
+    A launch in no range matches no cell: it may be a helper thread's, whose path the trace continues.
+    """
     regions = {name for path in cells.path for name in path}
-    exact = {key: cell for cell, key in enumerate(zip(cells.name, cells.path, strict=True))}
-    endings: dict[tuple[str, Path], list[int]] = {}
+    exact = {key: cell for cell, key in enumerate(zip(cells.name, cells.path, strict=True)) if key[1]}
+    endings: dict[tuple[str, ...], list[int]] = {}
     for (name, path), cell in exact.items():
-        for start in range(1, len(path)):
-            endings.setdefault((name, path[start:]), []).append(cell)
-    keys = [
-        (name, tuple(p for p in path if p in regions)) for name, path in zip(launches.name, launches.path, strict=True)
-    ]
-    if not any(path for _, path in keys) and regions:  # the pass had no NVTX, which is not the same as no region
-        return list(launches.name), [NONE] * len(keys)
-    alone = {key: found[0] for key, found in endings.items() if len(found) == 1}
-    return list(launches.name), [exact.get(key, alone.get(key, NONE)) for key in keys]
+        for start in range(len(path)):
+            endings.setdefault((name, *sorted(path[start:])), []).append(cell)
+
+    @cache
+    def cell_of(name: str, ranges: Path) -> int:
+        path = tuple(part for part in ranges if part in regions)
+        candidates = endings.get((name, *sorted(path)), [])
+        return exact.get((name, path), candidates[0] if len(candidates) == 1 else NONE)
+
+    return list(map(cell_of, launches.name, launches.path))
 
 
 def _flops(values: pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -123,15 +136,24 @@ def _pairs(cells: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
 
     def means(rows: pd.DataFrame, key: str) -> pd.DataFrame:
         grouped = rows.groupby([key, *_METRIC], as_index=False)
-        return grouped.agg(mean=("value", "mean"), mean_s=("seconds", "mean"), seen=("value", "size"))
+        found = grouped.agg(mean=("value", "mean"), mean_s=("seconds", "mean"), seen=("value", "size"))
+        # Launches that differ only in length are no less predictable for it.
+        spread = (
+            grouped[["value", "rate"]].std()[["value", "rate"]] / grouped[["value", "rate"]].mean()[["value", "rate"]]
+        )
+        error = stdtrit(found.seen - 1, 0.975) * spread.min(axis=1) / np.sqrt(found.seen)
+        return found.assign(error=error.fillna(0))
 
-    cells = cells.reset_index()
+    cells, samples = cells.reset_index(), samples.assign(rate=samples.value / samples.seconds)
     found = [
         cells.merge(means(samples[samples.cell != NONE], "cell")).assign(own=True, borrowed=False),
         cells.merge(means(samples[samples.cell == NONE], "name")).assign(own=False, borrowed=False),
         cells.merge(means(samples, "name")).assign(own=False, borrowed=True),
     ]
-    return pd.concat(found).drop_duplicates(["cell", *_METRIC], ignore_index=True)
+    pairs = pd.concat(found).drop_duplicates(["cell", *_METRIC], ignore_index=True)
+    # Stray launches that can stand for only one cell are its own.
+    pairs["own"] |= ~pairs.borrowed & ~pairs.duplicated(["name", *_METRIC, "own"], keep=False)
+    return pairs
 
 
 def _estimated(parts: pd.DataFrame) -> pd.DataFrame:
@@ -140,15 +162,17 @@ def _estimated(parts: pd.DataFrame) -> pd.DataFrame:
     by_launch = parts["mean"] * parts.calls
     # With no durations, nothing shows that some launches are like the rest.
     by_time = (by_launch * parts.time_s / profiled_s).fillna(by_launch.where(parts.seen == parts.calls))
+    seen = parts.seen.where(~parts.borrowed.astype(bool), 0)
+    error = parts.error * np.sqrt((1 - seen / parts.calls).clip(lower=0))  # of the launches that were not profiled
     return parts.assign(
         alike=~(slower | (profiled_s * _UNLIKE < parts.time_s)),
         total=by_launch,
-        least=np.minimum(by_launch, by_time),
-        most=np.maximum(by_launch, by_time),
+        least=np.minimum(by_launch, by_time) * (1 - error).clip(lower=0),
+        most=np.maximum(by_launch, by_time) * (1 + error),
         unbounded=by_time.isna(),
         weighted=parts["mean"] * parts.time_s,
         profiled_s=profiled_s,
-        seen=parts.seen.where(~parts.borrowed.astype(bool), 0),
+        seen=seen,
     )
 
 
@@ -164,8 +188,13 @@ def _totals(parts: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     high = np.fmin(sums.high_j, whole.high_j - (whole.cells_low_j - sums.low_j))
     is_count = sums.metric.str.endswith(".sum") | sums.metric.isin(FLOPS)
     # Energy that the recording missed would be divided by a count that includes its work.
-    divides = is_count & sums.unit.isin(_PER_UNIT) & (sums.total > 0) & ~(whole.unmeasured_s > 1e-3 * whole.time_s)
-    bounded = divides & (sums.unbounded == 0)
+    divides = (
+        is_count
+        & sums.unit.isin(_PER_UNIT)
+        & (sums.total >= _LEAST_PER_S * sums.time_s)
+        & ~(whole.unmeasured_s > 1e-3 * whole.time_s)
+    )
+    bounded = divides & (sums.unbounded == 0) & (sums.least > 0)
     return sums.assign(
         name=whole.name,
         path=whole.path,
@@ -183,7 +212,9 @@ def _totals(parts: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
 def _caveats(parts: pd.DataFrame, kernels: pd.DataFrame) -> Iterator[Caveat]:
     whole_s = kernels.time_s.sum()
     timed = parts[parts.metric == DURATION].assign(ratio=lambda rows: rows.profiled_s / rows.time_s)
-    differs = timed.alike & ((timed.ratio - 1).abs() > _DIFFERENT)
+    differs = timed.alike & (
+        (timed.profiled_s - timed.time_s).abs() > _DIFFERENT * timed.time_s + _OVERHEAD_S * timed.calls
+    )
     unseen = kernels[~kernels.name.isin(parts.name)]
 
     def share(rows: pd.DataFrame) -> str:
@@ -198,7 +229,12 @@ def _caveats(parts: pd.DataFrame, kernels: pd.DataFrame) -> Iterator[Caveat]:
         yield Caveat(
             "counters_partial",
             f"There are no counters for {share(unseen)}, such as '{largest(unseen)['name']}'. A region's counters and "
-            "joules per unit leave such kernels out. Profile more of the program.",
+            "joules per unit leave such kernels out. "
+            + (
+                "Trace with `nsys profile --cuda-graph-trace=node`."
+                if largest(unseen).kind == "graph"
+                else "Profile more of the program."
+            ),
         )
     for rows, code, outcome in (
         (timed[~timed.alike], "counters_unlike", "They did other work there, so their counters are left out"),

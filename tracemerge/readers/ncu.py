@@ -29,6 +29,9 @@ _LABELS = {
     "executed instructions": "smsp__inst_executed.sum",
     "issued instructions": "smsp__inst_issued.sum",
 }
+_NVTX_COLUMNS = ("start_stop_range", "push_pop_range")
+_MESSAGE = re.compile(r"(?s):(?:ASCII|UNICODE|REGISTERED):(.+)")  # a range with attributes repeats its name last
+_NAMED = re.compile(r"(?s)(?:\d+:)?(?:<default domain>|(?:[^:]|::)*+):(.+)(?::[^:]*){6}")
 _NUMBER = r"^[+\-−]?[.,]?\d[\d.,'\pZ]*([eE][+-]?\d+)?$"
 _UNIT = re.compile(r"([numKMGTP]?)(byte|second|s|[hH]z|cycle|inst|sector|request)")
 _PREFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
@@ -134,18 +137,21 @@ def _base_unit(unit: str) -> tuple[str, float]:
 
 
 def _regions(rows: Table) -> pd.Categorical:
-    column = next((at for at, key in enumerate(rows.header.keys) if "push_pop_range" in key), None)
-    if column is None:
+    """Ranges are listed by domain, and start/stop ranges apart, so their order is not always that of their nesting."""
+    columns = [rows.text(at) for part in _NVTX_COLUMNS for at, key in enumerate(rows.header.keys) if part in key]
+    if not columns:
         return coded(np.zeros(len(rows), np.int8), [""])
-    stacks = rows.text(column)
-    return coded(stacks.codes, [SEPARATOR.join(_range_names(stack)) for stack in stacks.categories])
+    stack, first = group_ids(*(column.codes for column in columns))
+    return coded(stack, [SEPARATOR.join(n for column in columns for n in _range_names(column[row])) for row in first])
 
 
 def _range_names(stack: str) -> Iterator[str]:
-    """`862 "domain:name:six:more:fields:of:the:range" "..."`, where a name may hold colons and quotes."""
+    """`862 "domain:name:six:more:fields:of:the:range" "..."`, where a domain or a name may hold colons and quotes."""
     for item in re.split(r'" +(?:\d+ +)?"', stack.partition('"')[2].removesuffix('"')):
-        if name := ":".join(item.split(":")[1:-6]):
-            yield name
+        if message := _MESSAGE.search(item):
+            yield message[1]
+        elif named := _NAMED.fullmatch(item):
+            yield named[1]
 
 
 def _rounding(source: Source, coarse: pd.DataFrame) -> Iterator[Caveat]:

@@ -1,6 +1,7 @@
 """Run a program under Nsight Compute, to read its hardware counters."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -32,9 +33,9 @@ def profile(command: Sequence[str], log: Path, metrics: Sequence[str], launches:
     arguments += ["--metrics", ",".join(dict.fromkeys(names)), "--log-file", str(log).replace("%", "%%")]
     if launches:
         arguments += ["--filter-mode", "per-launch-config", "--launch-count", str(launches)]
-    if not (program := shutil.which(command[0])):
+    if not shutil.which(command[0]):
         raise TracemergeError(f"Cannot run {command[0]}: there is no such program. Check its path and permissions.")
-    process = subprocess.Popen([*arguments, os.path.join(os.curdir, program), *command[1:]])  # noqa: PTH118
+    process = subprocess.Popen([*arguments, *command])
     try:
         return process.wait()
     finally:
@@ -51,10 +52,8 @@ def offered() -> str:
 
 def complaint(output: str) -> str:
     """Nsight Compute's own errors, and what to do about them."""
-    lines = [
-        line.split("==", 2)[2].strip() for line in output.splitlines() if line.startswith(("==ERROR==", "==WARNING=="))
-    ]
-    said = " ".join(list(dict.fromkeys(lines))[:4])
+    lines = re.findall(r"(?m)^==ERROR== (.*)", output) or re.findall(r"(?m)^==WARNING== (?!Note:)(.*)", output)
+    said = " ".join(f"{line.strip().rstrip('.')}." for line in list(dict.fromkeys(lines))[:4])
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign.lower() in said.lower()), None)
     return f"{f'It says: {said} ' if said else ''}{remedy or 'Check that the program runs, and launches CUDA kernels.'}"
 

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,7 @@ _Files = dict[str, list[str]]  # a path in the folder -> the fingerprints of wha
 def staged(folder: Path, kind: str = "merge") -> Iterator[Path]:
     """Yield an empty folder. If the block succeeds, its files take the place of `folder`'s files of this kind."""
     created: list[Path] = []
-    # These would end the process without unwinding it, and leave the stage behind.
-    fatal = [number for number in _STOPS if signal.getsignal(number) is signal.SIG_DFL]
-    with _handled(fatal, _exit):
+    with unwinding():
         try:
             created = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
@@ -44,6 +42,11 @@ def staged(folder: Path, kind: str = "merge") -> Iterator[Path]:
             ) from None
         finally:
             _remove_if_empty(created)
+
+
+def unwinding() -> AbstractContextManager[None]:
+    """Turn signals that would end the process on the spot into SystemExit, so that temporary files are removed."""
+    return _handled([number for number in _STOPS if signal.getsignal(number) is signal.SIG_DFL], _exit)
 
 
 def _exit(number: int) -> None:

@@ -1,0 +1,84 @@
+"""fixtures/counters holds real runs of known.cu on an H200. Here a stand-in for `ncu` replays its counter pass."""
+
+import json
+import lzma
+import os
+import re
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import tracemerge
+from tests.support import FIXTURES, refusal, run
+
+REAL = FIXTURES / "counters"
+FLOP_PER_ROUND, STEPS = 2 * 528 * 256 * 8, 25
+STAND_IN = """
+import json, pathlib, subprocess, sys
+arguments = sys.argv[1:]
+pathlib.Path("arguments.json").write_text(json.dumps(arguments))
+said = pathlib.Path("said").read_text()
+if arguments == ["--query-metrics"]:
+    sys.exit(print(said))
+pathlib.Path(arguments[arguments.index("--log-file") + 1].replace("%%", "%")).write_text(said)
+sys.exit(subprocess.call(arguments[arguments.index("./app") :]))
+"""
+
+
+@pytest.fixture
+def ncu():
+    """The environment in which `ncu` is the stand-in. What it reports is the file `said`."""
+    for name, script in (("bin/ncu", f"#!{sys.executable}{STAND_IN}"), ("app", '#!/bin/sh\necho "got $*"; exit $2')):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(script)
+        Path(name).chmod(0o755)
+    Path("said").write_bytes(lzma.decompress((REAL / "counters.csv.xz").read_bytes()))
+    return {"PATH": f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}"}
+
+
+def test_a_real_pass_of_one_step_gives_the_counts_of_the_whole_energy_run(ncu):
+    done = run("counters", "--metrics", "bytes,x.sum", "--launches", 5, "--", "./app", "--list", "0", env=ncu)
+    assert "got --list 0" in done.stdout and "3 kernels, profiled 36 times" in done.stdout
+    arguments = " ".join(json.loads(Path("arguments.json").read_text()))
+    for part in ("--clock-control none", "--metrics gpu__time_duration.sum,dram__bytes.sum,x.sum ", "--launch-count 5"):
+        assert part in arguments
+
+    shown = run("merge", REAL / "run.sqlite.xz", REAL / "power.parquet", "counters.csv", "-o", "out").stdout
+    assert re.search(r"fp32_flop +173.0 Tflop +100% .* pJ/flop", shown)
+    result = tracemerge.load("out")
+    assert not [caveat for caveat in result.warnings if caveat.code.startswith("counters")]
+    rows = result.counters.set_index(["name", "metric"])
+    for name, metric, per_step, tolerance in [
+        ("solve::fine", "fp32_flop", FLOP_PER_ROUND * 8 * 300_000, 1e-4),
+        ("solve::coarse", "fp32_flop", FLOP_PER_ROUND * 8 * 100_000, 1e-4),
+        ("fp32", "fp32_flop", FLOP_PER_ROUND * 8 * 400_000, 1e-4),
+        ("step", "fp64_flop", FLOP_PER_ROUND * 4 * 300_000, 1e-4),
+        ('halo, "east"', "dram__bytes.sum", 16 * 2 * 16 * 2**28, 0.005),
+    ]:
+        assert rows.value[name, metric] == pytest.approx(STEPS * per_step, rel=tolerance)
+    copy, joules = rows.loc["copy", "dram__bytes.sum"], result.kernels.set_index("name").energy_j["copy"]
+    assert copy.per_unit_low_j < joules / (STEPS * 2**37) < copy.per_unit_high_j < 1.05 * copy.per_unit_low_j
+    assert "fp32_flop" in Path("out/report.html").read_text() and len(pd.read_csv("out/csv/counters.csv")) == len(rows)
+
+
+def test_an_earlier_file_is_kept_and_the_programs_status_is_passed_on(ncu):
+    Path("counters.csv").write_text("earlier")
+    assert "--force" in refusal("counters", "./app", env=ncu)
+    assert Path("counters.csv").read_text() == "earlier"
+    assert run("counters", "--force", "./app", "x", "3", env=ncu, check=False).returncode == 3
+    assert Path("counters.csv").read_text() == Path("said").read_text()
+
+
+def test_a_failed_pass_gives_its_cause_and_leaves_no_file(ncu):
+    Path("said").write_text("==WARNING== Note: Running with ...\n==ERROR== ERR_NVGPUCTRPERM - The user does not ...\n")
+    said = refusal("counters", "./app", env=ncu)
+    assert "ERR_NVGPUCTRPERM" in said and "administrator" in said and "Note" not in said
+    assert not [*Path().glob("counters.csv"), *Path().glob(".partial*")]
+
+
+def test_listing_and_a_missing_ncu(ncu):
+    Path("said").write_text("dram__bytes  Counter  byte")
+    assert "dram__bytes  Counter" in run("counters", "--list", env=ncu).stdout
+    assert "not on the PATH" in refusal("counters", "--list", env={"PATH": "", "CUDA_HOME": "nowhere"})
