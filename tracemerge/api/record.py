@@ -54,7 +54,7 @@ def record(
     result = tracemerge.merge(recording.path)
     """
     settings = Settings(_names(devices), interval, tail, activity=activity)
-    session = Session(output, settings, {"tags": _texts(tags)}, force=force, job=True)
+    session = Session(output, settings, {"tags": _texts(tags)}, force=force)
     owner, path = os.getpid(), session.path.absolute()
     markers.activate(session.marks)
     session.run_began(time.time_ns(), owner, Path(sys.argv[0]).name or "python", os.environ)
@@ -97,15 +97,18 @@ def run(
     """
     command, tell = [*map(os.fspath, command)], say or (lambda line: None)
     settings = Settings(_names(devices), interval, tail, duration, activity)
-    _check(command, repeat, profile, kokkos, csv, force, env)
+    _check(command, repeat, profile, csv, force)
+    if fence is not None and not kokkos:
+        raise TracemergeError("--fence and --no-fence are for Kokkos kernels. Add --kokkos.")
     about = {"tags": _texts(tags), **({"command": command} if command else {}), "repeat": repeat}
-    with Relay() as relay:
-        session = Session(output, settings, about, force=force, apart=not standalone, job=True)
+    with Relay(always_interrupt=not command) as relay:
+        session = Session(output, settings, about, force=force, apart=not standalone)
         try:
             profiler = profile or profilers.named_in(command)
             variables = markers.environment(session.marks, kokkos=kokkos, fence=fence, profiler=profiler)
             if session.path != session.wanted:
-                tell(f"{session.wanted} exists, so this recording is {session.path}. --force would replace it.")
+                advice = "Give each run a folder of its own." if session.folder else "--force would replace it."
+                tell(f"{session.wanted} exists, so this recording is {session.path}. {advice}")
             for message in session.started.warnings:
                 tell(f"Warning: {message}")
             expected = _expected(session, command, profile)
@@ -147,15 +150,7 @@ def _texts(tags: Mapping[str, object] | None) -> dict[str, str]:
     return {str(key): str(value) for key, value in (tags or {}).items()}
 
 
-def _check(
-    command: list[str],
-    repeat: int,
-    profile: str | None,
-    kokkos: bool,
-    csv: Output,
-    force: bool,
-    env: Mapping[str, str] | None,
-) -> None:
+def _check(command: list[str], repeat: int, profile: str | None, csv: Output, force: bool) -> None:
     if repeat < 1:
         raise TracemergeError(f"--repeat {repeat} is out of range. Give 1 or more.")
     if not command and (repeat > 1 or profile):

@@ -86,6 +86,11 @@ def version(head: bytes) -> int:
     return int(head[len(MAGIC) :].split(b"\n", 1)[0])
 
 
+def began_ns(head: bytes) -> int | None:
+    """When the first frame in a journal's first bytes was written."""
+    return next((json.loads(bytes(notes))["clock"]["realtime"] for notes, _ in _frames(head)), None)
+
+
 def read(path: Path) -> Journal:
     """Every whole frame. Torn or damaged ones are passed over."""
     import numpy as np

@@ -40,14 +40,14 @@ def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
 
     def column(names: list[str]) -> Any:
         distinct, codes = np.unique(np.array(names, str), return_inverse=True)
-        return pa.DictionaryArray.from_arrays(codes.astype(np.int32)[series], pa.array(distinct.tolist(), pa.string()))
+        return pa.DictionaryArray.from_arrays(_array(codes.astype(np.int32)[series], pa.int32()), _strings(distinct))
 
     readings = pa.table(
         {
-            "time": pa.array(rows["time"], pa.timestamp("ns", "UTC")),
+            "time": _array(rows["time"], pa.timestamp("ns", "UTC")),
             "device": column([device for _, device, _ in named]),
             "signal": column([signal for _, _, signal in named]),
-            "value": rows["value"],
+            "value": _array(rows["value"], pa.float64()),
         }
     )
     clocks.sort(key=lambda pair: pair["monotonic"])
@@ -55,6 +55,22 @@ def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
         clocks.insert(0, {name: value - early_ns for name, value in clocks[0].items()})
     about = _about(notes, _thinned(clocks))
     return Contents(about, readings, _marks(marks_folder or journal.marks_folder(path), about))
+
+
+def _array(values: Any, kind: Any) -> Any:
+    """`pyarrow.array` would load pandas, for which every recording would then wait."""
+    import pyarrow as pa
+
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values.tobytes())])
+
+
+def _strings(names: Any) -> Any:
+    import numpy as np
+    import pyarrow as pa
+
+    encoded = [name.encode() for name in names]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any]:
@@ -68,6 +84,12 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
             f"still runs. The figures cover the time up to {text.date(last_ns)}. Record again for the whole run."
         )
         warnings.append(asdict(Caveat("recording_cut_short", message)))
+    elif stopped := [name for name, reading in notes.get("reading", {}).items() if reading]:
+        message = (
+            f"The reading of {', '.join(stopped)} hung or crashed, so the readings end early. "
+            "Check the devices with `tracemerge sensors`."
+        )
+        warnings.append(asdict(Caveat("sensor_failed", message)))
     devices = [*notes.get("devices", {}).values()]
     numbers = Counter((device["vendor"], device["index"]) for device in devices)
     for device in devices:

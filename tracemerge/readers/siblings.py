@@ -7,8 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemerge.model import text
+from tracemerge.model import journal, text
 from tracemerge.model.errors import Caveat
+from tracemerge.readers.source import HEAD_BYTES
 
 _MOST_LOOKED_AT = 200
 
@@ -31,8 +32,12 @@ def newer_recordings(paths: Sequence[Path]) -> list[Caveat]:
 
 
 def _extent(path: Path) -> tuple[int, int] | None:
-    """A recording's first and last time, from its footer alone."""
+    """A recording's first and last time, from its footer alone, or from a journal's first frame."""
     try:
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+        if head.startswith(journal.MAGIC) and (began_ns := journal.began_ns(head)):
+            return began_ns, max(began_ns, path.stat().st_mtime_ns)
         clocks = json.loads(pq.read_schema(path).metadata[b"tracemerge"])["clocks"]
         return clocks[0]["realtime"], clocks[-1]["realtime"]
     except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):

@@ -16,7 +16,7 @@ from pathlib import Path
 from tracemerge.model.errors import TracemergeError
 
 _DOOR, _RANKS, _SAMPLERS, _SENSORS = range(4)  # the bytes that are locked
-_STRAGGLER_S = 10  # for ranks that have not even started when the others finish
+_STRAGGLER_S = 15  # how much later than another a rank may start, and still share a short run's recording
 _SAMPLER_S = 15
 
 
@@ -31,7 +31,7 @@ def name_for(output: Path) -> Path:
 
 class Lobby:
     def __init__(self, name: Path) -> None:
-        self.name = name
+        self.name, self._since = name, time.monotonic()
         self._open()
 
     def _open(self) -> None:
@@ -85,7 +85,7 @@ class Lobby:
     @contextmanager
     def leave(self, expected: int) -> Iterator[bool]:
         """Yields whether this rank is the last. If so, nobody joins until the block ends."""
-        deadline = time.monotonic() + _STRAGGLER_S
+        deadline = self._since + _STRAGGLER_S
         while True:
             with self._door():
                 last = self._alone(_RANKS)

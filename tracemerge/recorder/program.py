@@ -35,7 +35,8 @@ class Relay:
     it too, it went to everyone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, always_interrupt: bool = False) -> None:
+        self._always = (signal.SIGINT,) if always_interrupt else ()  # scripts start background jobs with it ignored
         self.ending: int | None = None  # the first signal that asked us to end
         self._program: subprocess.Popen[bytes] | None = None
         self._witness: subprocess.Popen[bytes] | None = None
@@ -46,7 +47,8 @@ class Relay:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in _PASSED:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # what nohup ignores stays ignored
+                # What nohup ignores stays ignored.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None) or number in self._always:
                     self._handlers[number] = signal.signal(number, self._caught)
         return self
 
@@ -58,7 +60,8 @@ class Relay:
     def start(self, command: Sequence[str], environment: Mapping[str, str], **options: Any) -> int:
         self._busy = True
         try:
-            if self._handlers and not self._witness:
+            if self._handlers:
+                self._dismiss_witness()
                 self._post_witness()
             # Launchers hand their ranks open descriptors. Our own close on exec.
             self._program = subprocess.Popen(command, env=environment, close_fds=False, **options)

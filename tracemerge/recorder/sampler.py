@@ -1,5 +1,6 @@
 """The sampling loop: one thread for each family of sensors, so that one that hangs stops no other."""
 
+import ctypes
 import math
 import os
 import threading
@@ -17,7 +18,7 @@ from tracemerge.recorder.sensors.meter import Meter, Poll, Readings
 from tracemerge.recorder.settings import Settings
 
 _FLUSH_S = 0.5
-_PIDS_S = 2
+_PIDS_S = 1
 _PATIENCE_S = 5  # for a driver that does not answer
 
 
@@ -33,12 +34,13 @@ class Sampler:
     def __init__(self, path: Path, settings: Settings, claim: Callable[[str], bool] = lambda name: True) -> None:
         found = sensors.probe(settings)
         here = [meter for family in found for meter in family.meters]
-        if not any(meter.kind for meter in here):
+        # A rank that sees only an MI250's second die relies on the rank that sees the first.
+        if not any(meter.kind or processes.ranks_here(os.environ) > 1 for meter in here):
             tried = [f"{family.family}: {reason}" for family in found for reason in family.missing]
             tried += [caveat.message for meter in here for caveat in meter.warnings.values()]
             raise TracemergeError("\n  ".join(["No power sensor was found, so nothing was started. Tried:", *tried]))
         chosen = selection.select(here, settings.devices)
-        if not any(meter.gpu and meter.kind for meter in here):
+        if not any(meter.gpu for meter in here):
             reasons = " ".join(f"{family.family}: {reason}" for family in found[:2] for reason in family.missing)
             chosen[0].warn("no_gpu_sensor", f"No GPU's own sensor was read. {reasons}".strip())
         for family in found[:2]:
@@ -53,6 +55,8 @@ class Sampler:
         ]
         for loop in self._loops:
             loop.start()
+        # Where a vendor's module has no cached bytecode, compiling it leaves 15 MB behind.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         for loop in self._loops:
             loop.ready.wait(_PATIENCE_S)
         self.started = Started(
@@ -89,6 +93,7 @@ class _Loop(threading.Thread):
         super().__init__(name="tracemerge", daemon=True)
         self.ready, self._halt, self._meters = threading.Event(), stop, meters
         self._journal = journal.Writer(path)
+        self._journal.note(reading={meter.id: True for meter in meters})
         self._tasks = [_Task(meter, poll) for meter in meters for poll in meter.polls]
         self._failing: dict[str, tuple[int, dict[str, None]]] = {}
         self._told: set[Caveat] = set()
@@ -99,6 +104,8 @@ class _Loop(threading.Thread):
                 self._tasks.append(_Task(meter, Poll("processes", _PIDS_S, lambda meter=meter: self._users(meter))))  # type: ignore[misc]
 
     def run(self) -> None:
+        with suppress(OSError):  # a rank is often bound to one core, which this thread would share with it
+            os.sched_setaffinity(0, range(os.cpu_count() or 1))
         origin, flushed = time.monotonic(), -1
         while True:
             last, now = self._halt.is_set(), time.monotonic() - origin
@@ -114,6 +121,7 @@ class _Loop(threading.Thread):
                 flushed = int(now / _FLUSH_S)
                 self.ready.set()
             if last:
+                self._journal.note(reading={meter.id: False for meter in self._meters})
                 self._journal.close()
                 return
             self._halt.wait(min(due, (flushed + 1) * _FLUSH_S) - (time.monotonic() - origin))

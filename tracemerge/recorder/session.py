@@ -38,18 +38,18 @@ class Session:
         *,
         force: bool = False,
         apart: bool = True,
-        job: bool = False,
     ) -> None:
         given = DEFAULT_NAME if output is None else os.fspath(output)
         host = os.uname().nodename
         self.folder = Path(given) if given.endswith("/") or Path(given).is_dir() else None
         self.wanted = self.folder / f"{host}.parquet" if self.folder else Path(given)
-        self._expected = processes.ranks_here(os.environ) if job else 1
+        ranks = processes.ranks_here(os.environ)
+        self._expected = ranks if self.folder else 1  # a file may well be one rank's own
         self._settings, self._lobby, self._runs = settings, None, 0
         self._created = [folder for folder in self.wanted.parents if not folder.exists()]
         try:
             self.wanted.parent.mkdir(parents=True, exist_ok=True)
-            if job and (self.folder or self._expected > 1):
+            if self.folder or ranks > 1:
                 self._lobby = Lobby(name_for(self.wanted))
                 path = self._lobby.join(lambda: _create(self.wanted, force))
             else:
@@ -79,10 +79,6 @@ class Session:
             timer = threading.Timer(settings.duration_s, self._sampler.stop)
             timer.daemon = True
             timer.start()
-
-    @property
-    def shared(self) -> bool:
-        return self._lobby is not None
 
     def note(self, **facts: Any) -> None:
         self._journal.note(**facts)

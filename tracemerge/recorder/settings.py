@@ -32,4 +32,4 @@ class Settings:
     @property
     def state_s(self) -> float:
         """The period for temperature, clocks and the like, which cost more to read and change slowly."""
-        return min(max(self.interval_s or 0.5, 0.1), 60)
+        return min(max(self.interval_s or 0.25, 0.1), 60)

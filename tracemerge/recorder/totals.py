@@ -36,8 +36,8 @@ def lines(contents: Contents, threshold_w: float | None) -> Iterator[str]:
     about, rows = contents.about, contents.readings
     if not len(rows):
         return
-    times = np.asarray(rows["time"].cast("int64"))
-    seconds, values = (times - times[0]) / 1e9, np.asarray(rows["value"])
+    times = _values(rows["time"].chunk(0), np.int64)
+    seconds, values = (times - times[0]) / 1e9, _values(rows["value"].chunk(0), np.float64)
     windows = (np.array(about["runs"] or [[times[0], times[-1]]]) - times[0]) / 1e9
     devices = {device["id"]: device for device in about["devices"]}
     kinds = {sensor["id"]: sensor["kind"] for sensor in about["sensors"]}
@@ -57,9 +57,14 @@ def lines(contents: Contents, threshold_w: float | None) -> Iterator[str]:
         yield from _sensor(label, series, windows, threshold_w)
 
 
+def _values(array: Any, kind: Any) -> NDArray[Any]:
+    """Of an array from a journal, which is whole and has no nulls. `to_numpy` would load pandas."""
+    return np.frombuffer(array.buffers()[1], kind, len(array))
+
+
 def _codes(column: Any) -> tuple[NDArray[np.int32], dict[str, int]]:
-    coded = column.combine_chunks()
-    return np.asarray(coded.indices), {name: code for code, name in enumerate(coded.dictionary.to_pylist())}
+    coded = column.chunk(0)
+    return _values(coded.indices, np.int32), {name: code for code, name in enumerate(coded.dictionary.to_pylist())}
 
 
 def _sensor(

@@ -137,7 +137,7 @@ def _meter(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> Meter:
         process["pid"] if isinstance(process, dict) else process.value
         for process in smi.amdsmi_get_gpu_process_list(handle)
     ]
-    if "MI300A" in gpu.name:
+    if "MI300A" in gpu.name and (gpu.pci_bus_id or "").endswith(".0"):  # not once for each partition
         meter.warn(
             "socket_sensor",
             f"The sensor of {meter.label} covers its whole socket, with the CPU cores and memory. Do not add the CPU's "

@@ -63,7 +63,7 @@ def _meter(handle: Any, index: int, driver: str, settings: Settings, since_ns: i
     meter = Meter(uuid, name, "gpu", [], gpu, covers=(uuid,))
     # From Hopper on the buffer follows the load within 0.1 s. Other readings may be means over a second.
     quick = (_optional(nvml.nvmlDeviceGetArchitecture, handle) or 0) == nvml.NVML_DEVICE_ARCH_HOPPER
-    power, buffer = _power(handle, settings), _Buffer(handle, since_ns)
+    power, buffer = _power(handle, settings), _Buffer(meter, handle, since_ns)
     if buffer.works():
         meter.polls.append(Poll("power_sample", _DRAIN_S, buffer.drain))
         meter.delay_s = 0.3 if quick else 1.2
@@ -123,8 +123,8 @@ def _power(handle: Any, settings: Settings) -> Poll | None:
 class _Buffer:
     """The readings that the driver keeps, each with its own time."""
 
-    def __init__(self, handle: Any, since_ns: int) -> None:
-        self._handle, self._newest_us = handle, since_ns // 1000
+    def __init__(self, meter: Meter, handle: Any, since_ns: int) -> None:
+        self._meter, self._handle, self._newest_us = meter, handle, since_ns // 1000
         self.fallback: Poll | None = None  # polled quickly if the buffer falls silent
 
     def _since(self, time_us: int) -> list[tuple[int, int]]:
@@ -152,8 +152,15 @@ class _Buffer:
             if samples:
                 self._newest_us = samples[-1][0]
         finally:
-            if self.fallback and (now_us - self._newest_us) * 1000 > _SILENT_NS:
+            silent = (now_us - self._newest_us) * 1000 > _SILENT_NS
+            if self.fallback and silent:
                 self.fallback.period_s = _POLL_S
+        if silent:
+            self._meter.warn(
+                "sensor_failed",
+                f"The driver stopped buffering the power of {self._meter.label}, so from then on there are only "
+                "polled readings, which are coarser. Check the device with `tracemerge sensors`.",
+            )
         return [("power_sample", time_us * 1000, milliwatts / 1e3) for time_us, milliwatts in samples]
 
 

@@ -1,0 +1,188 @@
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import typer
+
+import tracemerge
+from tests.support import COMMAND, ROOT, environment, refusal, run
+from tests.support.gpus import Gpus
+from tests.support.recorded import capture, codes, listing, recorder, series, until, waiter
+from tracemerge.cli import launch
+from tracemerge.cli.app import app
+
+# Stands in for nsys: runs the program, and exports one kernel that lasts as long.
+NSYS = f"""#!{sys.executable}
+import subprocess, sys, time
+sys.path.insert(0, {str(ROOT)!r})
+words, options = sys.argv[2:], {{}}
+while words[0].startswith("-"):
+    options[words[0]] = words[1]
+    del words[:2]
+start = time.time_ns()
+status = subprocess.call(words)
+seconds = (time.time_ns() - start) / 1e9
+from tests.support.files import Nsys
+import os
+trace = Nsys(seconds, host=os.uname().nodename, epoch_ns=start).kernel("stencil", 0, seconds)
+trace.write(options.get("-o", "report1") + ".sqlite")
+sys.exit(status)
+"""
+
+
+@pytest.fixture
+def nsys():
+    Path("bin").mkdir()
+    Path("bin/nsys").write_text(NSYS)
+    Path("bin/nsys").chmod(0o755)
+    return {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
+
+
+def next_command(said):
+    return shlex.split(said.splitlines()[-1])
+
+
+def test_a_run_is_recorded_and_summed_up():
+    gpus = Gpus(count=2)
+    options = "--tag", "flags=-DN=4", "--threshold", 200, "--csv", "readings.csv"
+    done = run("record", *options, "--", *gpus.load(300, 1), env=gpus.env)
+
+    recording = capture()
+    ((start, end),) = recording.about["runs"]
+    assert recording.about["command"] == gpus.load(300, 1)
+    assert (recording.about["tags"], recording.about["exit_code"]) == ({"flags": "-DN=4"}, 0)
+    assert not recording.warnings
+    times, _ = series(recording, "power_sample")
+    assert recording.clock.pairs[0]["realtime"] <= times[0] < start
+    assert end + 2e8 < times[-1] <= recording.clock.pairs[-1]["realtime"]
+    figures = re.search(r"GPU 0 .* ([\d,.]+) J, mean .* peak (.+) W; above 200 W: .* mean (.+) W\n", done.stderr)
+    joules, peak, above = (float(figure.replace(",", "")) for figure in figures.groups())
+    assert joules == pytest.approx(gpus.joules(start, end), rel=0.03)
+    assert (peak, above) == pytest.approx((300, 300), rel=0.02)
+    assert re.search(r"GPU 1 .* mean 100(\.\d)? W.*above 200 W: 0 s", done.stderr)
+    assert next_command(done.stderr) == ["tracemerge", "merge", "power.parquet"]
+    assert tracemerge.merge("power.parquet").sensors.program_j[0] == pytest.approx(gpus.joules(start, end), rel=0.01)
+    assert pd.read_csv("readings.csv").value.tolist() == pytest.approx(pd.read_parquet("power.parquet").value.tolist())
+    assert listing() == [".gpus", "power.parquet", "readings.csv"]
+
+
+def test_streams_descriptors_environment_and_status_pass_through():
+    gpus, (read_end, write_end) = Gpus(), os.pipe()
+    script = f"cat; echo $1 $SECRET >&2; echo more > /dev/fd/{write_end}; exit 7"
+    env = gpus.env | {"SECRET": "hunter2"}
+    done = run("record", "sh", "-c", script, "sh", "--help", env=env, input="in\n", pass_fds=[write_end], check=False)
+    assert (done.returncode, done.stdout, done.stderr.splitlines()[0]) == (7, "in\n", "--help hunter2")
+    assert os.read(read_end, 99) == b"more\n"
+    assert capture().about["exit_code"] == 7
+    assert codes(capture()) == {"run_failed"}
+    assert b"hunter2" not in Path("power.parquet").read_bytes()
+
+
+def test_each_signal_reaches_the_program_once_and_its_death_is_ours():
+    program = """
+import os, signal, time
+log = os.open("log", os.O_WRONLY | os.O_CREAT)
+for number in signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2:
+    signal.signal(number, lambda number, _: os.write(log, b"%d " % number))
+os.write(log, b"0 ")
+time.sleep(100)
+"""
+
+    def seen():
+        return [*map(int, Path("log").read_text().split())] if Path("log").exists() else []
+
+    with recorder("--", sys.executable, "-S", "-c", program, env=Gpus().env) as process:
+        until(seen)
+        os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
+        until(lambda: signal.SIGINT in seen())
+        for number in signal.SIGUSR1, signal.SIGUSR2:
+            process.send_signal(number)
+            until(lambda number=number: number in seen())
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+    assert seen() == [0, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
+    assert Path("power.parquet").read_bytes().startswith(b"PAR1")
+    assert capture().about["exit_code"] == -signal.SIGTERM
+
+
+def test_with_no_command_it_records_until_interrupted_and_takes_markers():
+    with recorder(env=Gpus().env) as process:
+        assert "until Ctrl-C" in process.stderr.readline()
+        variables = dict([shlex.split(process.stderr.readline())[-1].split("=", 1)])
+        marking = "import tracemerge, time\nwith tracemerge.region('request'): time.sleep(0.1)"
+        subprocess.run([sys.executable, "-c", marking], env=environment(**variables), check=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0
+    assert capture().ranges.name.tolist() == ["request"]
+    assert not capture().warnings
+
+
+def test_with_no_sensor_nothing_is_started_or_left():
+    gpus = Gpus(count=0)
+    message = refusal("record", "-o", "new/run/", "--", "touch", "ran", env=gpus.env)
+    assert all(family in message for family in ("No power sensor", "NVIDIA:", "AMD:", "RAPL:", "Cray:"))
+    assert listing() == []
+
+
+def test_a_program_that_cannot_start_costs_no_older_recording():
+    gpus = Gpus()
+    Path("power.parquet").write_text("older")
+    done = run("record", "--force", "--", "./absent", env=gpus.env, check=False)
+    assert (done.returncode, "Cannot run ./absent" in done.stderr) == (127, True)
+    assert Path("power.parquet").read_text() == "older"
+    assert listing() == [".gpus", "power.parquet"]
+
+
+def test_nsys_inside(nsys):
+    gpus = Gpus()
+    command = "nsys", "profile", "--export", "sqlite", "-o", "my run", *gpus.load(300, 0.3)
+    said = run("record", "--", *command, env=gpus.env | nsys).stderr
+    assert next_command(said)[2:] == ["my run.sqlite", "power.parquet"]
+
+
+def test_nsys_outside(nsys):
+    gpus = Gpus()
+    command = ["nsys", "profile", "--export", "sqlite", *COMMAND, "record", "--", "true"]
+    said = subprocess.run(command, env=environment(**gpus.env, **nsys), capture_output=True, text=True, check=True)
+    assert next_command(said.stderr)[2:] == ["report1.sqlite", "power.parquet"]
+
+
+def test_profile_goes_from_program_to_report(nsys):
+    gpus = Gpus()
+    done = run("record", "--profile", "nsys", "--", *gpus.load(300, 0.5), env=gpus.env | nsys)
+    assert (done.stdout, "stencil" in done.stderr) == ("", True)
+    assert Path("power.merged/summary.json").exists()
+
+
+def test_nothing_heavy_is_loaded_while_sampling():
+    with recorder("--", *waiter(), env=Gpus().env | {"PYTHONPROFILEIMPORTTIME": "1"}) as process:
+        until(Path("go.ready").exists)
+        os.killpg(process.pid, signal.SIGKILL)
+        imported = {line.split("|")[-1].strip() for line in process.stderr}
+    assert "pynvml" in imported
+    assert not imported & {"numpy", "pandas", "pyarrow", "typer", "rich"}
+
+
+def test_the_quick_parser_agrees_with_typer_on_every_option():
+    command = typer.main.get_command(app("record")).commands["record"]
+    defaults = command.make_context("record", []).params
+    options = [option for option in command.params if option.name != "command"]
+    assert len(options) > 10
+    for option in options:
+        for flag in [*option.opts, *option.secondary_opts]:
+            forms = [[flag]] if option.is_flag else [[flag, "3"], [flag, "4", flag, "5"], [f"{option.opts[-1]}=6"]]
+            for words in ([*form, *end] for form in forms for end in (["app", "-o"], ["--", "app", "--"])):
+                slow = command.make_context("record", list(words)).params
+                given = {name: [*value] if isinstance(value, tuple) else value for name, value in slow.items()}
+                assert launch.parse(words) == {name: given[name] for name in slow if slow[name] != defaults[name]}
+
+
+@pytest.mark.parametrize("words", ["--help", "--tail", "--tail soon", "--repeat 1.5", "--dev 0", "-tail 1", "-x"])
+def test_the_quick_parser_leaves_the_rest_to_typer(words):
+    assert launch.parse(words.split()) is None

@@ -1,0 +1,85 @@
+import os
+import time
+
+import numpy as np
+import pytest
+
+import tracemerge
+from tests.support.gpus import Gpus
+from tests.support.recorded import capture, codes, series
+from tracemerge.api.record import run
+
+
+def amd(monkeypatch, **settings):
+    gpus = Gpus(vendor="amd", **settings).install(monkeypatch)
+    monkeypatch.syspath_prepend(gpus.env["PYTHONPATH"].split(":")[-1])
+    return gpus
+
+
+def mi250(monkeypatch, count):
+    gpus = amd(monkeypatch, count=count, name="0x740c", device_id=0x740C, power_key="average")
+    for gpu, bus in zip(range(count), (0xC1, 0xC6, 0xC9, 0xCE), strict=False):
+        gpus.set(gpu, bus=bus, power_key="zero" if gpu % 2 else "average")
+    return gpus
+
+
+@pytest.mark.parametrize(
+    ("key", "signal", "absent"), [("current", "power_instant", 65535), ("average", "power_average", 2**32 - 1)]
+)
+def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal, absent):
+    # The 32-bit counter goes round about 1.5 s from now.
+    start_j = 2**32 * 15.3e-6 - 11.5 * 500
+    gpus = amd(monkeypatch, watts=500, power_key=key, absent=absent, counter_32_bits=1, counter_start_j=start_j)
+    gpus.set(pids=os.getppid())
+    run(["sleep", "1.6"], tail=0)
+    recording = capture()
+    last = recording.readings.groupby("signal", observed=True).value.last()
+    assert last.drop("energy").to_dict() == {
+        **{signal: 500, "temperature": 40, "core_clock": 2100e6, "memory_clock": 1300e6, "power_limit": 700},
+        **{"utilization": 0.8, "memory_utilization": 0.25},
+    }
+    times, joules = series(recording, "energy")
+    assert joules[-1] - joules[0] == pytest.approx(gpus.joules(times[0], times[-1]), rel=0.03)
+    assert np.diff(joules).min() >= 0
+    assert not recording.warnings
+    assert (recording.devices[0].vendor, recording.devices[0].pci_bus_id) == ("amd", "0000:01:00.0")
+    assert os.getppid() in recording.devices[0].pids
+
+
+def test_an_mi250s_dies_share_one_sensor(monkeypatch):
+    mi250(monkeypatch, 4)
+    run(["sleep", "0.3"], tail=0.1)
+    assert [sensor.devices for sensor in capture().sensors] == [(0, 1), (2, 3)]
+    assert not capture().warnings
+    sensors = tracemerge.merge("power.parquet").sensors
+    assert (sensors.program_j / sensors.program_s).tolist() == pytest.approx([100, 100], rel=0.1)
+
+
+def test_a_job_with_only_one_die_is_told(monkeypatch):
+    mi250(monkeypatch, 2)
+    monkeypatch.setenv("STAND_IN_ONLY", "1")
+    with pytest.raises(tracemerge.TracemergeError, match="only a card's first die has a sensor"):
+        run(["true"])
+    monkeypatch.setenv("STAND_IN_ONLY", "0")
+    run(["true"], tail=0)
+    assert codes(capture()) == {"shared_sensor"}
+
+
+def test_the_partitions_of_an_mi300a_share_its_sockets_sensor(monkeypatch):
+    gpus = amd(monkeypatch, count=3, name="AMD Instinct MI300A", bus=1)
+    for gpu in range(3):
+        gpus.set(gpu, function=gpu)
+    run(["true"], tail=0)
+    assert [sensor.devices for sensor in capture().sensors] == [(0, 1, 2)]
+    assert [warning.code for warning in capture().warnings] == ["socket_sensor"]
+
+
+@pytest.mark.parametrize("gain", [0, 1 / 15.3])
+def test_a_frozen_or_tiny_counter_gives_way_to_power(monkeypatch, gain):
+    amd(monkeypatch, watts=200, counter_gain=gain)
+    with tracemerge.record(tail=0.1):
+        time.sleep(2.1)
+    result = tracemerge.merge("power.parquet")
+    (sensor,) = result.sensors.itertuples()
+    assert (sensor.signal, sensor.program_j / sensor.program_s) == ("power_instant", pytest.approx(200, rel=0.02))
+    assert "counter_mismatch" in codes(result)

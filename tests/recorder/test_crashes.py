@@ -1,0 +1,85 @@
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import tracemerge
+from tests.support.gpus import Gpus
+from tests.support.recorded import capture, codes, integral, recorder, series, until, waiter
+
+MARKING = """
+import os, time, tracemerge
+with tracemerge.region("first"):
+    time.sleep(0.1)
+with tracemerge.region("second"):
+    open("go.ready", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+open("go.done", "w").close()
+"""
+
+
+@pytest.mark.parametrize("output", ["power.parquet", "run/"])
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_a_killed_recorder_leaves_a_recording_that_merges(kill, output):
+    gpus = Gpus(watts=250)
+    with recorder("-o", output, "--", sys.executable, "-c", MARKING, env=gpus.env) as process:
+        until(Path("go.ready").exists)
+        time.sleep(random.Random(kill.__name__ + output).uniform(1, 3))
+        kill(process.pid, signal.SIGKILL)
+        killed_ns = time.time_ns()
+        process.wait()
+        Path("go").touch()
+        if kill is os.kill:
+            until(Path("go.done").exists)  # the program lives on
+    (path,) = Path().glob("**/*.parquet")
+    recording, result = capture(path), tracemerge.merge(output)
+    times, watts = series(recording, "power_sample")
+    assert killed_ns - times[-1] < 2e9
+    assert integral(times, watts) == pytest.approx(gpus.joules(times[0], times[-1]), rel=0.01)
+    assert "recording_cut_short" in codes(result)
+    assert set(result.regions.name) == {"first", "second"}
+
+
+def test_a_full_disk_stops_neither_the_program_nor_the_merge():
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+
+    with recorder("--", *waiter(), env=Gpus().env, preexec_fn=small_files) as process:
+        until(lambda: Path("go.ready").exists() and Path("power.parquet").stat().st_size == 3000)
+        Path("go").touch()
+        assert process.wait() == 0
+        assert "merges as it is" in process.stderr.read()
+    assert Path("go.done").exists()
+    assert not list(Path().glob(".*partial"))
+    result = tracemerge.merge("power.parquet")
+    assert "recording_cut_short" in codes(result)
+    assert result.sensors.measured_j.item() > 0
+
+
+@pytest.mark.parametrize("output", ["power.parquet", "run/"])
+def test_a_crash_in_the_driver_costs_the_program_nothing(output):
+    gpus = Gpus()
+    program = ["sh", "-c", f"{waiter()[-1]}; exit 5"]
+    with recorder("-o", output, "--", *program, env=gpus.env) as process:
+        until(Path("go.ready").exists)
+        time.sleep(0.6)
+        gpus.set(crash="all")
+        time.sleep(1)
+        Path("go").touch()
+        until(Path("go.done").exists)
+        if output == "run/":  # a launcher would end the whole job if it saw this rank die
+            assert process.wait() == 5
+    assert codes(tracemerge.merge(output)) & {"recording_cut_short", "sensor_failed"}
+
+
+def test_a_recording_that_is_deleted_midway_does_not_hide_the_programs_status():
+    with recorder("--", "sh", "-c", "rm power.parquet; exit 3", env=Gpus().env, stdout=subprocess.PIPE) as process:
+        assert process.wait() == 3
+        assert "was lost" in process.stderr.read()

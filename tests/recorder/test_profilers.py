@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tracemerge.recorder import profilers
+
+HOST = os.uname().nodename
+
+
+@pytest.mark.parametrize(
+    ("command", "written"),
+    [
+        ("nsys profile ./app -o other", "report3.nsys-rep"),
+        ("nsys profile -t cuda,nvtx --export sqlite -f true -o run ./app", "run.sqlite"),
+        ("/opt/bin/nsys profile --output=a[1].nsys-rep --export=json,sqlite ./app", "a[1].sqlite"),
+        ("nsys profile --stats=true -orun ./app", "run.sqlite"),
+        ("nsys profile -o %h-%q{JOB}-%p-100%% ./app", f"{HOST}-77-1234-100%.nsys-rep"),
+        ("mpirun -n 2 nsys profile -o r%q{SET_BY_MPIRUN} ./app", "r0.nsys-rep"),
+        ("rocprofv3 --kernel-trace --output-format csv -d out -- ./app -d 3", "out/node/1_kernel_trace.csv"),
+        ("rocprofv3 --kernel-trace -- ./app", f"{HOST}/1_results.db"),
+        ("rocprof-sys-run -- ./app", "rocprofsys-app-output/today/perfetto-trace-1.proto"),
+    ],
+)
+def test_the_trace_that_a_command_writes_is_found(command, written, monkeypatch):
+    monkeypatch.setenv("JOB", "77")
+    Path("report1.nsys-rep").touch()
+    expected = profilers.Expected.matching(profilers.pattern_of(command.split()))
+    Path(written).parent.mkdir(parents=True, exist_ok=True)
+    for name in written, "other.nsys-rep", "other.sqlite":
+        Path(name).touch()
+    assert expected.written() == [Path(written)]
+
+
+def test_an_older_trace_is_not_taken_for_this_runs():
+    Path("run.nsys-rep").touch()
+    assert profilers.Expected.matching(profilers.pattern_of(["nsys", "profile", "-o", "run", "./app"])).written() == []
+
+
+@pytest.mark.parametrize("profiler", profilers.PROGRAMS)
+def test_a_wrapped_command_is_recognised_and_ends_with_the_program(profiler):
+    command, variables = profilers.wrapped(profiler, ["./app", "-n"], Path("traces"), "7")
+    assert (profilers.named_in(command), command[-2:]) == (profiler, ["./app", "-n"])
+    assert "traces/7" in [*command, *variables.values()]
+    assert profilers.named_in(["./app", "profile"]) is None
