@@ -1,6 +1,6 @@
 """What recording costs, and whether its total is right. Needs an NVIDIA GPU and nvcc; Zeus is compared if installed.
 
-python benchmarks/recorder.py [start] [cost] [slowdown] [energy] [--seconds 20] [--rounds 20]
+python benchmarks/recorder.py [start] [cost] [slowdown] [energy] [--seconds 20] [--rounds 20] [--alone]
 """
 
 import argparse
@@ -82,7 +82,10 @@ def cost(load, options):
 
 
 def slowdown(load, options):
-    """All monitors stay loaded but stopped, and take turns in a shuffled order beside one long-lived loop."""
+    """All monitors stay loaded but stopped, and take turns in a shuffled order beside one long-lived loop.
+
+    A monitor that is woken reads everything that fell due meanwhile, so this overstates the recorder's cost.
+    """
     with ExitStack() as stack:
         groups = {}
         for name, command in MONITORS.items():
@@ -94,7 +97,7 @@ def slowdown(load, options):
             for name in order.sample(list(rates), len(rates)):
                 if name:
                     os.killpg(groups[name], signal.SIGCONT)
-                rates[name].append(load("launch", 0.5))
+                rates[name].append(load("launch", 0.25))
                 if name:
                     os.killpg(groups[name], signal.SIGSTOP)
     print(f"Launches a second with no monitor: {statistics.mean(rates[None]):,.0f}")
@@ -135,7 +138,10 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--alone", action="store_true", help="leave out the other monitors")
     options = parser.parse_args()
+    for other in list(MONITORS)[1:] if options.alone else ():
+        del MONITORS[other]
     source = Path(__file__).resolve().with_name("recorder_load.cu")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -148,6 +154,7 @@ def main():
                 return float(program.stdout.readline())
 
             load("launch", 0.3)
+            os.sched_setaffinity(program.pid, [max(os.sched_getaffinity(0))])  # its rate differs from core to core
             for name in options.parts:
                 parts[name](load, options)
 

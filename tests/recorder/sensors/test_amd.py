@@ -1,5 +1,4 @@
 import os
-import time
 
 import numpy as np
 import pytest
@@ -77,9 +76,10 @@ def test_the_partitions_of_an_mi300a_share_its_sockets_sensor(monkeypatch):
 @pytest.mark.parametrize("gain", [0, 1 / 15.3])
 def test_a_frozen_or_tiny_counter_gives_way_to_power(monkeypatch, gain):
     amd(monkeypatch, watts=200, counter_gain=gain)
-    with tracemerge.record(tail=0.1):
-        time.sleep(2.1)
+    said = []
+    run(["sleep", "1.5"], tail=0.1, say=said.append)
     result = tracemerge.merge("power.parquet")
     (sensor,) = result.sensors.itertuples()
     assert (sensor.signal, sensor.program_j / sensor.program_s) == ("power_instant", pytest.approx(200, rel=0.02))
+    assert "mean 200" in said[0]
     assert "counter_mismatch" in codes(result)
