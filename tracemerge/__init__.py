@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Public name -> its module. Loaded on first use, since programs import this package only to mark regions.
 _PUBLIC = {
     "TracemergeError": "model.errors",
+    "compare": "api.compare",
+    "diff": "api.diff",
     "load": "api.load",
     "measure": "api.measure",
     "merge": "api.merge",

@@ -77,9 +77,13 @@ def interval(energy_j: Floats, half_j: Floats, missing_j: Floats | float = 0) ->
 
 
 def with_bounds(rows: pd.DataFrame, peak_w: float) -> pd.DataFrame:
-    """Replace ERRORS with `low_j`, `high_j` and `resolved`. `sd_j` is the standard deviation before the floor."""
+    """Replace ERRORS with `low_j`, `high_j` and `resolved`.
+
+    `sd_j` is the standard deviation before the floor, and `shared_sd_j` the part of it that a repeat would repeat.
+    """
     energy, half = rows.energy_j.to_numpy(float), half_width(rows)
     low, high = interval(energy, half, rows.unmeasured_s.to_numpy(float) * peak_w)
     resolved = (high - low) / 2 <= RESOLVED * energy
     sd = np.where(np.isnan(energy), np.nan, half / Z95)
-    return rows.drop(columns=ERRORS).assign(low_j=low, high_j=high, resolved=resolved, sd_j=sd)
+    shared = np.where(np.isnan(energy), np.nan, rows.shared_j)
+    return rows.drop(columns=ERRORS).assign(low_j=low, high_j=high, resolved=resolved, sd_j=sd, shared_sd_j=shared)

@@ -17,6 +17,7 @@ COLUMNS = [
     *("measured_j", "attributed_j", "idle_j", "untraced_j", "foreign_j", "integral_j", "counter_j", "program_j"),
     *("recorded_s", "traced_s", "program_s", "gap_s", "power_capped_s", "throttled_s", "peak_w", "idle_w", "noise_w"),
     *("period_s", "delay_s", "delay_sd_s", "lag_s", "window_s", "response_origin", "counter_ratio"),
+    "busy_clock_hz",
 ]
 _GAIN_UNCERTAINTY = {"nvidia": 0.05}
 # NVML's reasons for lowering clocks. Its bits for idle, a chosen clock, sync boost and displays are no throttling.
@@ -74,6 +75,7 @@ def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
         "gap_s": (gap_end - gap_start).sum(),
         "power_capped_s": _throttled(meter, charge, _POWER_CAP),
         "throttled_s": _throttled(meter, charge, _POWER_CAP | _SLOWDOWNS),
+        "busy_clock_hz": _busy_clock(meter),
         "peak_w": signal.watts.max(),
         "period_s": signal.period_s,
         "delay_s": response.delay_s,
@@ -109,6 +111,13 @@ def _counter(meter: Meter, edges: Floats, so_far: Floats) -> dict[str, float]:
     theirs = np.diff(np.interp([since, until], times, np.cumsum(np.maximum(np.diff(joules, prepend=joules[0]), 0))))[0]
     comparable = until - since >= max(5, 10 * meter.signal.period_s) and ours > 0
     return {"counter_j": total, "counter_ratio": theirs / ours if comparable else np.nan}
+
+
+def _busy_clock(meter: Meter) -> float:
+    """The median core clock while power was in the upper half of its range."""
+    times, hertz = meter.series("core_clock")
+    watts = np.interp(times, meter.signal.times, meter.signal.watts)
+    return float(np.median(hertz[watts >= (watts.min() + watts.max()) / 2])) if len(times) else np.nan
 
 
 def _throttled(meter: Meter, charge: Charge | None, reasons: int) -> float:

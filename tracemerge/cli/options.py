@@ -13,7 +13,7 @@ TimeColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's ti
 TimeUnit = Annotated[str | None, Option(metavar="s|ms|us|ns", help="Its unit, if the header has none.")]
 PowerColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's power column.")]
 PowerUnit = Annotated[str | None, Option(metavar="W|mW|uW|kW", help="Its unit, if the header has none.")]
-Sensor = Annotated[str | None, Option(metavar="KIND[:ID]", help="What a meter measures: gpu, cpu, memory or node.")]
+Sensor = Annotated[str | None, Option(metavar="KIND[:ID]", help="What a meter measures: gpu, nvml, cpu, memory, node.")]
 Job = Annotated[str | None, Option(metavar="ID", help="The Omnistat job to keep.")]
 Offset = Annotated[list[str] | None, Option(metavar="[FILE=]SECONDS", help="Add this to a file's times.")]
 Timezone = Annotated[str | None, Option(metavar="ZONE", help="The zone of zoneless times: Europe/Paris, +05:30.")]

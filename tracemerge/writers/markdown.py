@@ -3,7 +3,7 @@
 import re
 
 from tracemerge.model.result import Result
-from tracemerge.writers.blocks import Line, Listing, printable
+from tracemerge.writers.blocks import Line, Listing, Section, printable
 from tracemerge.writers.digest import digest
 from tracemerge.writers.listings import Choice
 
@@ -12,7 +12,11 @@ _FORMS = {"title": "### {}", "finding": "- {}", "note": "{}", "fact": "{}", "war
 
 
 def render(result: Result, top: int = Choice.top, depth: int = Choice.depth, match: str | None = None) -> str:
-    parts = [part for section in digest(result, Choice(top, depth, match)) for part in section]
+    return of(digest(result, Choice(top, depth, match)))
+
+
+def of(sections: list[Section]) -> str:
+    parts = [part for section in sections for part in section]
     return "\n\n".join(_table(part) if isinstance(part, Listing) else _line(part) for part in parts) + "\n"
 
 

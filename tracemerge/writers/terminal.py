@@ -28,7 +28,11 @@ _UNBROKEN = re.compile(r"`[^`]*`|[\d.,]+ (?:± [\d.,]+ )?[mµ]?[JWs]\b")
 def render(
     result: Result, top: int = Choice.top, depth: int = Choice.depth, match: str | None = None
 ) -> RenderableType:
-    return _Screen(digest(result, Choice(top, depth, match)))
+    return screen(digest(result, Choice(top, depth, match)))
+
+
+def screen(sections: list[Section]) -> RenderableType:
+    return _Screen(sections)
 
 
 def as_text(shown: RenderableType, width: int = 100) -> str:

@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tracemerge
+from tests.support import refusal, row, run
+from tests.support.perfetto_ui import chromium
+from tests.support.programs import program
+from tests.support.simulation import IDLE_W, judged, schedule, simulate
+from tracemerge.study.difference import compared
+
+SAME_GPU = np.ones((1, 2))
+
+
+def test_unchanged_rows_are_rarely_called_different_and_a_change_of_5_percent_is_found():
+    """1,000 simulations, each a row. The rows' own errors are those of a resolved kernel on a simulated sensor."""
+    rng = np.random.default_rng(0)
+    kernel = judged(simulate(schedule(rng, {"a": 300, "b": 120, "c": 30}, 8), 8, noise_w=4)).loc["b"]
+    assert kernel.resolved
+
+    def side(factor):
+        joules = kernel.energy_j * factor * rng.normal(1, 0.01, 5000)
+        figures = {"cost_j": joules, "work_j": joules, "idle_j": np.nan, "time_s": kernel.time_s * factor, "calls": 100}
+        paths = [(str(number // 5),) for number in range(5000)]
+        return pd.DataFrame(figures | dict(kernel[["sd_j", "shared_sd_j", "resolved"]]) | {"path": paths})
+
+    same, more, less = (compared(side(1), side(factor), SAME_GPU, 0.05).verdict for factor in (1, 1.05, 0.95))
+    wrong, found = (same != "cannot tell").mean(), min((more == "more").mean(), (less == "less").mean())
+    print(f"called different {wrong:.1%}, found {found:.1%}")
+    assert wrong <= 0.06
+    assert found >= 0.9
+
+
+def test_a_change_splits_into_time_and_power_and_regions_count_idle():
+    before = tracemerge.merge(*program("a", 1, extra="old"))
+    after = tracemerge.merge(*program("b", 2, solve_s=0.24, solve_w=350, wait_s=0.4, extra="<b>new"))
+    found = tracemerge.diff(before, after)
+    solver, wait = row(found.rows, "solver"), row(found.rows, "wait")
+    assert solver["from_time_j"] == pytest.approx(-0.3 * (325 + IDLE_W), rel=0.05)
+    assert solver["from_power_j"] == pytest.approx(1.35 * 50, rel=0.05)
+    assert (solver["verdict"], solver["spread_known"]) == ("less", False)
+    assert (wait["verdict"], wait["b_work_j"]) == ("more", 0)
+    assert (wait["change_j"], wait["from_time_j"]) == pytest.approx((IDLE_W, IDLE_W), rel=0.03)
+    total = row(found.rows, "total")
+    assert total["low_j"] < IDLE_W + 1.2 * (350 + IDLE_W) - 1.5 * (300 + IDLE_W) < total["high_j"]
+    kernels = found.rows[found.rows.scope == "kernel"]
+    assert [row(kernels, name)["verdict"] for name in ("old", "<b>new")] == ["only in A", "only in B"]
+    assert [caveat.code for caveat in found.warnings] == ["spread_unknown"]
+
+
+def test_gain_cancels_on_one_gpu_and_not_between_two():
+    for number in range(3):
+        program(f"a/{number}", number)
+        program(f"same/{number}", 10 + number, solve_w=315)
+        program(f"other/{number}", 20 + number, solve_w=315, gpu=1)
+    same, other = tracemerge.diff("a", "same"), tracemerge.diff("a", "other/*")
+    assert (row(same.rows, "solver")["verdict"], same.warnings) == ("more", ())
+    assert row(other.rows, "solver")["verdict"] == "cannot tell"
+    assert [caveat.code for caveat in other.warnings] == ["different_sensors"]
+
+
+def test_failed_runs_are_left_out_and_a_merged_run_counts_once():
+    tracemerge.merge(*program("a/0", 0), output="a/0/power.merged")
+    program("a/1", 1)
+    program("a/2", 2, solve_s=0.1, exit_code=1)
+    found = tracemerge.diff("a", program("b", 3)[1])
+    assert found.sources[0] == ("a/0/power.merged", "a/1/power.parquet")
+    assert {caveat.code for caveat in found.warnings} == {"failed_run", "mixed_basis"}
+
+
+def test_the_command_gates_and_writes_every_form(tmp_path):
+    name = "<img src=x onerror=alert(1)>"
+    for number in range(2):
+        program(f"a/{number}", number)
+        program(f"b/{number}", 10 + number, solve_w=360, extra=name)
+    done = run("diff", "a", "b", "--fail-above", 5, "-o", "out", check=False)
+    assert done.returncode == 3
+    assert done.stdout.startswith("B uses more energy than A: +1")
+    printed = json.loads(run("diff", "a", "b", "--fail-above", 20, "--json").stdout)
+    assert printed == json.loads((tmp_path / "out/diff.json").read_text())
+    assert row(printed["rows"], "solver")["change_percent"] == pytest.approx(6000 / (300 + IDLE_W), abs=1)
+    assert "| solver |" in (tmp_path / "out/diff.md").read_text()
+    with chromium() as browser:
+        page = browser.new_page()
+        page.set_content((tmp_path / "out/diff.html").read_text())
+        assert name in page.inner_text("main")
+        assert not page.locator("img").count()
+
+
+def test_a_side_with_no_runs_is_refused(tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert "empty holds no result and no recording" in refusal("diff", "empty", "empty")

@@ -1,0 +1,121 @@
+"""Sweeps in, their best settings out."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from tracemerge.align import align, by_host
+from tracemerge.api.runs import Progress, results
+from tracemerge.attribute.host import attribute
+from tracemerge.model.comparison import Comparison, run_table
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.options import AlignOptions, ReadOptions
+from tracemerge.model.outputs import UnitOptions
+from tracemerge.readers import read_all, recording
+from tracemerge.readers.source import opened
+from tracemerge.readers.sweeps import frontier, table
+from tracemerge.study import costs, runs, sweep
+from tracemerge.writers.folder import staged
+from tracemerge.writers.study import compare as writer
+
+_Series = tuple[pd.DataFrame, str, list[Caveat]]  # runs, the setting's name, warnings
+
+
+def compare(
+    *sweeps: str | PathLike[str],
+    by: str | None = None,
+    region: str | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    max_slowdown: float | None = None,
+    baseline: str | None = None,
+    per_node: bool = False,
+    output: str | PathLike[str] | None = None,
+    progress: Progress = lambda step: None,
+) -> Comparison:
+    """Find the best setting. Each sweep is one series; single runs given side by side form one together."""
+    if not sweeps:
+        raise TracemergeError("There is nothing to compare. Name a sweep's folder, tagged recordings or a table.")
+    if not (0 <= alpha <= 10 and 0 <= beta <= 10 and alpha + beta > 0 and (max_slowdown or 0) >= 0):
+        raise TracemergeError("--alpha and --beta take 0 to 10, not both 0, and --max-slowdown cannot be negative.")
+    found = _all_series([Path(given) for given in sweeps], by, region, progress)
+    rows = pd.concat([series[0] for series in found], ignore_index=True)
+    if per_node:
+        rows[["gpu_j", "gpu_sd_j", "node_j"]] = rows[["gpu_j", "gpu_sd_j", "node_j"]].div(rows.hosts.fillna(1), axis=0)
+    warnings = [caveat for series in found for caveat in series[2]]
+    value = None if baseline is None else str(baseline).rpartition("=")[2]
+    comparison = sweep.comparison(rows, found[0][1], region, (alpha, beta), max_slowdown, value, warnings)
+    if output is not None:
+        progress("Drawing")
+        with staged(Path(output), "compare") as folder:
+            writer.write(comparison, folder)
+    return comparison
+
+
+def _all_series(paths: list[Path], by: str | None, region: str | None, progress: Progress) -> list[_Series]:
+    found: list[_Series] = []
+    tagged, singles, unread = {}, {}, []
+    for path in paths:
+        foreign = _frontier(path, progress) if path.is_dir() else _table(path, by)
+        if foreign and region:
+            raise TracemergeError(f"{path} has only whole runs, so --region cannot apply. Leave it out.")
+        if foreign:
+            found.append(foreign)
+            continue
+        own, caveats = results(path, progress)
+        unread += caveats
+        if len(own) > 1:
+            tagged[str(path)] = own
+        else:
+            singles |= own
+    for series, own in (tagged | ({"runs": singles} if singles else {})).items():
+        tag = by or runs.varying_tag(own)
+        found.append((runs.runs(own, series, tag, region), tag, [*unread, *costs.inherited(own)]))
+        unread = []
+    return found
+
+
+def _table(path: Path, by: str | None) -> _Series | None:
+    if not path.is_file():
+        return None
+    with opened(path) as source:
+        if recording.recognises(source):
+            return None
+        if not table.recognises(source):
+            raise TracemergeError(
+                f"{path} is neither a recording nor a table of runs. A table has a header such as mhz,time_s,energy_j."
+            )
+        rows, name, warnings = table.read(source, str(path), by)
+    return rows, name, list(warnings)
+
+
+def _frontier(root: Path, progress: Progress) -> _Series | None:
+    rows, warnings = [], []
+    for step in frontier.steps(root):
+        progress(f"Reading {step.folder}")
+        row = {"series": str(root), "setting": step.mhz, "source": str(step.folder), "failed": step.failed}
+        row |= {"time_s": step.time_s, "node_j": step.node_j, "hosts": step.nodes}  # type: ignore[dict-item]
+        if step.exports and not step.failed:
+            try:
+                row["gpu_j"] = _gpu_energy(step)  # type: ignore[assignment]
+            except TracemergeError as problem:
+                warnings.append(Caveat("unreadable_file", f"{step.folder} has no GPU energy. {problem}"))
+        rows.append(row)
+    return (run_table(pd.DataFrame(rows)), "mhz", warnings) if rows else None
+
+
+def _gpu_energy(step: frontier.Step) -> float:
+    """Each GPU's mean power between the counters' readings, times the run's time: exports have a coarse grid."""
+    watts = 0.0
+    for host, captures in by_host(read_all(step.exports, ReadOptions())[0], AlignOptions()).items():
+        timeline = align(host, captures, AlignOptions())
+        start, end = timeline.span
+        if step.unix_ns:
+            start, end = max(start, step.unix_ns[0]), min(end, step.unix_ns[1])
+        if start >= end:
+            raise TracemergeError("Its Omnistat export is of another time than its Cray counters. Export it again.")
+        sensors = attribute(replace(timeline, about={"runs": [[start, end]]}), UnitOptions(), False)[0].sensors
+        watts += (sensors.program_j / sensors.program_s)[sensors.primary].sum()
+    return watts * (step.time_s or 0)

@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tracemerge.cli.console import progress, show
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(help="Sweeps, tagged recordings or tables. Each sweep is one series.")],
+    by: Annotated[str | None, Option(metavar="TAG", help="The setting. Default: the one tag that varies.")] = None,
+    region: Annotated[str | None, Option(metavar="NAME", help="Compare this region, not the whole run.")] = None,
+    alpha: Annotated[float, Option(help="The exponent of energy in E^alpha t^beta.")] = 1,
+    beta: Annotated[float, Option(help="The exponent of time.")] = 1,
+    max_slowdown: Annotated[float | None, Option(metavar="PERCENT", help="Also give the best this close.")] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="VALUE", help="The setting to compare with. Default: the fastest.")
+    ] = None,
+    per_node: Annotated[bool, Option("--per-node", help="Divide energy by the number of nodes.")] = False,
+    output: Annotated[Path | None, Option("-o", "--output", help="Default: named after the first sweep.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Find the setting with the least energy, or the best trade with time.
+
+    \b
+    Example:
+      tracemerge compare sweep/ --by mhz --region solve --max-slowdown 5
+    """
+    from tracemerge.api.compare import compare as comparison
+    from tracemerge.writers import terminal
+    from tracemerge.writers.study import compare as writer
+
+    folder = output or Path(f"{runs[0].resolve().stem or 'runs'}.compared")
+    with progress() as step:
+        found = comparison(
+            *runs,
+            by=by,
+            region=region,
+            alpha=alpha,
+            beta=beta,
+            max_slowdown=max_slowdown,
+            baseline=baseline,
+            per_node=per_node,
+            output=folder,
+            progress=step,
+        )
+    if as_json:
+        print(writer.as_json(found), end="")
+    else:
+        show(
+            terminal.screen(writer.sections(found)),
+            terminal.plain(f"\nWrote {folder / 'compare.html'}, and its plots."),
+        )

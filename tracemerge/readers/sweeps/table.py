@@ -1,0 +1,87 @@
+"""A plain table with a row for each run: its setting, its time and its energy."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.comparison import run_table
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.tables import Floats
+from tracemerge.readers.source import Source
+from tracemerge.readers.text.table import Table, find_header, key, read_table
+
+_SECONDS = {"s": 1, "sec": 1, "secs": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "min": 60, "h": 3600}
+_JOULES = {"j": 1, "joules": 1, "kj": 1e3, "wh": 3600, "kwh": 3.6e6, "mJ": 1e-3, "MJ": 1e6}
+_TIME, _ENERGY = re.compile(r"duration|elapsed|time(?!stamp)|^seconds$"), re.compile("energy|joules")
+_PART = re.compile("cpu|mem|dram")
+
+
+def _fits(keys: Sequence[str]) -> bool:
+    return len(keys) >= 3 and any(map(_TIME.search, keys)) and any(map(_ENERGY.search, keys))
+
+
+def recognises(source: Source) -> bool:
+    return find_header(source, _fits) is not None
+
+
+def read(source: Source, series: str, by: str | None) -> tuple[pd.DataFrame, str, tuple[Caveat, ...]]:
+    """The runs, and the name of the setting's column."""
+    rows = read_table(source, fits=_fits)
+    keys = list(rows.header.keys)
+    time = _one(rows, [n for n, name in enumerate(keys) if _TIME.search(name)], "time")
+    energies = [n for n, name in enumerate(keys) if _ENERGY.search(name) and not _PART.search(name)]
+    setting = _setting(rows, [n for n, name in enumerate(keys) if n != time and not _ENERGY.search(name)], by)
+    rows = rows.filled(setting)
+    columns = {"time_s": _scaled(rows, time, _SECONDS, "time_s")}
+    for scope in ("gpu", "node"):
+        if own := [n for n in energies if ("node" in keys[n]) == (scope == "node")]:
+            columns[f"{scope}_j"] = _scaled(rows, _one(rows, own, f"{scope} energy"), _JOULES, "energy_j")
+    runs = pd.DataFrame(columns)
+    sound = (runs.time_s > 0) & (runs.drop(columns="time_s") > 0).any(axis=1)
+    runs = runs.assign(
+        series=np.asarray(rows.text("series")) if "series" in rows else series,
+        setting=_labels(rows, setting),
+        source=[f"{source.name}, line {line}" for line in rows.lines],
+        failed=np.where(sound, None, "no time or no energy"),  # type: ignore[call-overload]
+    )
+    return run_table(runs), rows.name(setting), rows.warnings
+
+
+def _labels(rows: Table, column: int) -> list[str]:
+    """Numbers are written one way, so that 900 and 900,0 are one setting."""
+    try:
+        return [f"{number:.12g}" for number in rows.numbers(column)]
+    except TracemergeError:
+        return list(rows.text(column))
+
+
+def _one(rows: Table, found: list[int], what: str) -> int:
+    if len(found) > 1:
+        names = " and ".join(f"'{rows.name(n)}'" for n in found)
+        raise TracemergeError(f"{rows.source}: {names} could each be the {what}. Keep one, or rename the others.")
+    return found[0]
+
+
+def _setting(rows: Table, free: list[int], by: str | None) -> int:
+    keys = rows.header.keys
+    if by is None:
+        found = [n for n in free if keys[n] not in ("series", "round", "run", "")]
+    else:
+        found = [n for n in free if keys[n] == key(by)] or [n for n in free if key(by) in keys[n]]
+    if len(found) != 1:
+        listed = ", ".join(rows.name(n) for n in free)
+        raise TracemergeError(f"{rows.source}: say with --by which column is the setting, out of: {listed}.")
+    return found[0]
+
+
+def _scaled(rows: Table, column: int, units: Mapping[str, float], example: str) -> Floats:
+    name = rows.name(column)
+    unit = rows.unit(column) or re.split(r"[\s_/.-]+|(?<=[a-z]{3})(?=[A-Z])", name.strip())[-1]
+    factor = units.get(unit, units.get(unit.lower()))
+    if factor is None:
+        raise TracemergeError(
+            f"{rows.source}: column '{name}' has no unit that is known ({', '.join(units)}). Name it like {example}."
+        )
+    return rows.numbers(column) * factor

@@ -1,0 +1,91 @@
+"""What one result cost, in the terms that runs are compared in: work plus idle, and the time over which it accrued."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.errors import Caveat
+from tracemerge.model.result import Result
+
+FIGURES = ["cost_j", "work_j", "idle_j", "time_s", "calls", "sd_j", "shared_sd_j", "resolved"]
+# Warnings that say a run's figures are too low or not its own.
+_SERIOUS = ("unmeasured_work", "gap", "untraced_load", "counter_mismatch", "unreadable_file", "no_power")
+
+
+def failure(result: Result) -> str | None:
+    code = result.about.get("exit_code")
+    return f"exit status {code}" if code else None
+
+
+def repeats(result: Result) -> int:
+    return max(int(result.runs.run.nunique()), 1) if result.about.get("repeat", 1) > 1 else 1
+
+
+def totals(result: Result, kind: str | None = None) -> pd.DataFrame:
+    """A row for each run of the program, of the primary sensors or of one kind: the traced time, or else all of it."""
+    sensors = result.sensors
+    chosen = sensors[sensors.primary] if kind is None else sensors[sensors.kind == kind]
+    traced, work, idle = sensors[sensors.primary & (sensors.traced_s > 0)], np.nan, np.nan
+    if result.basis == "launches" and len(traced):
+        seconds = traced.traced_s.max()
+        if kind is None:
+            work, idle = traced.attributed_j.sum(), traced.idle_j.sum()
+            joules = work + idle
+        else:  # only its mean power is known for that time
+            joules = (chosen.measured_j / chosen.recorded_s).sum(min_count=1) * seconds
+        rows = pd.DataFrame({"cost_j": [joules / repeats(result)], "time_s": seconds / repeats(result)})
+    elif len(runs := result.runs.merge(chosen[["host", "id"]].rename(columns={"id": "sensor"}))):
+        by_host = runs.groupby(["run", "host"], dropna=False).agg(cost_j=("energy_j", "sum"), time_s=("time_s", "max"))
+        rows = by_host.groupby("run").agg({"cost_j": "sum", "time_s": "max"})
+        if repeats(result) == 1:  # several ranks' programs, one after another
+            rows = rows.sum().to_frame().T
+    else:
+        rows = pd.DataFrame({"cost_j": [chosen.measured_j.sum(min_count=1)], "time_s": chosen.recorded_s.max()})
+    # The readings at either end are blurred with what came before and after.
+    edges = np.hypot.reduce(
+        ((chosen.period_s + chosen.lag_s + chosen.window_s) * chosen.peak_w).to_numpy(float), initial=0
+    )
+    figures = {"work_j": work / repeats(result), "idle_j": idle / repeats(result), "calls": 1, "shared_sd_j": 0.0}
+    return rows.reset_index(drop=True).assign(**figures, sd_j=edges / 6, resolved=True)[FIGURES]
+
+
+def regions(result: Result) -> pd.DataFrame:
+    rows, idle_w = result.regions, result.sensors.idle_w[result.sensors.primary].mean()
+    idle = rows.idle_j.fillna(0)
+    seconds = rows.time_s + (idle / idle_w if idle_w > 0 else 0)
+    return _per_run(result, rows.assign(cost_j=rows.energy_j + idle, time_s=seconds), list(rows.path))
+
+
+def kernels(result: Result) -> pd.DataFrame:
+    rows = result.kernels
+    return _per_run(result, rows.assign(cost_j=rows.energy_j, idle_j=np.nan), [(name,) for name in rows.name])
+
+
+def _per_run(result: Result, rows: pd.DataFrame, paths: list[tuple[str, ...]]) -> pd.DataFrame:
+    # Time with no readings hides energy that the standard deviations leave out.
+    hidden = np.where(rows.unmeasured_s > 0, (rows.high_j + rows.low_j) / 2 - rows.energy_j, 0)
+    rows = rows.assign(work_j=rows.energy_j, **{sd: np.hypot(rows[sd], hidden) for sd in ("sd_j", "shared_sd_j")})
+    return (rows[FIGURES[:-1]] / repeats(result)).assign(resolved=rows.resolved, path=pd.Series(paths, dtype=object))
+
+
+def sensor_shares(result: Result) -> pd.Series:
+    """Each primary sensor's share of the energy, by a name that is the same in every run."""
+    used = result.sensors[result.sensors.primary]
+    used = used[used.traced_s > 0] if used.traced_s.any() else used
+    names = [
+        name if name.startswith("GPU-") else f"{host}/{name}" for host, name in zip(used.host, used.id, strict=True)
+    ]
+    return (used.measured_j / used.measured_j.sum()).groupby(names).sum()
+
+
+def inherited(results: Mapping[str, Result]) -> Iterator[Caveat]:
+    """One warning of each serious kind that the runs carry."""
+    for code in _SERIOUS:
+        found = {
+            source: caveat for source, result in results.items() for caveat in result.warnings if caveat.code == code
+        }
+        if found:
+            source, caveat = next(iter(found.items()))
+            yield Caveat(code, f"In {text.count(len(found), 'run')}, such as {source}: {caveat.message}")

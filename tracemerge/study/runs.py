@@ -1,0 +1,89 @@
+"""From tagged results to one row for each run of a sweep."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.comparison import run_table
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.result import Result
+from tracemerge.study import costs
+
+_ROUND = "round"
+
+
+def varying_tag(results: Mapping[str, Result]) -> str:
+    tags = pd.DataFrame([result.about.get("tags") or {} for result in results.values()])
+    varying = [str(name) for name in tags if name != _ROUND and tags[name].nunique() > 1]
+    if len(varying) != 1:
+        found = f"The tags that vary are {', '.join(varying)}" if varying else "No tag varies between the runs"
+        raise TracemergeError(f"{found}. Record with --tag KEY=VALUE, and name the key with --by.")
+    return varying[0]
+
+
+def runs(results: Mapping[str, Result], series: str, by: str, region: str | None) -> pd.DataFrame:
+    """Runs that differ in another tag, as in a sweep of two settings, form a series for each of its values."""
+    tags = pd.DataFrame([result.about.get("tags") or {} for result in results.values()], list(results))
+    if by not in tags:
+        have = f"Their tags are {', '.join(map(str, tags))}." if len(tags.columns) else "They have no tags."
+        raise TracemergeError(f"No run in {series} has the tag '{by}'. {have} Record with --tag {by}=VALUE.")
+    # A tag that differs in every run, such as a job number, is a label and not a setting.
+    others = [n for n in tags if n not in (by, _ROUND) and (tags.groupby(n)[by].nunique() > 1).sum() > 1]
+    frames = []
+    for source, result in results.items():
+        own = tags.loc[source]
+        rows = _whole(result) if region is None else _region(result, region)
+        primary = result.sensors[result.sensors.primary]
+        frames.append(
+            rows.assign(
+                series=" ".join([series, *(f"{name}={own[name]}" for name in others)]),
+                setting=own[by] if pd.notna(own[by]) else "",
+                source=source,
+                failed=costs.failure(result) or _lack(rows, own[by], by, region),
+                hosts=result.sensors.host.nunique(dropna=False),
+                sensors=" ".join(costs.sensor_shares(result).index),
+                achieved_mhz=primary.busy_clock_hz.mean() / 1e6,
+                throttled_share=(
+                    primary.throttled_s / primary.traced_s.where(primary.traced_s > 0, primary.recorded_s)
+                ).mean(),
+                start_unix_s=result.start_ns / 1e9,
+            )
+        )
+    return run_table(pd.concat(frames, ignore_index=True))
+
+
+def _lack(rows: pd.DataFrame, setting: object, by: str, region: str | None) -> str | None:
+    if not isinstance(setting, str):
+        return f"no tag '{by}'"
+    if rows[["gpu_j", "node_j"]].isna().all(axis=None):
+        return "no GPU or node energy" + (f" for a region '{region}'" if region else "")
+    return None
+
+
+def _whole(result: Result) -> pd.DataFrame:
+    total, node = costs.totals(result), costs.totals(result, "node").cost_j
+    on_gpu = (result.sensors.kind[result.sensors.primary] == "gpu").any()
+    gpu = total.cost_j if on_gpu else np.nan
+    return pd.DataFrame({"time_s": total.time_s, "gpu_j": gpu, "gpu_sd_j": total.sd_j, "node_j": node})
+
+
+def _region(result: Result, region: str) -> pd.DataFrame:
+    """`region` is a name, or the end of a path written `a > b`. Where it lies inside itself, the outermost counts."""
+    wanted = {(region,), tuple(part.strip() for part in region.split(" > "))}
+
+    def names(path: tuple[str, ...]) -> bool:
+        return any(path[-len(end) :] == end for end in wanted)
+
+    outermost = [names(p) and not any(names(p[:n]) for n in range(1, len(p))) for p in result.regions.path]
+    cost, rows = (table[np.array(outermost, bool)] for table in (costs.regions(result), result.regions))
+    on_gpu = (result.sensors.kind[result.sensors.primary] == "gpu").any()
+    # A region takes as long as it is open, or as its work runs if that is longer; its processes run side by side.
+    seconds = (np.maximum(rows.host_s, rows.time_s) / rows.processes).sum(min_count=1)
+    figures = {
+        "time_s": seconds / costs.repeats(result),
+        "gpu_j": cost.cost_j.sum(min_count=1) if on_gpu else np.nan,
+        "gpu_sd_j": cost.sd_j.sum(),
+        "node_j": rows.node_j.astype(float).sum(min_count=1) / costs.repeats(result),
+    }
+    return pd.DataFrame([figures])

@@ -1,0 +1,132 @@
+"""Which setting is best? Means with intervals, optima and their ties, and the Pareto front."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from tracemerge.model import text
+from tracemerge.model.comparison import SCOPES, Comparison
+from tracemerge.model.errors import Caveat, TracemergeError
+
+Objectives = Mapping[str, tuple[float, float]]
+_STANDARD: Objectives = {"energy": (1, 0), "E·t": (1, 1), "E·t²": (1, 2)}
+_Z95, _POWER_Z = 1.96, 0.84  # the second is for finding a real difference four times in five
+
+
+def comparison(
+    runs: pd.DataFrame,
+    by: str,
+    region: str | None,
+    exponents: tuple[float, float],
+    max_slowdown: float | None,
+    baseline: str | None,
+    warnings: Sequence[Caveat] = (),
+) -> Comparison:
+    objectives = {name: pair for name, pair in _STANDARD.items() if pair != exponents}
+    chosen = next((name for name, pair in _STANDARD.items() if pair == exponents), "E^{:g}·t^{:g}".format(*exponents))
+    objectives[chosen] = exponents
+    settings, optima = [], []
+    for series, rows in runs[runs.failed.isna()].groupby("series", sort=False):
+        for scope in SCOPES:
+            sound = rows[(rows[f"{scope}_j"] > 0) & (rows.time_s > 0)]
+            if len(sound):
+                sweep = _Sweep(sound, scope, baseline)
+                where = {"series": series, "scope": scope}
+                settings.append(pd.DataFrame(where | sweep.settings(exponents)))
+                for name, pair in sorted(objectives.items(), key=lambda item: item[1][1] / max(item[1][0], 1e-9)):
+                    optima.append(where | {"objective": name} | sweep.optimum(pair, max_slowdown))
+    if not settings:
+        why = "".join(f" {row.source}: {row.failed}." for row in runs.head(3).itertuples() if pd.notna(row.failed))
+        raise TracemergeError(f"No run has both a time and an energy, so there is nothing to compare.{why}")
+    table = pd.concat(settings, ignore_index=True)
+    caveats = (*warnings, *_caveats(runs, table))
+    return Comparison(by, region, objectives, max_slowdown, runs, table, pd.DataFrame(optima), caveats)
+
+
+class _Sweep:
+    """One series' sound runs, for one scope."""
+
+    def __init__(self, runs: pd.DataFrame, scope: str, baseline: str | None) -> None:
+        self.runs, self.energy = runs, runs[f"{scope}_j"]
+        names = pd.Series(runs.setting.unique())
+        numbers = pd.to_numeric(names, errors="coerce")
+        self.order = pd.Index(names[numbers.sort_values().index] if numbers.notna().all() else names)
+        self.count = runs.groupby("setting").size().reindex(self.order)
+        self.freedom = int((self.count - 1).sum())
+        self.measured = (runs.gpu_sd_j / runs.gpu_j).fillna(0) * (scope == "gpu")
+        self.time = self.mean(runs.time_s)
+        if baseline is not None and baseline not in self.order:
+            raise TracemergeError(f"--baseline {baseline} is not among the settings: {', '.join(self.order)}.")
+        # Of settings that are equally fast, the last is the least restricted.
+        self.baseline = self.time[::-1].idxmin() if baseline is None else baseline
+
+    def mean(self, values: pd.Series) -> pd.Series:
+        return values.groupby(self.runs.setting).mean().reindex(self.order)
+
+    def objective(self, alpha: float, beta: float) -> tuple[pd.Series, pd.Series]:
+        """Each setting's mean, and its relative standard error; NaN where nothing tells it."""
+        values = self.energy**alpha * self.runs.time_s**beta
+        variance = np.log(values).groupby(self.runs.setting).var().reindex(self.order)
+        # A few runs can agree by luck, so no setting's spread is taken to be below the pooled one.
+        pooled = (variance * (self.count - 1)).sum() / self.freedom if self.freedom else 0
+        variance = np.maximum(np.fmax(variance, pooled), self.mean((alpha * self.measured) ** 2))
+        error = np.sqrt(variance / self.count)
+        return self.mean(values), error if self.freedom else error.where(error > 0)
+
+    @property
+    def quantile(self) -> float:
+        return float(stdtrit(self.freedom, 0.975)) if self.freedom else _Z95
+
+    def settings(self, exponents: tuple[float, float]) -> dict[str, Any]:
+        columns: dict[str, Any] = {"setting": self.order, "runs": self.count}
+        for name, unit, pair in (("time", "_s", (0, 1)), ("energy", "_j", (1, 0)), ("product", "", exponents)):
+            mean, error = self.objective(*pair)
+            ratio, doubt = (
+                mean / mean[self.baseline],
+                np.hypot(error, error[self.baseline]) * (self.order != self.baseline),
+            )
+            for column, suffix, value, relative in ((name, unit, mean, error), (f"{name}_ratio", "", ratio, doubt)):
+                columns[column + suffix] = value
+                columns[f"{column}_low{suffix}"] = value * np.exp(-self.quantile * relative)
+                columns[f"{column}_high{suffix}"] = value * np.exp(self.quantile * relative)
+        time, energy = columns["time_s"].to_numpy(), columns["energy_j"].to_numpy()
+        no_worse = (time[:, None] <= time) & (energy[:, None] <= energy)
+        columns["pareto"] = ~(no_worse & ~no_worse.T).any(axis=0)
+        columns["baseline"] = self.order == self.baseline
+        columns |= {name: self.mean(self.runs[name]) for name in ("achieved_mhz", "throttled_share")}
+        return {name: np.asarray(values) for name, values in columns.items()}
+
+    def optimum(self, exponents: tuple[float, float], max_slowdown: float | None) -> dict[str, Any]:
+        mean, error = self.objective(*exponents)
+        best = mean.idxmin()
+        gap, doubt = np.log(mean / mean[best]).drop(best), np.hypot(error, error[best]).fillna(0).drop(best)
+        tied = gap[gap <= self.quantile * doubt]
+        rounds = np.nan
+        if self.freedom and len(tied) and tied.min() > 0:
+            rival = tied.idxmin()
+            rounds = np.ceil(self.count[rival] * ((_Z95 + _POWER_Z) * doubt[rival] / tied[rival]) ** 2)
+        within = None
+        if max_slowdown is not None:
+            within = mean[self.time <= self.time[self.baseline] * (1 + max_slowdown / 100 + 1e-12)].idxmin()
+        return {"best": best, "tied": list(tied.index), "rounds_to_separate": rounds, "best_within_slowdown": within}
+
+
+def _caveats(runs: pd.DataFrame, settings: pd.DataFrame) -> Iterator[Caveat]:
+    if len(failed := runs[runs.failed.notna()]):
+        named = "; ".join(f"{row.source} ({row.failed})" for row in failed.head(5).itertuples())
+        yield Caveat("failed_run", f"Left out {text.count(len(failed), 'run')}: {named}. Run those settings again.")
+    if (settings.groupby(["series", "scope"]).runs.max() == 1).any():
+        yield Caveat(
+            "spread_unknown",
+            "With one run of each setting, the spread between runs is unknown, so other settings may be as good as "
+            "the best. Repeat the sweep for several rounds.",
+        )
+    if (runs[runs.failed.isna()].groupby("series").sensors.nunique() > 1).any():
+        yield Caveat(
+            "different_sensors",
+            "Settings of one sweep ran on different GPUs, whose gains differ by some percent. The intervals show that "
+            "only as far as it varies within a setting. Run every setting on the same GPUs.",
+        )

@@ -1,0 +1,1 @@
+"""Differences and comparisons, as text, JSON, CSV, plots and pages."""

@@ -1,0 +1,67 @@
+"""What the outputs of diff and compare share."""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tracemerge import __version__
+from tracemerge.model.errors import Caveat
+from tracemerge.writers import flat
+from tracemerge.writers.blocks import Line, Listing, Section
+from tracemerge.writers.html import kit
+
+FORMAT = 1
+_NUMBER = re.compile(r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?")
+_UNITS = {" ms": 1e-3, " µs": 1e-6}
+
+
+def warning_lines(warnings: Sequence[Caveat]) -> list[Line]:
+    return [Line(f"[{caveat.code}] {caveat.message}", "warning") for caveat in warnings]
+
+
+def as_json(warnings: Sequence[Caveat], **parts: Any) -> str:
+    document = {"format": FORMAT, "version": __version__}
+    for name, part in parts.items():
+        is_table = isinstance(part, pd.DataFrame)
+        document[name] = part.astype(object).where(part.notna(), None).to_dict("records") if is_table else part
+    return (
+        json.dumps(document | {"warnings": [asdict(caveat) for caveat in warnings]}, indent=1, allow_nan=False) + "\n"
+    )
+
+
+def write_csv(rows: pd.DataFrame, path: Path) -> None:
+    flat.write_csv([flat.flattened(flat.arrow(rows))], path)
+
+
+def page(sections: Sequence[Section], figures: Mapping[str, Path] | None = None) -> str:
+    """The first section, the figures by their descriptions, and then the rest."""
+    numbered = iter(range(sum(map(len, sections))))
+    shown = [[_table(part, next(numbered)) if isinstance(part, Listing) else part for part in s] for s in sections]
+    images = {about: base64.b64encode(path.read_bytes()).decode() for about, path in (figures or {}).items()}
+    return kit.render("study.html", sections=shown, images=images)
+
+
+def _table(listing: Listing, number: int) -> kit.Table:
+    headings = list(dict.fromkeys(heading for row in listing.rows for heading in row.cells))
+    texts = [[row.cells.get(heading, "") for heading in headings] for row in listing.rows]
+    numeric = [any(_NUMBER.match(cells[n]) for cells in texts) for n in range(len(headings))]
+    kinds = zip([listing.heading, *headings], [False, *numeric], strict=True)
+    columns = [kit.Column(heading, kit.name, words=not is_number) for heading, is_number in kinds]
+    rows = [
+        (place, [kit.name(row.name, depth=row.depth), *(kit.Cell(cell, _sort_key(cell)) for cell in cells)])
+        for place, (row, cells) in enumerate(zip(listing.rows, texts, strict=True))
+    ]
+    return kit.Table(str(number), columns, rows)
+
+
+def _sort_key(cell: str) -> float:
+    found = _NUMBER.match(cell)
+    scale = next((scale for unit, scale in _UNITS.items() if unit in cell), 1)
+    return float(found[0].replace(",", "")) * scale if found else math.nan
