@@ -26,7 +26,7 @@ def once(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
 
 
 def repeated(left_out: str, used: str) -> Caveat:
-    return Caveat("repeated_trace", f"{left_out} is the same run as {used}, and counts once. Give only one of them.")
+    return Caveat("repeated_trace", f"{left_out} is the same run as {used}, so it counts once.")
 
 
 def _fullness(capture: Capture) -> tuple[int, ...]:
