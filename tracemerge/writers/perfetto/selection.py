@@ -87,7 +87,7 @@ def select(timeline: Timeline, detail: Detail, part: Part, budget: int) -> Selec
         thinned.append(f"regions shorter than {text.seconds(shortest / 1e9)} are left out")
     room = budget - int(regions[level])
     if len(work) + others[0] <= room:
-        runs = np.arange(len(work))
+        runs: Ints = np.arange(len(work))
     else:
         work, runs, shortest = _Streams(timeline, detail, work).joined(others, room)
         ranges &= charged | (range_ns >= shortest)
