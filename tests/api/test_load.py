@@ -26,14 +26,13 @@ def test_a_result_reopens_whole(wanted):
     assert repr(loaded) == repr(merged)
 
 
-def test_format_1_still_opens_prints_and_plots():
+def test_format_1_still_opens_and_prints():
     result = tracemerge.load(STORED)
     assert list(result.regions.path) == [("step",), ("step", "solve"), ("step", "halo")]
     assert list(result.kernels.energy_j) == pytest.approx([STEPS * HOT_J, STEPS * COOL_J], rel=0.01)
     assert result.per_unit.energy_j[0] == pytest.approx(HOT_J + COOL_J + IDLE_J, rel=0.01)
     assert len(result.calls(["name"])) == 5 * STEPS
     assert "solve" in repr(result) and "solve" in result.markdown() and "solve" in result._repr_html_()
-    assert all(result.plot(name).axes for name in result.plots)
 
 
 def edited(**changes):

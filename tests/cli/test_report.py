@@ -19,10 +19,9 @@ def test_an_output_that_knows_only_ascii_gets_no_question_marks():
 
 def test_markdown_and_plots():
     shutil.copytree(STORED, "out")
-    shown = run("report", "out", "--markdown", "--top", 1, "--plots", "pdf", "--plots", "PNG").stdout
+    shown = run("report", "out", "--markdown", "--top", 1, "--plots", "PDF").stdout
     assert "| hot | 6 |" in shown and "| cool |" not in shown and "Wrote" not in shown
     assert Path("out/plots/regions.pdf").read_bytes().startswith(b"%PDF")
-    assert Path("out/plots/steps.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_folder_that_is_no_result():

@@ -63,13 +63,15 @@ def test_single_calls_keep_their_own_names_times_and_bounds(monkeypatch):
     assert steps.device.isna().all() and hot.idle_j.isna().all()
 
 
-@pytest.mark.parametrize("name", ["=1+1", "+1", "-2+3", "@A1", " =1", "x'); drop table kernels; --", 'a,"b"\nc é'])
-def test_names_stay_text(name):
-    tracemerge.merge(*solver(hot=name, region=name), output="out", calls_as=["csv", "sqlite"])
-    expected = f"'{name}" if name[0] in "=+-@ " else name
+def test_names_stay_text():
+    formulas, others = ["=1+1", "+1", "-2+3", "@A1", " =1"], ["x'); drop table kernels; --", 'a,"b"\nc é']
+    trace = Nsys(10)
+    for at, name in enumerate(formulas + others):
+        trace.range(name, at, at + 0.5).kernel(name, at, at + 0.5)
+    tracemerge.merge(trace.write(), output="out", calls_as=["csv", "sqlite"])
     for table in ("kernels", "regions", "region_kernels", "calls"):
-        assert expected in set(pd.read_csv(f"out/csv/{table}.csv").name)
-        assert (name,) in query(f"select name from {table}")
+        assert set(pd.read_csv(f"out/csv/{table}.csv").name) == {*(f"'{name}" for name in formulas), *others}
+        assert {name for (name,) in query(f"select name from {table}")} == {*formulas, *others}
     for path in Path("out/csv").iterdir():
         assert (
             not pd.read_csv(path)

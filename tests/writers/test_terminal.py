@@ -69,7 +69,16 @@ def test_commands_are_not_wrapped_and_warnings_reach_each_form():
     lines = screen(result, 50).splitlines()
     assert f"  {command}" in lines and any("`--offset run.sqlite=2 --host a`" in line for line in lines)
     assert "some_code" in MarkdownIt().render(result.markdown())
-    assert "some_code" in replace(result, steps=result.steps[:0]).save_plots("plots")[0].read_text()
+    few = replace(
+        result, **{name: getattr(result, name)[:0] for name in ("steps", "regions", "kernels", "region_kernels")}
+    )
+    assert "some_code" in few.save_plots("plots")[0].read_text()
+
+
+def test_a_warning_that_every_host_repeats_does_not_hide_the_others():
+    many = (*(Caveat("gap", f"node{host} has a gap.") for host in range(64)), Caveat("power_cap", "Capped."))
+    lines = [line for line in screen(replace(tracemerge.load(STORED), warnings=many)).splitlines() if "Warning" in line]
+    assert len(lines) == 4 and "62 more" in lines[2] and "[power_cap]" in lines[3]
 
 
 def test_ranks_are_compared():

@@ -27,6 +27,10 @@ def with_counters(result: Result, captures: Sequence[Capture], renames: Sequence
     passes = [capture.counters for capture in captures if len(capture.counters)]
     if not passes:
         return result
+    if result.basis == "none" and not len(result.sensors):
+        raise TracemergeError(
+            f"{captures[0].source} holds only counters. Merge it with a trace and a recording of the same program."
+        )
     rows = concat([rows.assign(launch=rows.launch * len(passes) + number) for number, rows in enumerate(passes)])
     rows = rows.assign(name=names.short(rows.kernel), path=_paths(rows.region, renames))
     table, caveats = join(result, rows)

@@ -30,7 +30,7 @@ def digest(result: Result, choice: Choice) -> list[Section]:
         *tables,
         [*_findings(result, books, choice)],
         [*_shifts(result), *_notes(result, books, tables)],
-        [Line(f"[{caveat.code}] {caveat.message}", "warning") for caveat in result.warnings],
+        [*_warnings(result, choice)],
     ]
     return [section for section in sections if section]
 
@@ -142,6 +142,8 @@ def _shifts(result: Result) -> Iterator[Line]:
     moved = [
         given for given in result.inputs if given.method not in _STATED and abs(given.offset_ns) >= _LEAST_SHIFT_NS
     ]
+    told = " ".join(caveat.message for caveat in result.warnings if caveat.code.startswith("clock"))
+    moved = [given for given in moved if given.source not in told]
     for given in moved[:_MOST_SHIFTS]:
         error = f" ± {text.seconds(1.96 * given.uncertainty_ns / 1e9)}" if given.uncertainty_ns else ""
         how = f"shifted by {given.offset_ns / 1e9:+,.3f} s"
@@ -150,6 +152,18 @@ def _shifts(result: Result) -> Iterator[Line]:
         yield Line(f"Clock of {given.source} {how}{error} ({given.method}).")
     if len(moved) > _MOST_SHIFTS:
         yield Line(f"and {text.count(len(moved) - _MOST_SHIFTS, 'more clock')}: see the table of inputs.", "note")
+
+
+def _warnings(result: Result, choice: Choice) -> Iterator[Line]:
+    """Every code is shown. A job of many hosts may repeat one hundreds of times."""
+    messages: dict[str, list[str]] = {}
+    for caveat in result.warnings:
+        messages.setdefault(caveat.code, []).append(caveat.message)
+    most = max(choice.top // 6, 1)
+    for code, said in messages.items():
+        yield from (Line(f"[{code}] {message}", "warning") for message in said[:most])
+        if len(said) > most:
+            yield Line(f"[{code}] and {len(said) - most:,} more like this: see the table of warnings.", "warning")
 
 
 def _notes(result: Result, books: Books, tables: list[Section]) -> Iterator[Line]:

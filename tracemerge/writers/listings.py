@@ -48,7 +48,7 @@ def sections(result: Result, books: Books, choice: Choice) -> Iterator[Section]:
     yield _over_ranks(regions, choice)
     yield _beside(regions, choice)
     kernels = result.kernels[choice.among(result.kernels.name, result.kernels.full_name)]
-    yield _ranked("Kernel", kernels, books, choice.top)
+    yield _ranked("Kernel launch" if (kernels.kind == "launch").all() else "Kernel", kernels, books, choice.top)
     operators = result.groups[result.groups.by == "operator"]
     yield _ranked("Operator", operators[choice.among(operators.name)], books, choice.few)
     if len(result.counters):
@@ -95,15 +95,19 @@ def _regions(regions: pd.DataFrame, books: Books, of: int) -> Section:
 
 
 def _ranked(heading: str, table: pd.DataFrame, books: Books, most: int) -> Section:
-    rows = []
+    rows, charged = [], books.attributed and table.energy_j.notna().any()
     row: Any
     for row in table.head(most).itertuples():
         cells = {"Calls": f"{row.calls:,}", "Time": text.seconds(row.time_s)}
-        if books.attributed:
+        if charged:
             share = views.share(row.energy_j, books.total_j, (row.high_j - row.low_j) / 2)
             cells |= {"Share": share, "Joules (95%)": _joules(row), "W": views.watts(row)}
         rows.append(Row(row.name, cells))
-    return [Listing(heading, rows, ("Calls", "W", "Time")), *_more(len(table) - most, heading.lower())] if rows else []
+    return (
+        [Listing(heading, rows, ("Calls", "W", "Time")), *_more(len(table) - most, heading.split()[0].lower())]
+        if rows
+        else []
+    )
 
 
 def _over_ranks(regions: pd.DataFrame, choice: Choice) -> Section:
