@@ -14,6 +14,7 @@ from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.tables import NONE, RANGES, READINGS, concat, table
 
 about = partial(pytest.approx, rel=1e-3)
+STEP = (("forward", 0, 0.045, 600), ("backward", 0.045, 0.13, 480))
 TIMES = np.arange(-1, 11, 0.02)
 
 
@@ -104,3 +105,13 @@ def test_a_span_between_slow_readings_is_unresolved():
     found = row(merged(spans(("a", 3, 4)), power).regions, "a")
     assert not found["resolved"]
     assert found["low_j"] < 110 < 350 < found["high_j"]
+
+
+def test_a_slow_first_step_does_not_distort_the_steady_ones():
+    starts = 1 + 0.13 * np.arange(30)
+    steady_steps = [(n, round(t + a, 4), round(t + b, 4), w, 0) for t in starts for n, a, b, w in STEP]
+    run = simulate([("forward", 0.66, 0.7, 600, 0), ("backward", 0.82, 0.9, 480, 0), *steady_steps], 5.2, noise_w=15)
+    marked = [("forward", 0.45, 0.7), ("backward", 0.7, 1.0), *(row[:3] for row in steady_steps)]
+    result = merged(spans(*marked), run.captures()[1])
+    assert result.sensors.lag_s[0] == pytest.approx(0.013, rel=0.2)
+    assert row(result.regions, "forward")["energy_j"] == pytest.approx(run.truth["forward"] + 0.21 * 110, rel=0.02)

@@ -59,7 +59,8 @@ def _basis(timeline: Timeline, ledger: Ledger) -> Iterator[Caveat]:
     if ledger.basis != "launches" and (timeline.ranges.role == "launch").any():
         yield Caveat(
             "launch_times",
-            "Kernels were timed without fences, so their rows are launch times and have no energy. "
+            "Kernels were timed without fences, so their rows are launch times and have no energy. A region that does "
+            "not wait for its kernels leaves their energy to a later one, and the bounds do not show that. "
             "Turn fencing on, or add a profiler's trace.",
         )
     if ledger.basis != "launches":

@@ -14,7 +14,7 @@ from tracemerge.model.tables import Flags, Floats
 # Neighbouring residuals are not independent, and a periodic program repeats its errors, so all the readings together
 # count as only this many against the table. A free response would overfit.
 _EVIDENCE = 40
-_SWITCH = 4.0  # the log odds that the table's first choice starts with
+_SWITCH, _SWITCH_MEASURED = 4.0, 20.0  # the log odds that the table's first choice starts with
 _PROBE_READINGS, _PROBE_INTERVALS, _PROBE_BUDGETS = 1500, 100_000, (40, 20, 10)
 _PROBE_SHAPED = 12
 _LEAST_DELAY_SD_S, _LEAST_SHAPE_SD = 7e-4, 0.03
@@ -69,12 +69,13 @@ def choose(signal: Signal, load: Load, candidates: Sequence[Response], usable: F
     probe = Probe(signal, load, usable, prior)
     if probe.evidence < 2:
         return _widened(candidates[0], candidates)
+    switch = _SWITCH_MEASURED if candidates[0].origin == "measured" else _SWITCH
     scores = [
-        probe.misfit(probe.residuals(response)) + _SWITCH * bool(rank) for rank, response in enumerate(candidates)
+        probe.misfit(probe.residuals(response)) + switch * bool(rank) for rank, response in enumerate(candidates)
     ]
     finalists = sorted({0, *np.argsort(scores, kind="stable")[:2].tolist()})
     refined = [(*_refined(probe, candidates[rank]), rank) for rank in finalists]
-    refined.sort(key=lambda entry: entry[0] + _SWITCH * bool(entry[2]))
+    refined.sort(key=lambda entry: entry[0] + switch * bool(entry[2]))
     return refined[0][1]
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tracemerge.attribute.response import Response, Signal
-from tracemerge.model.tables import NONE, Floats, Ints, group_ids
+from tracemerge.model.tables import NONE, Flags, Floats, Ints, group_ids
 
 _FEW_CALLS, _LONG_CALLS = 20, 200  # how many middling calls, and how many long ones, get a class to themselves
 _BUDGETS = (500, 200, 100)  # columns for classes, then for the rest by name, then by region
@@ -36,13 +36,14 @@ def long_enough_s(signal: Signal, response: Response) -> float:
     return (response.memory_s + signal.period_s) / 2
 
 
-def own_classes(duration: Floats, long_s: float) -> Ints:
-    """A class key that sets apart the calls that are long enough to be measured one by one."""
+def own_classes(duration: Floats, long_s: float, odd: Flags | bool = False) -> Ints:
+    """A class key that sets apart the calls that are long enough to be measured one by one, `odd` ones first."""
     key = np.full(len(duration), NONE, np.int32)
     long = np.flatnonzero(duration >= long_s)
     # Many middling calls are measured better as a class.
-    count = min(max(np.count_nonzero(duration >= 6 * long_s), len(long) * (len(long) <= _FEW_CALLS)), _LONG_CALLS)
-    longest = long[np.argsort(-duration[long], kind="stable")[:count]]
+    if len(long) > _FEW_CALLS:
+        long = np.flatnonzero(duration >= np.where(odd, long_s, 6 * long_s))
+    longest = long[np.argsort(-duration[long], kind="stable")[:_LONG_CALLS]]
     key[longest] = np.arange(len(longest))
     return key
 

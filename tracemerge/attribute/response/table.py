@@ -27,7 +27,7 @@ _BY_MODEL = (
     (r"RTX|\b(T4|A10G?|A16|A40|L4|L40S?)\b", _published(0.1)),
     (r"\b[KM][1-9]0", _RISES[0]),
 )
-_NVIDIA = (_LAG, _published(0.01), _published(0.025), _published(0.1), _SECOND, *_RISES)
+_NVIDIA = (_LAG, _published(0.01), _published(0.025), _published(0.1), _SECOND)
 
 
 def candidates(sensor: Sensor, device: Device | None, signal: Signal) -> list[Response]:
@@ -42,9 +42,12 @@ def candidates(sensor: Sensor, device: Device | None, signal: Signal) -> list[Re
         return [Response(_NVIDIA_REFRESH_S / 2, delay_sd_s=_NVIDIA_REFRESH_S / sqrt(12))]
     name = (device and device.name) or ""
     likeliest = next((response for pattern, response in _BY_MODEL if re.search(pattern, name)), _LAG)
+    if signal.name == "power" and likeliest is HOPPER:  # the name does not say whether it is the 1 s mean
+        likeliest = _LAG
     if signal.name == "power_average":
         likeliest = _SECOND
-    others = [other for other in _NVIDIA if (other.lag_s, other.window_s) != (likeliest.lag_s, likeliest.window_s)]
+    possible = _NVIDIA if likeliest.origin == "measured" or signal.name == "power_average" else (*_NVIDIA, *_RISES)
+    others = [other for other in possible if (other.lag_s, other.window_s) != (likeliest.lag_s, likeliest.window_s)]
     return [_aged(response, signal) for response in (likeliest, *others)]
 
 
