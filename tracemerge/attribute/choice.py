@@ -70,9 +70,7 @@ def choose(signal: Signal, load: Load, candidates: Sequence[Response], usable: F
     if probe.evidence < 2:
         return _widened(candidates[0], candidates)
     switch = _SWITCH_MEASURED if candidates[0].origin == "measured" else _SWITCH
-    scores = [
-        probe.misfit(probe.residuals(response)) + switch * bool(rank) for rank, response in enumerate(candidates)
-    ]
+    scores = [probe.misfit(probe.residuals(response)) + switch * bool(rank) for rank, response in enumerate(candidates)]
     finalists = sorted({0, *np.argsort(scores, kind="stable")[:2].tolist()})
     refined = [(*_refined(probe, candidates[rank]), rank) for rank in finalists]
     refined.sort(key=lambda entry: entry[0] + switch * bool(entry[2]))

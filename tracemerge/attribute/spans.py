@@ -84,7 +84,9 @@ def _charge(timeline: Timeline, meter: Meter, open_: Stretches) -> Charge | None
     # A span far longer than its namesakes did something else, as a first step compiles and loads.
     length = pd.Series(until - since)
     odd = (length > 1.5 * length.groupby([name, path]).transform("quantile", 0.8)).to_numpy()
-    kind, first = group_ids(name, path, own_classes(until - since, long_enough_s(meter.signal, meter.candidates[0]), odd))
+    kind, first = group_ids(
+        name, path, own_classes(until - since, long_enough_s(meter.signal, meter.candidates[0]), odd)
+    )
     load = Load(since, until, np.zeros(len(cells), np.int8), 1, kind, name[first], path[first], is_work=False)
     found = estimate(meter.signal, meter.candidates, load, (edges[:1], edges[-1:]))
     return Charge(

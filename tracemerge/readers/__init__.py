@@ -19,6 +19,7 @@ from tracemerge.readers.checks import checked
 from tracemerge.readers.listing import Listed, list_files
 from tracemerge.readers.rocm import perfetto, rocpd, rocprofv3
 from tracemerge.readers.source import Source, opened, peek
+from tracemerge.readers.text import meter
 from tracemerge.readers.text.omnistat import read_server
 
 __all__ = ["READERS", "Group", "grouped", "list_files", "read_all", "read_file", "read_groups"]
@@ -120,6 +121,8 @@ def _read(paths: Sequence[Path], options: ReadOptions) -> list[Capture]:
                 captures = rocprofv3.read_run(sources)
             elif reader := next((reader for reader in READERS if reader.recognises(sources[0])), None):
                 captures = reader.read(sources[0], options)
+            elif meter.named_by(sources[0], options):
+                captures = meter.read(sources[0], options)
             else:
                 raise Unrecognised(f"{paths[0]} is not a format that tracemerge reads. {_supported()}")
         return [checked(capture) for capture in captures]
