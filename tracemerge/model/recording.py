@@ -34,8 +34,9 @@ def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
     notes, clocks, rows = journal.read(path)
     named = sorted((int(series), *key) for series, key in notes.get("series", {}).items())
     known = np.array([series for series, _, _ in named], np.uint64)
-    rows = rows[np.isin(rows["series"], known)]  # a damaged frame may have named the others
-    rows = rows[np.argsort(rows["time"], kind="stable")]
+    order = np.argsort(rows["time"], kind="stable")
+    rows = rows[order[np.isin(rows["series"], known)[order]]]  # a damaged frame may have named the others
+    del order
     series = np.searchsorted(known, rows["series"])
 
     def column(names: list[str]) -> Any:

@@ -82,4 +82,4 @@ def test_a_frozen_or_tiny_counter_gives_way_to_power(monkeypatch, gain):
     (sensor,) = result.sensors.itertuples()
     assert (sensor.signal, sensor.program_j / sensor.program_s) == ("power_instant", pytest.approx(200, rel=0.02))
     assert "mean 200" in said[0]
-    assert "counter_mismatch" in codes(result)
+    assert "energy counter" in said[1] and "gives 0.0" in said[1]

@@ -54,7 +54,7 @@ def test_polling_takes_over_when_the_buffer_falls_silent(monkeypatch):
     gpus = Gpus().install(monkeypatch)
     with tracemerge.record(tail=0):
         gpus.set(buffer_stops=time.time())
-        until(lambda: len(series(capture(), "power_instant")[0]) > 20, seconds=8)
+        until(lambda: time.sleep(0.3) or len(series(capture(), "power_instant")[0]) > 45, seconds=10)
     assert "sensor_failed" in codes(capture())
 
 
