@@ -32,7 +32,7 @@ def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
     import pyarrow as pa
 
     notes, clocks, rows = journal.read(path)
-    named = sorted((int(series), *key) for series, key in notes.get("series", {}).items())
+    named = sorted((int(series), device, signal) for series, (device, signal) in notes.get("series", {}).items())
     known = np.array([series for series, _, _ in named], np.uint64)
     order = np.argsort(rows["time"], kind="stable")
     rows = rows[order[np.isin(rows["series"], known)[order]]]  # a damaged frame may have named the others
@@ -97,7 +97,7 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
         device["pids"] = sorted(map(int, notes.get("pids", {}).get(device["id"], ())))
         if numbers[device["vendor"], device["index"]] > 1:  # each rank saw only its own GPU, as number 0
             device["index"] = None
-    about = {
+    about: dict[str, Any] = {
         "format": FORMAT,
         **{key: notes[key] for key in ("version", "host", "command", "tags", "repeat") if key in notes},
         "clocks": clocks,
