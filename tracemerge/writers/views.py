@@ -35,6 +35,11 @@ class Books:
         return float(self.sensors.measured_j.sum()) - self.total_j
 
     @property
+    def counted(self) -> pd.DataFrame:
+        """The sensors that `total_j` sums."""
+        return self.sensors[self.sensors.traced_s > 0] if self.window == "traced" else self.sensors
+
+    @property
     def gain(self) -> float:
         return float(self.sensors.gain_uncertainty.astype(float).max())
 

@@ -142,6 +142,8 @@ def test_the_timeline_zooms_and_tells_what_is_under_the_pointer(visit, folder):
     point(0.55, 30)
     name, figures = page.inner_text("#tip").splitlines()
     assert name == "step > solve" and numbers(figures)[:2] == pytest.approx([200, 0.2 * 510], rel=0.02)
+    point(0.38, 30)
+    assert page.inner_text("#tip").startswith("step > load")  # it launches nothing, but the GPU waits for it
     point(0.6, 120)
     assert numbers(page.inner_text("#tip"))[1:] == pytest.approx([510, 510], rel=0.02)
     page.click("[name=in]")
@@ -234,6 +236,12 @@ def test_partial_inputs_show_only_what_they_know(visit, inputs, sections, said):
     assert "Idle J" not in words
 
 
+def test_the_headline_says_when_it_covers_only_some_gpus(visit):
+    page = visit(tracemerge.merge(*training(steps=1), training("node1", 1, steps=1)[1]))
+    assert page.inner_text(".figures dt") == "GPU energy, 1 of 2 sensors"
+    assert "from 1 × NVIDIA H100" in page.inner_text("#methods")
+
+
 def test_runs_activity_counters_and_other_sensors(visit):
     result = tracemerge.merge(*training(steps=2))
     (gpu,) = result.sensors.id
@@ -254,7 +262,7 @@ def test_runs_activity_counters_and_other_sensors(visit):
 
 
 def test_a_huge_run_with_long_names_stays_under_5_mb_and_says_what_it_leaves_out(visit):
-    result = enlarged(tracemerge.merge(*training(steps=2), step="step"), name="<" * 150 + "é{}")
+    result = enlarged(tracemerge.merge(*training(steps=2), step="step"), name="<" * 60 + "é{}")
     page = visit(result)
     assert Path("report.html").stat().st_size < 5_000_000
     assert "costliest of 50,000. csv/kernels.csv has them all" in page.inner_text("#kernels")

@@ -38,6 +38,8 @@ def _energy(row: Any) -> str:
     work = f"{text.bounded(row.energy_j, row.low_j, row.high_j)} J" if row.high_j else "0 J"
     if pd.isna(idle := getattr(row, "idle_j", np.nan)):
         return work
+    if not row.high_j:
+        return f"{text.rounded(idle, idle / 10)} J, all of it idle"
     return f"{work} of work and {text.rounded(idle, max((row.high_j - row.low_j) / 2, idle / 100))} J idle"
 
 
@@ -50,6 +52,13 @@ def _host(result: Result, host: str, most: int) -> dict[str, Any]:
     path, paths = pd.factorize(spans.path)
     names = dict(zip(processes.pid, views.process_names(processes), strict=True))
     sensors = views.on_host(result.sensors, host).query("primary")
+    # A call that launched nothing has a place among the device's work only if the device sat waiting for it.
+    waited = (spans.first_ns == NONE) & (
+        spans.idle_j > sensors.idle_w.min() / 2 * (spans.end_ns - spans.start_ns) / 1e9
+    )
+    spans = spans.assign(
+        first_ns=spans.first_ns.mask(waited, spans.start_ns), last_ns=spans.last_ns.mask(waited, spans.end_ns)
+    )
     return {
         "name": views.clipped(host),
         "lines": [_line(label, line, points) for label, line in lines.items()],

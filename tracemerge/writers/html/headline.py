@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from tracemerge.model import text
 from tracemerge.model.result import Result
 from tracemerge.writers import views
@@ -29,11 +31,13 @@ def of(result: Result, books: Books) -> Headline:
     where = views.clipped(hosts[0]) if len(hosts) == 1 else text.count(len(hosts), "host") if hosts else ""
     command = views.clipped(shlex.join(map(str, result.about.get("command") or [])), 300)
     tags = ", ".join(f"{key}={value}" for key, value in dict(result.about.get("tags") or {}).items())
-    lines = [text.date(result.start_ns), hardware(books), views.clipped(tags, 300)]
+    lines = [text.date(result.start_ns), hardware(books.sensors), views.clipped(tags, 300)]
     outside = ""
-    if books.window in ("traced", "program") and books.outside_j > 1e-3 * books.total_j:
+    if books.window in ("traced", "program") and books.outside_j > 5e-3 * books.total_j:
         scope = "the trace" if books.window == "traced" else "the program's runs"
-        outside = f"The recording holds {text.rounded(books.outside_j)} J more outside {scope}."
+        outside = f"The recording holds {text.rounded(books.outside_j, books.sensors.measured_j.sum() / 100)} J more outside {scope}."
+    if untraced := len(books.sensors) - len(books.counted):
+        outside += f" No trace covers {text.count(untraced, 'sensor')}, whose energy is in no figure above."
     outside = f"{outside} {_beside(result)}".strip()
     title = f"{'Time' if books.window == 'none' else 'Energy'} of a run{f' on {where}' * bool(where)}"
     figures = _figures(result, books)
@@ -55,9 +59,8 @@ def _beside(result: Result) -> str:
     return f"Also measured over the whole recording, and not to be added up: {'; '.join(parts)}." * bool(parts)
 
 
-def hardware(books: Books) -> str:
+def hardware(sensors: pd.DataFrame) -> str:
     """`4 × NVIDIA H200`, or `1 node sensor`."""
-    sensors = books.sensors
     counts = sensors.groupby([sensors.kind, sensors.name.fillna("")]).devices.agg(
         [len, lambda each: sum(map(len, each))]
     )
@@ -74,16 +77,17 @@ def _figures(result: Result, books: Books) -> list[tuple[str, str, str]]:
         figures = [("Energy", "not measured", "no input holds power"), ("Time", text.seconds(books.seconds), "traced")]
         busy = ("Device time", text.seconds(result.kernels.time_s.sum()), "summed over kernels")
         return figures + [busy] * (result.basis == "launches")
-    sensors = books.sensors[books.sensors.traced_s > 0] if books.window == "traced" else books.sensors
+    sensors = books.counted
+    some = f", {len(sensors):,} of {len(books.sensors):,} sensors" * (len(sensors) < len(books.sensors))
     kind = views.NOUNS[sensors.kind.iloc[0]].removesuffix(" sensor")
     gain = f"sensor gain ± {books.gain:.0%}" if books.gain > 0 else "sensor gain not known"
     mean_w = books.total_j / books.seconds
-    each = f"{text.rounded(mean_w / len(sensors))} W for each of {len(sensors):,} sensors" * (len(sensors) > 1)
+    each = f"{text.rounded(mean_w / len(sensors))} W a sensor, on average" * (len(sensors) > 1)
     during = {"traced": "traced", "program": "while the program ran", "recorded": "recorded"}[books.window]
     figures = [
-        (f"{kind[0].upper()}{kind[1:]} energy", f"{text.rounded(books.total_j)} J", gain),
+        (f"{kind[0].upper()}{kind[1:]} energy{some}", f"{text.rounded(books.total_j)} J", gain),
         ("Time", text.seconds(books.seconds), during),
-        ("Mean power", f"{text.rounded(mean_w)} W", each or f"peak reading {text.rounded(sensors.peak_w.max())} W"),
+        ("Mean power", f"{text.rounded(mean_w)} W", each or f"highest recorded {text.rounded(sensors.peak_w.max())} W"),
     ]
     row: Any
     for row in result.per_unit.dropna(subset="energy_j").head(3).itertuples():
@@ -102,7 +106,7 @@ def _split(result: Result, books: Books) -> list[tuple[str, float, str, str]]:
             ("Untraced", books.untraced_j, "not explained by the trace"),
         ]
     else:
-        parts = [("Work", books.work_j, "a region was open"), ("Untraced", books.untraced_j, "no region was open")]
+        parts = [("Work", books.work_j, "a region or kernel was open"), ("Untraced", books.untraced_j, "none was")]
     total = books.total_j
     return [
         (part, joules / total, f"{text.rounded(joules, total / 100)} J, {views.share(joules, total, total)}", meaning)

@@ -91,14 +91,14 @@ def _response(sensor: Any) -> str:
 def methods(result: Result, books: Books) -> str:
     if books.window == "none":
         return ""
-    sensors = books.sensors[books.sensors.traced_s > 0] if books.attributed else books.sensors
+    sensors = books.counted
     kinds = sensors.groupby(["signal", "response_origin"])
     usual = max((rows for _, rows in kinds), key=len)
     typical = usual[["period_s", "delay_s", "lag_s", "window_s"]].median()
     most = f"; {len(usual):,} of the {len(sensors):,} sensors, the others differing" * (len(usual) < len(sensors))
     signal = _SIGNALS.get(usual.signal.iloc[0], views.clipped(usual.signal.iloc[0]))
     sentences = [
-        f"Power was read from {headline.hardware(books)} ({signal}, one reading per "
+        f"Power was read from {headline.hardware(sensors)} ({signal}, one reading per "
         f"{text.seconds(typical.period_s)}{most}) and analysed with tracemerge {__version__}."
     ]
     if books.attributed:
