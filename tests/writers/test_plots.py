@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import DEMO, environment
+from tests.support import environment
 from tests.support.reports import HOSTILE, training
 from tracemerge.writers import plots
 
@@ -53,4 +53,4 @@ def test_a_merge_does_not_load_matplotlib():
     code = (
         "import sys, tracemerge; tracemerge.merge(*sys.argv[1:], output='out'); sys.exit('matplotlib' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", code, *DEMO], env=environment()).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code, *training(steps=1)], env=environment()).returncode == 0

@@ -128,7 +128,7 @@ def _kernels(result: Result, books: Books) -> Iterator[str]:
     )
     yield sentence + f" Its bounds overlap those of {text.count(rivals, 'other')}." * bool(rivals)
     known = kernels[kernels.resolved & (kernels.energy_j >= _NOTABLE * books.total_j)]
-    by_power: list[Any] = sorted(known.itertuples(), key=lambda row: row.energy_j / row.time_s)  # type: ignore[operator]
+    by_power: list[Any] = sorted(known.itertuples(), key=lambda row: row.energy_j / row.time_s)
     if by_power and by_power[-1].low_j / by_power[-1].time_s > 1.25 * by_power[0].high_j / by_power[0].time_s:
         cool, hot = by_power[0], by_power[-1]
         yield (

@@ -108,7 +108,7 @@ def _bars(figure: "Figure", rows: pd.DataFrame, names: list[str], idle: bool) ->
 
 def _regions(result: Result, figure: "Figure") -> None:
     rows = views.ranked_regions(result, _BARS)
-    _bars(figure, rows, [views.path_name(path, 48) for path in rows.path], rows.idle_j.notna().any())
+    _bars(figure, rows, [views.path_name(path, 48) for path in rows.path], bool(rows.idle_j.notna().any()))
 
 
 def _kernels(result: Result, figure: "Figure") -> None:

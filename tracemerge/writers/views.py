@@ -128,7 +128,7 @@ def bounded_watts(row: Any) -> str:
 def weighty_kernels(result: Result) -> pd.DataFrame:
     """Those whose power is worth a point in a plot. The sensor says next to nothing about the rest."""
     kernels = result.kernels[(result.kernels.energy_j > 0) & (result.kernels.time_s > 0)].head(60)
-    return kernels[kernels.resolved | (kernels.energy_j >= kernels.energy_j.max() / 50)]
+    return kernels.iloc[np.flatnonzero(kernels.resolved | (kernels.energy_j >= kernels.energy_j.max() / 50))]
 
 
 def process_names(rows: pd.DataFrame) -> list[str]:
@@ -156,7 +156,7 @@ def ranked_regions(result: Result, most: int) -> pd.DataFrame:
             if len(priority) < most:
                 priority.setdefault(path[:depth], len(priority))
     order = np.array([priority.get(path, NONE) for path in regions.path], int)
-    return regions.assign(priority=order)[order != NONE]
+    return regions.assign(priority=order).iloc[np.flatnonzero(order != NONE)]
 
 
 def own_idle_j(regions: pd.DataFrame) -> dict[Path, float]:
@@ -233,7 +233,7 @@ def _kernels_by_region(result: Result) -> pd.DataFrame:
     parents = {path[:-1] for path in result.regions.path}
     kernels = result.kernels.assign(path=result.kernels.region)
     placed = np.array([path not in parents for path in kernels.path], bool) | (kernels.calls == 1)
-    return kernels[placed & (kernels.kind != "launch")]
+    return kernels.iloc[np.flatnonzero(placed & (kernels.kind != "launch"))]
 
 
 @dataclass(frozen=True)
@@ -315,8 +315,8 @@ def _summed(lines: list[pd.DataFrame]) -> pd.DataFrame:
     if len(times) < 2:
         return lines[0].head(0)
     fitted = any(line.reconstructed_w.notna().any() for line in lines)
-    total = sum(resampled(line.fillna({"reconstructed_w": line.measured_w}), times).to_numpy() for line in lines)
-    summed = pd.DataFrame(total, columns=lines[0].columns).assign(time_s=times)
+    parts = [resampled(line.fillna({"reconstructed_w": line.measured_w}), times).to_numpy() for line in lines]
+    summed = pd.DataFrame(np.sum(parts, axis=0), columns=lines[0].columns).assign(time_s=times)
     return summed if fitted else summed.assign(reconstructed_w=np.nan)
 
 

@@ -47,7 +47,7 @@ def _host(result: Result, host: str, most: int) -> dict[str, Any]:
     lines = dict(list(views.power_lines(result, host).items())[: max(most // 5, 2)])
     points = max(most * _POINTS_PER_ROW // max(len(lines), 1), 2)
     spans, processes = views.on_host(result.spans, host), views.on_host(result.processes, host)
-    length = np.maximum(spans.end_ns - spans.start_ns, spans.last_ns - spans.first_ns).to_numpy()
+    length = np.asarray(np.maximum(spans.end_ns - spans.start_ns, spans.last_ns - spans.first_ns))
     spans = spans.iloc[np.sort(np.argsort(-length, kind="stable")[: most * _SPANS_PER_ROW])]
     path, paths = pd.factorize(spans.path)
     names = dict(zip(processes.pid, views.process_names(processes), strict=True))

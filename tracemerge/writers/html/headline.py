@@ -35,7 +35,8 @@ def of(result: Result, books: Books) -> Headline:
     outside = ""
     if books.window in ("traced", "program") and books.outside_j > 5e-3 * books.total_j:
         scope = "the trace" if books.window == "traced" else "the program's runs"
-        outside = f"The recording holds {text.rounded(books.outside_j, books.sensors.measured_j.sum() / 100)} J more outside {scope}."
+        rest = text.rounded(books.outside_j, books.sensors.measured_j.sum() / 100)
+        outside = f"The recording holds {rest} J more outside {scope}."
     if untraced := len(books.sensors) - len(books.counted):
         outside += f" No trace covers {text.count(untraced, 'sensor')}, whose energy is in no figure above."
     outside = f"{outside} {_beside(result)}".strip()
@@ -61,9 +62,7 @@ def _beside(result: Result) -> str:
 
 def hardware(sensors: pd.DataFrame) -> str:
     """`4 × NVIDIA H200`, or `1 node sensor`."""
-    counts = sensors.groupby([sensors.kind, sensors.name.fillna("")]).devices.agg(
-        [len, lambda each: sum(map(len, each))]
-    )
+    counts = sensors.devices.map(len).groupby([sensors.kind, sensors.name.fillna("")]).agg(["size", "sum"])
     rows: Any = counts.head(4).itertuples()
     parts = [
         f"{devices:,} × {views.clipped(name)}" if name and kind == "gpu" else text.count(meters, views.NOUNS[kind])
