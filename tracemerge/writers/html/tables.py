@@ -256,15 +256,15 @@ def _counters(counters: pd.DataFrame, most: int) -> Table | None:
     if not len(counters):
         return None
     rows = counters.assign(plain=counters.per_unit_j.isna())
-    rows = rows.sort_values(["plain", "energy_j"], ascending=[True, False], kind="stable").head(most)
+    rows = rows.sort_values(["plain", "by", "energy_j"], ascending=[True, True, False], kind="stable").head(most)
     columns = [
         Column("Kernel or region", lambda row: kit.name(" > ".join(row.path or ()) or row.name), words=True),
         kit.words("Metric", "metric"),
         kit.figure("Value", "value", "{:,.4g}".format, "A count's total over the energy run, or a rate's mean."),
         kit.words("Unit", "unit"),
         Column("Energy per unit", _per_unit, f"All of the row's energy, divided by this count. {_BOUNDS}"),
-        Column("Launches profiled", lambda row: Cell(f"{row.profiled:,} of {row.calls:,}", row.profiled)),
+        Column("Profiled", lambda row: Cell(f"{row.profiled:,} of {row.calls:,}", row.profiled)),
         kit.figure("Coverage", "coverage", "{:.0%}".format, "The share of the row's GPU time that these stand for."),
-        kit.words("Of a", "by"),
+        kit.words("Row is a", "by"),
     ]
     return kit.table("counters", rows, columns, _cut(rows, counters, "counters"))
