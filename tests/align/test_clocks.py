@@ -115,6 +115,18 @@ def test_a_periodic_program_keeps_a_right_clock_and_refuses_a_wrong_or_missing_o
     assert "--offset meter.csv=SECONDS" in message
 
 
+def test_a_trace_with_no_window_may_be_cut_from_the_middle_of_a_run():
+    for run in (loop(), program(pause=0)):
+        timeline = aligned(trace(run, between=(4, 6), window=None), power(run))
+        assert (timeline.inputs[1].offset_ns, codes(timeline)) == (0, [])
+
+
+def test_one_burst_places_a_meter_only_if_the_meter_shows_no_other():
+    one, two = (simulate([("a", 2, 5, 300, 0), ("b", 8, 9, 300, 0)][:n], 12, noise_w=3) for n in (1, 2))
+    assert abs(aligned(trace(one, window=None), meter(one)).inputs[1].offset_ns - EPOCH_NS) < 3e7
+    assert "--offset" in refused(trace(one, window=None), meter(two))
+
+
 def test_power_of_another_program_is_not_shifted_to_fit():
     for seed in range(1, 4):
         timeline = aligned(trace(program()), power(program(seed)))

@@ -11,7 +11,7 @@ from tracemerge.align import about, clocks, devices, kokkos, launches, names, pr
 from tracemerge.align.hosts import by_host, is_timeless
 from tracemerge.model.capture import Capture
 from tracemerge.model.options import AlignOptions
-from tracemerge.model.tables import codes_of, concat, take
+from tracemerge.model.tables import coded, codes_of, concat, take
 from tracemerge.model.timeline import Input, Timeline
 
 __all__ = ["align", "by_host"]
@@ -47,7 +47,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
         short_name=names.short(work.name),
         range=region,
         path=take(tree.path, region),
-        label=pd.Categorical.from_codes(take(codes_of(ranges.folded), label), dtype=ranges.folded.dtype),
+        label=coded(take(codes_of(ranges.folded), label), ranges.folded.cat.categories),
     )
     work = kokkos.renamed(work, ranges, label)
     return Timeline(

@@ -16,8 +16,8 @@ def linked(work: pd.DataFrame, calls: pd.DataFrame, first_call: int) -> pd.DataF
     pids = pd.Index(calls.pid.unique())
 
     def keys(rows: pd.DataFrame) -> Ints:
-        process = pids.get_indexer(rows.pid).astype(np.int64)  # type: ignore[arg-type]
-        return process << _CORRELATION_BITS | rows.correlation.to_numpy() & (2**_CORRELATION_BITS - 1)
+        process = pids.get_indexer(pd.Index(rows.pid)).astype(np.int64)
+        return np.asarray(process << _CORRELATION_BITS | rows.correlation.to_numpy() & (2**_CORRELATION_BITS - 1))
 
     known, wanted = keys(calls), keys(work)
     order = np.argsort(known, kind="stable")

@@ -49,4 +49,4 @@ class Nesting:
         earlier, later = by_parent[:-1], by_parent[1:]
         siblings = (self._parent[earlier] == self._parent[later]) & (self._lane[earlier] == self._lane[later])
         inside = self._key(self._lane[earlier], self._end[earlier] - 1) >= self._keys[later]
-        return self._order[later[siblings & inside]]
+        return take(self._order, later[siblings & inside])

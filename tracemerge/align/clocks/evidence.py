@@ -10,7 +10,7 @@ from tracemerge.align.devices import Claim, Inventory
 LARGEST_SKEW_NS = 40 * 10**9  # above TAI's 37 s. Further away, a match is likelier to be another run
 _MOST_SENSORS = 16
 # What a match may leave unexplained: with at least so many swings, or for one burst that is seen to begin and end.
-_MATCHES, _BURST = ((30, 0.5), (12, 0.15), (4, 0.03)), 0.06
+_MATCHES, _BURST = ((30, 0.5), (12, 0.15), (6, 0.06), (4, 0.03)), 0.06
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, is_conclusive, is_match
 from tracemerge.align.clocks.placement import Placement
 from tracemerge.align.correlation import Fit, Pairing, best_at, search
+from tracemerge.attribute.response import Response
 from tracemerge.model import text
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
 _CONFIRMED = 0.04  # an unexplained share that needs no search
+_PEAK = 1.15
 _CLEAR = 1.6  # how many times more the stated clock must leave unexplained than the offset that replaces it
 
 
@@ -21,11 +23,16 @@ def checked(power: Placement, trace: Placement, pairings: Sequence[Pairing]) -> 
     if best and (apart_s := abs(best.offset_ns) / 1e9) <= _least_skew_s(best):
         # This may as well be the sensor's delay. The fit of the energies refines that within its uncertainty.
         return power.widened(best.offset_ns / 2) if apart_s > 2 * best.response.delay_sd_s else power
-    if best and is_match(best) and stated.unexplained > _CLEAR * best.unexplained:
-        near = abs(best.offset_ns) / 1e9 < pairing.activity.seconds / 3
-        if _is_peak(pairing, stated) and not (near and is_conclusive(fits)):
+    near = best is not None and abs(best.offset_ns) / 1e9 < pairing.activity.seconds / 2
+    if not (near and is_conclusive(fits)):
+        if best and _is_peak(pairing, best.response):
             return power  # it fits here too: the other place is another period, or another run, with less noise
-        return _skewed(power, trace, stated, fits, near)
+        if pairing.activity.margin_ns:
+            stated = min(stated, best_at(Pairing(pairing.activity.tight, pairing.power), 0), key=_doubtfulness)
+    if best and stated.unexplained > _CLEAR * best.unexplained:
+        striking = best.swings >= 8 and stated.unexplained > 2 * _CLEAR * best.unexplained
+        if striking or is_match(best):
+            return _skewed(power, trace, stated, fits, near)
     if not stated.contradicts:
         return power
     return power.noting(
@@ -36,16 +43,22 @@ def checked(power: Placement, trace: Placement, pairings: Sequence[Pairing]) -> 
     )
 
 
+def _doubtfulness(fit: Fit) -> tuple[bool, float]:
+    return fit.contradicts, fit.unexplained
+
+
 def _least_skew_s(fit: Fit) -> float:
     response = fit.response
     floor = 0.03 if response.origin in ("measured", "calibrated") else 0.2
     return max(floor, 4 * fit.sd_s, response.lag_s + response.window_s / 2)
 
 
-def _is_peak(pairing: Pairing, stated: Fit) -> bool:
-    step_ns = round(_least_skew_s(stated) * 1e9)
-    beside = min(pairing.at(way * step_ns, stated.response).unexplained for way in (-1, 1))
-    return stated.is_evidence and stated.unexplained < beside
+def _is_peak(pairing: Pairing, response: Response) -> bool:
+    """The stated offset fits better than those around it."""
+    stated = pairing.at(0, response)
+    steps = [round(_least_skew_s(stated) * 1e9) * 4**n for n in range(4)]
+    beside = [min(pairing.at(way * step, response).unexplained for way in (-1, 1)) for step in steps]
+    return stated.is_evidence and min(beside) * _PEAK > stated.unexplained and max(beside) > stated.unexplained * _PEAK
 
 
 def _skewed(power: Placement, trace: Placement, stated: Fit, fits: Sequence[Fit], near: bool) -> Placement:
@@ -56,7 +69,7 @@ def _skewed(power: Placement, trace: Placement, stated: Fit, fits: Sequence[Fit]
         f"{power.capture.source}; with {seconds:+.3f} s added to the latter, {1 - best.unexplained:.0%}."
     )
     # A plain burst matches any other of its length, so it counts only where it overlaps the stated one.
-    movable = (best.swings >= 12 or near) and not power.given and not trace.given
+    movable = is_match(best) and (best.swings >= 6 or near) and not power.given and not trace.given
     if movable and is_conclusive(fits):
         return power.moved(best.offset_ns, "correlation", best.sd_s * 1e9).noting(
             "clock_skew",

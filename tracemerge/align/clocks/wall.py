@@ -31,7 +31,7 @@ class Wall:
         self.sd_ns = float(np.sqrt(small.sum() / 12 / max(lengths.sum(), 1)))
 
         times = np.sort(recording.readings.time_ns.to_numpy()) if len(steps) else self._wall
-        moments = np.array([self._moment(step, times) for step in steps], np.int64)
+        moments = np.array([self._moment(step, times) for step in steps.tolist()], np.int64)
         self._stretches = np.split(np.arange(len(ahead)), steps + 1)
         self._since = np.r_[self._wall[0], self._wall[steps] + moments + jumps[steps]]
         self._until = np.r_[self._wall[steps] + moments, self._wall[-1]]

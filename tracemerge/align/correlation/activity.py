@@ -19,17 +19,23 @@ class Activity:
     rows: pd.DataFrame  # _COLUMNS
     window: tuple[int, int]  # within it, nothing else ran
     is_work: bool  # device work adds to idle power; a host's ranges may draw less than the gaps between them
+    margin_ns: int = 0  # at each end of the window, where it is only assumed that nothing ran
 
     @property
     def seconds(self) -> float:
         return (self.window[1] - self.window[0]) / 1e9
 
+    @property
+    def tight(self) -> "Activity":
+        """Without the assumption, as for a trace of a few steps from the middle of a run."""
+        return replace(self, window=(self.window[0] + self.margin_ns, self.window[1] - self.margin_ns + 1), margin_ns=0)
+
     def liveliest(self, seconds: float, within: tuple[int, int] | None = None) -> "Activity":
         """The stretch of at most this length in which the mix of work changes most. It bounds all later costs."""
         since, until = self.window
-        if within and within[0] < until and since < within[1]:
-            since, until = max(since, within[0]), min(until, within[1])
         length = round(seconds * 1e9)
+        if until - since > length and within and within[0] < until and since < within[1]:
+            since, until = max(since, within[0]), min(until, within[1])
         if until - since > length:
             survey = replace(self, rows=self._sample(), window=(since, until))
             shares = pd.DataFrame(survey.occupancy(seconds / _PARTS, 8))
@@ -39,7 +45,7 @@ class Activity:
         if (since, until) == self.window:
             return self
         inside = (self.rows.end_ns.to_numpy() > since) & (self.rows.start_ns.to_numpy() < until)
-        return replace(self, rows=self.rows[inside], window=(since, until))
+        return replace(self, rows=self.rows[inside], window=(since, until), margin_ns=0)
 
     def _sample(self) -> pd.DataFrame:
         if len(self.rows) <= _SURVEYED:
@@ -76,7 +82,7 @@ def activity_of(parts: Sequence[tuple[Capture, Collection[int]]]) -> Activity:
     # A file that does not say when tracing was on is taken to hold the work's beginning and end.
     margin = min(max((last - first) // 4, 10**8), 2 * 10**9)
     since, until = capture.window or (first - margin, last + margin)
-    return Activity(concat(frames), (min(since, first), max(until, last + 1)), is_work)
+    return Activity(concat(frames), (min(since, first), max(until, last + 1)), is_work, 0 if capture.window else margin)
 
 
 def _work(capture: Capture, devices: Collection[int]) -> pd.DataFrame:

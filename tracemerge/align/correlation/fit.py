@@ -31,7 +31,7 @@ class Fit:
     mean_w: float = np.nan
     telling: bool = False  # both the power and the activity vary enough to contradict each other
     deaf: bool = False  # the activity varies, and the power does not
-    whole: bool = False  # the readings cover the activity from before it began until it had ended
+    whole: bool = False  # the activity is seen to begin and end, and the recording shows little else
     sd_s: float = 0.0  # of an offset that was searched for
 
     def beats(self, other: "Fit") -> bool:
@@ -111,6 +111,8 @@ class Pairing:
         memory = max(float(left[1:] @ left[:-1] / (left @ left + 1e-12)), 0)
         swings = float(np.abs(np.diff(fitted)).sum() / (np.ptp(fitted) + 1e-12))
         free = len(watts) - design.shape[1]
+        bounded = max(fitted[0], fitted[-1]) < fitted.min() + 0.25 * np.ptp(fitted)
+        high = (watts.min() + watts.max()) / 2
         lively = free > 30 and design.sum(axis=1).std() > 0.2
         return Fit(
             offset_ns,
@@ -119,7 +121,7 @@ class Pairing:
             evidence=min(max(free * (1 - memory) / (1 + memory), swings, min(free / 2, 16)), 200),
             swings=swings,
             mean_w=float(watts.mean()),
-            whole=bool(max(fitted[0], fitted[-1]) < fitted.min() + 0.25 * np.ptp(fitted)),
+            whole=bool(bounded and (self.power.watts > high).sum() < 1.25 * (watts > high).sum()),
             telling=bool(lively and watts.std() > 0.1 * watts.mean()),
             deaf=bool(lively and watts.std() < _FAINT * watts.mean()),
         )
