@@ -108,7 +108,7 @@ def _identity(arguments: list[_Type]) -> tuple[str, bool] | None:
     for argument in arguments:
         parts, inner = argument.parts, _identity(argument.arguments)
         named = [part for part in parts if part != _LAMBDA]
-        if len(named) > 1 and named[0].startswith("cutlass"):  # its templates go on down to single instructions
+        if "kernel" in named[1:-1] and named[0].startswith("cutlass"):  # its arguments are single instructions
             return named[-1], True
         if inner and inner[1]:
             return inner
