@@ -79,9 +79,9 @@ def test_visible(gpus, variables, indices):
 
 
 def test_opencl_devices_are_matched_by_bus(monkeypatch):
-    address = SimpleNamespace(pci_domain=0, pci_bus=12, pci_device=0, pci_function=0)
+    address = SimpleNamespace(bus=12, device=0, function=0)
     devices = [
-        SimpleNamespace(extensions="cl_khr_pci_bus_info", pci_bus_info_khr=address),
+        SimpleNamespace(extensions="cl_amd_device_attribute_query", topology_amd=address),
         SimpleNamespace(
             extensions="cl_nv_device_attribute_query", pci_domain_id_nv=0, pci_bus_id_nv=11, pci_slot_id_nv=0
         ),

@@ -87,13 +87,10 @@ def _opencl_bus(name: str) -> str | None:
         device = cl.get_platforms()[int(platform)].get_devices()[int(number)]
     except (ValueError, IndexError, cl.Error):
         raise TracemergeError(f"--device {name} names no OpenCL device. `clinfo -l` lists their numbers.") from None
-    if "cl_khr_pci_bus_info" in device.extensions:
-        at = device.pci_bus_info_khr
-        return canonical_bus(f"{at.pci_domain:x}:{at.pci_bus:x}:{at.pci_device:02x}.{at.pci_function}")
     if "cl_nv_device_attribute_query" in device.extensions:
         slot = device.pci_slot_id_nv
         return canonical_bus(f"{device.pci_domain_id_nv:x}:{device.pci_bus_id_nv:x}:{slot >> 3:02x}.{slot & 7}")
     if "cl_amd_device_attribute_query" in device.extensions:
         at = device.topology_amd
         return canonical_bus(f"{at.bus & 255:x}:{at.device:02x}.{at.function}")
-    raise TracemergeError(f"--device {name} is {device.name}, which has no PCI address. Name a GPU.")
+    raise TracemergeError(f"--device {name} is {device.name}, which gives no PCI address. Name an NVIDIA or AMD GPU.")

@@ -9,6 +9,7 @@ from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import SensorKind
 
 Readings = Iterable[tuple[str, int, float]]  # signal, Unix ns, value in SI units
+_INTERRUPTED_NS = 15_000_000  # a call that took longer has no good time, and is made again
 
 
 @dataclass
@@ -69,8 +70,10 @@ def timed(signal: str, period_s: float, read: Callable[[], Any], scale: float = 
     """Stamp a value with the middle of the call that read it. None is no reading."""
 
     def poll() -> Readings:
-        before = time.time_ns()
-        value = read()
-        return () if value is None else ((signal, (before + time.time_ns()) // 2, value * scale),)
+        for _ in range(2):
+            before, value, after = time.time_ns(), read(), time.time_ns()
+            if after - before < _INTERRUPTED_NS:
+                break
+        return () if value is None else ((signal, (before + after) // 2, value * scale),)
 
     return Poll(signal, period_s, poll)
