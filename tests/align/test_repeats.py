@@ -8,6 +8,7 @@ import pytest
 from tests.support.captures import aligned, codes, gpu, launched, meter, ns, paths, power, program, ranges, trace
 from tests.support.files import EPOCH_NS, uuid
 from tracemerge.model.capture import Capture, Clock, Process
+from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.tables import NONE, READINGS, concat, table
 
@@ -89,17 +90,9 @@ def test_the_uncertainty_is_that_of_the_file_whose_power_is_used():
     assert aligned(trace(RUN), rough, power(RUN)).clock_uncertainty_ns[uuid(0)] == 0
 
 
-def test_a_run_in_two_formats_counts_once_and_ranks_in_lockstep_do_not():
-    pairs = ({"realtime": EPOCH_NS, "boottime": 0},)
-    rich = trace(
-        RUN, "run.pftrace", origin_ns=0, clock=Clock("boottime", pairs), ranges=ranges(("r", 0, 1), origin_ns=0)
-    )
-    poor = trace(RUN, "run.csv", origin_ns=0, clock=Clock("boottime"), format="csv")
-    timeline = aligned(poor, rich, power(RUN))
-    assert (len(timeline.work), len(timeline.ranges)) == (len(RUN.kernels), 1)
-    assert "run.csv holds the same run as run.pftrace" in timeline.warnings[0].message
-    assert len(aligned(trace(RUN), trace(RUN, "copy")).work) == len(RUN.kernels)
-    assert len(aligned(trace(RUN), trace(RUN, "rank1", gpu(1))).work) == 2 * len(RUN.kernels)
+def test_raw_readings_outrank_a_resampled_copy_with_more_rows():
+    filled = power(program(period=0.01), source="export.csv", between=(0, 8), warnings=(Caveat("resampled", ""),))
+    assert times(aligned(filled, power(RUN))) == pytest.approx(RUN.times, abs=1e-9)
 
 
 @pytest.mark.parametrize("owner", [(7, 7), (7, 99), (NONE, NONE), (0, 0)])

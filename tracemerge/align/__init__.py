@@ -1,7 +1,6 @@
 """One clock for all inputs; which sensor covers which device; which range launched which work."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import hypot
 
 import numpy as np
@@ -21,8 +20,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
     """Join one host's captures."""
     timeless = [capture for capture in captures if is_timeless(capture)]
     placed = clocks.stated([capture for capture in captures if not is_timeless(capture)], options)
-    captures = repeats.single_runs([placement.capture for placement in placed])
-    placed = [replace(placement, capture=capture) for placement, capture in zip(placed, captures, strict=True)]
+    captures = [placement.capture for placement in placed]
     inventory = devices.inventory_of(captures)
     claims = devices.claims_of(captures, inventory, options.device_map)
     placed = clocks.settle(placed, inventory, claims)

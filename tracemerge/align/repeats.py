@@ -1,4 +1,4 @@
-"""What two inputs both hold is kept once: a whole run in two formats, or a range that is also a marker."""
+"""A range that two inputs both hold is kept once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,42 +8,9 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.capture import Capture
-from tracemerge.model.errors import Caveat
 from tracemerge.model.tables import NONE, Flags, codes_of, group_ids
 
-_SAME_RUN_NS = 10**9  # two formats may state the epoch a little differently
 _SAME_EDGE_NS = 2 * 10**6
-
-
-def single_runs(captures: Sequence[Capture]) -> list[Capture]:
-    """Of two captures of the same kernels, the poorer loses its work, and whatever else the other has."""
-    kept = list(captures)
-    traces = [at for at, capture in enumerate(captures) if len(capture.work)]
-    if len(traces) < 2:
-        return kept
-    prints = {at: _fingerprint(captures[at].work) for at in traces}
-    for rich, poor in combinations(sorted(traces, key=lambda at: _wealth(captures[at]), reverse=True), 2):
-        one, other = kept[rich], kept[poor]
-        near = abs(prints[rich][0] - prints[poor][0]) <= _SAME_RUN_NS
-        if not (near and prints[rich][1:] == prints[poor][1:] and len(one.work) and len(other.work)):
-            continue
-        if one.format == other.format and (one.devices, one.processes) != (other.devices, other.processes):
-            continue
-        message = f"{other.source} holds the same run as {one.source}, so it was counted once. Give only one of them."
-        kept[poor] = replace(
-            other,
-            work=other.work.iloc[:0],
-            calls=other.calls.iloc[:0],
-            ranges=other.ranges.iloc[:0] if len(one.ranges) else other.ranges,
-            warnings=(Caveat("repeated_run", message),),
-        )
-    return kept
-
-
-def _fingerprint(work: pd.DataFrame) -> tuple[int, int, int, int]:
-    kernels = (work.kind == "kernel").to_numpy()
-    start, end = (work[edge].to_numpy()[kernels if kernels.any() else slice(None)] for edge in ("start_ns", "end_ns"))
-    return int(start.min()), len(start), int(np.ptp(start)), int((end - start).sum())
 
 
 def _wealth(capture: Capture) -> tuple[bool, bool, int]:

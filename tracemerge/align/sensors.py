@@ -39,6 +39,7 @@ class _Series:
     signal: str
     rows: pd.DataFrame
     span: Span
+    resampled: bool  # onto a query's grid, which hides gaps and true times
 
     @property
     def period_ns(self) -> float:
@@ -104,10 +105,11 @@ def _same(one: Sensor, other: Sensor) -> bool:
 def _series(captures: Sequence[Capture], meter: _Meter) -> list[_Series]:
     found = []
     for at, name in meter.names.items():
-        readings = captures[at].readings
+        readings, resampled = captures[at].readings, any(one.code == "resampled" for one in captures[at].warnings)
         for signal, rows in readings[readings.sensor == name].groupby("signal", observed=True):
             if signal not in _SHARPEST or (rows.value > 0).any():
-                found.append(_Series(at, str(signal), rows, (int(rows.time_ns.min()), int(rows.time_ns.max()))))
+                span = int(rows.time_ns.min()), int(rows.time_ns.max())
+                found.append(_Series(at, str(signal), rows, span, resampled))
     return found
 
 
@@ -148,7 +150,7 @@ def _end_to_end(series: Sequence[_Series]) -> pd.DataFrame:
     """The fullest series, and the others only where it has nothing: two files' readings never interleave."""
     parts: list[pd.DataFrame] = []
     done: list[_Series] = []
-    for one in sorted(series, key=lambda one: -len(one.rows)):
+    for one in sorted(series, key=lambda one: (one.resampled, -len(one.rows))):
         times, free = one.rows.time_ns.to_numpy(), np.ones(len(one.rows), bool)
         for other in done:
             margin = int(min(other.period_ns, one.period_ns) / 2)
