@@ -74,8 +74,8 @@ def test_the_first_rank_leaves_at_once_when_it_fails_and_its_gpu_is_still_read()
             Path("a").touch()
             assert a.wait() == 4
             a.stderr.read()  # nothing that stays behind holds its streams
-            Path("b").touch()
-            assert b.wait() == 0
+            b.terminate()
+            assert b.wait() == -15
     recording = capture(next(Path("run").iterdir()))
     assert series(recording, "energy")[0][-1] > recording.about["runs"][0][1]
     assert recording.about["exit_code"] == 4

@@ -107,8 +107,9 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
         "runs": _runs(runs, last_ns),
         "warnings": warnings,
     }
-    if codes := [run["exit_code"] for run in runs if "exit_code" in run]:
-        about["exit_code"] = next(filter(None, codes), 0)
+    # The rank that failed first is the cause: launchers then kill the others.
+    if ends := sorted((run["end_ns"], run["exit_code"]) for run in runs if "exit_code" in run):
+        about["exit_code"] = next((code for _, code in ends if code), 0)
     return about
 
 

@@ -85,7 +85,7 @@ class Session:
         self._journal.flush()
 
     def warn(self, caveat: Caveat) -> None:
-        self.note(warnings={caveat.code: asdict(caveat)})
+        self.note(warnings={caveat.message: asdict(caveat)})
 
     def run_began(self, start_ns: int, pid: int, name: str, environment: Mapping[str, str]) -> None:
         self._runs += 1
