@@ -162,10 +162,10 @@ def test_the_energy_counter_is_checked_against_the_power(counter_w, warns):
 
 def test_activity_is_averaged_over_each_region_s_work():
     run = simulate([("a", 0.5, 1.5, 200, 0), ("b", 1.5, 2.5, 100, 0)], 3, noise_w=1)
-    times = np.arange(0, 3.01, 0.1)
+    times = np.arange(0.05, 3, 0.1)
     series = {
         (0, "power_sample"): (run.times, run.readings),
-        (0, "activity_sm"): (times, np.where(times < 1.55, 0.9, 0.2)),
+        (0, "activity_sm"): (times, np.where(times < 1.5, 0.9, 0.2)),
     }
     regions = tracemerge.merge(run.trace().write(), write_recording(series)).regions
     assert [row(regions, name)["activity_sm"] for name in ("do_a", "do_b")] == pytest.approx([0.9, 0.2])

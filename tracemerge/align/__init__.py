@@ -10,7 +10,7 @@ from tracemerge.align import about, clocks, devices, kokkos, launches, names, pr
 from tracemerge.align.hosts import by_host, is_timeless
 from tracemerge.model.capture import Capture
 from tracemerge.model.options import AlignOptions
-from tracemerge.model.tables import coded, codes_of, concat, take
+from tracemerge.model.tables import by_start, coded, codes_of, concat, take
 from tracemerge.model.timeline import Input, Timeline
 
 __all__ = ["align", "by_host"]
@@ -31,8 +31,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
 
     first_calls = np.cumsum([0, *(len(capture.calls) for capture in captures)])
     work = concat([launches.linked(c.work, c.calls, first) for c, first in zip(captures, first_calls, strict=False)])
-    if not work.start_ns.is_monotonic_increasing:
-        work = work.take(np.argsort(work.start_ns.to_numpy(), kind="stable")).reset_index(drop=True)
+    work = by_start(work)
     calls = concat([capture.calls for capture in captures])
     threads = {key: name for capture in captures for key, name in capture.threads.items()}
 
@@ -44,7 +43,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions) 
     work = work.assign(
         short_name=names.short(work.name),
         range=region,
-        path=take(tree.path, region),
+        path=take(tree.path.astype(np.int32), region),
         label=coded(take(codes_of(ranges.folded), label), ranges.folded.cat.categories),
     )
     work = kokkos.renamed(work, ranges, label)

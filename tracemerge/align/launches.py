@@ -6,31 +6,45 @@ import pandas as pd
 from tracemerge.align.regions import Tree
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat
-from tracemerge.model.tables import NONE, Ints, group_ids, take
+from tracemerge.model.tables import NONE, Ints, blocks, group_ids, take
 
 _CORRELATION_BITS = 40
 
 
 def linked(work: pd.DataFrame, calls: pd.DataFrame, first_call: int) -> pd.DataFrame:
     """Add `launch`. Correlation ids repeat between files and between processes, so this joins within both."""
-    pids = pd.Index(calls.pid.unique())
+    pids = np.unique(calls.pid.unique())
 
-    def keys(rows: pd.DataFrame) -> Ints:
-        process = pids.get_indexer(pd.Index(rows.pid)).astype(np.int64)
-        return np.asarray(process << _CORRELATION_BITS | rows.correlation.to_numpy() & (2**_CORRELATION_BITS - 1))
+    def keys(rows: pd.DataFrame, block: slice) -> Ints:
+        pid, correlation = rows.pid.to_numpy()[block], rows.correlation.to_numpy()[block]
+        process = np.searchsorted(pids, pid)
+        known = (take(pids, np.where(process < len(pids), process, NONE)) == pid) & (correlation != NONE)
+        return np.where(known, process << _CORRELATION_BITS | correlation & (2**_CORRELATION_BITS - 1), NONE)
 
-    known, wanted = keys(calls), keys(work)
-    order = np.argsort(known, kind="stable")
-    at = take(order, np.searchsorted(known[order], wanted))
-    found = (take(known, at) == wanted) & (at != NONE) & (work.correlation.to_numpy() != NONE)
-    return work.assign(launch=np.where(found, at + first_call, NONE))
+    known = np.empty(len(calls), np.int64)
+    for block in blocks(len(calls)):
+        known[block] = keys(calls, block)
+    order = np.argsort(known, kind="stable").astype(np.int32)
+    known.sort(kind="stable")
+    launch = np.full(len(work), NONE, np.int32)
+    for block in blocks(len(work)) if len(calls) else ():
+        wanted = keys(work, block)
+        at = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+        launch[block] = np.where((known[at] == wanted) & (wanted != NONE), order[at] + first_call, NONE)
+    return work.assign(launch=launch)
 
 
 def origins(work: pd.DataFrame, calls: pd.DataFrame, tree: Tree) -> tuple[Ints, Ints]:
     """For each piece of work, the rows of the innermost region and label that were open at its launch."""
-    region, label = np.full(len(work), NONE, np.int32), np.full(len(work), NONE, np.int32)
-    rows = np.flatnonzero(work.launch.to_numpy() != NONE)
-    launch = work.launch.to_numpy()[rows]
+    found = [_origins(work.launch.to_numpy()[block], calls, tree) for block in blocks(len(work))]
+    region, label = np.concatenate(found, axis=1)
+    return region, label
+
+
+def _origins(launch: Ints, calls: pd.DataFrame, tree: Tree) -> tuple[Ints, Ints]:
+    region, label = np.full(len(launch), NONE, np.int32), np.full(len(launch), NONE, np.int32)
+    rows = np.flatnonzero(launch != NONE)
+    launch = launch[rows]
     pid, tid, times = (calls[column].to_numpy()[launch] for column in ("pid", "tid", "start_ns"))
     if tree.regions.lanes:
         region[rows] = tree.regions.innermost(tree.regions.lane_of(pid, tid), times)

@@ -1,12 +1,13 @@
 """Book every joule once: give each reading's residual back to what was running, or to untraced load."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tracemerge.attribute.load import Load
 from tracemerge.model.intervals import covered_until, cut, union
-from tracemerge.model.tables import Flags, Floats
+from tracemerge.model.tables import Flags, Floats, Ints, blocks
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,16 @@ class Books:
     untraced_j: Floats
     foreign_j: Floats  # the part of `untraced_j` that lies inside the traced windows
     device_idle_w: Floats  # by cell: what one device drew while it was idle
-    busy: tuple[tuple[Floats, Floats], ...]  # by device: when it worked, or was not traced
+    busy: tuple[tuple[Floats, Floats], ...]  # by device: when it worked
+    windows: tuple[Floats, Floats]
 
     def idle_until(self, device: int, times: Floats) -> Floats:
         """A device's idle energy from the start of the recording to each time."""
         times = np.clip(times, self.edges[0], self.edges[-1])
         cell = np.minimum(np.searchsorted(self.edges, times, "right"), len(self.work_j)) - 1
-        at_edges, now = (points - covered_until(*self.busy[device], points) for points in (self.edges, times))
+        points = np.concatenate([self.edges, times])
+        idle_s = covered_until(*self.windows, points) - covered_until(*self.busy[device], points)
+        at_edges, now = idle_s[: len(self.edges)], idle_s[len(self.edges) :]
         before = np.concatenate([[0], np.cumsum(np.diff(at_edges) * self.device_idle_w)])
         energy: Floats = before[cell] + (now - at_edges[cell]) * self.device_idle_w[cell]
         return energy
@@ -46,32 +50,40 @@ def settle(load: Load, watts: Floats, cells: Cells, windows: tuple[Floats, Float
     edges, count = cells.edges, len(cells.idle_w)
     length = np.diff(edges)
     outside = np.maximum(length - np.diff(covered_until(*windows, edges)), 0)
-    off_start, off_end = np.append(edges[0] - 1, windows[1]), np.append(windows[0], edges[-1] + 1)
-    off_start = np.minimum(off_start, off_end)
-    busy = tuple(
-        union(np.append(load.start[load.device == n], off_start), np.append(load.end[load.device == n], off_end))
-        for n in range(load.devices)
-    )
-    idle_time = np.maximum(np.mean([length - np.diff(covered_until(*spans, edges)) for spans in busy], axis=0), 0)
+    busy: tuple[tuple[Floats, Floats], ...] = (load.busy,)
+    if load.devices > 1:
+        busy = tuple(union(load.start[load.device == n], load.end[load.device == n]) for n in range(load.devices))
+    # Work lies inside the windows, so the rest of them is idle.
+    idle_time = np.maximum(length - outside - np.mean([np.diff(covered_until(*own, edges)) for own in busy], axis=0), 0)
     idle = idle_time * cells.idle_w
-    rows, cell, since, until = cut(load.start, load.end, edges)
-    power = watts[rows] * cells.gain[cell]
-    joules = power * (until - since)
+
+    def pieces() -> Iterator[tuple[slice, Ints, Ints, Floats, Floats]]:
+        for block in blocks(len(watts)):
+            rows, cell, since, until = cut(load.start[block], load.end[block], edges)
+            power = watts[block][rows] * cells.gain[cell]
+            yield block, rows, cell, power, power * (until - since)
 
     spare = cells.residual_w * length + outside * cells.idle_w
     untraced = np.where(cells.open | (outside > 1e-9), np.maximum(spare, 0), 0)
     # What draws more varies more, so the rest is shared in proportion to power squared.
-    weight = np.bincount(cell, joules * power, count) + idle * cells.idle_w
+    weight = idle * cells.idle_w
+    for _, _, cell, power, joules in pieces():
+        weight += np.bincount(cell, joules * power, count)
     per_weight = np.divide(spare - untraced, weight, out=np.zeros(count), where=weight > 1e-12)
-    joules *= np.maximum(1 + per_weight[cell] * power, 0)
     idle *= np.maximum(1 + per_weight * cells.idle_w, 0)
+    energy, work = np.zeros(len(watts)), np.zeros(count)
+    for block, rows, cell, power, joules in pieces():
+        joules *= np.maximum(1 + per_weight[cell] * power, 0)
+        energy[block] = np.bincount(rows, joules, len(energy[block]))
+        work += np.bincount(cell, joules, count)
     return Books(
-        energy_j=np.bincount(rows, joules, len(load.start)).astype(float),
+        energy_j=energy,
         edges=edges,
-        work_j=np.bincount(cell, joules, count).astype(float),
+        work_j=work,
         idle_j=idle,
         untraced_j=untraced,
         foreign_j=np.where(outside > 1e-9, 0, untraced),
         device_idle_w=np.divide(idle, idle_time * load.devices, out=np.zeros(count), where=idle_time > 1e-12),
         busy=busy,
+        windows=windows,
     )

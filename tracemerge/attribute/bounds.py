@@ -73,7 +73,10 @@ def part_half_width(
 
 def interval(energy_j: Floats, half_j: Floats, missing_j: Floats | float = 0) -> tuple[Floats, Floats]:
     half_j = np.maximum(half_j, FLOOR * energy_j)
-    return np.maximum(energy_j - half_j, 0), energy_j + half_j + missing_j
+    low = energy_j - half_j
+    half_j += energy_j
+    half_j += missing_j
+    return np.maximum(low, 0, out=low), half_j
 
 
 def with_bounds(rows: pd.DataFrame, peak_w: float) -> pd.DataFrame:

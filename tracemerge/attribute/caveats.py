@@ -31,8 +31,8 @@ def _coverage(timeline: Timeline, ledger: Ledger) -> Iterator[Caveat]:
             f"{', '.join(dead)}{where} gave fewer than two readings of power, or only zeros, and measures nothing. "
             "Record for longer, and check that the device reports its power.",
         )
-    total = ledger.charges.time_s.sum()
-    missing = total - ledger.charges.measured_s.sum()
+    total = ledger.bundled.time_s.sum()
+    missing = total - ledger.bundled.measured_s.sum()
     if not ledger.meters:
         yield Caveat(
             "no_power",
@@ -49,7 +49,7 @@ def _coverage(timeline: Timeline, ledger: Ledger) -> Iterator[Caveat]:
 
 
 def _basis(timeline: Timeline, ledger: Ledger) -> Iterator[Caveat]:
-    seconds = ledger.charges.time_s
+    seconds, bundles = ledger.bundled.time_s, ledger.bundles
     if ledger.basis == "spans" and ledger.meters:
         yield Caveat(
             "spans",
@@ -65,14 +65,14 @@ def _basis(timeline: Timeline, ledger: Ledger) -> Iterator[Caveat]:
         )
     if ledger.basis != "launches":
         return
-    unlinked = seconds[timeline.work.launch.to_numpy() == NONE].sum()
+    unlinked = ledger.charges.time_s[(timeline.work.launch.to_numpy() == NONE) & (ledger.range == NONE)].sum()
     if len(timeline.paths) and unlinked > _NOTABLE * seconds.sum():
         yield Caveat(
             "unlinked_work",
             f"{unlinked / seconds.sum():.0%} of the device time has no launch in the trace, so it belongs to no "
             "region. Trace the GPU's API calls too, from before the first launch.",
         )
-    if ledger.meters and (shared := seconds[ledger.sharing].sum()) > _NOTABLE * seconds.sum():
+    if ledger.meters and (shared := seconds[bundles.sharing].sum()) > _NOTABLE * seconds.sum():
         yield Caveat(
             "concurrent_work",
             f"{shared / seconds.sum():.0%} of the device time ran beside other work. Such kernels split the idle power "
@@ -85,8 +85,8 @@ def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
     if sensor.gap_s:
         yield Caveat(
             "gap",
-            f"{name} has no readings for {text.seconds(sensor.gap_s)}. That time's energy is estimated from the trace "
-            "and the readings around it. Check that the recorder was not stopped or starved of a core.",
+            f"{name} has no readings for {text.seconds(sensor.gap_s)}. That time's energy is estimated from what ran "
+            "and the readings around it. Check that what read the sensor was not stopped or starved of a core.",
         )
     if abs(sensor.counter_ratio - 1) > _COUNTER_SLACK and sensor.signal != "energy":
         yield Caveat(

@@ -11,7 +11,7 @@ from scipy import sparse
 from tracemerge.attribute.bounds import ERRORS, Z95, indicator, part_half_width
 from tracemerge.attribute.estimate import Estimate
 from tracemerge.attribute.meters import Meter
-from tracemerge.model.tables import Floats, Ints
+from tracemerge.model.tables import Floats, Ints, blocks, group_ids
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,13 @@ class Charge:
         variance, shared = errors.of(sparse.eye_array(len(errors.class_time), format="csr")).T
         total = np.bincount(self.kind, self.energy_j, len(variance))
         relative = Z95 * np.sqrt(variance + shared**2) / np.maximum(total, 1e-30)
-        alone = np.bincount(self.kind, minlength=len(variance))[self.kind] == 1
-        with_noise = self.part_half_widths(self.energy_j, self.measured_s, relative[self.kind])
-        return np.where(alone, self.energy_j * relative[self.kind], with_noise)
+        repeated, half = np.bincount(self.kind, minlength=len(variance)) > 1, np.empty(len(self.kind))
+        for block in blocks(len(half)):
+            kind = self.kind[block]
+            half[block] = self.part_half_widths(
+                self.energy_j[block], self.measured_s[block] * repeated[kind], relative[kind]
+            )
+        return half
 
     def part_half_widths(self, energy_j: Floats, time_s: Floats, relative: Floats) -> Floats:
         noise = self.estimate.errors.noise_j2_per_s
@@ -50,16 +54,30 @@ class Charges:
         """By item. NaN where no reading covers it."""
         energy = np.zeros(len(self.time_s))
         for part in self.parts:
-            energy += np.bincount(part.items, part.energy_j, len(energy))
-        return np.where((self.measured_s > 0) | ((self.time_s == 0) & bool(self.parts)), energy, np.nan)
+            np.add.at(energy, part.items, part.energy_j)
+        energy[(self.measured_s == 0) & ((self.time_s > 0) | (not self.parts))] = np.nan
+        return energy
 
     @cached_property
     def measured_s(self) -> Floats:
         """By item: the time that the recording covers."""
         measured = np.zeros(len(self.time_s))
         for part in self.parts:
-            measured = np.maximum(measured, np.bincount(part.items, part.measured_s, len(measured)))
+            np.maximum(measured, np.bincount(part.items, part.measured_s, len(measured)), out=measured)
         return measured
+
+    def bundled(self, bundle: Ints, bundles: int) -> "Charges":
+        """The same charges, with each bundle of items as one item."""
+        parts = []
+        for part in self.parts:
+            own = bundle[part.items]
+            entry, first = group_ids(own, part.kind)
+            energy, measured, held = (
+                np.bincount(entry, values) for values in (part.energy_j, part.measured_s, part.measured_s * part.share)
+            )
+            share = held / np.maximum(measured, 1e-30)
+            parts.append(Charge(part.meter, part.estimate, own[first], part.kind[first], energy, measured, share))
+        return Charges(np.bincount(bundle, self.time_s, bundles).astype(float), parts)
 
     def totals(self, group: Ints, groups: int, members: sparse.csr_array | None = None) -> pd.DataFrame:
         """`time_s`, `unmeasured_s`, `energy_j` and ERRORS by group, or by row of `members`, which sums groups.

@@ -67,7 +67,7 @@ def _ranges(
     if ledger.basis == "launches":
         last = gathered(np.maximum, work.end_ns.to_numpy(), NONE)
         first = np.where(last == NONE, NONE, gathered(np.minimum, work.start_ns.to_numpy(), _NEVER))
-    idle = np.where(is_region, rollup.idle(timeline, ledger, ranges), np.nan)
+    idle = np.where(is_region, rollup.idle(ledger, ranges), np.nan)
     figures = {"energy_j": energy, "low_j": low, "high_j": high, "idle_j": idle, "time_s": time}
     return pd.DataFrame(figures | {"first_ns": first, "last_ns": last})
 

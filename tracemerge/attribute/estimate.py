@@ -7,18 +7,18 @@ import numpy as np
 from scipy import sparse
 
 from tracemerge.attribute import books, choice, quiet, regression
-from tracemerge.attribute.bounds import Errors
+from tracemerge.attribute.bounds import Errors, indicator
 from tracemerge.attribute.design import Design, design
 from tracemerge.attribute.load import Columns, Load, pooled
 from tracemerge.attribute.regression import Fit, Prior
 from tracemerge.attribute.response import Observer, Response, Signal
 from tracemerge.attribute.retime import retimed
 from tracemerge.model.intervals import fair_share
-from tracemerge.model.tables import Floats, Ints, group_ids
+from tracemerge.model.tables import Floats, Ints, blocks, group_ids
 
 _KNOT_S, _KNOT_READINGS, _MOST_KNOTS = 1.0, 25, 200  # drift is slower than this
 Windows = tuple[Floats, Floats]
-_MOST_SHAPED = 40
+_MOST_SHAPED, _SAMPLED = 40, 100_003
 _RETIMED_READINGS, _RETIMINGS, _CLEARLY_BETTER = 60, 4, 0.85
 _PEAK_IDLES = 4  # brief work never shows its power in a reading, so the peak is taken to be at least this times idle
 _BELOW_IDLE = 0.1  # work cannot draw less than idle, but idle is known only so well
@@ -32,7 +32,6 @@ class Estimate:
     measured_s: Floats  # by interval: how much of it the recording covers
     idle_w: float
     noise_w: float
-    windows: Windows
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,10 @@ def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows
     fit, columns, edges = model.fit, model.design.columns, model.observer.cell_edges()
     residual = signal.watts - model.steady_w - model.level_w * (model.gain - 1)
     cells = books.Cells(edges, fit.idle_w * model.gain, model.gain, residual, model.calm.open)
-    duration, idle_s = load.end - load.start, _idle_seconds(load)
-    idle_share = np.divide(idle_s, duration, out=np.zeros(len(idle_s)), where=duration > 0)
-    watts = np.maximum(fit.of_load[columns.of_class[load.kind]] + fit.idle_w * idle_share, 0)
-    settled = books.settle(load, watts, cells, windows)
+    idle_share = _idle_shares(load)
+    watts = fit.of_load[columns.of_class][load.kind] + fit.idle_w * idle_share
+    settled = books.settle(load, np.maximum(watts, 0, out=watts), cells, windows)
+    del watts
 
     measured = np.maximum(np.minimum(load.end, edges[-1]) - np.maximum(load.start, edges[0]), 0)
     class_time = np.bincount(load.kind, measured, len(load.name))
@@ -80,7 +79,7 @@ def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows
         _pools(load, columns, model.prior.scale),
         fit.noise_w**2 * fit.inflation * signal.period_s,
     )
-    return Estimate(settled, errors, model.response, measured, fit.idle_w, fit.noise_w, windows)
+    return Estimate(settled, errors, model.response, measured, fit.idle_w, fit.noise_w)
 
 
 def _model(signal: Signal, candidates: Sequence[Response], load: Load, windows: Windows) -> Model:
@@ -104,8 +103,8 @@ def _model(signal: Signal, candidates: Sequence[Response], load: Load, windows: 
 
 
 def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> Prior:
-    during = np.interp((load.start + load.end) / 2, signal.times, signal.watts)
-    mean = float(np.average(during, weights=load.end - load.start + 1e-12))
+    start, end = (times[:: len(times) // _SAMPLED + 1] for times in (load.start, load.end))
+    mean = float(np.average(np.interp((start + end) / 2, signal.times, signal.watts), weights=end - start + 1e-12))
     below_idle = (_BELOW_IDLE * calm.idle_w + 2 * calm.idle_sd_w) / load.devices if load.is_work else np.inf
     return Prior(
         columns.family,
@@ -119,7 +118,7 @@ def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> P
 
 def _knots(times: Floats, load: Load, period_s: float) -> sparse.csr_array:
     """Times by knots: linear interpolation between knots spread evenly over the load."""
-    first, length = load.start[0], max(float(load.end.max() - load.start[0]), 1e-9)
+    first, length = load.start[0], max(float(load.busy[1][-1] - load.start[0]), 1e-9)
     steps = int(np.clip(length / max(_KNOT_S, _KNOT_READINGS * period_s), 1, _MOST_KNOTS))
     position = np.clip((times - first) / length, 0, 1) * steps
     left = np.minimum(position.astype(np.int32), steps - 1)
@@ -127,13 +126,14 @@ def _knots(times: Floats, load: Load, period_s: float) -> sparse.csr_array:
     return sparse.csr_array((weights.ravel(), at.ravel(), np.arange(len(times) + 1) * 2), (len(times), steps + 1))
 
 
-def _idle_seconds(load: Load) -> Floats:
-    """How many seconds of the sensor's idle power each interval carries."""
-    seconds = np.empty(len(load.start))
+def _idle_shares(load: Load) -> Floats:
+    """How much of the sensor's idle power each interval carries."""
+    shares = np.empty(len(load.start))
     for device in range(load.devices):
-        own = load.device == device
-        seconds[own] = fair_share(load.start[own], load.end[own]) / load.devices
-    return seconds
+        own = load.device == device if load.devices > 1 else slice(None)
+        start, end = load.start[own], load.end[own]
+        shares[own] = fair_share(start, end) / np.maximum(end - start, 1e-12) / load.devices
+    return shares
 
 
 def _covariances(model: Model) -> tuple[Floats, Floats]:
@@ -152,11 +152,13 @@ def _sensitivity(load: Load, model: Model, class_time: Floats, idle_s: Floats, e
         (class_time, (np.arange(classes), model.design.columns.of_class)), (classes, model.fit.columns)
     )
     idle = sparse.csr_array(np.bincount(load.kind, idle_s, classes)[:, None])
-    by_class = sparse.csr_array((energy_j, (load.kind, np.arange(len(energy_j)))), (classes, len(energy_j)))
-    # Simpson's rule, for calls that span knots.
-    points = ((load.start, 1 / 6), ((load.start + load.end) / 2, 4 / 6), (load.end, 1 / 6))
-    first, *others = (weight * (by_class @ _knots(times, load, period_s)) for times, weight in points)
-    drift = sum(others, first)
+    drift = sparse.csr_array((classes, len(model.fit.drift)))
+    for block in blocks(len(energy_j)):
+        start, end, by_class = load.start[block], load.end[block], indicator(load.kind[block], classes, energy_j[block])
+        # Simpson's rule, where calls span knots.
+        rule = ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6)) if np.any(end - start > _KNOT_S / 4) else ((0.5, 1),)
+        for at, weight in rule:
+            drift += weight * (by_class @ _knots(start + at * (end - start), load, period_s))
     return sparse.csr_array(sparse.hstack([own, idle, drift], format="csr"))
 
 

@@ -21,24 +21,35 @@ def _identities(timeline: Timeline, pids: Ints) -> dict[str, Any]:
     return {"host": timeline.host, "pid": pids, "rank": ranks.reindex(pids).array}
 
 
+def _work(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
+    """The bundles of device work, of which spans have none."""
+    return ledger.bundles if ledger.basis == "launches" else timeline.work
+
+
+def _totals(ledger: Ledger, group: Ints, groups: int) -> pd.DataFrame:
+    """With `calls`. An empty `group` leaves out every bundle."""
+    group = group if len(group) else np.full(len(ledger.bundles), NONE)
+    calls = np.bincount(group + 1, ledger.bundles.calls, groups + 1)[1:]
+    return ledger.bundled.totals(group, groups).assign(calls=calls.astype(np.int64))
+
+
 def processes(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    group, first = group_ids(ledger.pid)
+    group, first = group_ids(ledger.bundles.pid.to_numpy())
     pids, names = (
-        ledger.pid[first],
+        ledger.bundles.pid.to_numpy()[first],
         pd.Series({pid: known.name for pid, known in timeline.processes.items()}, dtype=object),
     )
     whole = pd.DataFrame({"pid": pids, "start_ns": timeline.span[0], "end_ns": timeline.span[1]})
-    return ledger.charges.totals(group, len(first)).assign(
+    return _totals(ledger, group, len(first)).assign(
         **_identities(timeline, pids),
         name=names.reindex(pids).to_numpy(),
-        calls=np.bincount(group),
-        idle_j=rollup.idle(timeline, ledger, whole),
+        idle_j=rollup.idle(ledger, whole),
     )
 
 
 def process_regions(timeline: Timeline, ledger: Ledger, opened: pd.DataFrame) -> pd.DataFrame:
     """`opened` is rollup.opened. A process has a row for each path that it opened or charged, and their ancestors."""
-    pid, path = np.append(ledger.pid, opened.pid), np.append(ledger.path, opened.path)
+    pid, path = np.append(ledger.bundles.pid, opened.pid), np.append(ledger.bundles.path, opened.path)
     pair, first = group_ids(pid, path)
     known = first[path[first] != NONE]
     above = sparse.coo_array(rollup.descendants(timeline.paths.parent.to_numpy()).tocsc()[:, path[known]])
@@ -51,20 +62,20 @@ def process_regions(timeline: Timeline, ledger: Ledger, opened: pd.DataFrame) ->
     own = own.reindex(pd.MultiIndex.from_arrays([pids, paths]), fill_value=0).reset_index(drop=True)
     if opened.idle_j.isna().all():
         own["idle_j"] = np.nan
-    rows = ledger.charges.totals(pair[: len(ledger.pid)], len(first), members)
+    rows = ledger.bundled.totals(pair[: len(ledger.bundles)], len(first), members)
     return rows.assign(**_identities(timeline, pids), path=rollup.path_column(timeline, paths)).join(own)
 
 
 def region_kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    work = timeline.work
+    work = _work(timeline, ledger)
     group, first = group_ids(work.path.to_numpy(), codes_of(work.short_name))
-    rows = ledger.charges.totals(group if len(work) else np.full(len(ledger.pid), NONE), len(first))
+    rows = _totals(ledger, group, len(first))
     paths = rollup.path_column(timeline, work.path.to_numpy()[first])
-    return rows.assign(path=paths, name=work.short_name.iloc[first].to_numpy(str), calls=np.bincount(group))
+    return rows.assign(path=paths, name=work.short_name.iloc[first].to_numpy(str))
 
 
 def groups(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    work, ranges = timeline.work, timeline.ranges
+    work, ranges = _work(timeline, ledger), timeline.ranges
     talks = np.asarray(work.name.cat.categories.str.contains(_COMMUNICATION), bool)[codes_of(work.name)]
     kind = np.where(work.kind.isin(["copy", "memset"]), 2, talks.astype(np.int8))
     # PyTorch's emit_nvtx writes operators as ordinary ranges.
@@ -79,8 +90,7 @@ def groups(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
 
 def _grouped(ledger: Ledger, by: str, labels: pd.Series) -> pd.DataFrame:
     codes, names = codes_of(labels).astype(np.int32), labels.cat.categories
-    rows = ledger.charges.totals(codes if len(codes) else np.full(len(ledger.pid), NONE), len(names))
-    return rows.assign(by=by, name=names, calls=np.bincount(codes + 1, minlength=len(names) + 1)[1:], idle_j=np.nan)
+    return _totals(ledger, codes, len(names)).assign(by=by, name=names, idle_j=np.nan)
 
 
 def _waits(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
@@ -90,7 +100,7 @@ def _waits(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     rows = []
     for (domain, pid), calls in inside.groupby(["domain", "pid"], observed=True):
         start, end = union(calls.start_ns.to_numpy(), calls.end_ns.to_numpy())
-        idle = rollup.idle(timeline, ledger, pd.DataFrame({"pid": pid, "start_ns": start, "end_ns": end}))
+        idle = rollup.idle(ledger, pd.DataFrame({"pid": pid, "start_ns": start, "end_ns": end}))
         rows.append((domain, len(calls), (end - start).sum() / 1e9, idle.sum()))
     waits = pd.DataFrame(rows, columns=["name", "calls", "time_s", "idle_j"])
     numbers = {"calls": "int64", "time_s": "float64", "idle_j": "float64"}

@@ -14,13 +14,18 @@ from tracemerge.model.tables import NONE, Flags, Floats, Ints, codes_of, group_i
 from tracemerge.model.timeline import Timeline
 
 
+def _rows(chosen: Flags) -> Ints | slice:
+    """All rows need no copy."""
+    return slice(None) if chosen.all() else np.flatnonzero(chosen)
+
+
 def sharing(work: pd.DataFrame) -> Flags:
     """Work that ran beside other work on its device for a good part of its time."""
     shared, device = np.zeros(len(work), bool), work.device.to_numpy()
-    for number in pd.unique(device):
-        own = device == number
-        start, end = (work[column].to_numpy()[own] - work.start_ns.iloc[0] for column in ("start_ns", "end_ns"))
-        shared[own] = fair_share(start / 1e9, end / 1e9) * 1e9 < 0.9 * (end - start) - 1
+    for number in np.flatnonzero(np.bincount(device)):
+        own = _rows(device == number)
+        start, end = work.start_ns.to_numpy()[own], work.end_ns.to_numpy()[own]
+        shared[own] = fair_share(start, end) < 0.9 * (end - start) - 1
     return shared
 
 
@@ -32,35 +37,34 @@ def charge(timeline: Timeline, meters: Sequence[Meter], shared: Flags) -> Charge
 
 def _charge(timeline: Timeline, meter: Meter, shared: Flags) -> Charge | None:
     work = timeline.work
-    rows = np.flatnonzero(work.device.isin(meter.devices))
+    rows = _rows(np.isin(np.arange(len(timeline.devices)), meter.devices)[work.device.to_numpy()])
     start, end = meter.seconds(work.start_ns.to_numpy()[rows]), meter.seconds(work.end_ns.to_numpy()[rows])
     if not np.any((end > meter.signal.times[0] - meter.signal.period_s) & (start < meter.signal.times[-1])):
         return None
     position = np.zeros(len(timeline.devices), np.int8)
     position[list(meter.devices)] = range(len(meter.devices))
     name, path = codes_of(work.name)[rows], work.path.to_numpy()[rows]
-    long = own_classes(end - start, long_enough_s(meter.signal, meter.candidates[0]))
-    kind, first = group_ids(name, work["shape"].to_numpy()[rows], path, shared[rows], long)
+    long_s = long_enough_s(meter.signal, meter.candidates[0])
+    kind, first = group_ids(name, work["shape"].to_numpy()[rows], path, shared[rows], own_classes(end - start, long_s))
     load = Load(start, end, position[work.device.to_numpy()[rows]], len(meter.devices), kind, name[first], path[first])
     watched = timeline.windows[timeline.windows.device.isin(meter.devices)]
     windows = union(meter.seconds(watched.start_ns), meter.seconds(watched.end_ns))
     found = estimate(meter.signal, meter.candidates, load, windows)
-    return Charge(meter, found, rows, kind, found.books.energy_j, found.measured_s)
+    return Charge(
+        meter, found, np.arange(len(work), dtype=np.int32)[rows], kind, found.books.energy_j, found.measured_s
+    )
 
 
-def idle_during(timeline: Timeline, charges: Charges, pid: Ints, start_ns: Ints, end_ns: Ints) -> Floats:
+def idle_during(work: pd.DataFrame, charges: Charges, pid: Ints, start_ns: Ints, end_ns: Ints) -> Floats:
     """The idle energy of each process's devices in each interval. Processes on one device split it equally."""
     idle = np.zeros(len(pid))
-    work = timeline.work
-    users = work.iloc[group_ids(work.device.to_numpy(), work.pid.to_numpy())[1]]
+    users = work[["device", "pid"]].drop_duplicates()
     for part in charges.parts:
         for position, device in enumerate(part.meter.devices):
             pids = users.pid[users.device == device].to_numpy()
             share = np.where(pid == NONE, 1, np.isin(pid, pids) / max(len(pids), 1))
             rows = np.flatnonzero(share)
-            until, since = (
-                part.estimate.books.idle_until(position, part.meter.seconds(times[rows]))
-                for times in (end_ns, start_ns)
-            )
+            times = part.meter.seconds(np.concatenate([start_ns[rows], end_ns[rows]]))
+            since, until = part.estimate.books.idle_until(position, times).reshape(2, -1)
             idle[rows] += share[rows] * np.maximum(until - since, 0)
     return idle

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from tracemerge.attribute import launched, spans
 from tracemerge.attribute.charges import Charge, Charges
 from tracemerge.attribute.meters import Meter, meters
 from tracemerge.attribute.response import Observer
-from tracemerge.model.tables import Flags, Floats, Ints
+from tracemerge.model.tables import Flags, Floats, Ints, codes_of, group_ids
 from tracemerge.model.timeline import Timeline
 
 BESIDE = ("cpu", "memory", "node")
@@ -19,13 +20,15 @@ class Ledger:
     basis: str  # the items are rows of the timeline's work (launches), or stretches of its ranges (spans, none)
     meters: list[Meter]
     charges: Charges  # of the primary sensors
+    bundled: Charges  # the same, by bundle
+    bundles: pd.DataFrame  # items that no table tells apart: the first one's row, with their number as `calls`
+    sharing: Flags  # by row of work
+    beside: dict[str, Charges]  # of the other kinds of sensor, by stretch
+    stretch_path: Ints
     range: Ints  # by item: the innermost range that it is charged to
     path: Ints
     pid: Ints
     start_ns: Ints
-    sharing: Flags  # by row of work
-    beside: dict[str, Charges]  # of the other kinds of sensor, by stretch
-    stretch_path: Ints
 
     def charge_of(self, meter: Meter) -> Charge | None:
         parts = (part for charges in (self.charges, *self.beside.values()) for part in charges.parts)
@@ -48,11 +51,19 @@ def ledger(timeline: Timeline) -> Ledger:
     beside = {kind: spans.charge(timeline, group, open_) for kind, group in others.items() if group}
     stretch_path, sharing = ranges.path.to_numpy()[open_.range], launched.sharing(work)
     if len(work):
-        charges = launched.charge(timeline, primary, sharing)
-        owners = work.range.to_numpy(), work.path.to_numpy(), work.pid.to_numpy(), work.start_ns.to_numpy()
-        return Ledger("launches", found, charges, *owners, sharing, beside, stretch_path)
-    kind = primary[0].sensor.kind if primary else "gpu"
-    charges = beside[kind] if kind in beside else spans.charge(timeline, primary, open_)
-    owners = open_.range, stretch_path, ranges.pid.to_numpy()[open_.range], open_.start_ns
-    basis = "spans" if len(open_.range) else "none"
-    return Ledger(basis, found, charges, *owners, sharing, beside, stretch_path)
+        basis, charges = "launches", launched.charge(timeline, primary, sharing)
+        items = work.assign(sharing=sharing)
+        keys = ["name", "short_name", "kind", "label", "path", "pid", "device", "sharing"]
+    else:
+        kind = primary[0].sensor.kind if primary else "gpu"
+        basis = "spans" if len(open_.range) else "none"
+        charges = beside[kind] if kind in beside else spans.charge(timeline, primary, open_)
+        items = ranges.iloc[open_.range].assign(range=open_.range, start_ns=open_.start_ns)
+        keys = ["folded", "role", "path", "pid"]
+    columns = (items[key] for key in keys)
+    bundle, first = group_ids(*(codes_of(c) if c.dtype == "category" else c.to_numpy() for c in columns))
+    bundles = items.iloc[first].reset_index(drop=True).assign(calls=np.bincount(bundle))
+    owners = (items[column].to_numpy() for column in ("range", "path", "pid", "start_ns"))
+    return Ledger(
+        basis, found, charges, charges.bundled(bundle, len(first)), bundles, sharing, beside, stretch_path, *owners
+    )

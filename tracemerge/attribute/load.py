@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tracemerge.attribute.response import Response, Signal
+from tracemerge.model.intervals import union
 from tracemerge.model.tables import NONE, Flags, Floats, Ints, group_ids
 
 _FEW_CALLS, _LONG_CALLS = 20, 200  # how many middling calls, and how many long ones, get a class to themselves
@@ -29,6 +30,10 @@ class Load:
     @cached_property
     def class_time(self) -> Floats:
         return np.bincount(self.kind, self.end - self.start, len(self.name))
+
+    @cached_property
+    def busy(self) -> tuple[Floats, Floats]:
+        return union(self.start, self.end)
 
 
 def long_enough_s(signal: Signal, response: Response) -> float:

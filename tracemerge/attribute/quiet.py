@@ -28,9 +28,9 @@ def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats
     since, until = observer.opens - 5 * response.lag_s - 1e-6, observer.closes
 
     def within(spans: tuple[Floats, Floats], start: Floats, end: Floats) -> Floats:
-        return covered_until(*spans, end) - covered_until(*spans, start)
+        return np.diff(covered_until(*spans, np.array([start, end])), axis=0)[0]
 
-    busy = union(load.start, load.end)
+    busy = load.busy
     quiet = within(busy, since - slack, until + slack) <= 1e-3 * (until - since)
     awake = within(busy, since - _AWAKE_S - signal.period_s, until + slack) > 0
     traced = within(windows, since, until) >= 0.999 * (until - since)

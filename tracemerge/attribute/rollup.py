@@ -1,5 +1,6 @@
 """One host's rows for regions and kernels."""
 
+from collections.abc import Collection
 from itertools import takewhile
 
 import numpy as np
@@ -39,14 +40,15 @@ def opened(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     keys = [calls.pid, calls.path]
     reach = calls.end_ns.groupby(keys).cummax().groupby(keys).shift(fill_value=np.iinfo(np.int64).min)
     unshared = calls.assign(start_ns=np.clip(reach.to_numpy(), calls.start_ns.to_numpy(), calls.end_ns.to_numpy()))
-    return calls.assign(host_s=(calls.end_ns - calls.start_ns) / 1e9, idle_j=idle(timeline, ledger, unshared))
+    return calls.assign(host_s=(calls.end_ns - calls.start_ns) / 1e9, idle_j=idle(ledger, unshared))
 
 
 def regions(timeline: Timeline, ledger: Ledger, calls: pd.DataFrame) -> pd.DataFrame:
     count, path = len(timeline.paths), calls.path.to_numpy()
     tree = descendants(timeline.paths.parent.to_numpy())
-    rows = ledger.charges.totals(ledger.path, count, tree)
-    own = np.bincount(ledger.path + 1, np.nan_to_num(ledger.charges.energy_j()), count + 1)[1:]
+    charged = ledger.bundles.path.to_numpy()
+    rows = ledger.bundled.totals(charged, count, tree)
+    own = np.bincount(charged + 1, np.nan_to_num(ledger.bundled.energy_j()), count + 1)[1:]
     beside = {kind: other.totals(ledger.stretch_path, count, tree).energy_j for kind, other in ledger.beside.items()}
     return rows.assign(
         path=path_column(timeline, np.arange(count)),
@@ -59,26 +61,25 @@ def regions(timeline: Timeline, ledger: Ledger, calls: pd.DataFrame) -> pd.DataF
     )
 
 
-def idle(timeline: Timeline, ledger: Ledger, ranges: pd.DataFrame) -> Floats:
+def idle(ledger: Ledger, ranges: pd.DataFrame) -> Floats:
     """Each range's idle energy, where a device trace can tell it."""
     if ledger.basis != "launches" or not ledger.charges.parts:
         return np.full(len(ranges), np.nan)
     times = ranges.start_ns.to_numpy(), ranges.end_ns.to_numpy()
-    return launched.idle_during(timeline, ledger.charges, ranges.pid.to_numpy(), *times)
+    return launched.idle_during(ledger.bundles, ledger.charges, ranges.pid.to_numpy(), *times)
 
 
 def kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     """One row for each short name. `full_name` is that of the variant that ran longest."""
     if ledger.basis == "launches":
-        calls = timeline.work
+        calls, seconds = ledger.bundles, ledger.bundled.time_s
         name, kind, item_name = calls.short_name, calls.kind, codes_of(calls.short_name)
     else:
-        timed = timeline.ranges.role.isin(["kernel", "launch"]).to_numpy()
-        calls = timeline.ranges[timed]
+        calls = timeline.ranges[timeline.ranges.role.isin(["kernel", "launch"])].assign(calls=1, sharing=False)
+        seconds = (calls.end_ns.to_numpy() - calls.start_ns.to_numpy()) / 1e9
         name, kind = calls.folded, calls.role
-        item_name = np.where(timed, codes_of(timeline.ranges.folded), NONE)[ledger.range]
+        item_name = np.where(ledger.bundles.role == "kernel", codes_of(ledger.bundles.folded), NONE)
     code, count = codes_of(name), len(name.cat.categories)
-    seconds = (calls.end_ns.to_numpy() - calls.start_ns.to_numpy()) / 1e9
     variant, first = group_ids(codes_of(calls.name), calls.path.to_numpy())
     variants = pd.DataFrame(
         {
@@ -90,18 +91,26 @@ def kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
         }
     )
     by_name = variants.sort_values("seconds", ascending=False, kind="stable").groupby("code")
-    rows = ledger.charges.totals(item_name, count).assign(
+    rows = ledger.bundled.totals(item_name, count).assign(
         name=name.cat.categories,
-        calls=np.bincount(code, minlength=count),
+        calls=np.bincount(code, calls.calls, count).astype(np.int64),
         time_s=np.bincount(code, seconds, count),
-        sharing_s=np.bincount(code, seconds * ledger.sharing, count) if ledger.basis == "launches" else 0.0,
-        region=by_name.region.agg(common_region),
+        sharing_s=np.bincount(code, seconds * calls.sharing.to_numpy(), count).astype(float),
+        region=common_regions(variants.code, variants.region),
     )
     rows = rows.join(by_name[["full_name", "kind"]].first(), how="inner")
     rows.loc[rows.kind == "launch", "energy_j"] = np.nan
     return rows.reset_index(drop=True)
 
 
-def common_region(paths: pd.Series) -> tuple[str, ...]:
+def common_regions(keys: pd.Series, paths: pd.Series) -> pd.Series:
+    """By key: the deepest region that holds all of its paths."""
+    held: dict[object, list[tuple[str, ...]]] = {}
+    for key, path in zip(keys.tolist(), paths.tolist(), strict=True):
+        held.setdefault(key, []).append(path)
+    return pd.Series({key: common_region(own) for key, own in held.items()}, dtype=object)
+
+
+def common_region(paths: Collection[tuple[str, ...]]) -> tuple[str, ...]:
     levels = zip(min(paths), max(paths), strict=False)
     return tuple(name for name, _ in takewhile(lambda names: names[0] == names[1], levels))

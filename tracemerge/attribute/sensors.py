@@ -95,7 +95,7 @@ def _split(charge: Charge, has_idle: bool) -> dict[str, float]:
         "idle_j": between * has_idle,
         "untraced_j": books.untraced_j.sum() + between * (not has_idle),
         "foreign_j": books.foreign_j.sum() + between * (not has_idle),
-        "traced_s": np.diff(covered_until(*found.windows, books.edges[[0, -1]]))[0],
+        "traced_s": np.diff(covered_until(*books.windows, books.edges[[0, -1]]))[0],
         "idle_w": found.idle_w if has_idle else np.nan,
         "noise_w": found.noise_w,
     }
@@ -124,5 +124,5 @@ def _throttled(meter: Meter, charge: Charge | None, reasons: int) -> float:
     times, bits = meter.series("throttle_reasons")
     if len(times) < 2:
         return np.nan
-    steps = np.diff(covered_until(*charge.estimate.windows, times) if charge else times)
+    steps = np.diff(covered_until(*charge.estimate.books.windows, times) if charge else times)
     return float(steps[bits[:-1].astype(np.int64) & reasons > 0].sum())

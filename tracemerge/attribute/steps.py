@@ -23,7 +23,7 @@ UNIT_COLUMNS = ["unit", "count", "energy_j", "low_j", "high_j", "idle_j", "time_
 def steps(timeline: Timeline, ledger: Ledger, detail: Detail, units: UnitOptions) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each step, summed over processes; and one for those that count, or with no steps for all work."""
     if units.step is None:
-        whole = ledger.charges.totals(np.zeros(len(ledger.pid), np.int8), 1)
+        whole = ledger.bundled.totals(np.zeros(len(ledger.bundles), np.int8), 1)
         return pd.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS), whole
     found = timeline.ranges[_matching(timeline.ranges, units.step)].assign(last_ns=detail.ranges.last_ns)
     item_j, item_step = ledger.charges.energy_j(), np.full(len(ledger.pid), NONE)
@@ -41,7 +41,7 @@ def steps(timeline: Timeline, ledger: Ledger, detail: Detail, units: UnitOptions
             "step": np.arange(len(ends)),
             "time_s": np.diff(edges) / 1e9,
             "energy_j": np.bincount(step + 1, item_j[items], len(ends) + 1)[1:],
-            "idle_j": rollup.idle(timeline, ledger, spans),
+            "idle_j": rollup.idle(ledger, spans),
         }
         frames.append(pd.DataFrame(figures))
     counted = ledger.charges.totals(np.where(item_step >= units.skip, 0, NONE), 1)

@@ -26,7 +26,7 @@ def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Time
 
 def union(start: Times, end: Times) -> tuple[Times, Times]:
     """The same time as sorted, disjoint intervals."""
-    order = np.argsort(start, kind="stable")
+    order = np.argsort(start, kind="stable") if np.any(start[1:] < start[:-1]) else slice(None)
     start, reach = start[order], np.maximum.accumulate(end[order])
     opens = np.ones(len(start), bool)
     opens[1:] = start[1:] > reach[:-1]
@@ -36,17 +36,25 @@ def union(start: Times, end: Times) -> tuple[Times, Times]:
 def covered_until(start: Floats, end: Floats, times: Floats) -> Floats:
     """How much of sorted, disjoint intervals lies before each time."""
     if not len(start):
-        return np.zeros(len(times))
+        return np.zeros(times.shape)
     last = np.maximum(np.searchsorted(start, times, "right") - 1, 0)
     lengths = end - start
-    covered: Floats = (np.cumsum(lengths) - lengths)[last] + np.clip(times - start[last], 0, lengths[last])
+    own = lengths[last]
+    covered: Floats = np.cumsum(lengths, out=lengths)[last] - own + np.clip(times - start[last], 0, own)
     return covered
 
 
 def fair_share(start: Floats, end: Floats) -> Floats:
-    """Each interval's length, when those open at once share every instant equally."""
-    if np.all(start[1:] >= end[:-1]):
-        return end - start
+    """Each interval's length, when those open at once share every instant equally. Starts are sorted."""
+    share = np.asarray(end - start, float)
+    overlaps = start[1:] < np.maximum.accumulate(end)[:-1]
+    rows = np.flatnonzero(np.append(False, overlaps) | np.append(overlaps, False))
+    if len(rows):
+        share[rows] = _swept(start[rows], end[rows])
+    return share
+
+
+def _swept(start: Floats, end: Floats) -> Floats:
     times = np.concatenate([start, end])
     order = np.argsort(times, kind="stable")
     open_now = np.cumsum(np.where(order < len(start), 1, -1))[:-1]

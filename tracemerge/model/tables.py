@@ -1,6 +1,7 @@
 """The columns of a capture's tables, and the only ways to build and join them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ Schema = Mapping[str, tuple[str, Any]]  # column -> (dtype, default)
 
 NONE = -1  # an absent id or row number
 POWER_SIGNALS = ("power_sample", "power_instant", "power", "power_average")  # the sharpest first
+_BLOCK_ROWS = 1 << 18
+_TEXT = pd.Index([], dtype=str).dtype
 _SPAN: Schema = {"start_ns": ("int64", None), "end_ns": ("int64", None), "name": ("category", None)}
 
 # What ran on a device, timed by the device.
@@ -60,11 +63,18 @@ COUNTERS: Schema = {
 
 def table(schema: Schema, **columns: Any) -> pd.DataFrame:
     """Build a table from arrays and scalars. Columns left out take their default."""
+    if not columns:
+        return _empty(tuple(schema.items())).copy(deep=False)
     if unknown := columns.keys() - schema.keys():
         raise TypeError(f"no such columns: {sorted(unknown)}")
     rows = next((len(values) for values in columns.values() if not np.isscalar(values)), 0)
     built = {name: _column(columns.get(name, default), dtype, rows) for name, (dtype, default) in schema.items()}
     return pd.DataFrame(built, copy=False)
+
+
+@cache
+def _empty(schema: tuple[tuple[str, tuple[str, Any]], ...]) -> pd.DataFrame:
+    return table(dict(schema), **{schema[0][0]: []})
 
 
 def _column(values: Any, dtype: str, rows: int) -> Any:
@@ -75,6 +85,8 @@ def _column(values: Any, dtype: str, rows: int) -> Any:
     if isinstance(values, str):
         return coded(np.zeros(rows, np.int8), [values])
     values = pd.Categorical(values)
+    if values.categories.dtype == _TEXT:
+        return values
     return values.rename_categories(values.categories.astype(str))
 
 
@@ -102,21 +114,44 @@ def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return pd.DataFrame(stacked, copy=False)
 
 
+def by_start(rows: pd.DataFrame) -> pd.DataFrame:
+    if rows.start_ns.is_monotonic_increasing:
+        return rows
+    return rows.take(np.argsort(rows.start_ns.to_numpy(), kind="stable")).reset_index(drop=True)
+
+
+def blocks(rows: int) -> list[slice]:
+    """Long columns are worked through in blocks, whose intermediate arrays stay small and in the cache."""
+    return [slice(first, first + _BLOCK_ROWS) for first in range(0, max(rows, 1), _BLOCK_ROWS)]
+
+
 def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
     """Number the distinct combinations of keys in order of appearance. Also return each one's first row."""
-    ids, size = np.zeros(len(keys[0]), np.int64), 1
-    for key in keys:
-        codes, distinct = pd.factorize(key)
-        if size * len(distinct) >= 2**62:
-            ids, seen = pd.factorize(ids)
-            size = len(seen)
-        ids, size = ids * len(distinct) + codes, size * len(distinct)
-    ids, seen = pd.factorize(ids)
-    first = np.zeros(len(seen), np.int64)
-    first[ids[::-1]] = np.arange(len(ids))[::-1]
-    return ids, first
+    packed, size = np.zeros(len(keys[0]), np.int64), 1
+    for key in keys if len(packed) else ():
+        low, count = (int(key.min()), int(key.max()) - int(key.min()) + 1) if key.dtype.kind in "bi" else (0, 2**32)
+        if count == 1:
+            continue
+        if count >= 2**31:
+            key, distinct = pd.factorize(key, size_hint=_BLOCK_ROWS // 64, use_na_sentinel=False)
+            low, count = 0, len(distinct)
+        if size * count >= 2**62:
+            packed, distinct = pd.factorize(packed)
+            size = len(distinct)
+        packed *= count
+        packed += key
+        packed -= low
+        size *= count
+    ids = pd.factorize(packed, size_hint=_BLOCK_ROWS // 64)[0].astype(np.int32) if size > 1 else packed.astype(np.int32)
+    # Ids are in order of appearance, so each first appears where their running maximum reaches it.
+    reached = np.maximum.accumulate(ids)
+    return ids, np.searchsorted(reached, np.arange(reached[-1] + 1 if len(ids) else 0, dtype=np.int32))
 
 
 def take(values: NDArray[Any], rows: Ints, absent: Any = NONE) -> NDArray[Any]:
     """`values[rows]`, with `absent` where the row is NONE."""
-    return np.append(values, np.array(absent, values.dtype))[rows]
+    if len(values) < len(rows) // 2 or not len(values):
+        return np.append(values, np.array(absent, values.dtype))[rows]
+    taken = values[rows]
+    taken[rows == NONE] = absent
+    return np.asarray(taken)

@@ -20,7 +20,7 @@ def rounded(value: float, half_width: float | None = None) -> str:
     if step <= 0:
         return f"{value:g}"
     decimals = -math.floor(math.log10(step / 3))
-    return f"{round(value, decimals):,.{max(decimals, 0)}f}"
+    return f"{round(value, decimals) + 0.0:,.{max(decimals, 0)}f}"
 
 
 def bounded(value: float, low: float, high: float) -> str:

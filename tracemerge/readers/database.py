@@ -2,7 +2,7 @@
 
 import shlex
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -36,10 +36,29 @@ class Database:
 
     def arrow(self, sql: str) -> pa.Table:
         """A bulk read. Types come from the first rows, so the query must COALESCE columns that can be null."""
+        with self._batches(sql) as batches:
+            return batches.read_all()
+
+    @contextmanager
+    def _batches(self, sql: str) -> Iterator[pa.RecordBatchReader]:
         with dbapi.connect(self._uri) as connection, connection.cursor() as cursor:
             cursor.adbc_statement.set_options(**{"adbc.sqlite.query.batch_rows": "65536"})
             cursor.execute(sql)
-            return cursor.fetch_arrow_table()
+            yield cursor.fetch_record_batch()
+
+    def integers(self, table: str, columns: Mapping[str, tuple[str, str]]) -> dict[str, NDArray[Any]]:
+        """A whole table, with no second copy. Each column is (SQL expression, dtype). Any thread may call this."""
+        with self._batches(f"select count(*) from {table}") as batches:
+            count = batches.read_all()[0][0].as_py()
+        found, first = {name: np.empty(count, dtype) for name, (_, dtype) in columns.items()}, 0
+        with self._batches(
+            f"select {', '.join(f'{sql} {name}' for name, (sql, _) in columns.items())} from {table}"
+        ) as batches:
+            for batch in batches:
+                for name, values in found.items():
+                    values[first : first + len(batch)] = numbers(batch, name)
+                first += len(batch)
+        return {name: values[:first] for name, values in found.items()}
 
     def arrays(self, sql: str) -> dict[str, NDArray[Any]]:
         """A bulk read of integers, and of the floats in a column named `value`."""
@@ -47,7 +66,7 @@ class Database:
         return {name: numbers(result, name) for name in result.column_names}
 
 
-def numbers(result: pa.Table, name: str) -> NDArray[Any]:
+def numbers(result: pa.Table | pa.RecordBatch, name: str) -> NDArray[Any]:
     """SQLite lets any value stand in any column."""
     if result[name].null_count:
         raise sqlite3.DataError(f"a row has no {name}")

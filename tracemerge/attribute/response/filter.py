@@ -1,5 +1,6 @@
 """A sensor as a linear filter: a delay, a first-order lag and an averaging window."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import hypot, sqrt
 
@@ -8,7 +9,7 @@ from scipy import sparse
 
 from tracemerge.attribute.response.signal import Signal
 from tracemerge.model.intervals import cut, expand
-from tracemerge.model.tables import Floats, Ints
+from tracemerge.model.tables import Floats, Ints, blocks
 
 _LAGS_REMEMBERED = 9  # what lies further back weighs 0.01%
 _POINT_S = 1e-4  # stands for no smoothing at all
@@ -79,39 +80,44 @@ class Observer:
         rows, cells = band = self._band(times - _LAGS_REMEMBERED * self._lag, times)
         return self._matrix(np.exp((self._edges[cells + 1] - times[rows]) / self._lag), band)
 
-    def _cell_weights(self) -> tuple[sparse.csr_array | None, sparse.csr_array | None]:
+    def _cell_weights(self) -> list[sparse.csr_array]:
         """Readings from each cell's occupied time, and from what it leaves in the lag."""
         if not self._windowed:
-            return None, self._decay(self.closes)
+            return [self._decay(self.closes)]
         per_second, band = 1 / (self.closes - self.opens), self._band(self.opens, self.closes)
         mean = self._matrix(per_second[band[0]], band)
         if not self._lag:
-            return mean, None
+            return [mean]
         # The mean of a lagged signal is the input's mean, less what the lag has yet to release.
         held = sparse.diags_array(per_second * self._lag) @ (self._decay(self.opens) - self._decay(self.closes))
-        return mean, sparse.csr_array(held)
+        return [mean, sparse.csr_array(held)]
 
     def design(self, start: Floats, end: Floats, column: Ints, columns: int) -> sparse.csr_array:
         """Readings by columns: what each column's intervals add to each reading."""
-        rows, cells, since, until = cut(start, end, self._edges)
-        at, shape = (cells, column[rows]), (len(self._edges) - 1, columns)
+        shape = len(self._edges) - 1, columns
+        summed: list[list[sparse.coo_array]] = [[] for _ in self._from_cells]
+        for rows, cells, terms in self._pieces(start, end):
+            for parts, values in zip(summed, terms, strict=True):
+                parts.append(sparse.csr_array((values, (cells, column[rows])), shape=shape).tocoo())
         seen = sparse.csr_array((len(self.closes), columns))
-        for weights, values in self._terms(cells, since, until):
-            seen += weights @ sparse.csr_array((values, at), shape=shape)
+        for weights, parts in zip(self._from_cells, summed, strict=True):
+            values, cells, own = (np.concatenate([getattr(p, name) for p in parts]) for name in ("data", "row", "col"))
+            seen += weights @ sparse.csr_array((values, (cells, own)), shape=shape)
         return seen
 
     def readings(self, start: Floats, end: Floats, watts: Floats) -> Floats:
         """The readings that intervals of these powers give."""
-        rows, cells, since, until = cut(start, end, self._edges)
-        seen = np.zeros(len(self.closes))
-        for weights, values in self._terms(cells, since, until):
-            seen += weights @ np.bincount(cells, values * watts[rows], len(self._edges) - 1)
-        return seen
+        summed = np.zeros((len(self._from_cells), len(self._edges) - 1))
+        for rows, cells, terms in self._pieces(start, end):
+            summed += [np.bincount(cells, values * watts[rows], summed.shape[1]) for values in terms]
+        return np.sum([weights @ values for weights, values in zip(self._from_cells, summed, strict=True)], axis=0)
 
-    def _terms(self, cells: Ints, since: Floats, until: Floats) -> list[tuple[sparse.csr_array, Floats]]:
-        mean, lagged = self._from_cells
-        terms = [] if mean is None else [(mean, until - since)]
-        if lagged is not None:
-            faded = np.exp((until - self._edges[cells + 1]) / self._lag)
-            terms.append((lagged, -faded * np.expm1((since - until) / self._lag)))
-        return terms
+    def _pieces(self, start: Floats, end: Floats) -> Iterator[tuple[Ints, Ints, list[Floats]]]:
+        """Block by block: each piece's interval and cell, and what it adds to the cell for each of `_from_cells`."""
+        for block in blocks(len(start)):
+            rows, cells, since, until = cut(start[block], end[block], self._edges)
+            terms = [until - since] if self._windowed else []
+            if self._lag:
+                faded = np.exp((until - self._edges[cells + 1]) / self._lag)
+                terms.append(-faded * np.expm1((since - until) / self._lag))
+            yield rows + block.start, cells, terms

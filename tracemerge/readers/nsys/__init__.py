@@ -1,5 +1,7 @@
 """Nsight Systems SQLite exports, 2021 to 2026. Tables and columns vary by version, so each is probed."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
@@ -23,8 +25,11 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     with database(source) as db:
         session = target.session(db)
         strings = events.Strings(db)
-        work, calls = events.work(db, strings, session.shift_ns), events.calls(db, strings, session.shift_ns)
-        ranges, unclosed = events.ranges(db, session, source.name)
+        with ThreadPoolExecutor(1) as beside:  # SQLite reads without the interpreter's lock
+            reading = beside.submit(events.calls, db, strings, session.shift_ns)
+            work = events.work(db, strings, session.shift_ns)
+            ranges, unclosed = events.ranges(db, session, source.name)
+            calls = reading.result()
         ranges = concat([ranges, events.mpi_calls(db, strings, session.shift_ns)])
         devices, work["device"] = target.devices(db, work)
         devices, sensors, readings = power.readings(db, devices, session.shift_ns)

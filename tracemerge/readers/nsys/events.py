@@ -1,11 +1,26 @@
 """An export's GPU work, API calls and NVTX ranges."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat
-from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Flags, Ints, coded, codes_of, concat, group_ids, table
+from tracemerge.model.tables import (
+    CALLS,
+    NONE,
+    RANGES,
+    WORK,
+    Flags,
+    Ints,
+    by_start,
+    coded,
+    codes_of,
+    concat,
+    group_ids,
+    table,
+)
 from tracemerge.readers.columns import UNNAMED, decoded, transfer_shape
 from tracemerge.readers.database import Database, numbers
 from tracemerge.readers.nsys.target import ID_BITS, ID_MASK, Session
@@ -27,8 +42,8 @@ class Strings:
         self._by_id: dict[int, str] = dict(db.select("StringIds", "id", "value"))
 
     def names(self, ids: Ints) -> pd.Categorical:
-        codes, used = pd.factorize(ids)
-        return coded(codes, [self._by_id.get(number, UNNAMED) for number in used.tolist()])
+        codes, first = group_ids(ids)
+        return coded(codes, [self._by_id.get(number, UNNAMED) for number in ids[first].tolist()])
 
 
 def work(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
@@ -44,26 +59,29 @@ def work(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
     ):
         if _PREFIX + suffix not in db.tables:
             continue
-        rows = db.arrays(
-            f"""select start, end, deviceId, streamId, coalesce(correlationId, {NONE}) correlation,
-            coalesce(globalPid, 0) >> {ID_BITS} & {ID_MASK} pid, coalesce({name}, 0) name, coalesce({shape}, 0) shape
-            from {_PREFIX}{suffix}"""
-        )
-        parts.append(
-            table(
-                WORK,
-                start_ns=rows["start"] + shift_ns,
-                end_ns=rows["end"] + shift_ns,
-                name=strings.names(rows["name"]) if kind == "kernel" else _own_names(kind, rows["name"]),
-                kind=kind,
-                device=rows["deviceId"],
-                pid=rows["pid"],
-                stream=rows["streamId"],
-                shape=rows["shape"] if kind == "kernel" else transfer_shape(rows["shape"]),
-                correlation=rows["correlation"],
-            )
-        )
-    return concat(parts)
+        columns = {
+            "device": ("deviceId", "int16"),
+            "stream": ("streamId", "int32"),
+            "pid": (f"coalesce(globalPid, 0) >> {ID_BITS} & {ID_MASK}", "int32"),
+            "name": (f"coalesce({name}, 0)", "int64"),
+            "shape": (f"coalesce({shape}, 0)", "int64"),
+        }
+        rows = _events(db, suffix, shift_ns, **columns)
+        if kind == "kernel":
+            rows["name"] = strings.names(rows["name"])
+        else:
+            rows |= {"name": _own_names(kind, rows["name"]), "shape": transfer_shape(rows["shape"])}
+        parts.append(table(WORK, kind=kind, **rows))
+    return by_start(concat(parts))
+
+
+def _events(db: Database, suffix: str, shift_ns: int, **columns: tuple[str, str]) -> dict[str, Any]:
+    """With the times and the correlation id, which work and calls both have."""
+    shared = {"start_ns": "start", "end_ns": "end", "correlation": f"coalesce(correlationId, {NONE})"}
+    rows = db.integers(_PREFIX + suffix, {name: (sql, "int64") for name, sql in shared.items()} | columns)
+    rows["start_ns"] += shift_ns
+    rows["end_ns"] += shift_ns
+    return rows
 
 
 def _own_names(kind: str, ids: Ints) -> pd.Categorical:
@@ -76,20 +94,12 @@ def _own_names(kind: str, ids: Ints) -> pd.Categorical:
 def calls(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
     if f"{_PREFIX}RUNTIME" not in db.tables:
         return table(CALLS)
-    rows = db.arrays(
-        f"""select start, end, coalesce(globalTid, 0) thread, coalesce(correlationId, {NONE}) correlation, nameId
-        from {_PREFIX}RUNTIME"""
-    )
-    names = strings.names(rows["nameId"])
-    return table(
-        CALLS,
-        start_ns=rows["start"] + shift_ns,
-        end_ns=rows["end"] + shift_ns,
-        name=coded(names.codes, names.categories.str.replace(r"_v\d{4,}$", "", regex=True)),
-        pid=rows["thread"] >> ID_BITS & ID_MASK,
-        tid=rows["thread"] & ID_MASK,
-        correlation=rows["correlation"],
-    )
+    rows = _events(db, "RUNTIME", shift_ns, tid=("coalesce(globalTid, 0)", "int64"), name=("nameId", "int32"))
+    names = strings.names(rows["name"])
+    rows["name"] = coded(names.codes, names.categories.str.replace(r"_v\d{4,}$", "", regex=True))
+    rows["pid"] = (rows["tid"] >> ID_BITS).astype(np.int32) & ID_MASK
+    rows["tid"] &= ID_MASK
+    return table(CALLS, **rows)
 
 
 def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, tuple[Caveat, ...]]:
