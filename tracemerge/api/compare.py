@@ -13,6 +13,7 @@ from tracemerge.model.comparison import Comparison, run_table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.outputs import UnitOptions
+from tracemerge.model.result import Result
 from tracemerge.readers import read_all, recording
 from tracemerge.readers.source import opened
 from tracemerge.readers.sweeps import frontier, table
@@ -56,7 +57,9 @@ def compare(
 
 def _all_series(paths: list[Path], by: str | None, region: str | None, progress: Progress) -> list[_Series]:
     found: list[_Series] = []
-    tagged, singles, unread = {}, {}, []
+    tagged: dict[str, dict[str, Result]] = {}
+    singles: dict[str, Result] = {}
+    unread: list[Caveat] = []
     for path in paths:
         foreign = _frontier(path, progress) if path.is_dir() else _table(path, by)
         if foreign and region:
@@ -95,11 +98,16 @@ def _frontier(root: Path, progress: Progress) -> _Series | None:
     rows, warnings = [], []
     for step in frontier.steps(root):
         progress(f"Reading {step.folder}")
-        row = {"series": str(root), "setting": step.mhz, "source": str(step.folder), "failed": step.failed}
-        row |= {"time_s": step.time_s, "node_j": step.node_j, "hosts": step.nodes}  # type: ignore[dict-item]
+        row: dict[str, object] = {
+            "series": str(root),
+            "setting": step.mhz,
+            "source": str(step.folder),
+            "failed": step.failed,
+        }
+        row |= {"time_s": step.time_s, "node_j": step.node_j, "hosts": step.nodes}
         if step.exports and not step.failed:
             try:
-                row["gpu_j"] = _gpu_energy(step)  # type: ignore[assignment]
+                row["gpu_j"] = _gpu_energy(step)
             except TracemergeError as problem:
                 warnings.append(Caveat("unreadable_file", f"{step.folder} has no GPU energy. {problem}"))
         rows.append(row)

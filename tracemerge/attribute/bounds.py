@@ -68,7 +68,7 @@ def part_half_width(
 ) -> Floats:
     """For one call out of a group with this relative half-width: few readings fall in it, so their noise counts."""
     noise = Z95**2 * noise_j2_per_s * time_s**2 / np.maximum(time_s, period_s)
-    return np.sqrt((energy_j * relative) ** 2 + noise)
+    return np.asarray(np.sqrt((energy_j * relative) ** 2 + noise))
 
 
 def interval(energy_j: Floats, half_j: Floats, missing_j: Floats | float = 0) -> tuple[Floats, Floats]:

@@ -100,11 +100,11 @@ def _refined(probe: Probe, table: Response) -> tuple[float, Response]:
     at, residuals = np.zeros(2), probe.residuals(table)
     score, curvature = probe.misfit(residuals), np.eye(2)
     for _ in range(8):
-        nudged = [probe.residuals(varied(table, *(at + step))) for step in np.eye(2) * 0.05]
+        nudged = [probe.residuals(varied(table, *(at + nudge))) for nudge in np.eye(2) * 0.05]
         slopes = (np.array(nudged) - residuals) / 0.05
         weight = probe.evidence / probe.power(residuals)
         curvature = np.eye(2) + weight * slopes @ slopes.T
-        step = -np.linalg.solve(curvature, at + weight * slopes @ residuals)
+        step: Floats = -np.linalg.solve(curvature, at + weight * slopes @ residuals)
         step /= max(1, np.abs(step).max() / 2)
         trial = probe.residuals(varied(table, *(at + step)))
         gain = score - probe.misfit(trial) - (at + step) @ (at + step) / 2

@@ -28,7 +28,8 @@ def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats
     since, until = observer.opens - 5 * response.lag_s - 1e-6, observer.closes
 
     def within(spans: tuple[Floats, Floats], start: Floats, end: Floats) -> Floats:
-        return np.diff(covered_until(*spans, np.array([start, end])), axis=0)[0]
+        before, by_end = covered_until(*spans, np.array([start, end]))
+        return np.asarray(by_end - before)
 
     busy = load.busy
     quiet = within(busy, since - slack, until + slack) <= 1e-3 * (until - since)

@@ -77,7 +77,7 @@ def sensor_shares(result: Result) -> pd.Series:
     names = [
         name if name.startswith("GPU-") else f"{host}/{name}" for host, name in zip(used.host, used.id, strict=True)
     ]
-    return (used.measured_j / used.measured_j.sum()).groupby(names).sum()
+    return pd.Series(used.measured_j / used.measured_j.sum()).groupby(names).sum()
 
 
 def inherited(results: Mapping[str, Result]) -> Iterator[Caveat]:

@@ -123,7 +123,7 @@ def _half_width(x: pd.DataFrame, y: pd.DataFrame, shares: Floats, gain: float) -
         inverse_freedom += (noise**2 / (side.runs - 1)).where(side.runs > 1, 0)
     most, noise = np.maximum(x.runs, y.runs), noises[0] + noises[1]
     borrowed = (np.minimum(x.runs, y.runs) == 1) & (most > 1)
-    inverse_freedom = inverse_freedom.mask(borrowed, noise**2 / (most - 1).where(most > 1))
+    inverse_freedom = inverse_freedom.mask(borrowed, noise**2 / np.maximum(most - 1, 1))
     freedom = (noise**2 / inverse_freedom.where(inverse_freedom > 0)).fillna(np.inf)
     half = np.sqrt(stdtrit(freedom, 0.975) ** 2 * noise + _Z95**2 * known)
     return pd.Series(np.maximum(half, (most == 1) * _FLOOR * np.hypot(x.cost_j, y.cost_j)))

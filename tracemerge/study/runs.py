@@ -29,7 +29,7 @@ def runs(results: Mapping[str, Result], series: str, by: str, region: str | None
         have = f"Their tags are {', '.join(map(str, tags))}." if len(tags.columns) else "They have no tags."
         raise TracemergeError(f"No run in {series} has the tag '{by}'. {have} Record with --tag {by}=VALUE.")
     # A tag that differs in every run, such as a job number, is a label and not a setting.
-    others = [n for n in tags if n not in (by, _ROUND) and (tags.groupby(n)[by].nunique() > 1).sum() > 1]
+    others = [n for n in map(str, tags) if n not in (by, _ROUND) and (tags.groupby(n)[by].nunique() > 1).sum() > 1]
     frames = []
     for source, result in results.items():
         own = tags.loc[source]

@@ -59,9 +59,11 @@ class _Sweep:
         self.measured = (runs.gpu_sd_j / runs.gpu_j).fillna(0) * (scope == "gpu")
         self.time = self.mean(runs.time_s)
         if baseline is not None and baseline not in self.order:
-            raise TracemergeError(f"--baseline {baseline} is not among the settings: {', '.join(self.order)}.")
+            raise TracemergeError(
+                f"--baseline {baseline} is not among the settings: {', '.join(map(str, self.order))}."
+            )
         # Of settings that are equally fast, the last is the least restricted.
-        self.baseline = self.time[::-1].idxmin() if baseline is None else baseline
+        self.baseline = str(self.time[::-1].idxmin()) if baseline is None else baseline
 
     def mean(self, values: pd.Series) -> pd.Series:
         return values.groupby(self.runs.setting).mean().reindex(self.order)
@@ -101,12 +103,12 @@ class _Sweep:
 
     def optimum(self, exponents: tuple[float, float], max_slowdown: float | None) -> dict[str, Any]:
         mean, error = self.objective(*exponents)
-        best = mean.idxmin()
-        gap, doubt = np.log(mean / mean[best]).drop(best), np.hypot(error, error[best]).fillna(0).drop(best)
+        best = str(mean.idxmin())
+        gap, doubt = np.log(mean / mean[best]).drop(best), (error**2 + error[best] ** 2).pow(0.5).fillna(0).drop(best)
         tied = gap[gap <= self.quantile * doubt]
         rounds = np.nan
         if self.freedom and len(tied) and tied.min() > 0:
-            rival = tied.idxmin()
+            rival = str(tied.idxmin())
             rounds = np.ceil(self.count[rival] * ((_Z95 + _POWER_Z) * doubt[rival] / tied[rival]) ** 2)
         within = None
         if max_slowdown is not None:

@@ -110,7 +110,7 @@ class Observer:
         summed = np.zeros((len(self._from_cells), len(self._edges) - 1))
         for rows, cells, terms in self._pieces(start, end):
             summed += [np.bincount(cells, values * watts[rows], summed.shape[1]) for values in terms]
-        return np.sum([weights @ values for weights, values in zip(self._from_cells, summed, strict=True)], axis=0)
+        return np.asarray(sum(weights @ values for weights, values in zip(self._from_cells, summed, strict=True)))
 
     def _pieces(self, start: Floats, end: Floats) -> Iterator[tuple[Ints, Ints, list[Floats]]]:
         """Block by block: each piece's interval and cell, and what it adds to the cell for each of `_from_cells`."""

@@ -41,7 +41,7 @@ def sections(found: Comparison) -> list[Section]:
         tables.append(
             [Line(label, "title"), Listing(found.by, rows, ("Throttled", "Clock MHz", "Runs", "Time change"))]
         )
-    note = "Intervals are 95%, of the mean over runs. Changes are from the baseline. Nothing beats the front on both counts."
+    note = "Intervals are 95%, of the mean. Changes are from the baseline. Nothing beats the front on both counts."
     return [opening + files.warning_lines(found.warnings), *tables, [Line(note, "note")]]
 
 

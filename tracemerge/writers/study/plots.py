@@ -72,10 +72,10 @@ def _against_setting(found: Comparison, rows: pd.DataFrame, axes: "Axes", name: 
         rows = rows[rows.scope == rows.groupby("series").scope.transform("first")]
     for (series, scope), own in rows.groupby(["series", "scope"], sort=False):
         named = str(series) if name == "time" else label(found, series, scope)
-        style = _style(found, series, scope) | {"linestyle": "-" if scope == "gpu" else "--"}
+        style: dict[str, Any] = _style(found, series, scope) | {"linestyle": "-" if scope == "gpu" else "--"}
         values = own[_FIGURES[name][0]]
         axes.errorbar(own.x, values, _errors(own, name), capsize=2, label=named, **style)
-        axes.scatter(own.x[values.idxmin()], values.min(), 110, facecolors="none", edgecolors=style["color"])
+        axes.scatter(own.x.to_numpy()[values.argmin()], values.min(), 110, facecolors="none", edgecolors=style["color"])
 
 
 def _front(found: Comparison, rows: pd.DataFrame, axes: "Axes") -> None:
