@@ -1,6 +1,6 @@
 """What recording costs, and whether its total is right. Needs an NVIDIA GPU and nvcc; Zeus is compared if installed.
 
-python benchmarks/recorder.py [start] [cost] [slowdown] [energy] [--seconds 20] [--rounds 20] [--alone]
+python benchmarks/recorder.py [start] [cost] [slowdown] [energy] [OPTIONS]
 """
 
 import argparse
@@ -97,12 +97,13 @@ def slowdown(load, options):
             for name in order.sample(list(rates), len(rates)):
                 if name:
                     os.killpg(groups[name], signal.SIGCONT)
-                rates[name].append(load("launch", 0.25))
+                rates[name].append(load("launch", options.round_seconds))
                 if name:
                     os.killpg(groups[name], signal.SIGSTOP)
     print(f"Launches a second with no monitor: {statistics.mean(rates[None]):,.0f}")
     for name in groups:
-        slower = [alone / beside - 1 for alone, beside in zip(rates[None], rates[name], strict=True)]
+        usual = statistics.mean(rates[name])
+        slower = [(alone - beside) / usual for alone, beside in zip(rates[None], rates[name], strict=True)]
         half = stats.t.ppf(0.975, len(slower) - 1) * stats.sem(slower)
         print(f"Slowdown by {name}: {statistics.mean(slower):+.2%} ± {half:.2%} (95%, {len(slower)} rounds)")
 
@@ -118,7 +119,7 @@ def energy(load, options):
             time.sleep(0.005)
         return new / 1e3
 
-    for name, pattern in {"steady": [(6, 0)], "bursts": [(0.07, 0.11)] * 30}.items():
+    for name, pattern in [("steady", [(6, 0)]), *[("bursts", [(0.07, 0.11)] * 30)] * 6]:
         with tracemerge.record(devices=0) as recording:
             time.sleep(0.3)
             before = counter()
@@ -128,8 +129,12 @@ def energy(load, options):
                     time.sleep(idle)
                 time.sleep(0.3)
                 counted = counter() - before
-        joules = tracemerge.merge(recording.path).regions.energy_j.item()
-        print(f"Energy, {name}: {joules:.1f} J recorded, {counted:.1f} J by the counter, {joules / counted - 1:+.2%}")
+        result = tracemerge.merge(recording.path)
+        joules, sensor = result.regions.energy_j.item(), result.sensors.iloc[0]
+        print(
+            f"Energy, {name}: {joules:.1f} J in the region, {counted:.1f} J counted, {joules / counted - 1:+.2%}; "
+            f"over the whole recording {1 / sensor.counter_ratio - 1:+.2%}"
+        )
 
 
 def main():
@@ -138,6 +143,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--round-seconds", type=float, default=0.25)
     parser.add_argument("--alone", action="store_true", help="leave out the other monitors")
     options = parser.parse_args()
     for other in list(MONITORS)[1:] if options.alone else ():
