@@ -96,6 +96,13 @@ def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
         )
     if not sensor.attributed_j:
         return
+    if sensor.frozen_s > 0:
+        yield Caveat(
+            "frozen_readings",
+            f"{name} gave one unchanging value for {text.seconds(sensor.frozen_s)}, through both work and idle time. If "
+            "that is most of the run, every figure is just that value times a time; if not, that time is estimated "
+            "from the rest. Check the sensor with `tracemerge sensors`.",
+        )
     if basis == "launches" and sensor.primary and sensor.foreign_j > _NOTABLE * (sensor.attributed_j + sensor.idle_j):
         yield Caveat(
             "untraced_load",

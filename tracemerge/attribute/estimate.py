@@ -32,6 +32,7 @@ class Estimate:
     measured_s: Floats  # by interval: how much of it the recording covers
     idle_w: float
     noise_w: float
+    frozen_s: float
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows
             model = trial
     fit, columns, edges = model.fit, model.design.columns, model.observer.cell_edges()
     residual = signal.watts - model.steady_w - model.level_w * (model.gain - 1)
+    residual[model.calm.stale] = 0
     cells = books.Cells(edges, fit.idle_w * model.gain, model.gain, residual, model.calm.open)
     idle_share = _idle_shares(load)
     watts = fit.of_load[columns.of_class][load.kind] + fit.idle_w * idle_share
@@ -79,7 +81,8 @@ def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows
         _pools(load, columns, model.prior.scale),
         fit.noise_w**2 * fit.inflation * signal.period_s,
     )
-    return Estimate(settled, errors, model.response, measured, fit.idle_w, fit.noise_w)
+    frozen_s = float(np.diff(edges) @ model.calm.frozen)
+    return Estimate(settled, errors, model.response, measured, fit.idle_w, fit.noise_w, frozen_s)
 
 
 def _model(signal: Signal, candidates: Sequence[Response], load: Load, windows: Windows) -> Model:

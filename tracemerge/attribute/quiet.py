@@ -11,6 +11,7 @@ from tracemerge.model.tables import Flags, Floats
 
 _AWAKE_S = 0.3  # later than this after work, a GPU may have dropped to a deeper sleep
 _DEEPEST_SLEEP = 5  # idle with a live context can be this many times the lowest power, on desktop cards
+_FROZEN_S, _FROZEN_READINGS = 0.5, 10
 _FOREIGN = 0.2  # more than this fraction above idle is someone's load
 
 
@@ -20,6 +21,8 @@ class Quiet:
     idle_sd_w: float
     open: Flags  # readings that may show load from outside the trace
     usable: Flags  # readings to fit
+    frozen: Flags  # readings that stood still through both work and idle
+    stale: Flags  # the same, where enough others are left to do without them
 
 
 def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats, Floats]) -> Quiet:
@@ -32,9 +35,13 @@ def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats
         return np.asarray(by_end - before)
 
     busy = load.busy
-    quiet = within(busy, since - slack, until + slack) <= 1e-3 * (until - since)
+    working = within(busy, since - slack, until + slack) / (until - since + 2 * slack)
+    quiet = working <= 1e-3
     awake = within(busy, since - _AWAKE_S - signal.period_s, until + slack) > 0
     traced = within(windows, since, until) >= 0.999 * (until - since)
+    frozen = _frozen(signal, (working > 0.9) & load.is_work, quiet & traced)
+    stale = frozen & (np.count_nonzero(frozen & traced) < 0.8 * np.count_nonzero(traced))
+    quiet &= ~stale
     idle, spread = _envelope(signal.watts, quiet, awake, traced)
 
     foreign = quiet & traced & (signal.watts > idle * (1 + _FOREIGN) + 3 * spread) & load.is_work
@@ -44,7 +51,13 @@ def survey(signal: Signal, response: Response, load: Load, windows: tuple[Floats
     near_foreign = within(union(since[foreign] - reach, until[foreign] + reach), until - 1e-6, until) > 0
     is_open = ~traced | near_foreign
     asleep = quiet & (~awake | (signal.watts < idle * (1 - _FOREIGN) - 3 * spread))
-    return Quiet(idle, spread, is_open, ~is_open & ~asleep)
+    return Quiet(idle, spread, is_open, ~is_open & ~asleep & ~stale, frozen, stale)
+
+
+def _frozen(signal: Signal, working: Flags, idle: Flags) -> Flags:
+    run = np.cumsum(np.diff(signal.watts, prepend=np.nan) != 0)
+    long = np.bincount(run) >= max(_FROZEN_READINGS, _FROZEN_S / signal.period_s)
+    return np.asarray((long & (np.bincount(run, working) > 0) & (np.bincount(run, idle) > 0))[run])
 
 
 def _envelope(watts: Floats, quiet: Flags, awake: Flags, traced: Flags) -> tuple[float, float]:

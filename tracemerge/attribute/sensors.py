@@ -17,7 +17,7 @@ COLUMNS = [
     *("measured_j", "attributed_j", "idle_j", "untraced_j", "foreign_j", "integral_j", "counter_j", "program_j"),
     *("recorded_s", "traced_s", "program_s", "gap_s", "power_capped_s", "throttled_s", "peak_w", "idle_w", "noise_w"),
     *("period_s", "delay_s", "delay_sd_s", "lag_s", "window_s", "response_origin", "counter_ratio"),
-    "busy_clock_hz",
+    *("busy_clock_hz", "frozen_s"),
 ]
 _GAIN_UNCERTAINTY = {"nvidia": 0.05}
 # NVML's reasons for lowering clocks. Its bits for idle, a chosen clock, sync boost and displays are no throttling.
@@ -98,6 +98,7 @@ def _split(charge: Charge, has_idle: bool) -> dict[str, float]:
         "traced_s": np.diff(covered_until(*books.windows, books.edges[[0, -1]]))[0],
         "idle_w": found.idle_w if has_idle else np.nan,
         "noise_w": found.noise_w,
+        "frozen_s": found.frozen_s,
     }
 
 
