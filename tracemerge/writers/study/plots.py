@@ -46,7 +46,8 @@ def write(found: Comparison, folder: Path) -> dict[str, Path]:
                 _against_setting(found, rows, axes, name)
                 axes.set(xlabel=found.by, ylabel=titles[name])
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(frameon=False, fontsize=8)
+            if name != "time" or rows.series.nunique() > 1:
+                axes.legend(frameon=False, fontsize=8)
             if codes := sorted({caveat.code for caveat in found.warnings}):
                 figure.supxlabel(f"Warnings: {', '.join(codes)}", size=7, x=0.01, ha="left")
             for form, metadata in _UNDATED.items():
