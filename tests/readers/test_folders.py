@@ -13,8 +13,6 @@ from tests.support import refusal, row, summary
 from tests.support.files import EPOCH_NS, Nsys, write_recording
 from tests.support.profilers import BOOT_NS, Proto, codes, event, kineto, read, read_paths, rocprofv3
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers import listing
-from tracemerge.writers import folder
 
 
 def sources(captures):
@@ -33,7 +31,6 @@ def test_a_folder_merges_again_with_its_results_inside():
         found = summary("job", output="job")
         assert row(found["kernels"], "k")["energy_j"] == pytest.approx(100, rel=0.01)
         assert not {"skipped_files", "unreadable_file"} & {warning["code"] for warning in found["warnings"]}
-    assert listing.MANIFEST == folder.MANIFEST
 
 
 def test_strays_are_noted_and_do_not_lose_the_rest():

@@ -13,7 +13,8 @@ import tracemerge
 from tests.support import environment, refusal
 from tests.support.results import files, solver
 from tracemerge import TracemergeError
-from tracemerge.writers.folder import MANIFEST, staged
+from tracemerge.model.manifest import NAME as MANIFEST
+from tracemerge.writers.folder import staged
 
 OUT = Path("out")
 

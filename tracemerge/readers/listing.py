@@ -1,15 +1,13 @@
 """From the paths given to the files to read."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tracemerge.model import manifest
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.readers import limits
-
-MANIFEST = ".tracemerge-files.json"  # what writers.folder says it wrote
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def _walk(top: Path, caveats: list[Caveat]) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
-        if MANIFEST in files:
+        if manifest.NAME in files:
             ours |= _our_outputs(Path(folder))
         folders[:], files[:] = (
             sorted(name for name in names if not name.startswith(".") and Path(folder, name) not in ours)
@@ -64,7 +62,6 @@ def _walk(top: Path, caveats: list[Caveat]) -> Iterator[Path]:
 def _our_outputs(folder: Path) -> set[Path]:
     """Only the files listed, since results can be written among the inputs."""
     try:
-        kinds = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["kinds"]
-        return {folder / name for files in kinds.values() for name in files}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        return {folder / name for files in manifest.read(folder).values() for name in files}
+    except OSError:
         return set()

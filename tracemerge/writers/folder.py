@@ -1,6 +1,5 @@
 """An output folder whose files appear whole or not at all, and in which only our own files are ever replaced."""
 
-import json
 import os
 import signal
 import tempfile
@@ -11,12 +10,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import Any
 
+from tracemerge.model import manifest
 from tracemerge.model.errors import TracemergeError
 
-MANIFEST = ".tracemerge-files.json"
 _SAMPLED_BYTES = 1 << 22
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_Files = dict[str, list[str]]  # a path in the folder -> the fingerprints of what we have put there
 
 
 @contextmanager
@@ -74,7 +72,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _publish(stage: Path, folder: Path, kind: str) -> None:
-    kinds = _manifest(folder)
+    kinds = manifest.read(folder)
     new = {str(path.relative_to(stage)): [_fingerprint(path)] for path in sorted(stage.rglob("*")) if path.is_file()}
     listed = kinds.get(kind, {})
     old = {name: marks for name, marks in listed.items() if _is_unchanged(folder, name, marks)}
@@ -86,20 +84,20 @@ def _publish(stage: Path, folder: Path, kind: str) -> None:
     # Claim both sets first, so that a rerun can replace either if this process is killed.
     both, final = stage.with_name("both.json"), stage.with_name("final.json")
     for path, files in ((both, {name: old.get(name, []) + new.get(name, []) for name in old | new}), (final, new)):
-        path.write_text(json.dumps({"format": 1, "kinds": kinds | {kind: files}}), encoding="utf-8")
+        manifest.write(kinds | {kind: files}, path)
     # All the old files leave before a new one arrives, so the folder never mixes two results.
     moves = [(folder / name, stage.with_name("old") / name) for name in old]
     moves += [(stage / name, folder / name) for name in new]
     try:
         with ExitStack() as undo:
-            if not (folder / MANIFEST).exists():
-                undo.callback((folder / MANIFEST).unlink, missing_ok=True)
-            both.replace(folder / MANIFEST)
+            if not (folder / manifest.NAME).exists():
+                undo.callback((folder / manifest.NAME).unlink, missing_ok=True)
+            both.replace(folder / manifest.NAME)
             for source, target in moves:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source.replace(target)
                 undo.callback(target.replace, source)
-            final.replace(folder / MANIFEST)
+            final.replace(folder / manifest.NAME)
             undo.pop_all()
     finally:
         _remove_if_empty(sorted({folder / up for name in old | new for up in Path(name).parents[:-1]}, reverse=True))
@@ -125,15 +123,6 @@ def _in_the_way(folder: Path, name: str) -> Path | None:
         if path.is_symlink() or path.is_file():
             return path
     return folder / name if os.path.lexists(folder / name) else None
-
-
-def _manifest(folder: Path) -> dict[str, _Files]:
-    """With no readable list, no file counts as ours."""
-    try:
-        kinds = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["kinds"]
-        return {kind: {name: list(marks) for name, marks in files.items()} for kind, files in kinds.items()}
-    except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
-        return {}
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:
