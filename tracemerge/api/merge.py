@@ -1,24 +1,26 @@
 """From input files to a result and its output folder."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tracemerge.align import by_host
 from tracemerge.api.counters import with_counters
-from tracemerge.api.hosts import Plan, merge_host
+from tracemerge.api.fleet import merge_hosts
+from tracemerge.api.hosts import Plan
 from tracemerge.api.load import published
+from tracemerge.api.pools import pool_for
+from tracemerge.api.survey import survey
 from tracemerge.attribute.combine import combine
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.outputs import OutputOptions, UnitOptions
 from tracemerge.model.result import Result
-from tracemerge.readers import read_all
+from tracemerge.readers import grouped, list_files
 from tracemerge.readers.siblings import newer_recordings
 from tracemerge.writers import calls, html, perfetto, summary, tables
-from tracemerge.writers.folder import staged
+from tracemerge.writers.folder import staged, unwinding
 
 
 def merge(
@@ -42,6 +44,8 @@ def merge(
     window: tuple[float, float] | None = None,
     ranks: Collection[int] | None = None,
     calls_as: Collection[str] = (),
+    jobs: int | None = None,
+    scheduler: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Result:
     """Attribute one run's energy to its kernels and regions. Files are written only if `output` names a folder."""
@@ -51,28 +55,39 @@ def merge(
     options = AlignOptions(offset or {}, timezone, host or {}, device_map or {}, tuple((rename or {}).items()))
     units = UnitOptions(step, skip, work or {})
     outputs = OutputOptions(window, None if ranks is None else frozenset(ranks), frozenset(calls_as))
+    reading = ReadOptions(time_column, time_unit, power_column, power_unit, sensor, omnistat, job)
     progress("Reading")
-    captures, warnings = read_all(
-        paths, ReadOptions(time_column, time_unit, power_column, power_unit, sensor, omnistat, job)
-    )
-    hosts = by_host(captures, options)
+    files, unlisted = list_files(paths)
+    groups, ungrouped = grouped(files)
     with ExitStack() as stack:
-        folder = None if output is None else stack.enter_context(staged(Path(output)))
-        parts = folder and Path(stack.enter_context(TemporaryDirectory(dir=folder)))
-        plan = Plan(options, units, outputs, len(hosts), parts)
-        rows = []
-        for number, name in enumerate(sorted(hosts, key=str)):
-            progress(f"Attributing energy{f' on {name}' if name else ''}")
-            rows.append(merge_host(name, number, hosts[name], plan))
-        result = with_counters(combine(rows, units, [*warnings, *newer_recordings(paths)]), captures)
-        if folder and parts:
+        stack.enter_context(unwinding())
+        folder = None if output is None else stack.enter_context(staged(Path(output))).absolute()
+        scratch = stack.enter_context(_scratch(folder or (Path.cwd() if scheduler else None)))
+        plan = Plan(reading, options, units, outputs, Path.cwd(), scratch, writes=folder is not None)
+        with pool_for(groups, jobs, scheduler, scratch) as pool:
+            hosts, unread = survey(groups, plan, pool, unlisted)
+            rows, counted, found = merge_hosts(hosts, plan, pool, progress)
+        warnings = [*unlisted, *ungrouped, *unread, *newer_recordings(paths), *found]
+        result = with_counters(combine([rows], units, warnings), counted, options.renames)
+        if folder:
             progress("Writing")
             summary.write(result, folder)
             tables.write(result, folder)
-            calls.join(parts, folder, outputs.calls)
-            perfetto.join(parts, folder)
+            calls.join(scratch, folder, outputs.calls)
+            perfetto.join(scratch, folder)
             html.write(result, folder)
     return published(result, None if output is None else Path(output))
+
+
+@contextmanager
+def _scratch(inside: Path | None) -> Iterator[Path]:
+    """A folder for what tasks hand on."""
+    with TemporaryDirectory(prefix=".partial-", dir=inside) as outer:
+        (scratch := Path(outer, "tasks")).mkdir()
+        try:
+            yield scratch
+        finally:  # Dask cannot stop a running task, which would go on adding files while they are removed
+            scratch.rename(Path(outer, "ended"))
 
 
 def default_output(*inputs: Path) -> Path:

@@ -1,6 +1,7 @@
 """Sum hosts' rows into one result, and turn their errors into bounds."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 
 import numpy as np
 import pandas as pd
@@ -15,35 +16,78 @@ from tracemerge.model.tables import group_ids
 
 Path = tuple[str, ...]
 _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j", "resolved"]
+_SUMMED = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
+
+
+class Totals:
+    """Sums hosts' rows as they arrive, so that few are held. The order of the sums never depends on their arrival."""
+
+    _AT_ONCE = 32
+
+    def __init__(self, hosts: int) -> None:
+        self._hosts = hosts
+        self._waiting: dict[tuple[int, int], dict[int, Rows | None]] = {}
+        self.rows: Rows | None = None  # once every host has been added
+
+    def add(self, number: int, rows: Rows | None) -> None:
+        """None for a host that is left out."""
+        count = self._hosts
+        while count > 1:
+            block = number // self._AT_ONCE
+            members = self._waiting.setdefault((count, block), {})
+            members[number] = rows
+            if len(members) < min(self._AT_ONCE, count - block * self._AT_ONCE):
+                return
+            found = [one for _, one in sorted(self._waiting.pop((count, block)).items()) if one]
+            number, rows, count = block, added(found) if found else None, -(-count // self._AT_ONCE)
+        self.rows = rows
+
+
+def added(hosts: Sequence[Rows]) -> Rows:
+    """Several hosts' rows as those of one."""
+    if len(hosts) == 1:
+        return hosts[0]
+    tables = {field.name: _stacked(hosts, field.name) for field in fields(Rows) if field.type is pd.DataFrame}
+    regions = tables["kernels"].groupby("name", sort=False).region.agg(common_region).to_numpy()
+    tables |= {name: _summed(tables[name], keys) for name, keys in _SUMMED.items()}
+    tables["kernels"]["region"] = regions
+    tables["steps"] = steps.by_step(tables["steps"])
+    about = {key: value for host in hosts for key, value in host.about.items()}
+    if failed := [host.about["exit_code"] for host in hosts if host.about.get("exit_code")]:
+        about["exit_code"] = failed[0]
+    bases = {host.basis for host in hosts}
+    return Rows(
+        **tables,
+        basis=next(basis for basis in ("launches", "spans", "none") if basis in bases),
+        start_ns=min(host.start_ns for host in hosts),
+        end_ns=max(host.end_ns for host in hosts),
+        inputs=tuple(given for host in hosts for given in host.inputs),
+        about=about,
+        warnings=tuple(caveat for host in hosts for caveat in host.warnings),
+    )
 
 
 def combine(hosts: Sequence[Rows], units: UnitOptions, warnings: Sequence[Caveat] = ()) -> Result:
-    def stacked(table: str) -> pd.DataFrame:
-        frames: list[pd.DataFrame] = [getattr(host, table) for host in hosts]
-        return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+    rows = added(hosts)
 
     def bounded(table: str, *keys: str) -> pd.DataFrame:
-        return _leading(with_bounds(_summed(stacked(table), keys), peak_w), [*keys, *_FIGURES])
+        return _leading(with_bounds(_summed(getattr(rows, table), keys), peak_w), [*keys, *_FIGURES])
 
-    sensors = stacked("sensors")
+    sensors = rows.sensors
     peak_w = float(np.nan_to_num(sensors.peak_w[sensors.primary].max()))
     process_regions = bounded("process_regions", "host", "pid", "path")
     regions = _over_processes(_means(bounded("regions", "path")), process_regions)
     regions.insert(1, "name", pd.Series([path[-1] for path in regions.path], dtype=str))
     regions = _depth_first(regions)
 
-    kernels, by_host = bounded("kernels", "name"), stacked("kernels")
-    if len(kernels) < len(by_host):
-        kernels["region"] = by_host.groupby("name", sort=False).region.agg(common_region).to_numpy()
-    kernels = _costliest_first(kernels)
+    kernels = _costliest_first(bounded("kernels", "name"))
     resolved = set(regions.path[regions.resolved])
     regions["resolved_in"] = _resolved_in(regions.path, regions.resolved, resolved)
     kernels["resolved_in"] = _resolved_in(kernels.region, kernels.resolved, resolved)
 
-    by_step = steps.by_step(stacked("steps"))
-    counted = stacked("stepped").sum(min_count=1).to_frame().T
+    by_step = steps.by_step(rows.steps)
+    counted = rows.stepped.sum(min_count=1).to_frame().T
     found = caveats.unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum())
-    bases = {host.basis for host in hosts}
     return Result(
         sensors=sensors,
         regions=_leading(regions, ["path", "name", *_FIGURES, "self_j", "idle_j", "host_s"]),
@@ -54,16 +98,21 @@ def combine(hosts: Sequence[Rows], units: UnitOptions, warnings: Sequence[Caveat
         groups=_costliest_first(bounded("groups", "by", "name")).sort_values("by", kind="stable", ignore_index=True),
         steps=by_step.assign(skipped=by_step.step < units.skip),
         per_unit=steps.per_unit(by_step, counted, sensors, units, peak_w),
-        runs=stacked("runs"),
-        power=stacked("power"),
-        spans=stacked("spans"),
-        basis=next(basis for basis in ("launches", "spans", "none") if basis in bases),
-        start_ns=min(host.start_ns for host in hosts),
-        end_ns=max(host.end_ns for host in hosts),
-        inputs=tuple(given for host in hosts for given in host.inputs),
-        about={key: value for host in hosts for key, value in host.about.items()},
-        warnings=tuple(dict.fromkeys([*warnings, *(caveat for host in hosts for caveat in host.warnings), *found])),
+        runs=rows.runs,
+        power=rows.power,
+        spans=rows.spans,
+        basis=rows.basis,
+        start_ns=rows.start_ns,
+        end_ns=rows.end_ns,
+        inputs=rows.inputs,
+        about=rows.about,
+        warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
     )
+
+
+def _stacked(hosts: Sequence[Rows], table: str) -> pd.DataFrame:
+    frames: list[pd.DataFrame] = [getattr(host, table) for host in hosts]
+    return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
 
 
 def _summed(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:

@@ -1,13 +1,15 @@
 """Files in, captures out. A format is a module with `NAME`, `recognises` and `read`, listed in READERS.
 
-Reading has three steps: `list_files`, `grouped`, and `read_groups` for all the groups or for one host's.
+Reading has three steps: `list_files`, `grouped`, and `read_group`. readers.outline tells whose a file is.
 """
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tracemerge.model import text as words
 from tracemerge.model.capture import Capture
@@ -22,7 +24,7 @@ from tracemerge.readers.source import Source, opened, peek
 from tracemerge.readers.text import meter
 from tracemerge.readers.text.omnistat import read_server
 
-__all__ = ["READERS", "Group", "grouped", "list_files", "read_all", "read_file", "read_groups"]
+__all__ = ["READERS", "Group", "Unread", "grouped", "list_files", "read_all", "read_file", "read_group"]
 _MOST_NAMED = 5
 
 
@@ -50,6 +52,11 @@ class Group:
     named: bool  # a group that was only found in a folder may fail without failing the rest
 
 
+class Unread(NamedTuple):
+    group: Group
+    problem: TracemergeError
+
+
 def grouped(files: Sequence[Listed]) -> tuple[list[Group], list[Caveat]]:
     """Looks only at each file's beginning. A report whose export lies beside it is left out."""
     runs: dict[object, list[Listed]] = {}
@@ -74,39 +81,68 @@ def grouped(files: Sequence[Listed]) -> tuple[list[Group], list[Caveat]]:
     return [Group(tuple(f.path for f in run), any(f.named for f in run)) for run in runs.values()], caveats
 
 
-def read_groups(groups: Iterable[Group], options: ReadOptions) -> tuple[list[Capture], list[Caveat]]:
-    captures: list[Capture] = []
+def read_group(group: Group, options: ReadOptions, base: Path | None = None) -> list[Capture] | Unread:
+    """Relative paths start at `base`, and stay relative in what is returned: a worker has its own directory."""
+    relative: Callable[[str], str]
+    if base is None or base == Path.cwd() or group.paths[0].is_absolute():
+        base, relative = Path(), str
+    else:
+        relative = partial(re.compile(rf"(?<![^\s'\"(]){re.escape(str(base).rstrip('/'))}/").sub, "")
+    try:
+        captures = _read([base / path for path in group.paths], options)
+    except TracemergeError as problem:
+        return Unread(group, type(problem)(relative(str(problem))))
+    return [
+        replace(
+            capture,
+            source=relative(capture.source),
+            warnings=tuple(replace(caveat, message=relative(caveat.message)) for caveat in capture.warnings),
+        )
+        for capture in captures
+    ]
+
+
+def read_omnistat(options: ReadOptions) -> list[Capture]:
+    return [checked(capture) for capture in read_server(options.omnistat, options.job)] if options.omnistat else []
+
+
+def left_out(failures: Iterable[Unread], strict: bool) -> list[Caveat]:
+    """If `strict`, a file that was given by name must have been read."""
     caveats: list[Caveat] = []
     skipped: list[Path] = []
-    for group in groups:
-        try:
-            captures += _read(group.paths, options)
-        except TracemergeError as problem:
-            if group.named:
-                raise
-            if isinstance(problem, Unrecognised):
-                skipped += group.paths
-            else:
-                caveats.append(Caveat("unreadable_file", f"Left out, so figures may be too low: {problem}"))
+    for group, problem in failures:
+        if group.named and strict:
+            raise problem
+        if isinstance(problem, Unrecognised):
+            skipped += group.paths
+        else:
+            caveats.append(Caveat("unreadable_file", f"Left out, so figures may be too low: {problem}"))
     if skipped:
         listed = ", ".join(map(str, skipped[:_MOST_NAMED])) + ", …" * (len(skipped) > _MOST_NAMED)
-        message = f"Skipped {words.count(len(skipped), 'file')} of no known format: {listed}. Name one to see why."
+        message = (
+            f"Skipped {words.count(len(skipped), 'file')} of no known format: {listed}. Merge one alone to see why."
+        )
         caveats.append(Caveat("skipped_files", message))
-    captures, repeated = repeats.once(hosts_by_boot(captures))
-    return captures, caveats + repeated
+    return caveats
+
+
+def nothing_read(reasons: Iterable[Caveat]) -> TracemergeError:
+    return TracemergeError(
+        "\n".join([f"None of the files can be merged. {_supported()}", *(c.message for c in reasons)])
+    )
 
 
 def read_all(paths: Iterable[Path], options: ReadOptions) -> tuple[list[Capture], list[Caveat]]:
-    """Read files and folders, and the Omnistat server if the options name one."""
+    """Read files and folders, and the Omnistat server if the options name one, all into this process."""
     files, unlisted = list_files(paths)
     groups, ungrouped = grouped(files)
-    captures, unread = read_groups(groups, options)
-    if options.omnistat:
-        captures += map(checked, read_server(options.omnistat, options.job))
+    read = [read_group(group, options) for group in groups]
+    unread = left_out((one for one in read if isinstance(one, Unread)), strict=True)
+    captures, repeated = repeats.once(hosts_by_boot([c for one in read if not isinstance(one, Unread) for c in one]))
+    captures += read_omnistat(options)
     if not captures:
-        reasons = "".join(f"\n{caveat.message}" for caveat in (*unlisted, *unread))
-        raise TracemergeError(f"None of the files can be merged. {_supported()}{reasons}")
-    return captures, [*unlisted, *ungrouped, *unread]
+        raise nothing_read([*unlisted, *unread])
+    return captures, [*unlisted, *ungrouped, *unread, *repeated]
 
 
 def read_file(path: Path, options: ReadOptions) -> list[Capture]:

@@ -1,28 +1,55 @@
 """Count a trace once, when it was copied or is present in two formats."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat
 
 
+@dataclass(frozen=True)
+class Traits:
+    """All that is needed of a trace's events to know it for a repeat."""
+
+    fingerprint: Hashable
+    fullness: tuple[int, ...]
+    identity: bytes
+
+
 def once(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
     """Keep the fullest of each set of repeats. Readings that repeat are left for alignment, which knows the sensors."""
+    prints = [_fingerprint(capture) for capture in captures]
+    seen = Counter(prints)
+    traits = [traits_of(capture) if seen[own] > 1 else None for capture, own in zip(captures, prints, strict=True)]
     kept = dict(enumerate(captures))
-    alike: dict[Hashable, list[int]] = {}
     caveats = []
-    for number in sorted(kept, key=lambda number: _fullness(captures[number]), reverse=True):
-        capture = captures[number]
-        if (events := _fingerprint(capture)) is None:
-            continue
-        first = next((other for other in alike.setdefault(events, []) if _same(kept[other], capture)), None)
-        if first is None:
-            alike[events].append(number)
-            continue
-        kept[first] = _completed(kept[first], kept.pop(number))
-        caveats.append(repeated(capture.source, kept[first].source))
+    for repeat, first in originals(captures, traits).items():
+        kept[first] = _completed(kept[first], kept.pop(repeat))
+        caveats.append(repeated(captures[repeat].source, kept[first].source))
     return list(kept.values()), caveats
+
+
+def originals(captures: Sequence[Capture], traits: Sequence[Traits | None]) -> dict[int, int]:
+    """Each repeat's position -> that of the capture which stands for it."""
+    known = {number: own for number, own in enumerate(traits) if own}
+    alike: dict[Hashable, dict[int, Capture]] = {}
+    found = {}
+    for number in sorted(known, key=lambda number: known[number].fullness, reverse=True):
+        capture, kept = captures[number], alike.setdefault(known[number].fingerprint, {})
+        for first, other in kept.items():
+            if _same(other, capture, known[first].identity == known[number].identity):
+                found[number], kept[first] = first, replace(other, host=other.host or capture.host)
+                break
+        else:
+            kept[number] = capture
+    return found
+
+
+def traits_of(capture: Capture) -> Traits | None:
+    fingerprint = _fingerprint(capture)
+    return None if fingerprint is None else Traits(fingerprint, _fullness(capture), _identity(capture))
 
 
 def repeated(left_out: str, used: str) -> Caveat:
@@ -44,26 +71,27 @@ def _fingerprint(capture: Capture) -> Hashable | None:
     return rows is capture.ranges, len(rows), int(rows.start_ns.min()), int(rows.end_ns.max())
 
 
-def _same(one: Capture, other: Capture) -> bool:
+def _same(one: Capture, other: Capture, identical: bool) -> bool:
     if one.host and other.host and one.host != other.host:
         return False
     if not {sensor.id for sensor in other.sensors} <= {sensor.id for sensor in one.sensors}:
         return False
     if one.format != other.format:  # they number devices differently, and some have no pids
         return bool(len(one.work)) and one.clock.kind == other.clock.kind == "boottime"
-    return _identity(one) == _identity(other)
+    return identical
 
 
-def _identity(capture: Capture) -> tuple[object, ...]:
+def _identity(capture: Capture) -> bytes:
     """What tells ranks in lockstep apart, where times are coarse."""
     rows = capture.work if len(capture.work) else capture.ranges
-    return (
+    facts = (
         {capture.devices[number].label for number in capture.work.device.unique() if number < len(capture.devices)},
-        {pid: process.rank for pid, process in capture.processes.items()},
-        set(rows.pid.unique()),
-        set(rows.name.unique()),
-        int((rows.end_ns - rows.start_ns).sum()),
+        [(int(pid), process.rank) for pid, process in capture.processes.items()],
+        rows.pid.unique(),
+        rows.name.unique(),
+        [(rows.end_ns - rows.start_ns).sum()],
     )
+    return hashlib.sha256(ascii([sorted(map(str, values)) for values in facts]).encode()).digest()
 
 
 def _completed(kept: Capture, repeat: Capture) -> Capture:

@@ -22,6 +22,12 @@ def merge(
     window: Annotated[str | None, Option(metavar="START:END", help="Seconds of the run to put in the trace.")] = None,
     ranks: Annotated[str | None, Option(metavar="0,4-7", help="Ranks to put in the trace.")] = None,
     calls_as: Annotated[list[str] | None, Option(metavar="csv|sqlite", help="Also write single calls so.")] = None,
+    jobs: Annotated[
+        int | None, Option(metavar="N", help="Hosts to merge at once. Default: what cores and memory allow.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Merge on this Dask cluster: an address or a scheduler file.")
+    ] = None,
     offset: options.Offset = None,
     timezone: options.Timezone = None,
     host: options.Host = None,
@@ -39,6 +45,7 @@ def merge(
     \b
     Example:
       tracemerge merge run.sqlite power.parquet
+      tracemerge merge run/ --jobs 8
     """
     from tracemerge.api import merge as api
     from tracemerge.writers import terminal
@@ -67,6 +74,8 @@ def merge(
             window=options.window(window),
             ranks=options.ranks(ranks),
             calls_as=calls_as or (),
+            jobs=jobs,
+            scheduler=scheduler,
             progress=show_step,
         )
     show(

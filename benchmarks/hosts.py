@@ -1,0 +1,105 @@
+"""Time and memory of merging many small hosts.
+
+    python benchmarks/hosts.py [HOSTS ...] [--jobs N | --scheduler ADDRESS] [--folder DIR]
+
+Each host is the corpus's `graphs` with a name and a GPU of its own, 3 s later than the one before, and up to 30%
+hungrier. The merged energy is checked against that of one host alone.
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+LATER_NS = 3 * 10**9
+
+
+def build(hosts: int, folder: Path) -> float:
+    """Return the sum of the hosts' gains."""
+    sys.path.insert(0, str(SHARED / "tools"))
+    import cases
+
+    folder.mkdir()
+    first = cases.unpack_trace(cases.CORPUS, "graphs", folder.with_name("graphs.sqlite"))
+    recorded = cases.read_recording(cases.CORPUS / "graphs.parquet")
+    gains = [cases.FLEET_GAINS[number % len(cases.FLEET_GAINS)] for number in range(hosts)]
+    for number, gain in enumerate(gains):
+        trace, late = shutil.copyfile(first, folder / f"rank{number}.sqlite"), number * LATER_NS
+        cases.edit(
+            trace,
+            f"""update TARGET_INFO_SESSION_START_TIME set utcEpochNs = utcEpochNs + {late},
+            utcTime = strftime('%Y-%m-%dT%H:%M:%S', utcTime, '{late // 10**9} seconds'),
+            localTime = strftime('%Y-%m-%dT%H:%M:%S', localTime, '{late // 10**9} seconds')""",
+        )
+        rows, about = cases.delayed(*recorded, late)
+        rows = rows.assign(value=rows.value.mask(rows.signal.str.match("power|energy"), rows.value * gain))
+        cases.write_recording(folder / f"node{number}.parquet", *cases.move_to_host(trace, rows, about, number))
+    return sum(gains)
+
+
+def drive(inputs: str, output: str, options: str) -> None:
+    """Runs in a process of its own, so that its peak memory is the driver's."""
+    import tracemerge
+
+    result = tracemerge.merge(inputs, output=output, **json.loads(options))
+    own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    figures = {
+        "driver_s": own.ru_utime + own.ru_stime,
+        "workers_s": workers.ru_utime + workers.ru_stime,
+        "driver_mb": int(status["VmHWM"].split()[0]) * 1024 / 1e6,  # ru_maxrss would include the parent's
+        "energy_j": result.kernels.energy_j.sum(),
+        "sensors": len(result.sensors),
+        "warnings": len(result.warnings),
+    }
+    print(json.dumps(figures))
+
+
+def measure(hosts: int, options: dict, inside: Path | None) -> dict:
+    with tempfile.TemporaryDirectory(dir=inside) as folder:
+        inputs, output = Path(folder, "job"), Path(folder, "merged")
+        gain = build(hosts, inputs)
+        began = time.perf_counter()
+        printed = subprocess.check_output([sys.executable, __file__, "--drive", inputs, output, json.dumps(options)])
+        wall_s = time.perf_counter() - began
+        written = sum(path.stat().st_size for path in output.rglob("*"))
+    return json.loads(printed) | {"wall_s": wall_s, "gain": gain, "output_mb": written / 1e6}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("hosts", nargs="*", type=int, default=[8, 64, 1024])
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--scheduler", help="its workers' CPU time is not counted")
+    parser.add_argument("--folder", type=Path, help="where to build the inputs")
+    given = parser.parse_args()
+    if not SHARED.is_dir():
+        sys.exit(f"This needs the reference corpus in {SHARED}.")
+    alone_j = measure(1, {}, given.folder)["energy_j"]
+    print(
+        "| Hosts | Wall s | CPU s | CPU s a host | Driver CPU s | Driver MB | Output MB | Energy error | Warnings | Load |"
+    )
+    print("|---:" * 10 + "|")
+    for hosts in given.hosts:
+        found = measure(hosts, {"jobs": given.jobs, "scheduler": given.scheduler}, given.folder)
+        if found["sensors"] != hosts:
+            sys.exit(f"Only {found['sensors']} of {hosts} hosts were merged.")
+        cpu_s = found["driver_s"] + found["workers_s"]
+        print(
+            f"| {hosts:,} | {found['wall_s']:.1f} | {cpu_s:.1f} | {cpu_s / hosts:.2f} | {found['driver_s']:.1f} "
+            f"| {found['driver_mb']:.0f} | {found['output_mb']:.0f} "
+            f"| {found['energy_j'] / (alone_j * found['gain']) - 1:+.2%} | {found['warnings']} "
+            f"| {os.getloadavg()[0]:.1f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    drive(*sys.argv[2:]) if sys.argv[1:2] == ["--drive"] else main()

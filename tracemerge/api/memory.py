@@ -1,0 +1,49 @@
+"""How much memory there is for tasks, and how much each may take. The estimates err on the high side."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tracemerge.model.capture import Capture
+
+WORKER_BYTES = 300 << 20  # a process with the libraries loaded
+_SHARE = 0.8
+_PER_FILE_BYTE, _PER_PACKED_BYTE, _PER_ROW = 3, 60, 300
+_PACKED = (".gz", ".xz", ".bz2", ".zst", ".parquet", ".nsys-rep", ".qdrep")
+
+
+def for_files(paths: Iterable[Path]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(OSError):
+            total += path.stat().st_size * (_PER_PACKED_BYTE if path.suffix in _PACKED else _PER_FILE_BYTE)
+    return total
+
+
+def for_capture(capture: Capture) -> int:
+    return _PER_ROW * sum(map(len, (capture.work, capture.ranges, capture.calls, capture.readings)))
+
+
+def budget(root: Path = Path("/")) -> int:
+    """A share of what is available, or of what Slurm or a container allows if that is less."""
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError):
+        if found := re.search(rb"MemAvailable:\s*(\d+) kB", (root / "proc/meminfo").read_bytes()):
+            available = int(found[1]) << 10
+    return int(_SHARE * min([available, *_limits(root)]))
+
+
+def _limits(root: Path) -> Iterator[int]:
+    """Of this process's control group and of those above it, in either version."""
+    with suppress(OSError):
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with suppress(OSError, ValueError):  # no limit is written "max"
+                    yield int((root / "sys/fs/cgroup" / mount / folder / name).read_bytes())

@@ -1,0 +1,65 @@
+"""Tasks, and what becomes of those that fail, wherever they run."""
+
+import errno
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from tracemerge.model.errors import TracemergeError
+
+Value = TypeVar("Value")
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str  # with the remedy
+    died: bool = False  # the process that ran the task
+
+
+DIED = Failure("The process that worked on it died, most likely for lack of memory. Give it more.", died=True)
+
+
+@dataclass(frozen=True)
+class Task(Generic[Value]):
+    work: Callable[[], Value]  # can be pickled, and can run twice
+    memory: int  # an estimate, in bytes
+
+    def __call__(self) -> Value | Failure:
+        """One host's trouble must not cost the others. A full disk is everyone's."""
+        try:
+            return self.work()
+        except TracemergeError as problem:
+            return Failure(str(problem))
+        except MemoryError:
+            return DIED
+        except Exception as problem:
+            if isinstance(problem, OSError) and problem.errno in _CANNOT_WRITE:
+                raise
+            return Failure(f"It met an unexpected {type(problem).__name__}: {problem}. Merge it alone to see where.")
+
+
+class Pool(Protocol):
+    remote: bool  # whether the driver should leave all reading to it
+
+    def run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
+        """Each task's position and what it returned, or DIED, in any order."""
+
+
+class InProcess:
+    remote = False
+
+    def run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
+        return ((number, task()) for number, task in enumerate(tasks))
+
+
+def outcomes(pool: Pool, tasks: Sequence[Task[Value]]) -> Iterator[tuple[int, Value | Failure]]:
+    """A task whose process died gets another try alone, since a neighbour may have taken the memory."""
+    lost = []
+    for number, outcome in pool.run(tasks):
+        if isinstance(outcome, Failure) and outcome.died:
+            lost.append(number)
+        else:
+            yield number, outcome
+    for number in sorted(lost):
+        yield from ((number, outcome) for _, outcome in pool.run([tasks[number]]))
