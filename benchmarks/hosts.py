@@ -83,9 +83,7 @@ def main() -> None:
     if not SHARED.is_dir():
         sys.exit(f"This needs the reference corpus in {SHARED}.")
     alone_j = measure(1, {}, given.folder)["energy_j"]
-    print(
-        "| Hosts | Wall s | CPU s | CPU s a host | Driver CPU s | Driver MB | Output MB | Energy error | Warnings | Load |"
-    )
+    print("| Hosts | Wall s | CPU s | A host | Driver CPU s | Driver MB | Output MB | Energy error | Warnings | Load |")
     print("|---:" * 10 + "|")
     for hosts in given.hosts:
         found = measure(hosts, {"jobs": given.jobs, "scheduler": given.scheduler}, given.folder)

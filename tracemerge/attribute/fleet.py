@@ -66,7 +66,7 @@ def folded(said: Sequence[tuple[str | None, Sequence[Caveat]]]) -> list[Caveat]:
         for caveat in caveats:
             shape = _FIGURE.sub("0", re.sub(rf"\b{re.escape(host)}\b", "0", caveat.message) if host else caveat.message)
             alike.setdefault((caveat.code, shape), []).append((host, caveat))
-    found = []
+    found: list[Caveat] = []
     for (code, _), members in alike.items():
         hosts, caveats = (list(dict.fromkeys(column)) for column in zip(*members, strict=True))
         if len(hosts) > _SPELLED_OUT and (len(caveats) > 1 or len(hosts) < len(said)):
