@@ -1,0 +1,122 @@
+"""Measure a power sensor's response, and keep it for later recordings."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tracemerge import __version__
+from tracemerge.align import align, by_host
+from tracemerge.api.record import record
+from tracemerge.attribute.calibration import calibrations
+from tracemerge.model import profile, text
+from tracemerge.model.calibration import Calibration
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.options import AlignOptions, ReadOptions
+from tracemerge.model.timeline import Timeline
+from tracemerge.readers import read_all
+from tracemerge.recorder import pulses, sensors
+from tracemerge.recorder.selection import select
+from tracemerge.recorder.sensors.meter import Gpu
+from tracemerge.recorder.settings import Settings
+from tracemerge.writers.folder import staged
+
+_POLL_S, _WAKE_S = 0.005, 1.0
+_DURATIONS_S = (3, 600)
+_FROM_FILES = "Calibrate from a trace and its power instead: tracemerge calibrate TRACE power.parquet"
+
+
+def calibrate(
+    *inputs: str | PathLike[str],
+    device: str | None = None,
+    duration: float = 20,
+    output: str | PathLike[str] | None = None,
+    save: bool = True,
+    offset: Mapping[str, float] | None = None,
+    timezone: str | None = None,
+    reading: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
+    progress: Callable[[str], None] = lambda step: None,
+) -> list[Calibration]:
+    """From one run's files; or, with none, by driving each GPU with pulses, whose files `output` keeps."""
+    if inputs:
+        if device or output:
+            raise TracemergeError("--device and -o are for driving a GPU, not for calibrating from files. Drop them.")
+        progress("Fitting")
+        found = _fitted([Path(given) for given in inputs], reading, AlignOptions(offset or {}, timezone))
+    else:
+        if not _DURATIONS_S[0] <= duration <= _DURATIONS_S[1]:
+            raise TracemergeError(f"--duration {duration:g} is out of range. Give 3 to 600 seconds.")
+        gpus, found = _gpus(device or "visible"), []
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(staged(Path(output), "calibrate") if output else TemporaryDirectory()))
+            for gpu in gpus:
+                progress(f"Driving GPU {gpu.index} for {text.seconds(duration)}")
+                files = _driven(gpu, duration, folder)
+                found += _fitted(files, ReadOptions(), AlignOptions())
+    return [_saved(calibration) if save else calibration for calibration in found]
+
+
+def _gpus(wanted: str) -> list[Gpu]:
+    families = sensors.probe(Settings())
+    meters = [meter for family in families for meter in family.meters]
+    if not any(meter.gpu and meter.gpu.vendor == "nvidia" for meter in meters):
+        raise TracemergeError(" ".join(["The pulses need an NVIDIA GPU.", *families[0].missing, _FROM_FILES]))
+    gpus = [meter.gpu for meter in select(meters, [wanted]) if meter.gpu]
+    for gpu in gpus:
+        if gpu.vendor != "nvidia" or gpu.aliases:
+            raise TracemergeError(f"The pulses need a whole NVIDIA GPU, which GPU {gpu.index} is not. {_FROM_FILES}")
+    return gpus
+
+
+def _driven(gpu: Gpu, duration_s: float, folder: Path) -> list[Path]:
+    power, table = folder / f"gpu{gpu.index}-power.parquet", folder / f"gpu{gpu.index}-pulses.csv"
+    with pulses.burner(gpu) as burner:
+        burner.pulse(_WAKE_S)  # brings the clocks up
+        with record(power, devices=gpu.id, interval=_POLL_S):
+            played = burner.play(pulses.train(duration_s))
+    rows = ["start_unix_ns,end_unix_ns,name", *(f"{start},{end},pulse" for start, end in played)]
+    table.write_text("\n".join(rows) + "\n", encoding="utf-8")
+    return [power, table]
+
+
+def _fitted(paths: list[Path], reading: ReadOptions, options: AlignOptions) -> list[Calibration]:
+    captures, unread = read_all(paths, reading)
+    found = []
+    for host, own in by_host(captures, options).items():
+        timeline = align(host, own, options)
+        found += [_qualified(one, timeline, unread) for one in calibrations(timeline) if one.signals]
+    if not found:
+        raise TracemergeError(
+            f"{', '.join(map(str, paths))}: there is nothing to calibrate. It takes at least 40 readings of a GPU's "
+            "own sensor, together with a trace of its kernels or a meter's CSV of the same time."
+        )
+    return found
+
+
+def _qualified(calibration: Calibration, timeline: Timeline, unread: list[Caveat]) -> Calibration:
+    signals = calibration.signals
+    # Such a clock was set by assuming the very delay that is wanted here.
+    if any("correlation" in given.method and "zone" not in given.method for given in timeline.inputs):
+        reason = "the files' clocks were matched by their contents, which hides the delay; use `tracemerge record`"
+        signals = tuple(replace(signal, unfit=reason) for signal in signals)
+    return replace(calibration, signals=signals, warnings=(*unread, *timeline.warnings))
+
+
+def _saved(calibration: Calibration) -> Calibration:
+    """Signals that were not measured well this time keep what an earlier calibration found."""
+    fit = {signal.signal: asdict(signal) for signal in calibration.signals if not signal.unfit}
+    if not fit or not calibration.device:
+        return calibration
+    try:
+        earlier = profile.load(calibration.device) or {}
+    except TracemergeError:  # calibrating again is that error's remedy
+        earlier = {}
+    signals = earlier["signals"] if earlier and earlier.get("driver") == calibration.driver else {}
+    for name, fields in fit.items():
+        signals[name] = {key: value for key, value in fields.items() if key != "signal" and value is not None}
+    about = {"name": calibration.name, "driver": calibration.driver, "version": __version__}
+    saved = profile.save(calibration.device, {**about, "date": text.date(time.time_ns()), "signals": signals})
+    return replace(calibration, saved=saved)

@@ -1,0 +1,120 @@
+"""Run a program over settings, and compare the runs."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tracemerge.api.compare import compare
+from tracemerge.api.sweep import plans
+from tracemerge.api.sweep.runner import Runner
+from tracemerge.api.sweep.switchboard import Switchboard
+from tracemerge.model import sweep
+from tracemerge.model.comparison import Comparison
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.sweep import DONE, WAITING, Plan, Record
+from tracemerge.recorder.program import Relay
+from tracemerge.writers.folder import staged
+from tracemerge.writers.study import compare as writer
+
+Say = Callable[[str], None]
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: Record
+    signal: int | None  # the one that cut it short
+
+
+def start(plan: Plan, folder: Path, say: Say) -> Outcome:
+    plans.check(plan)
+    if (folder / sweep.FILE).exists():
+        raise TracemergeError(
+            f"{folder} holds a sweep. Go on with `tracemerge sweep --resume {folder}`, or name a new folder with -o."
+        )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TracemergeError(f"{folder} is not an empty folder. Name a new one with -o.")
+    record, new = Record(plan, str(Path.cwd()), plans.shuffled(plan)), not folder.exists()
+    try:
+        with _locked(folder):
+            return _run(record, folder, say)
+    finally:
+        if not record.changed and set(folder.glob("*")) <= {folder / sweep.FILE, folder / _LOCK}:
+            _remove(folder, new)  # nothing ran, so the same command can be given again
+
+
+def resume(folder: Path, say: Say) -> Outcome:
+    sweep.load(folder)
+    with _locked(folder):
+        return _run(sweep.load(folder), folder, say)
+
+
+def restore(folder: Path, say: Say) -> None:
+    """Put back what a killed sweep left changed."""
+    sweep.load(folder)
+    with _locked(folder), Relay():
+        record = sweep.load(folder)
+        if not record.changed:
+            say("This sweep has left nothing changed.")
+        Switchboard(record, folder, say).restore()
+
+
+def compared(record: Record, folder: Path, progress: Say) -> tuple[Comparison, Path]:
+    """The comparison of the runs that count, and the folder of its page and plots."""
+    plan, left_out = record.plan, record.left_out()
+    if not any(run.state == DONE for run in record.runs):
+        raise TracemergeError(f"No run counts. {left_out[0].message} {folder / sweep.FILE} lists them all.")
+    found = compare(folder, by=plan.name, region=plan.region, max_slowdown=plan.max_slowdown, progress=progress)
+    found = replace(found, warnings=tuple(dict.fromkeys((*left_out, *found.warnings))))
+    output = Path(os.path.relpath(f"{folder.resolve()}.compared"))
+    with staged(output, "compare") as stage:
+        writer.write(found, stage)
+    return found, output
+
+
+def _run(record: Record, folder: Path, say: Say) -> Outcome:
+    # Signals only set a flag from here on, so none can fall between changing a setting and noting it.
+    with Relay() as relay:
+        board = Switchboard(record, folder, say)
+        board.restore()
+        if any(run.state == WAITING for run in record.runs):
+            try:
+                board.prepare()
+                Runner(record, folder, board, relay, say).run()
+            finally:
+                board.restore()
+    return Outcome(record, relay.ending)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Runs inherit the lock, so one that outlives a killed sweep keeps a second sweep from starting beside it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as problem:
+        raise TracemergeError(f"Cannot write in {folder}: {problem.strerror}. Name another folder.") from None
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TracemergeError(f"The sweep in {folder}, or one of its runs, still runs. End that first.") from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+        os.set_inheritable(handle, True)
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_UN)
+        os.close(handle)
+
+
+def _remove(folder: Path, whole: bool) -> None:
+    with suppress(OSError):
+        for name in (sweep.FILE, _LOCK):
+            (folder / name).unlink(missing_ok=True)
+        if whole:
+            folder.rmdir()

@@ -1,0 +1,73 @@
+"""Whether a plan makes sense, and the order of its runs."""
+
+import math
+import random
+import re
+import shutil
+
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.sweep import CAP, CLOCK, Plan, Run
+
+
+def shuffled(plan: Plan) -> list[Run]:
+    """Every value once in each round, so that drift in the machine falls on all alike."""
+    draw, rounds = random.Random(plan.seed), range(1, plan.rounds + 1)
+    return [Run(value, number) for number in rounds for value in draw.sample(plan.values, len(plan.values))]
+
+
+def number(words: str) -> float:
+    try:
+        return float(words)
+    except ValueError:
+        return math.nan
+
+
+def check(plan: Plan) -> None:
+    if fault := _of_values(plan) or _of_commands(plan) or _of_counts(plan):
+        raise TracemergeError(fault)
+
+
+def _of_values(plan: Plan) -> str | None:
+    if not re.fullmatch(r"[A-Za-z_]\w*", plan.name, re.ASCII) or plan.name in ("round", "run"):
+        return f"'{plan.name}' cannot name a setting. Use letters, digits and _, but not `round` or `run`."
+    if len(plan.values) < 2 or len(set(plan.values)) < len(plan.values) or "" in plan.values:
+        return f"{plan.name} needs two or more different values, with commas between them."
+    for value in plan.values if plan.through == "driver" else ():
+        if plan.name == CLOCK and not (value.isdecimal() and 0 < int(value) < 10**5):
+            return f"--clock takes whole numbers of MHz, such as 900,1200, not '{value}'."
+        if plan.name == CAP and not 0 < number(value) < 10**5:
+            return f"--power-cap takes watts, such as 300,400, not '{value}'."
+    return None
+
+
+def _of_commands(plan: Plan) -> str | None:
+    mark = f"{{{plan.name}}}"
+    if not plan.command:
+        return "There is no program to run. Name it last: tracemerge sweep ... -- ./app"
+    if bool(plan.set_command) != bool(plan.reset_command) or (plan.get_command and not plan.set_command):
+        return "--set and --reset go together, and --get needs both. Give the one that is missing."
+    if plan.through == "driver" and (plan.launcher or plan.set_command):
+        return (
+            "--clock and --power-cap set this node's GPUs through the driver, so they take neither --launcher nor "
+            f"--set. Use --vary {plan.name}=..., and put {mark} into one of those."
+        )
+    if plan.set_command and not any(mark in word for word in plan.set_command):
+        return f"--set does not use the value. Write {mark} where it belongs."
+    if plan.through == "words" and not any(mark in word for word in (*plan.command, *plan.launcher, *plan.set_command)):
+        return f"Nothing uses the value. Write {mark} into the program's arguments, --launcher or --set."
+    first = (plan.launcher or plan.command)[0]  # a launched program may exist only on the other nodes
+    if mark not in first and not shutil.which(first):
+        return f"Cannot run {first}: it is not an executable file. Check its path, and write ./ before a local one."
+    return None
+
+
+def _of_counts(plan: Plan) -> str | None:
+    for option, value, least, most in (
+        ("--rounds", plan.rounds, 1, 10_000),
+        ("--warm-up", plan.warm_up, 0, 10_000),
+        ("--cool-down", plan.cool_down_s, 0, 86_400),
+        ("--max-slowdown", plan.max_slowdown or 0, 0, 10_000),
+    ):
+        if not least <= value <= most:
+            return f"{option} {value:g} is out of range. Give {least} to {most}."
+    return None

@@ -1,0 +1,114 @@
+"""Take a sweep's runs. Each is recorded in a hidden folder, and moves to where `compare` looks only if it may."""
+
+import itertools
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from tracemerge.api.sweep import achieved
+from tracemerge.api.sweep.switchboard import Switchboard
+from tracemerge.model import sweep
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.sweep import DONE, FAILED, NOT_ACHIEVED, WAITING, Record, Run
+from tracemerge.recorder.program import NotStartedError, Relay
+
+_ASIDE = ".left-out"
+
+
+class Runner:
+    def __init__(
+        self, record: Record, folder: Path, board: Switchboard, relay: Relay, say: Callable[[str], None]
+    ) -> None:
+        self._record, self._plan, self._folder = record, record.plan, folder.absolute()
+        self._board, self._relay, self._say = board, relay, say
+
+    def run(self) -> None:
+        try:
+            self._all()
+        except OSError as problem:
+            raise TracemergeError(
+                f"Cannot write in {self._folder}: {problem.strerror}. Make room, and resume."
+            ) from None
+
+    def _all(self) -> None:
+        plan, runs = self._plan, self._record.runs
+        waiting = [(number, run) for number, run in enumerate(runs, 1) if run.state == WAITING]
+        for number in range(1, plan.warm_up + 1):
+            self._take(Run(waiting[0][1].value, 0), f"Warm-up {number} of {plan.warm_up}", "warm-up")
+        for number, run in waiting:
+            label = re.sub(r"[^\w.+-]", "_", run.value, flags=re.ASCII)[:40]
+            name = f"{number:0{len(str(len(runs)))}}-{plan.name}={label}"
+            if (self._folder / name).exists():  # the sweep was killed before it could note this run
+                (self._folder / name).rename(self._fresh(name))
+            if not (aside := self._take(run, f"Run {number} of {len(runs)}", name)):
+                return
+            seen = self._judge(run, aside)
+            # `compare` flags a recording that holds its own failure, and so may see it.
+            counts = run.state == DONE or (run.state == FAILED and seen is not None and seen.failed)
+            run.folder = str((aside.rename(self._folder / name) if counts else aside).relative_to(self._folder))
+            sweep.save(self._record, self._folder)
+            if run.reason:
+                self._say(f"Run {number} is left out: {run.reason}.")
+            if number == len(plan.values) and not any(earlier.state == DONE for earlier in runs):
+                raise TracemergeError(f"No run of the first round counts, so the sweep stops: {run.reason}.")
+
+    def _take(self, run: Run, title: str, name: str) -> Path | None:
+        """The run's folder, or None if a signal came before it had ended."""
+        plan, relay = self._plan, self._relay
+        if relay.ending:
+            return None
+        self._say(f"{title}: {plan.name}={run.value}")
+        read, fault = self._board.apply(run.value)
+        folder, status = self._fresh(name), None
+        if not fault:
+            relay.pause(plan.cool_down_s if run.round else 0)
+            status = None if relay.ending else self._recorded(run, folder)
+        if relay.ending:
+            return None
+        run.achieved, run.reason, run.exit_code = read, fault, status
+        return folder
+
+    def _fresh(self, name: str) -> Path:
+        paths = (self._folder / _ASIDE / (f"{name}.{n}" if n > 1 else name) for n in itertools.count(1))
+        folder = next(path for path in paths if not path.exists())
+        folder.mkdir(parents=True)
+        return folder
+
+    def _recorded(self, run: Run, folder: Path) -> int:
+        plan = self._plan
+        marks = {plan.name: run.value, "round": str(run.round), "run": str(folder)}
+
+        def filled(words: list[str]) -> list[str]:
+            return [re.sub(r"\{(\w+)\}", lambda found: marks.get(found[1], found[0]), word) for word in words]
+
+        options = [f"--output={folder}/", f"--tag={plan.name}={run.value}", f"--tag=round={run.round}"]
+        options += [f"--device={device}" for device in self._board.devices]
+        recorder = [sys.executable, "-P", "-m", "tracemerge", "record", *options, "--"]
+        line = [*filled(plan.launcher), *recorder, *filled(plan.command)]
+        variables = {**os.environ, **({plan.name: run.value} if plan.through == "environment" else {})}
+        try:
+            self._relay.start(line, variables, cwd=self._record.directory)
+        except OSError as problem:
+            raise NotStartedError(problem.filename or line[0], problem) from None
+        return self._relay.wait()
+
+    def _judge(self, run: Run, folder: Path) -> achieved.Seen | None:
+        if run.reason:
+            run.state = NOT_ACHIEVED
+            return None
+        try:
+            seen = achieved.seen(folder, self._plan.name, run.value)
+        except TracemergeError as problem:
+            run.state, run.reason = FAILED, str(problem).rstrip(".")
+            return None
+        run.achieved, run.start_temperature_c = seen.achieved or run.achieved, seen.start_temperature_c
+        if status := run.exit_code:
+            how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+            run.state, run.reason = FAILED, f"it {how}"
+        elif seen.failed or seen.cut_short or not seen.hosts:
+            run.state, run.reason = FAILED, "it failed on a host" if seen.failed else "it has no whole recording"
+        else:
+            run.state, run.reason = NOT_ACHIEVED if seen.fault else DONE, seen.fault
+        return seen

@@ -1,0 +1,171 @@
+"""Each GPU sensor's response and gain, from a timeline that holds its readings and a trace, a meter, or both."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import hypot
+
+import numpy as np
+
+from tracemerge.attribute.meters import Meter, meters
+from tracemerge.attribute.response import Observer, Response, Signal, candidates, sharpest
+from tracemerge.attribute.response.measure import Fitted, Regressors, measure
+from tracemerge.model.calibration import Calibration, Measured
+from tracemerge.model.hardware import Device
+from tracemerge.model.tables import POWER_SIGNALS, Floats, codes_of, group_ids
+from tracemerge.model.timeline import Timeline
+
+_FEWEST_READINGS, _MOST_READINGS, _MOST_INTERVALS, _MOST_CLASSES = 40, 3000, 100_000, 30
+_MEMORY_S = 1.2  # the slowest sensors' readings depend on this much of the past
+_KNOT_S = 4.0
+_LEAST_EXPLAINED, _LEAST_SUPPORT = 0.9, 4
+# A kernel's power is not quite square, and no fit can tell that from the sensor's own delay and smoothing.
+_LEAST_DELAY_SD_S, _LEAST_SHAPE_SD = 7e-4, 0.05
+_WORST_DELAY_SD_S, _WORST_SHAPE_SD = 3e-3, 0.15  # what the table assumes for an unknown GPU
+_Span = tuple[float, float]
+
+
+def calibrations(timeline: Timeline) -> Iterator[Calibration]:
+    """One for each GPU's own sensor that has work or a meter to be held against."""
+    gpus = [meter for meter in meters(timeline) if meter.sensor.kind == "gpu"]
+    own = [meter for meter in gpus if not meter.sensor.external]
+    for meter in own:
+        # A meter that does not say which GPU it is on can only be on the only one.
+        matching = (m for m in gpus if m.sensor.external and (m.sensor.devices == meter.devices or len(own) == 1))
+        truth = next(matching, None)
+        if truth is None and not timeline.work.device.isin(meter.devices).any():
+            continue
+        device = timeline.devices[meter.devices[0]] if meter.devices else Device()
+        found = (_signal(timeline, meter, truth, device, name) for name in (*POWER_SIGNALS, "energy"))
+        known = device.uuid or (meter.sensor.id if meter.sensor.id.startswith("GPU-") else None)
+        yield Calibration(meter.sensor.id, known, device.name, device.driver, tuple(filter(None, found)))
+
+
+def _signal(timeline: Timeline, meter: Meter, truth: Meter | None, device: Device, name: str) -> Measured | None:
+    signal = sharpest(meter.readings[meter.readings.signal == name], meter.origin_ns)
+    if signal is None or (name == "energy" and device.vendor == "nvidia"):  # polling that counter makes it read high
+        return None
+    true = truth and sharpest(truth.readings, meter.origin_ns)
+    traced = _traced(timeline, meter)
+    span = (true.times[0], true.times[-1]) if true else traced
+    if span is None or (part := _liveliest(signal, span)) is None:
+        return None
+    gain: tuple[float | None, float | None] = None, None
+    if true:
+        fitted = measure(part, _metered(true))
+        gain = _gain(part, true, fitted.response)
+        fitted = _from_launch(fitted, timeline, meter, true, traced)
+    else:
+        fitted = measure(part, _working(timeline, meter, part))
+    response = replace(
+        fitted.response,
+        delay_sd_s=hypot(
+            fitted.response.delay_sd_s, _LEAST_DELAY_SD_S, timeline.clock_uncertainty_ns.get(meter.sensor.id, 0) / 1e9
+        ),
+        shape_sd=hypot(fitted.response.shape_sd, _LEAST_SHAPE_SD),
+    )
+    table = candidates(replace(meter.sensor, profile={}), device, signal)
+    return Measured(
+        name,
+        len(part.times),
+        signal.period_s,
+        *(response.delay_s, response.lag_s, response.window_s, response.delay_sd_s, response.shape_sd),
+        fitted.residual_w,
+        *gain,
+        _unfit(replace(fitted, response=response), signal, device, table, bool(traced)),
+    )
+
+
+def _traced(timeline: Timeline, meter: Meter) -> _Span | None:
+    windows = timeline.windows[timeline.windows.device.isin(meter.devices)]
+    if not len(windows):
+        return None
+    longest = int(np.argmax(windows.end_ns - windows.start_ns))
+    return meter.seconds(windows.start_ns)[longest], meter.seconds(windows.end_ns)[longest]
+
+
+def _liveliest(signal: Signal, span: _Span) -> Signal | None:
+    """The readings that depend only on what is known; of very many, the stretch that moves most."""
+    since = span[0] + min(_MEMORY_S, (span[1] - span[0]) / 25)
+    first, stop = map(int, np.searchsorted(signal.times, [since, span[1]]))
+    if stop - first > _MOST_READINGS:
+        motion = np.cumsum(np.abs(np.diff(signal.watts[first:stop], prepend=0)))
+        first += int(np.argmax(motion[_MOST_READINGS:] - motion[:-_MOST_READINGS]))
+        stop = first + _MOST_READINGS
+    return signal.part(slice(first, stop)) if stop - first >= _FEWEST_READINGS else None
+
+
+def _working(timeline: Timeline, meter: Meter, signal: Signal) -> Regressors:
+    """One unknown power for each class of work, and slow drifts of idle and busy power."""
+    work = timeline.work[timeline.work.device.isin(meter.devices)]
+    start, end = meter.seconds(work.start_ns), meter.seconds(work.end_ns)
+    near = (end > signal.times[0] - 5) & (start < signal.times[-1] + 1)
+    start, end = start[near], end[near]
+    kind = group_ids(codes_of(work.name)[near], work["shape"].to_numpy()[near])[0]
+    rank = np.argsort(np.argsort(-np.bincount(kind, end - start), kind="stable"))
+    column = np.minimum(rank[kind], _MOST_CLASSES)
+    if len(start) > _MOST_INTERVALS:
+        start, end, column = _gathered(start, end, column)
+    knots = np.linspace(signal.times[0], signal.times[-1], int(min(np.ptp(signal.times) / _KNOT_S, 10)) + 2)
+    hats = np.column_stack([np.interp(signal.times, knots, row) for row in np.eye(len(knots))[1:]])
+
+    def regressors(observer: Observer) -> Floats:
+        seen = observer.design(start, end, column, int(column.max(initial=0)) + 1).toarray()
+        return np.hstack([seen, hats, hats * seen.sum(axis=1, keepdims=True)])
+
+    return regressors
+
+
+def _gathered(start: Floats, end: Floats, column: Floats) -> tuple[Floats, Floats, Floats]:
+    """A class's calls within one millisecond as one, which no sensor can tell from them."""
+    group, first = group_ids(column, (start * 1e3).astype(np.int64))
+    length = np.bincount(group, end - start)
+    middle = np.bincount(group, (end - start) * (start + end) / 2) / np.maximum(length, 1e-15)
+    return middle - length / 2, middle + length / 2, column[first]
+
+
+def _metered(true: Signal) -> Regressors:
+    edges = Observer(true, Response()).cell_edges()
+    edges[[0, -1]] += (-10, 10)  # as if it had held its first and last values
+    return lambda observer: observer.readings(edges[:-1], edges[1:], true.watts)[:, None]
+
+
+def _gain(signal: Signal, true: Signal, response: Response) -> tuple[float | None, float | None]:
+    """The ratio under load. At idle an offset of a few watts would outweigh it."""
+    expected = _metered(true)(Observer(signal, response))[:, 0]
+    loaded = np.flatnonzero(expected >= np.quantile(expected, [0.05, 0.95]).mean())
+    if len(loaded) < 10 or not expected[loaded].all():
+        return None, None
+    parts = [signal.watts[rows].sum() / expected[rows].sum() for rows in np.array_split(loaded, 5)]
+    return float(np.mean(parts)), float(np.std(parts, ddof=1))
+
+
+def _from_launch(fitted: Fitted, timeline: Timeline, meter: Meter, true: Signal, traced: _Span | None) -> Fitted:
+    """Merge needs the delay after the work, not after the meter, whose clock may be off."""
+    if not traced or (part := _liveliest(true, traced)) is None:
+        return replace(fitted, support=0) if traced else fitted
+    own = measure(part, _working(timeline, meter, part), smooths=False)
+    if own.explained < _LEAST_EXPLAINED / 2 or own.support < _LEAST_SUPPORT:
+        return replace(fitted, support=0)
+    response = fitted.response
+    delay_s, sd_s = response.delay_s + own.response.delay_s, hypot(response.delay_sd_s, own.response.delay_sd_s)
+    return replace(fitted, response=replace(response, delay_s=delay_s, delay_sd_s=sd_s))
+
+
+def _unfit(fitted: Fitted, signal: Signal, device: Device, table: list[Response], traced: bool) -> str | None:
+    """A saved response replaces the table's, so it must be known better, and hold in other runs too."""
+    response = fitted.response
+    if fitted.explained < _LEAST_EXPLAINED:
+        return (
+            f"the load explains only {max(fitted.explained, 0):.0%} of its movement; use a GPU that nothing else uses"
+        )
+    if not traced:
+        return "its delay is only known against the meter's clock; add the run's trace"
+    if fitted.support < _LEAST_SUPPORT:
+        return "the load switches too seldom to fix its delay; run tens of bursts of varied length"
+    if signal.stale_s > (0.04 if device.vendor == "amd" else 0):
+        return "it was polled too slowly to see when it refreshes; record with --interval 0.005"
+    if response.delay_sd_s > _WORST_DELAY_SD_S + response.window_s / 50 or response.shape_sd > _WORST_SHAPE_SD:
+        return "it is measured no better than merge assumes; run longer, with bursts of varied length"
+    if response.memory_s < signal.period_s and any(known.grid_s for known in table):
+        return "its readings' age differs from run to run, and merge finds it in each"
+    return None

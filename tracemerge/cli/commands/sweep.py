@@ -1,0 +1,109 @@
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from tracemerge.cli.console import progress, show
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.sweep import CAP, CLOCK, Plan
+
+CONTEXT = {"allow_interspersed_args": False}  # what follows the program's name is the program's
+
+
+def sweep(
+    context: Context,
+    command: Annotated[
+        list[str] | None, Argument(help="The program. {NAME} is the value, {round} the round, {run} the run's folder.")
+    ] = None,
+    clock: Annotated[str | None, Option(metavar="MHZ,...", help="Cap the GPUs' clock. Needs root.")] = None,
+    power_cap: Annotated[str | None, Option(metavar="WATTS,...", help="Cap the GPUs' power. Needs root.")] = None,
+    vary: Annotated[str | None, Option(metavar="NAME=A,B,...", help="Put each value where {NAME} stands.")] = None,
+    env: Annotated[str | None, Option(metavar="NAME=A,B,...", help="Put each value in this variable.")] = None,
+    set_command: Annotated[str, Option("--set", metavar="COMMAND", help="Your site's way to set {NAME}.")] = "",
+    get_command: Annotated[str, Option("--get", metavar="COMMAND", help="Prints the value in force.")] = "",
+    reset_command: Annotated[str, Option("--reset", metavar="COMMAND", help="Undoes --set.")] = "",
+    launcher: Annotated[str, Option(metavar="COMMAND", help="srun or mpirun, to record on every node.")] = "",
+    rounds: Annotated[int, Option(metavar="N", help="Runs of each value.")] = Plan.rounds,
+    warm_up: Annotated[int, Option(metavar="N", help="Runs to discard first.")] = Plan.warm_up,
+    cool_down: Annotated[float, Option(metavar="SECONDS", help="The pause before each run.")] = Plan.cool_down_s,
+    seed: Annotated[int, Option(metavar="N", help="Of the order within rounds.")] = Plan.seed,
+    device: Annotated[list[str] | None, Option(metavar="GPU", help="The GPUs to set and record.")] = None,
+    region: Annotated[str | None, Option(metavar="NAME", help="Compare this region, not the whole run.")] = None,
+    max_slowdown: Annotated[float | None, Option(metavar="PERCENT", help="Also give the best this close.")] = None,
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="A new folder.")] = Path("sweep"),
+    resume: Annotated[Path | None, Option(metavar="DIR", help="Go on with a sweep that was stopped.")] = None,
+    restore: Annotated[Path | None, Option(metavar="DIR", help="Only undo what a killed sweep left set.")] = None,
+) -> None:
+    """Run a program over clocks, power caps or any other setting, and find the best.
+
+    \b
+    Example:
+      tracemerge sweep --clock 900,1200,1500 --max-slowdown 5 -- ./app
+      tracemerge sweep --vary batch=16,32,64 -- python train.py --batch {batch}
+      tracemerge sweep --vary mhz=900,1200 --launcher 'srun --gpu-freq={mhz}' -- ./app
+    """
+    from tracemerge.api import sweep as api
+    from tracemerge.recorder.program import exit_like
+    from tracemerge.writers import terminal
+    from tracemerge.writers.study import compare as writer
+
+    folder = resume or restore or output
+    if resume or restore:
+        sources = [context.get_parameter_source(name) for name in context.params if name != "command"]
+        if command or sum(bool(source) and source.name == "COMMANDLINE" for source in sources) > 1:  # type: ignore[union-attr]
+            raise TracemergeError("--resume and --restore take everything from the sweep's record. Give one alone.")
+        if restore:
+            return api.restore(folder, _say)
+        outcome = api.resume(folder, _say)
+    else:
+        plan = Plan(
+            list(command or ()),
+            *_setting(clock, power_cap, vary, env),
+            rounds=rounds,
+            warm_up=warm_up,
+            cool_down_s=cool_down,
+            seed=seed,
+            devices=list(device or ()),
+            launcher=_words("--launcher", launcher),
+            set_command=_words("--set", set_command),
+            get_command=_words("--get", get_command),
+            reset_command=_words("--reset", reset_command),
+            region=region,
+            max_slowdown=max_slowdown,
+        )
+        outcome = api.start(plan, folder, _say)
+    if outcome.signal:
+        _say("Stopped." + f" Go on with: tracemerge sweep --resume {shlex.quote(str(folder))}" * folder.exists())
+        exit_like(-outcome.signal)
+    with progress() as step:
+        found, pages = api.compared(outcome.record, folder, step)
+    show(terminal.screen(writer.sections(found)), terminal.plain(f"\nWrote {pages / 'compare.html'}, and its plots."))
+    sys.exit(bool(outcome.record.left_out()))
+
+
+def _setting(clock: str | None, cap: str | None, vary: str | None, env: str | None) -> tuple[str, list[str], str]:
+    """Its name, its values, and what carries them."""
+    ways = (clock and f"{CLOCK}={clock}", "driver"), (cap and f"{CAP}={cap}", "driver"), (vary, "words")
+    given = [(words, through) for words, through in (*ways, (env, "environment")) if words]
+    if len(given) != 1:
+        raise TracemergeError("A sweep varies one setting. Give one of --clock, --power-cap, --vary and --env.")
+    name, equals, values = given[0][0].partition("=")
+    if not equals:
+        raise TracemergeError(f"'{name}' has no '='. Write it as NAME=A,B,C.")
+    return name, [value.strip() for value in values.split(",")], given[0][1]
+
+
+def _words(option: str, line: str) -> list[str]:
+    """Split before any value goes in, and never given to a shell, so that a value stays one plain word."""
+    try:
+        return shlex.split(line)
+    except ValueError as problem:
+        raise TracemergeError(f"{option} cannot be split into words: {problem}. Check its quotes.") from None
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # a closed terminal must not keep settings from being restored
+        print(f"tracemerge: {line}", file=sys.stderr, flush=True)

@@ -1,0 +1,45 @@
+"""What every way of changing a setting offers."""
+
+from typing import Protocol
+
+from tracemerge.model.errors import TracemergeError
+from tracemerge.recorder.sensors.meter import Gpu
+
+State = dict[str, float]
+
+
+class Refused(TracemergeError):
+    """The setting is not allowed or not supported, so the call changed nothing."""
+
+
+class Knob(Protocol):
+    id: str
+    label: str
+
+    def state(self) -> State:
+        """What `restore` needs to bring back the present setting."""
+
+    def check(self, value: str) -> None:
+        """Raise if the value is known to be out of range."""
+
+    def apply(self, value: str) -> str | None:
+        """Set it, and return what is read back, if anything can be."""
+
+    def restore(self, state: State) -> None: ...
+
+
+def failure(gpu: Gpu, what: str, problem: Exception, denied: bool, unsupported: bool) -> TracemergeError:
+    if denied:
+        return Refused(
+            f"You have no permission to change the {what} of GPU {gpu.index}. Run as root, or use your site's own way: "
+            "see --set and --launcher in `tracemerge sweep --help`."
+        )
+    if unsupported:
+        return Refused(f"GPU {gpu.index} ({gpu.name}) does not let its {what} be changed. Sweep another setting.")
+    reason = " ".join(str(problem).split())
+    return TracemergeError(f"The {what} of GPU {gpu.index} cannot be reached ({reason}). Check the GPU and its driver.")
+
+
+def within(gpu: Gpu, value: str, least: float, most: float, unit: str) -> None:
+    if not least <= float(value) <= most:
+        raise TracemergeError(f"GPU {gpu.index} takes {least:g} to {most:g} {unit}, not {value}. Leave that value out.")
