@@ -17,6 +17,7 @@ test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None r
 | no_permission | if present, those calls are refused |
 | architecture, mig, buffer_stops | NVML's number for the chip; how many instances; when the buffer falls silent |
 | power_key, absent, counter_32_bits | AMD: current, average or zero; what the other key holds; if present, it wraps |
+| cap_scale | AMD: units of the reported cap in a watt |
 | bus, function, device_id, hip_id, perf_level | AMD: where and what it is; the level that goes with its clock limits |
 """
 

@@ -45,6 +45,12 @@ def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal
     assert os.getppid() in recording.devices[0].pids
 
 
+def test_a_power_cap_in_watts_as_older_versions_give_it(monkeypatch):
+    amd(monkeypatch, cap_w=560, cap_scale=1)
+    run(["sleep", "0.1"], tail=0)
+    assert set(series(capture(), "power_limit")[1]) == {560}
+
+
 def test_an_mi250s_dies_share_one_sensor(monkeypatch):
     mi250(monkeypatch, 4)
     run(["sleep", "0.3"], tail=0.1)

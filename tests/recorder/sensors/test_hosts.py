@@ -93,6 +93,31 @@ def test_each_package_has_its_own_memory_and_temperature():
     ]
 
 
+def test_a_second_packages_platform_zone_is_not_another_cpu():
+    powercap({f"intel-rapl:{n}": (name, 1) for n, name in enumerate(("package-0", "psys", "package-1", "psys-1"))})
+    assert {meter.id: (meter.kind, meter.inside) for meter in rapl.probe(Settings()).meters} == {
+        "rapl:psys": ("node", None),
+        "rapl:package-0": ("cpu", "rapl:psys"),
+        "rapl:package-1": ("cpu", "rapl:psys"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("vendor", "expected"),
+    [
+        ("0002", ["package-0", "package-1"]),
+        ("0000", [f"package-{n // 2}-die-{n % 2}{part}" for n in range(4) for part in ("", ":core")]),
+    ],
+)
+def test_amds_dies_repeat_their_package_and_its_core_zone_is_one_core(vendor, expected):
+    lay_out(
+        sysfs.path("devices/system/cpu"), {"modalias": f"cpu:type:x86,ven{vendor}fam0019mod0011:feature:,0000,0002"}
+    )
+    for n in range(4):
+        powercap({f"intel-rapl:{n}": (f"package-{n // 2}-die-{n % 2}", 1), f"intel-rapl:{n}:0": ("core", 1)})
+    assert [meter.id.removeprefix("rapl:") for meter in rapl.probe(Settings()).meters] == expected
+
+
 def test_a_wrap_with_no_known_range_is_a_gap():
     zone = sysfs.path("class/powercap/intel-rapl:0")
     lay_out(zone, {"name": "package-0", "energy_uj": 4_000_000_000})

@@ -130,7 +130,7 @@ int amdsmi_set_gpu_perf_level(Handle handle, int level) {
 
 int amdsmi_get_power_cap_info(Handle handle, uint32_t sensor, uint64_t *out) {
     GPU("cap");
-    return out[0] = 1e6 * number(gpu, "cap_w", 700), out[1] = out[4] = 700e6, out[3] = 200e6, OK;
+    return out[0] = number(gpu, "cap_scale", 1e6) * number(gpu, "cap_w", 700), out[1] = out[4] = 700e6, out[3] = 200e6, OK;
 }
 
 int amdsmi_set_power_cap(Handle handle, uint32_t sensor, uint64_t microwatts) {

@@ -162,7 +162,10 @@ def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
         return [(signal, now, share / 100) for signal, share in shares.items() if share is not None]
 
     def limit() -> float | None:
-        return _number(smi.amdsmi_get_power_cap_info(handle)["power_cap"]) or None
+        cap = _number(smi.amdsmi_get_power_cap_info(handle)["power_cap"])
+        if not cap:
+            return None
+        return cap / 1e6 if cap >= 1e6 else cap  # watts before ROCm 6.1.2, and microwatts since
 
     places = smi.AmdSmiTemperatureType.JUNCTION, smi.AmdSmiTemperatureType.EDGE
     place = next((place for place in places if _optional(temperature, place)), places[0])
@@ -170,7 +173,7 @@ def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
         timed("temperature", period_s, partial(temperature, place)),
         timed("core_clock", period_s, partial(clock, smi.AmdSmiClkType.GFX), 1e6),
         timed("memory_clock", 4 * period_s, partial(clock, smi.AmdSmiClkType.MEM), 1e6),
-        timed("power_limit", 4 * period_s, limit, 1e-6),
+        timed("power_limit", 4 * period_s, limit),
         Poll("utilization", period_s, utilization),
     ]
     return [poll for poll in polls if _optional(poll.read)]

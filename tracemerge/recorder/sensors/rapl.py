@@ -13,6 +13,7 @@ from tracemerge.recorder.settings import Settings
 _POLL_S = 0.05
 _SLOWEST_S = 10  # a counter can go round in a few minutes
 _KINDS: dict[str, SensorKind] = {"dram": "memory", "psys": "node"}
+_AMD = ("ven0002", "ven0009")  # the kernel's numbers for AMD and Hygon
 
 
 def probe(settings: Settings) -> Found:
@@ -20,9 +21,10 @@ def probe(settings: Settings) -> Found:
     # The MMIO interface repeats packages, so it comes last and only adds what is new.
     zones = sorted(root.glob("intel-rapl*:*"), key=lambda zone: ("mmio" in zone.name, zone.name))
     meters: dict[str, Meter] = {}
+    amd = any(vendor in (sysfs.optional(sysfs.path("devices/system/cpu/modalias")) or "") for vendor in _AMD)
     for zone in zones:
         try:
-            meter = _meter(zone, min(settings.every(_POLL_S), _SLOWEST_S))
+            meter = _meter(zone, amd, min(settings.every(_POLL_S), _SLOWEST_S))
         except PermissionError:
             found.missing = [
                 f"Only root may read {zone / 'energy_uj'}. An administrator can allow it: "
@@ -31,7 +33,8 @@ def probe(settings: Settings) -> Found:
         except (OSError, ValueError) as problem:
             found.missing.append(f"{zone} cannot be read ({problem}).")
         else:
-            meters.setdefault(meter.id, meter)
+            if not (amd and meter.name == "core"):  # AMD's counts one core only
+                meters.setdefault(meter.id, meter)
     if not zones:
         found.missing.append(f"{root} has no zones. They need an Intel or AMD CPU outside a virtual machine.")
     packages = [meter for meter in meters.values() if re.fullmatch(r"rapl:package-[^:]+", meter.id)]
@@ -46,10 +49,21 @@ def probe(settings: Settings) -> Found:
     return found
 
 
-def _meter(zone: Path, period_s: float) -> Meter:
-    name, counted = sysfs.text(zone / "name"), zone / "energy_uj"
+def _name(zone: Path, amd: bool) -> str:
+    """Zones that repeat one counter get one name.
+
+    Further packages may repeat the platform's as psys-N. Before Linux 6.12, AMD's dies may repeat their package's.
+    """
+    name = sysfs.text(zone / "name")
+    if name.startswith("psys-"):
+        return "psys"
+    return name.partition("-die-")[0] if amd else name
+
+
+def _meter(zone: Path, amd: bool, period_s: float) -> Meter:
+    name, counted = _name(zone, amd), zone / "energy_uj"
     int(sysfs.text(counted))
-    parent = sysfs.text(zone.with_name(zone.name.rpartition(":")[0]) / "name") if zone.name.count(":") > 1 else None
+    parent = _name(zone.with_name(zone.name.rpartition(":")[0]), amd) if zone.name.count(":") > 1 else None
     kind = _KINDS.get(name, "cpu")
     meter = Meter(f"rapl:{parent}:{name}" if parent else f"rapl:{name}", name, kind, [], delay_s=0.1)
     if parent and kind == "cpu":  # memory has its folder under the package, but is not part of it
