@@ -136,6 +136,15 @@ def test_a_fault_of_every_traced_host_is_an_error():
     assert not Path("out").exists()
 
 
+def test_named_reports_with_no_nsys_to_read_any_are_an_error(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    for number in range(2):
+        recording(number)
+        Path(f"job/{number}.nsys-rep").write_bytes(b"NVIDIA Tegra Profiler Report")
+    with pytest.raises(TracemergeError, match="nsys is not on the PATH"):
+        tracemerge.merge(*Path("job").iterdir())
+
+
 def fail_on_node1(monkeypatch, problem):
     real = perfetto.write_part
 

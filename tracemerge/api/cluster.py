@@ -1,8 +1,10 @@
 """Run tasks on a Dask cluster whose workers share a file system with the driver."""
 
+import operator
 import socket
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 from uuid import uuid4
 
 from tracemerge import __version__
-from tracemerge.api.tasks import DIED, Task
+from tracemerge.api.tasks import DIED, Task, cannot_write
 from tracemerge.model.errors import TracemergeError
 
 PATIENCE_S = 300.0  # for a cluster with no workers; under Slurm they start after the scheduler
@@ -47,31 +49,36 @@ class _Cluster:
         self._client, self._address, self._scratch = client, address, scratch
 
     def run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
-        """Dask itself runs again what a lost worker had, until a task has outlived `allowed-failures` workers."""
+        try:
+            yield from self._run(tasks)
+        except Exception as problem:
+            if isinstance(problem, TracemergeError) or cannot_write(problem):
+                raise
+            lost = isinstance(problem, CancelledError | OSError) or self._client.status != "running"
+            raise TracemergeError(
+                f"The Dask cluster at {self._address} failed: {' '.join(str(problem).split())}\n"
+                + ("Check that it still runs." if lost else _SAME_SOFTWARE)
+            ) from None
+
+    def _run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
+        """Dask runs a lost worker's tasks again, but gives up on one that has lost over `allowed-failures` workers."""
         from distributed import KilledWorker
 
-        run = uuid4().hex
-        keys = [("tracemerge-" + run, number) for number in range(len(tasks))]
+        name = f"tracemerge-{uuid4().hex}"  # Dask shares the results of equal keys between clients
         # In a partial, a task's arguments are not searched for futures and keys.
         calls = [partial(_on_worker, task, __version__, self._scratch) for task in tasks]
+        futures = self._client.map(operator.call, calls, key=[(name, number) for number in range(len(tasks))])
         done: SimpleQueue[Any] = SimpleQueue()
-        futures = dict(enumerate(self._client.map(_call, calls, key=keys, pure=False)))
-        for number in futures:
-            futures[number].add_done_callback(done.put)
-        while futures:
-            future = futures.pop(number := self._next(done).key[1])
+        for future in futures:
+            future.add_done_callback(done.put)
+        for _ in futures:
+            future = self._next(done)
             try:
                 outcome = future.result()
             except KilledWorker:
                 outcome = DIED
-            except Exception as problem:
-                if isinstance(problem, TracemergeError) or (isinstance(problem, OSError) and problem.errno):
-                    raise
-                said = " ".join(str(problem).split())
-                remedy = "Check that it still runs." if future.cancelled() else _SAME_SOFTWARE
-                raise TracemergeError(f"The Dask cluster at {self._address} failed: {said}\n{remedy}") from None
             future.release()  # or its worker would keep the rows
-            yield number, outcome
+            yield future.key[1], outcome
 
     def _next(self, done: SimpleQueue[Any]) -> Any:
         staffed = time.monotonic()
@@ -92,10 +99,6 @@ class _Cluster:
             return self._client.status == "running" and bool(self._client.nthreads())
         except (OSError, AttributeError):  # the scheduler is gone, as the futures will say
             return False
-
-
-def _call(call: partial[Any]) -> Any:
-    return call()
 
 
 def _on_worker(task: Task[Any], version: str, scratch: Path) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 from tracemerge.api.counters import with_counters
 from tracemerge.api.fleet import merge_hosts
@@ -62,7 +62,7 @@ def merge(
     with ExitStack() as stack:
         stack.enter_context(unwinding())
         folder = None if output is None else stack.enter_context(staged(Path(output))).absolute()
-        scratch = stack.enter_context(_scratch(folder or (Path.cwd() if scheduler else None)))
+        scratch = stack.enter_context(_scratch(folder) if folder else _scratch_without_output(scheduler is not None))
         plan = Plan(reading, options, units, outputs, Path.cwd(), scratch, writes=folder is not None)
         with pool_for(groups, jobs, scheduler, scratch) as pool:
             hosts, unread = survey(groups, plan, pool, unlisted)
@@ -80,7 +80,7 @@ def merge(
 
 
 @contextmanager
-def _scratch(inside: Path | None) -> Iterator[Path]:
+def _scratch(inside: Path) -> Iterator[Path]:
     """A folder for what tasks hand on."""
     with TemporaryDirectory(prefix=".partial-", dir=inside) as outer:
         (scratch := Path(outer, "tasks")).mkdir()
@@ -88,6 +88,18 @@ def _scratch(inside: Path | None) -> Iterator[Path]:
             yield scratch
         finally:  # Dask cannot stop a running task, which would go on adding files while they are removed
             scratch.rename(Path(outer, "ended"))
+
+
+@contextmanager
+def _scratch_without_output(shared: bool) -> Iterator[Path]:
+    inside = Path.cwd() if shared else Path(gettempdir())
+    try:
+        with _scratch(inside) as scratch:
+            yield scratch
+    except OSError as problem:
+        raise TracemergeError(
+            f"Cannot write to {inside}: {problem.strerror or problem}. Make room, or name a folder with output=."
+        ) from None
 
 
 def default_output(*inputs: Path) -> Path:

@@ -17,7 +17,7 @@ from tracemerge.api.hosts import Host, Piece, Plan, digest
 from tracemerge.api.tasks import Failure, Pool, Task, outcomes
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.readers import Group, Unread, left_out, nothing_read, read_group, read_omnistat, repeats
+from tracemerge.readers import Group, Unread, Unrecognised, left_out, nothing_read, read_group, read_omnistat, repeats
 from tracemerge.readers.boots import hosts_by_boot
 from tracemerge.readers.outline import Outline, outline_of, skimmed
 
@@ -54,7 +54,10 @@ def survey(
     except TracemergeError:
         left_out(failures, strict=True)  # the likelier cause
         raise
-    unread = left_out(failures, strict=len(hosts) == 1)
+    # With a file lost for every host and no trace left, as when nsys is not installed, there are no others to save.
+    lost = sum(not isinstance(failure.problem, Unrecognised) for failure in failures)
+    hopeless = lost >= len(hosts) and not any(host.traced for host in hosts)
+    unread = left_out(failures, strict=len(hosts) == 1 or hopeless)
     if pool.remote or len(hosts) > 1:
         hosts = [replace(host, pieces=tuple(_spilled(piece, plan) for piece in host.pieces)) for host in hosts]
     return hosts, unread

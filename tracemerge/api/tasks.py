@@ -34,9 +34,13 @@ class Task(Generic[Value]):
         except MemoryError:
             return DIED
         except Exception as problem:
-            if isinstance(problem, OSError) and problem.errno in _CANNOT_WRITE:
+            if cannot_write(problem):
                 raise
             return Failure(f"It met an unexpected {type(problem).__name__}: {problem}. Merge it alone to see where.")
+
+
+def cannot_write(problem: Exception) -> bool:
+    return isinstance(problem, OSError) and problem.errno in _CANNOT_WRITE
 
 
 class Pool(Protocol):
