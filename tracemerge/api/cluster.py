@@ -1,11 +1,12 @@
 """Run tasks on a Dask cluster whose workers share a file system with the driver."""
 
+import logging
 import operator
 import socket
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -38,7 +39,11 @@ def connected(address: str, scratch: Path) -> Iterator["_Cluster"]:
         raise TracemergeError(
             f"Cannot reach a Dask scheduler at {address}: {problem}. Give the address that `dask scheduler` printed."
         ) from None
-    with client:  # closing it cancels the tasks that have not begun
+    with ExitStack() as stack:
+        log = logging.getLogger("distributed.client")  # it prints tracebacks of a lost scheduler, which we report
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+        stack.enter_context(client)  # closing it cancels the tasks that have not begun
         yield _Cluster(client, address, scratch)
 
 

@@ -1,4 +1,4 @@
-"""How much memory there is for tasks, and how much each may take. The estimates err on the high side."""
+"""How much memory there is for tasks, and how much each may take. The estimates are rough."""
 
 import os
 import re
