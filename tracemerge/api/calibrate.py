@@ -13,7 +13,7 @@ from tracemerge.align import align, by_host
 from tracemerge.api.record import record
 from tracemerge.attribute.calibration import calibrations
 from tracemerge.model import profile, text
-from tracemerge.model.calibration import Calibration
+from tracemerge.model.calibration import PULSE, Calibration
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.timeline import Timeline
@@ -77,14 +77,14 @@ def _driven(gpu: Gpu, duration_s: float, folder: Path) -> list[Path]:
         burner.pulse(_WAKE_S)  # brings the clocks up
         with record(power, devices=gpu.id, interval=_POLL_S):
             played = burner.play(pulses.train(duration_s))
-    rows = ["start_unix_ns,end_unix_ns,name", *(f"{start},{end},pulse" for start, end in played)]
+    rows = ["start_unix_ns,end_unix_ns,name", *(f"{start},{end},{PULSE}" for start, end in played)]
     table.write_text("\n".join(rows) + "\n", encoding="utf-8")
     return [power, table]
 
 
 def _fitted(paths: list[Path], reading: ReadOptions, options: AlignOptions) -> list[Calibration]:
     captures, unread = read_all(paths, reading)
-    found = []
+    found: list[Calibration] = []
     for host, own in by_host(captures, options).items():
         timeline = align(host, own, options)
         found += [_qualified(one, timeline, unread) for one in calibrations(timeline) if one.signals]

@@ -226,12 +226,15 @@ def _closing(
     traces: Sequence[Path] | None,
     profile: str | None,
 ) -> Iterator[str]:
+    from tracemerge.model import sweep
     from tracemerge.recorder import totals
 
     yield from totals.lines(contents, threshold)
     for warning in contents.about["warnings"]:
         if warning["message"] not in session.started.warnings and warning["code"] != "run_failed":
             yield f"Warning: {warning['message']}"
+    if sweep.VARIABLE in os.environ:
+        return
     outer = profilers.around_us()
     inputs = [shlex.quote(str(path)) for path in (*(traces or ()), session.path)]
     if outer:

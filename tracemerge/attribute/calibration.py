@@ -9,17 +9,19 @@ import numpy as np
 from tracemerge.attribute.meters import Meter, meters
 from tracemerge.attribute.response import Observer, Response, Signal, candidates, sharpest
 from tracemerge.attribute.response.measure import Fitted, Regressors, measure
-from tracemerge.model.calibration import Calibration, Measured
+from tracemerge.attribute.response.signal import FASTEST_S
+from tracemerge.model.calibration import PULSE, Calibration, Measured
 from tracemerge.model.hardware import Device
 from tracemerge.model.tables import POWER_SIGNALS, Floats, codes_of, group_ids
 from tracemerge.model.timeline import Timeline
 
-_FEWEST_READINGS, _MOST_READINGS, _MOST_INTERVALS, _MOST_CLASSES = 40, 3000, 100_000, 30
+_FEWEST_READINGS, _MOST_READINGS, _MOST_INTERVALS, _MOST_CLASSES = 40, 1500, 20_000, 30
 _MEMORY_S = 1.2  # the slowest sensors' readings depend on this much of the past
 _KNOT_S = 4.0
 _LEAST_EXPLAINED, _LEAST_SUPPORT = 0.9, 4
 # A kernel's power is not quite square, and no fit can tell that from the sensor's own delay and smoothing.
-_LEAST_DELAY_SD_S, _LEAST_SHAPE_SD = 7e-4, 0.05
+# These are the least standard deviations of the delay and the smoothing: for our own pulses, and for a program.
+_PULSES_SD, _PROGRAM_SD = (7e-4, 0.05), (1e-3, 0.12)
 _WORST_DELAY_SD_S, _WORST_SHAPE_SD = 3e-3, 0.15  # what the table assumes for an unknown GPU
 _Span = tuple[float, float]
 
@@ -51,17 +53,20 @@ def _signal(timeline: Timeline, meter: Meter, truth: Meter | None, device: Devic
         return None
     gain: tuple[float | None, float | None] = None, None
     if true:
-        fitted = measure(part, _metered(true))
+        fitted = _hedged(measure(part, _metered(true)), signal)
         gain = _gain(part, true, fitted.response)
         fitted = _from_launch(fitted, timeline, meter, true, traced)
     else:
-        fitted = measure(part, _working(timeline, meter, part))
+        fitted = _hedged(measure(part, _working(timeline, meter, part)), signal)
+    # Against a long mean, the shape within calls hardly matters.
+    square = bool(true) or fitted.response.window_s > _MEMORY_S / 2 or bool((timeline.work.name == PULSE).all())
+    least_delay_sd_s, least_shape_sd = _PULSES_SD if square else _PROGRAM_SD
     response = replace(
         fitted.response,
         delay_sd_s=hypot(
-            fitted.response.delay_sd_s, _LEAST_DELAY_SD_S, timeline.clock_uncertainty_ns.get(meter.sensor.id, 0) / 1e9
+            fitted.response.delay_sd_s, least_delay_sd_s, timeline.clock_uncertainty_ns.get(meter.sensor.id, 0) / 1e9
         ),
-        shape_sd=hypot(fitted.response.shape_sd, _LEAST_SHAPE_SD),
+        shape_sd=hypot(fitted.response.shape_sd, least_shape_sd),
     )
     table = candidates(replace(meter.sensor, profile={}), device, signal)
     return Measured(
@@ -73,6 +78,15 @@ def _signal(timeline: Timeline, meter: Meter, truth: Meter | None, device: Devic
         *gain,
         _unfit(replace(fitted, response=response), signal, device, table, bool(traced)),
     )
+
+
+def _hedged(fitted: Fitted, signal: Signal) -> Fitted:
+    """An edge or two that pass between readings fit many responses equally, however small the residual."""
+    response = fitted.response
+    if fitted.support >= _LEAST_SUPPORT or response.memory_s >= signal.period_s:
+        return fitted
+    delay_sd_s = hypot(response.delay_sd_s, signal.period_s / 4)
+    return replace(fitted, response=replace(response, delay_sd_s=delay_sd_s, shape_sd=max(response.shape_sd, 1)))
 
 
 def _traced(timeline: Timeline, meter: Meter) -> _Span | None:
@@ -116,8 +130,8 @@ def _working(timeline: Timeline, meter: Meter, signal: Signal) -> Regressors:
 
 
 def _gathered(start: Floats, end: Floats, column: Floats) -> tuple[Floats, Floats, Floats]:
-    """A class's calls within one millisecond as one, which no sensor can tell from them."""
-    group, first = group_ids(column, (start * 1e3).astype(np.int64))
+    """A class's calls within two milliseconds as one, which no sensor can tell from them."""
+    group, first = group_ids(column, (start / FASTEST_S).astype(np.int64))
     length = np.bincount(group, end - start)
     middle = np.bincount(group, (end - start) * (start + end) / 2) / np.maximum(length, 1e-15)
     return middle - length / 2, middle + length / 2, column[first]
@@ -166,6 +180,15 @@ def _unfit(fitted: Fitted, signal: Signal, device: Device, table: list[Response]
         return "it was polled too slowly to see when it refreshes; record with --interval 0.005"
     if response.delay_sd_s > _WORST_DELAY_SD_S + response.window_s / 50 or response.shape_sd > _WORST_SHAPE_SD:
         return "it is measured no better than merge assumes; run longer, with bursts of varied length"
+    if response.shape_sd >= _PROGRAM_SD[1] and table[0].origin == "measured" and _alike(response, table[0]):
+        return "it agrees with what merge knows of this model, which is more precise"
     if response.memory_s < signal.period_s and any(known.grid_s for known in table):
         return "its readings' age differs from run to run, and merge finds it in each"
     return None
+
+
+def _alike(found: Response, known: Response) -> bool:
+    return (
+        abs(found.delay_s - known.delay_s) < 3 * found.delay_sd_s
+        and abs(found.memory_s - known.memory_s) < 3 * found.shape_sd * known.memory_s
+    )

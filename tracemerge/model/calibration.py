@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tracemerge.model.errors import Caveat
 
+PULSE = "tracemerge pulse"  # the name of the intervals that calibrate drives
+
 
 @dataclass(frozen=True)
 class Measured:

@@ -9,6 +9,7 @@ from tracemerge.model.errors import Caveat, TracemergeError
 
 FORMAT = 1
 FILE = "sweep.json"
+VARIABLE = "TRACEMERGE_SWEEP"  # set in each run, whose recording will be moved
 CLOCK, CAP = "mhz", "cap_w"  # settings of these names are checked against each recording
 WAITING, DONE, FAILED, NOT_ACHIEVED = "waiting", "done", "failed", "not_achieved"
 

@@ -14,7 +14,7 @@ from tracemerge.model.errors import TracemergeError
 from tracemerge.model.sweep import DONE, FAILED, NOT_ACHIEVED, WAITING, Record, Run
 from tracemerge.recorder.program import NotStartedError, Relay
 
-_ASIDE = ".left-out"
+_ASIDE = ".aside"
 
 
 class Runner:
@@ -87,7 +87,11 @@ class Runner:
         options += [f"--device={device}" for device in self._board.devices]
         recorder = [sys.executable, "-P", "-m", "tracemerge", "record", *options, "--"]
         line = [*filled(plan.launcher), *recorder, *filled(plan.command)]
-        variables = {**os.environ, **({plan.name: run.value} if plan.through == "environment" else {})}
+        variables = {
+            **os.environ,
+            sweep.VARIABLE: "1",
+            **({plan.name: run.value} if plan.through == "environment" else {}),
+        }
         try:
             self._relay.start(line, variables, cwd=self._record.directory)
         except OSError as problem:

@@ -1,0 +1,155 @@
+"""Settings are changed only on the stand-in libraries."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.support import COMMAND, FIXTURES, environment, refusal, run
+from tests.support.gpus import Gpus
+from tracemerge.api.sweep import plans
+from tracemerge.model import sweep
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.sweep import Plan
+
+QUICK = ("sweep", "--rounds", "1", "--warm-up", "0", "--cool-down", "0")
+# The second run waits to be stopped.
+STALL = (
+    "sh",
+    "-c",
+    "if [ -e first ] && [ ! -e stalled ]; then touch stalled; exec sleep 60; fi; touch first; sleep .1",
+)
+
+
+def runs():
+    return {run.value: run for run in sweep.load(Path("sweep")).runs}
+
+
+def stalled(gpus, *setting):
+    process = subprocess.Popen(
+        [*COMMAND, *QUICK, *setting, "--", *STALL], env=environment(**gpus.env), start_new_session=True
+    )
+    while not Path("stalled").exists():
+        assert process.poll() is None
+        time.sleep(0.02)
+    return process
+
+
+def test_an_argument_through_to_the_plots_without_warm_up_or_failed_runs():
+    gpus = Gpus()
+    program = ("sh", "-c", '[ {w} != 0 ] && exec "$@"', "sh", *gpus.load("{w}", 0.3))
+    done = run(*QUICK, "--warm-up", 1, "--vary", "w=200,400,0", "--", *program, env=gpus.env, check=False)
+    assert done.returncode == 1 and "w=0 is left out" in done.stdout
+    table = pd.read_csv("sweep.compared/runs.csv").set_index("setting").sort_index()
+    assert list(table.index) == [0, 200, 400] and list(table.failed.notna()) == [True, False, False]
+    assert Path("sweep.compared/energy.svg").exists()
+    assert "--resume" in refusal(*QUICK, "--env", "A=1,2", "true", env=gpus.env)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "option", "setting", "before", "number"),
+    [
+        ("nvidia", "--clock", "locked_max_mhz", None, signal.SIGINT),
+        ("nvidia", "--power-cap", "cap_w", 650, signal.SIGTERM),
+        ("amd", "--clock", "locked_max_mhz", 1700, signal.SIGHUP),
+        ("amd", "--power-cap", "cap_w", 650, signal.SIGINT),
+    ],
+)
+def test_an_interrupt_restores_what_was_there(vendor, option, setting, before, number):
+    gpus = Gpus(count=2, vendor=vendor, **{setting: before})
+    process = stalled(gpus, option, "510,600", "--device", "1")
+    during = gpus.get(setting, 0), gpus.get(setting, 1)
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+    assert process.wait() == -number and gpus.get(setting, 1) == before
+    first, second = sweep.load(Path("sweep")).runs
+    assert during == (before, float(second.value))
+    assert (first.state, first.achieved, second.state) == ("done", first.value, "waiting")
+    assert len(list(Path("sweep").glob("[!.]*/*.parquet"))) == 1
+
+
+def test_a_killed_sweep_is_restored_and_resumed():
+    gpus = Gpus(cap_w=650)
+    process = stalled(gpus, "--power-cap", "300,400")
+    assert "still runs" in refusal("sweep", "--restore", "sweep", env=gpus.env)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert gpus.get("cap_w") != 650
+    run("sweep", "--resume", "sweep", env=gpus.env)
+    assert gpus.get("cap_w") == 650
+    assert sorted(pd.read_csv("sweep.compared/runs.csv").setting) == [300, 400]
+
+
+def test_format_1_restores_and_keeps_what_it_could_not():
+    gpus = Gpus(cap_w=300, no_permission=1)
+    Path("sweep").mkdir()
+    shutil.copy(FIXTURES / "formats" / "sweep-1.json", "sweep/sweep.json")
+    assert "may still be changed on node1" in refusal("sweep", "--restore", "sweep", env=gpus.env)
+    gpus.set(no_permission=None)
+    run("sweep", "--restore", "sweep", env=gpus.env)
+    assert gpus.get("cap_w") == 650 and not sweep.load(Path("sweep")).changed
+
+
+@pytest.mark.parametrize(
+    ("vendor", "values", "words"),
+    [("nvidia", "900,1200", "no permission"), ("amd", "900,1200", "no permission"), ("nvidia", "900,9000", "to 1980")],
+)
+def test_a_refusal_comes_before_any_run_and_undoes_the_other_gpus(vendor, values, words):
+    gpus = Gpus(count=2, vendor=vendor)
+    gpus.set(1, no_permission=1)
+    assert words in refusal(*QUICK, "--clock", values, "touch", "ran", env=gpus.env)
+    assert gpus.get("locked_max_mhz") in (None, 2100) and not Path("ran").exists() and not Path("sweep").exists()
+
+
+def test_a_clock_that_did_not_hold_is_not_compared():
+    gpus = Gpus(clock_mhz=1200)
+    run(*QUICK, "--clock", "900,1500", "sleep", "0.1", env=gpus.env, check=False)
+    assert (runs()["900"].state, runs()["900"].achieved, runs()["1500"].state) == ("not_achieved", "1200", "done")
+    assert list(pd.read_csv("sweep.compared/runs.csv").setting) == [1500]
+    assert "setting_not_achieved" in Path("sweep.compared/compare.json").read_text()
+
+
+def test_a_sites_commands_a_launcher_and_the_environment():
+    Path("set").write_text('[ "$1" = stuck ] || printf "%s\\n" "$1" > state')
+    Path("state").write_text("default\n")
+    value = "a b;$(touch hacked)/.."
+    run(
+        *(*QUICK, "--env", f"MODE={value},stuck", "--set", "sh set {MODE}", "--get", "cat state"),
+        *("--reset", "sh set default", "--launcher", "env ROUND={round}"),
+        *(sys.executable, "-c", "import os, json; json.dump(dict(os.environ), open('seen', 'a'))"),
+        env=Gpus().env,
+        check=False,
+    )
+    seen = json.loads(Path("seen").read_text())
+    assert (seen["MODE"], seen["ROUND"], Path("state").read_text()) == (value, "1", "default\n")
+    assert (runs()[value].state, runs()["stuck"].state) == ("done", "not_achieved") and not Path("hacked").exists()
+
+
+def test_each_round_has_every_value_in_an_order_of_its_own():
+    order = [run.value for run in plans.shuffled(Plan(["true"], "n", list("abcdef"), rounds=3))]
+    rounds = {"".join(order[at : at + 6]) for at in (0, 6, 12)}
+    assert len(rounds) == 3 and all(sorted(one) == list("abcdef") for one in rounds)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"command": ["true"]}, "Nothing uses"),
+        ({"command": ["./absent", "{n}"]}, "Cannot run"),
+        ({"values": ["1", "1"]}, "different values"),
+        ({"name": "round"}, "cannot name"),
+        ({"set_command": ["set", "{n}"]}, "go together"),
+        ({"through": "driver", "name": "mhz", "values": ["1GHz", "2"]}, "whole numbers"),
+        ({"through": "driver", "name": "mhz", "launcher": ["srun"]}, "this node"),
+        ({"cool_down_s": float("nan")}, "out of range"),
+    ],
+)
+def test_senseless_plans(changes, words):
+    with pytest.raises(TracemergeError, match=words):
+        plans.check(Plan(**{"command": ["true", "{n}"], "name": "n", "values": ["1", "2"]} | changes))
