@@ -1,14 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TESTS ?= -n auto --dist worksteal
 
-.PHONY: demo test lint system-packages lock
+.PHONY: demo test test-lowest test-newest lint system-packages lock
 
 demo: $(VENV)/.installed
 	$(BIN)/tracemerge merge fixtures/demo/run.sqlite.xz fixtures/demo/power.parquet -o demo.merged
 
 test: system-packages $(VENV)/.developing
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(TESTS)
+
+# The lowest versions that pyproject.toml allows.
+test-lowest: ON = $(BIN)/python
+test-lowest: VERSIONS = --resolution lowest-direct --only-binary :all:
+# The newest versions, on another Python: make test-newest ON=python3.15
+test-newest: ON = $(BIN)/python
+test-lowest test-newest: system-packages $(VENV)/.developing
+	$(BIN)/uv venv --quiet --clear --python $(ON) build/$@
+	$(BIN)/uv pip install --quiet --python build/$@ $(VERSIONS) --editable '.[cluster]'
+	$(BIN)/uv pip install --quiet --python build/$@ --group dev
+	OPENBLAS_NUM_THREADS=1 build/$@/bin/pytest $(TESTS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
