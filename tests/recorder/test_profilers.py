@@ -1,8 +1,11 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.support import COMMAND, environment
+from tests.support.gpus import Gpus
 from tracemerge.recorder import profilers
 
 HOST = os.uname().nodename
@@ -35,6 +38,15 @@ def test_the_trace_that_a_command_writes_is_found(command, written, monkeypatch)
 def test_an_older_trace_is_not_taken_for_this_runs():
     Path("run.nsys-rep").touch()
     assert profilers.Expected.matching(profilers.pattern_of(["nsys", "profile", "-o", "run", "./app"])).written() == []
+
+
+def test_a_launcher_whose_arguments_hold_nsys_does_not_name_the_trace_twice():
+    Path("nsys").write_text("#!/bin/sh\ntouch run.sqlite\n")
+    Path("nsys").chmod(0o755)
+    profiled = ["./nsys", "profile", "--export", "sqlite", "-o", "run", "./app"]
+    command = ["timeout", "300", *COMMAND, "record", "--tail", "0", "--", *profiled]
+    said = subprocess.run(command, env=environment(**Gpus().env), capture_output=True, text=True, check=True).stderr
+    assert "Next:" in said and said.endswith(" tracemerge merge run.sqlite power.parquet\n")
 
 
 @pytest.mark.parametrize("profiler", profilers.PROGRAMS)

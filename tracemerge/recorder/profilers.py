@@ -128,7 +128,8 @@ def _nsys_name(options: dict[str, str], number: str, quote: Callable[[str], str]
 def around_us() -> str | None:
     """The trace that an `nsys profile` outside this process will write when we end. It may hold a *."""
     for folder, command in _outer_commands():
-        if (options := _nsys_options(command)) is None:
+        # A launcher such as srun has our own arguments, and so any nsys inside us. A script's name comes second.
+        if "nsys" not in (Path(word).name for word in command[:2]) or (options := _nsys_options(command)) is None:
             continue
         for number in itertools.count(1):
             name = _nsys_name(options, str(number))
