@@ -19,7 +19,8 @@ test-newest: ON = $(BIN)/python
 test-lowest test-newest: system-packages $(VENV)/.developing
 	$(BIN)/uv venv --quiet --clear --python $(ON) build/$@
 	$(BIN)/uv pip install --quiet --python build/$@ $(VERSIONS) --editable '.[cluster]'
-	$(BIN)/uv pip install --quiet --python build/$@ --group dev
+	$(BIN)/uv pip freeze --quiet --python build/$@ --exclude-editable > build/$@/versions.txt
+	$(BIN)/uv pip install --quiet --python build/$@ --constraint build/$@/versions.txt --group dev
 	OPENBLAS_NUM_THREADS=1 build/$@/bin/pytest $(TESTS)
 
 lint: $(VENV)/.developing

@@ -16,12 +16,13 @@ from uv import find_uv_bin
 
 from tests.support import DEMO, ROOT, row
 from tests.support.gpus import Gpus
+from tests.support.recorded import capture
 
 MARKED = """
 import subprocess, time, tracemerge
 subprocess.run(["tracemerge", "mark", "start", "job"], check=True)
 with tracemerge.region("solve"):
-    time.sleep(0.2)
+    time.sleep(0.05)
 subprocess.run(["tracemerge", "mark", "stop"], check=True)
 """
 
@@ -82,21 +83,13 @@ def install(source):
     return {"PATH": str(venv / "bin"), "HOME": str(home), "PYTHONPYCACHEPREFIX": str(Path("bytecode").absolute())}
 
 
-def recorded_regions(program, env):
-    call("tracemerge", "record", "--force", "--", *program, env=env)
-    shutil.rmtree("out", ignore_errors=True)
-    call("tracemerge", "merge", "power.parquet", "-o", "out", env=env)
-    for asset in (ROOT / "tracemerge/writers/html/assets").glob("page.*"):
-        assert max(asset.read_text().splitlines(), key=len) in Path("out/report.html").read_text()
-    return json.loads(Path("out/summary.json").read_text())["regions"]
-
-
 def check_without_a_compiler(env):
     for command in ["flags"], ["record", "--kokkos", "-o", "kokkos.parquet", "--", "python", "-V"]:
         message = call("tracemerge", *command, env=env, status=1).stderr
         assert "need a C compiler" in " ".join(message.split())
     assert not list(Path().glob("*kokkos*"))
-    assert {region["name"] for region in recorded_regions(["python", "-c", MARKED], env)} >= {"job", "solve"}
+    call("tracemerge", "record", "--tail", "0", "--", "python", "-c", MARKED, env=env)
+    assert set(capture().ranges.name) >= {"job", "solve"}
     assert "tensor_mma" in call("tracemerge", "merge", *DEMO, "-o", "demo", env=env).stdout
 
 
@@ -110,4 +103,10 @@ def test_each_way_of_installing_records_and_merges(built):
         flags = shlex.split(call("tracemerge", "flags", env=env).stdout)
         assert flags[0].startswith(f"-I{Path('venv').absolute()}/")
         call("cc", ROOT / "examples/markers/steps.c", *flags, "-o", "steps")
-        assert row(recorded_regions(["./steps"], env), "step")["calls"] == 3
+        shutil.rmtree("out", ignore_errors=True)
+        call("tracemerge", "record", "--force", "--", "./steps", env=env)
+        call("tracemerge", "merge", "power.parquet", "-o", "out", env=env)
+        assert row(json.loads(Path("out/summary.json").read_text())["regions"], "step")["calls"] == 3
+        for asset in "page.css", "page.js":
+            lines = (ROOT / "tracemerge/writers/html/assets" / asset).read_text().splitlines()
+            assert max(lines, key=len) in Path("out/report.html").read_text()
