@@ -51,7 +51,10 @@ def calibrate(
             raise TracemergeError(f"--duration {duration:g} is out of range. Give 3 to 600 seconds.")
         gpus, found = _gpus(device or "visible"), []
         with ExitStack() as stack:
-            folder = Path(stack.enter_context(staged(Path(output), "calibrate") if output else TemporaryDirectory()))
+            if output:
+                folder = stack.enter_context(staged(Path(output), "calibrate"))
+            else:
+                folder = Path(stack.enter_context(TemporaryDirectory()))
             for gpu in gpus:
                 progress(f"Driving GPU {gpu.index} for {text.seconds(duration)}")
                 files = _driven(gpu, duration, folder)

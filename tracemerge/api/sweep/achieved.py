@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -57,7 +58,7 @@ def seen(folder: Path, name: str, value: str) -> Seen:
     )
 
 
-def _series(capture: Capture, signal: str, running: bool = False) -> "pd.api.typing.SeriesGroupBy[float, str]":
+def _series(capture: Capture, signal: str, running: bool = False) -> "pd.api.typing.SeriesGroupBy[Any, Any]":
     """By sensor, for the GPUs that the program used; or for all, if that is not known."""
     rows = capture.readings[capture.readings.signal == signal]
     own = set(capture.processes)

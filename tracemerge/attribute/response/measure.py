@@ -51,12 +51,13 @@ class _Problem:
             at[free] = np.exp(x[1:])
             return at
 
+        def residuals(x: Floats) -> Floats:
+            return self.residuals(*whole(x))
+
         bounds = np.array([_DELAYS_S, *[np.log(_WIDTHS_S)] * len(free)]).T
         first = np.clip([start[0], *np.log(start[free])], *bounds)
         scale = np.array([0.01, *[1] * len(free)])
-        found = least_squares(
-            lambda x: self.residuals(*whole(x)), first, bounds=tuple(bounds), x_scale=scale, ftol=1e-4, max_nfev=20
-        )
+        found = least_squares(residuals, first, bounds=tuple(bounds), x_scale=scale, ftol=1e-4, max_nfev=20)
         return whole(found.x)
 
 
