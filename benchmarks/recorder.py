@@ -119,7 +119,10 @@ def energy(load, options):
             time.sleep(0.005)
         return new / 1e3
 
-    for name, pattern in [("steady", [(6, 0)]), *[("bursts", [(0.07, 0.11)] * 30)] * 6]:
+    draw = random.Random(0).uniform
+    patterns = [("steady", [(6, 0)]), *[("bursts in step with the sensor", [(0.07, 0.11)] * 30)] * 2]
+    patterns += [("random bursts", [(draw(0.02, 0.12), draw(0.06, 0.16)) for _ in range(60)]) for _ in range(6)]
+    for name, pattern in patterns:
         with tracemerge.record(devices=0) as recording:
             time.sleep(0.3)
             before = counter()

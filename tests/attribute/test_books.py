@@ -9,7 +9,7 @@ import pytest
 import tracemerge
 from tests.support import row
 from tests.support.files import EPOCH_NS, Nsys, write_recording
-from tests.support.simulation import IDLE_W, LEAD_S, STEP_S, merged, schedule, simulate, troubled
+from tests.support.simulation import IDLE_W, LEAD_S, STEP_S, judged, merged, schedule, simulate, troubled
 from tracemerge.align import align
 from tracemerge.attribute.host import attribute
 from tracemerge.model.options import AlignOptions
@@ -179,3 +179,41 @@ def test_a_frozen_sensor_is_named_and_done_without_where_it_can_be(since):
     assert "frozen_readings" in codes(result)
     hot = row(result.kernels, "hot")
     assert hot["energy_j"] == pytest.approx(run.truth["hot"] if since else 150 * hot["time_s"], rel=0.02)
+    assert hot["low_j"] < run.truth["hot"] < hot["high_j"] or not hot["resolved"]
+
+
+def test_one_absurd_reading_widens_the_bounds_of_what_gets_it():
+    run = simulate([("a", 0.3, 1.3, 300, 0), ("b", 1.3, 2.3, 20, 0)], 3, noise_w=2)
+    run.readings[np.searchsorted(run.times, 1.8)] = 2500
+    rows = judged(run)
+    assert rows.covered.all()
+    assert rows.high_j["a"] / rows.energy_j["a"] < 1.02
+
+
+def test_a_long_call_whose_power_varies_is_simply_measured():
+    parts = schedule(np.random.default_rng(1), WATTS, 8, 0.05, 0.5, pause=0)
+    run = simulate(parts, 8, noise_w=2)
+    run.kernels = pd.DataFrame(
+        [("all", parts[0][1], parts[-1][2], 0, run.truth.sum())], columns=["name", "start", "end", "stream", "energy_j"]
+    )
+    found = judged(run).loc["all"]
+    assert found.covered
+    assert found.high_j / found.energy_j < 1.015
+
+
+def test_two_readings_give_a_warning_and_wide_bounds():
+    run = plain_run(8)
+    run.times, run.readings = run.times[[0, -1]], run.readings[[0, -1]]
+    result = merged(*run.captures())
+    assert "few_readings" in codes(result)
+    assert row(result.kernels, "hot")["high_j"] > run.truth["hot"]
+
+
+def test_a_long_recording_around_a_short_trace_changes_only_the_untraced_energy():
+    run = plain_run(3)
+    short = merged(*run.captures())
+    before, after = run.times[0] - np.arange(10_000, 0, -1) * 0.02, run.times[-1] + np.arange(1, 10_001) * 0.02
+    run.times, run.readings = np.concatenate([before, run.times, after]), np.pad(run.readings, 10_000, constant_values=IDLE_W)
+    long = merged(*run.captures())
+    assert list(long.kernels.energy_j) == pytest.approx(list(short.kernels.energy_j), rel=1e-3)
+    assert long.sensors.untraced_j[0] - short.sensors.untraced_j[0] == pytest.approx(400 * IDLE_W, rel=1e-4)

@@ -19,6 +19,7 @@ WATTS = {"hot": 330.0, "warm": 180.0, "cool": 20.0}
 
 def test_bounds_hold_about_as_often_as_they_claim():
     rows = pd.concat(judged(troubled(seed)) for seed in range(200))
+    print(rows.assign(error=rows.error.abs())[["covered", "covered_without_floor", "error"]].mean())
     assert rows.covered.mean() >= 0.92
     assert rows.covered_without_floor.mean() <= 0.99
     assert rows.error.abs().mean() < 0.01

@@ -1,7 +1,8 @@
 """Book every joule once: give each reading's residual back to what was running, or to untraced load."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,16 @@ class Books:
     device_idle_w: Floats  # by cell: what one device drew while it was idle
     busy: tuple[tuple[Floats, Floats], ...]  # by device: when it worked
     windows: tuple[Floats, Floats]
+
+    def within(self, edges: Floats, watts: Floats, first: int) -> "Books":
+        """The books of a longer recording, of whose cells these are those from `first` on. The others are untraced."""
+        stop = first + len(self.work_j)
+        edges = np.concatenate([np.minimum(edges[:first], self.edges[0]), self.edges, np.maximum(edges[stop + 1 :], self.edges[-1])])
+        untraced = watts * np.diff(edges)
+        untraced[first:stop] = self.untraced_j
+        by_cell = ("work_j", "idle_j", "foreign_j", "device_idle_w")
+        padded: dict[str, Any] = {name: np.pad(getattr(self, name), (first, len(watts) - stop)) for name in by_cell}
+        return replace(self, edges=edges, untraced_j=untraced, **padded)
 
     def idle_until(self, device: int, times: Floats) -> Floats:
         """A device's idle energy from the start of the recording to each time."""

@@ -25,6 +25,9 @@ class Errors:
     class_time: Floats
     pools: tuple[tuple[Ints, Ints, float], ...]  # (each class's member, each member's pool, members' spread in watts)
     noise_j2_per_s: float  # the variance that reading noise adds to a stretch of time
+    odd_j2: Floats  # by class: the variance from outlying or frozen readings, which the fit does not see
+    edges_j: Floats  # by class: the error of reading its energy off the sensor directly, which lies at its calls' edges
+    sampling_j2_per_s: float  # and between the readings
 
     def of(self, fractions: sparse.csr_array) -> Floats:
         """ERRORS of rows that each hold these fractions of each class's time."""
@@ -34,7 +37,13 @@ class Errors:
         independent = _quadratic(loadings, self.independent) + self.noise_j2_per_s * (split @ self.class_time)
         times = sparse.csr_array(fractions @ sparse.diags_array(self.class_time))
         shared = _quadratic(loadings, self.shared) + sum(self._within_pools(times, *pool) for pool in self.pools)
-        return np.column_stack([np.maximum(independent, 0), np.sqrt(np.maximum(shared, 0))])
+        fitted = np.column_stack([np.maximum(independent, 0), np.sqrt(np.maximum(shared, 0))])
+        # The fit takes all variation for noise. But long calls get their readings back: only edges are in doubt.
+        direct = np.column_stack([self.sampling_j2_per_s * (fractions @ self.class_time), fractions @ self.edges_j])
+        better = direct[:, 0] + direct[:, 1] ** 2 < fitted[:, 0] + fitted[:, 1] ** 2
+        errors = np.where(better[:, None], direct, fitted)
+        errors[:, 0] += fractions @ self.odd_j2
+        return errors
 
     def _within_pools(self, times: sparse.csr_array, member: Ints, pool: Ints, spread_w: float) -> Floats:
         """Members differ from their pool's mean, which matters to a row as far as it holds them unevenly."""

@@ -12,6 +12,7 @@ from tracemerge.model.tables import NONE
 from tracemerge.model.timeline import Timeline
 
 _NOTABLE = 0.02  # of the time or the energy
+_FEW_READINGS = 10
 _COUNTER_SLACK = 0.05
 
 
@@ -94,7 +95,13 @@ def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
             f"The energy counter of {name} gives {sensor.counter_ratio:.2f} times the energy of {sensor.signal}, which "
             "is the signal used. One of them is wrong: check against a meter before you publish.",
         )
-    if not sensor.attributed_j:
+    if sensor.signal != "energy" and (sensor.traced_s or sensor.recorded_s) < _FEW_READINGS * sensor.period_s:
+        yield Caveat(
+            "few_readings",
+            f"{name} gives a reading every {text.seconds(sensor.period_s)}, so its figures rest on fewer than "
+            f"{_FEW_READINGS} of them, and what happened in between is a guess. Run for longer, or read it more often.",
+        )
+    if not sensor.traced_s:
         return
     if sensor.frozen_s > 0:
         yield Caveat(

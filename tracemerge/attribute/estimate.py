@@ -13,7 +13,7 @@ from tracemerge.attribute.load import Columns, Load, pooled
 from tracemerge.attribute.regression import Fit, Prior
 from tracemerge.attribute.response import Observer, Response, Signal
 from tracemerge.attribute.retime import retimed
-from tracemerge.model.intervals import fair_share
+from tracemerge.model.intervals import cut, fair_share
 from tracemerge.model.tables import Floats, Ints, blocks, group_ids
 
 _KNOT_S, _KNOT_READINGS, _MOST_KNOTS = 1.0, 25, 200  # drift is slower than this
@@ -21,6 +21,8 @@ Windows = tuple[Floats, Floats]
 _MOST_SHAPED, _SAMPLED = 40, 100_003
 _RETIMED_READINGS, _RETIMINGS, _CLEARLY_BETTER = 60, 4, 0.85
 _PEAK_IDLES = 4  # brief work never shows its power in a reading, so the peak is taken to be at least this times idle
+_OUTLYING, _FEW_READINGS, _UNBOUNDED_J = 8, 10, 1e30
+_MARGIN_S = 30
 _BELOW_IDLE = 0.1  # work cannot draw less than idle, but idle is known only so well
 
 
@@ -55,6 +57,18 @@ class Model:
 
 
 def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows: Windows) -> Estimate:
+    """Of a long recording, only the readings around the traced time are fitted."""
+    margin = _MARGIN_S + _FEW_READINGS * signal.period_s
+    first, stop = np.searchsorted(signal.times, [windows[0][0] - margin, windows[1][-1] + margin])
+    rows = slice(max(first - 1, 0), stop + 1)
+    found = _estimate(signal.part(rows), candidates, load, windows)
+    if len(found.books.work_j) == len(signal.times):
+        return found
+    edges = Observer(signal, found.response).cell_edges()
+    return replace(found, books=found.books.within(edges, signal.watts, rows.start))
+
+
+def _estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows: Windows) -> Estimate:
     model = polled = _model(signal, candidates, load, windows)
     if polled.response.grid_s and polled.calm.usable.sum() >= _RETIMED_READINGS:
         for _ in range(_RETIMINGS):
@@ -80,6 +94,11 @@ def estimate(signal: Signal, candidates: Sequence[Response], load: Load, windows
         class_time,
         _pools(load, columns, model.prior.scale),
         fit.noise_w**2 * fit.inflation * signal.period_s,
+        _oddities(load, model, residual),
+        _edge_errors(load, model, idle_share),
+        float(np.mean(np.diff(residual[model.calm.usable]) ** 2) / 2) * signal.period_s
+        if model.calm.usable.sum() > 1
+        else 0,
     )
     frozen_s = float(np.diff(edges) @ model.calm.frozen)
     return Estimate(settled, errors, model.response, measured, fit.idle_w, fit.noise_w, frozen_s)
@@ -109,13 +128,14 @@ def _prior(signal: Signal, load: Load, columns: Columns, calm: quiet.Quiet) -> P
     start, end = (times[:: len(times) // _SAMPLED + 1] for times in (load.start, load.end))
     mean = float(np.average(np.interp((start + end) / 2, signal.times, signal.watts), weights=end - start + 1e-12))
     below_idle = (_BELOW_IDLE * calm.idle_w + 2 * calm.idle_sd_w) / load.devices if load.is_work else np.inf
+    peak = max(float(np.quantile(signal.watts, 0.999)), _PEAK_IDLES * calm.idle_w)
     return Prior(
         columns.family,
         calm.idle_w,
         calm.idle_sd_w,
         mean_excess_w=max(mean - calm.idle_w, 0) / load.devices,
         least_excess_w=-min(calm.idle_w, below_idle),
-        scale=regression.prior_scale(max(float(np.quantile(signal.watts, 0.999)), _PEAK_IDLES * calm.idle_w)),
+        scale=max(regression.prior_scale(peak), 1.5 * (calm.usable.sum() < _FEW_READINGS)),
     )
 
 
@@ -163,6 +183,35 @@ def _sensitivity(load: Load, model: Model, class_time: Floats, idle_s: Floats, e
         for at, weight in rule:
             drift += weight * (by_class @ _knots(start + at * (end - start), load, period_s))
     return sparse.csr_array(sparse.hstack([own, idle, drift], format="csr"))
+
+
+def _oddities(load: Load, model: Model, residual: Floats) -> Floats:
+    """By class: the variance from readings that are not to be believed, but whose energy the books still give it."""
+    calm, edges = model.calm, model.observer.cell_edges()
+    outlying = np.flatnonzero(calm.usable & (np.abs(residual) > _OUTLYING * model.fit.noise_w))
+    frozen = np.flatnonzero(calm.frozen & ~calm.stale)
+    if not len(outlying) and not len(frozen):
+        return np.zeros(len(load.name))
+    doubt_w = np.zeros((2, len(residual)))
+    doubt_w[0, outlying], doubt_w[1, frozen] = residual[outlying], regression.NAME_SD_W * model.prior.scale
+    joules = np.zeros((2, len(load.name)))
+    for block in blocks(len(load.start)):
+        rows, cell, since, until = cut(load.start[block], load.end[block], edges)
+        joules += [
+            np.bincount(load.kind[block][rows], watts[cell] * (until - since), len(load.name)) for watts in doubt_w
+        ]
+    return np.asarray((joules**2).sum(axis=0))
+
+
+def _edge_errors(load: Load, model: Model, idle_share: Floats) -> Floats:
+    """By class: each edge of each call may be wrong by the whole range of power, for as long as the sensor blurs it."""
+    signal, response = model.signal, model.response
+    blur_s = (signal.period_s + response.window_s) / 2 + response.lag_s + 2 * response.delay_sd_s
+    range_w = max(float(np.ptp(signal.watts)), regression.NAME_SD_W * model.prior.scale)
+    errors = np.bincount(load.kind, minlength=len(load.name)) * 2 * blur_s * range_w / np.sqrt(12)
+    alone = np.bincount(load.kind[(idle_share < 0.99) & (load.end > load.start)], minlength=len(load.name)) == 0
+    whole = model.calm.usable.sum() >= _FEW_READINGS and not len(signal.gaps()[0]) and not model.calm.frozen.any()
+    return np.where(alone & whole, errors, _UNBOUNDED_J)
 
 
 def _pools(load: Load, columns: Columns, scale: float) -> tuple[tuple[Ints, Ints, float], ...]:

@@ -67,4 +67,5 @@ def idle_during(work: pd.DataFrame, charges: Charges, pid: Ints, start_ns: Ints,
             times = part.meter.seconds(np.concatenate([start_ns[rows], end_ns[rows]]))
             since, until = part.estimate.books.idle_until(position, times).reshape(2, -1)
             idle[rows] += share[rows] * np.maximum(until - since, 0)
-    return idle
+    measured = users.pid[users.device.isin([device for part in charges.parts for device in part.meter.devices])]
+    return np.where(np.isin(pid, users.pid) & ~np.isin(pid, measured), np.nan, idle)

@@ -133,7 +133,7 @@ def _variance(residuals: Floats, excess: Floats, edginess: Floats, freedom: floa
     if freedom > 30:
         terms = np.column_stack([np.ones(count), excess**2, edginess**2])
         terms /= np.maximum(terms.mean(axis=0), 1e-12)
-        capped = np.minimum(squares, np.quantile(squares, 0.995))
+        capped = np.minimum(squares, np.quantile(squares, 0.995, method="lower"))
         typical = terms @ optimize.nnls(terms, capped)[0]
         typical = 0.85 * typical + 0.15 * capped.mean()  # so that no reading weighs without limit
     # With few readings to spare the residuals say little, and the guess stands in.

@@ -54,7 +54,7 @@ def regions(timeline: Timeline, ledger: Ledger, calls: pd.DataFrame) -> pd.DataF
         path=path_column(timeline, np.arange(count)),
         calls=np.bincount(path, minlength=count),
         self_j=np.where(rows.energy_j.isna(), np.nan, own),
-        idle_j=np.bincount(path, calls.idle_j, count).astype(float),
+        idle_j=calls.groupby("path").idle_j.sum(min_count=1).reindex(range(count)).to_numpy(float),
         host_s=np.bincount(path, calls.host_s, count).astype(float),
         **{f"{kind}_j": beside.get(kind, np.nan) for kind in BESIDE},
         **activity.sums(ledger, tree),

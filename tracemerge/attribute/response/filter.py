@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import hypot, sqrt
 
 import numpy as np
@@ -56,9 +57,11 @@ class Observer:
         self.opens = self.closes - response.window_s if signal.opens is None else signal.opens - response.delay_s
         self._windowed = bool(np.all(self.closes - self.opens > _POINT_S))
         self._lag = response.lag_s if self._windowed else max(response.lag_s, _POINT_S)
+
+    @cached_property
+    def _edges(self) -> Floats:
         marks = np.union1d(self.opens, self.closes) if self._windowed else self.closes
-        self._edges = np.concatenate([[marks[0] - _LAGS_REMEMBERED * self._lag - _POINT_S], marks])
-        self._from_cells = self._cell_weights()
+        return np.concatenate([[marks[0] - _LAGS_REMEMBERED * self._lag - _POINT_S], marks])
 
     def cell_edges(self) -> Floats:
         """Consecutive stretches of true time, one for each reading: the time that it says most about."""
@@ -80,7 +83,8 @@ class Observer:
         rows, cells = band = self._band(times - _LAGS_REMEMBERED * self._lag, times)
         return self._matrix(np.exp((self._edges[cells + 1] - times[rows]) / self._lag), band)
 
-    def _cell_weights(self) -> list[sparse.csr_array]:
+    @cached_property
+    def _from_cells(self) -> list[sparse.csr_array]:
         """Readings from each cell's occupied time, and from what it leaves in the lag."""
         if not self._windowed:
             return [self._decay(self.closes)]
