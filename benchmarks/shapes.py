@@ -99,7 +99,7 @@ def pytorch(folder, scale):
         file.write(f'{{"schemaVersion": 1, "baseTimeNanoseconds": {EPOCH_NS}, "traceEvents": [\n')
         for number, kernel in enumerate(run.kernels.itertuples()):
             ids = {"External id": number, "correlation": number}
-            name = f"void at::native::vectorized_elementwise_kernel<4, at::native::Functor{kernel.name}<float>>(int, float*)"
+            name = f"void at::native::vectorized_elementwise_kernel<4, at::Functor{kernel.name}<float>>(int, float*)"
             events = [
                 event(
                     "cpu_op",
@@ -130,7 +130,7 @@ def day(folder, scale):
     watts = np.interp(times, run.times, run.readings, IDLE_W, IDLE_W) + np.random.default_rng(0).normal(
         0, 0.5, len(times)
     )
-    slow = dict(power_instant=watts[::25], temperature=50, core_clock=1.98e9, throttle_reasons=0, utilization=0)
+    slow = {"power_instant": watts[::25], "temperature": 50, "core_clock": 2e9, "throttle_reasons": 0, "utilization": 0}
     series = {(0, "power_sample"): (times, watts)} | {(0, name): (times[::25], values) for name, values in slow.items()}
     write_recording(series, folder / "power.parquet")
     return run.truth.sum()
@@ -161,7 +161,8 @@ def main():
                 merged(name, scale, options.work or Path(scratch)) for scale in (0.1, 1)
             )
             print(
-                f"{name}: {size / 1e6:,.0f} MB in {full.wall_s:.1f} s ({full.cpu_s:.1f} s of CPU), {full.resident_gb:.2f} GB, "
+                f"{name}: {size / 1e6:,.0f} MB in {full.wall_s:.1f} s ({full.cpu_s:.1f} s of CPU), "
+                f"{full.resident_gb:.2f} GB, "
                 f"{full.wall_s / tenth.wall_s:.1f} times a tenth's {tenth.wall_s:.1f} s; work's energy {error:+.2%}"
             )
 

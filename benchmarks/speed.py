@@ -31,8 +31,8 @@ def side_by_side(copies, nsys, work):
     ]
     kernels = sum(row["calls"] for row in summary["kernels"] if row["kind"] == "kernel")
     print(
-        f"{kernels:,} kernels: merge {ours.wall_s:.1f} s and {ours.resident_gb:.2f} GB, nsys stats {theirs.wall_s:.1f} s, "
-        f"ratio {ours.wall_s / theirs.wall_s:.2f}; {', '.join(errors)}"
+        f"{kernels:,} kernels: merge {ours.wall_s:.1f} s and {ours.resident_gb:.2f} GB, "
+        f"nsys stats {theirs.wall_s:.1f} s, ratio {ours.wall_s / theirs.wall_s:.2f}; {', '.join(errors)}"
     )
 
 

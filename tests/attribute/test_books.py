@@ -213,7 +213,10 @@ def test_a_long_recording_around_a_short_trace_changes_only_the_untraced_energy(
     run = plain_run(3)
     short = merged(*run.captures())
     before, after = run.times[0] - np.arange(10_000, 0, -1) * 0.02, run.times[-1] + np.arange(1, 10_001) * 0.02
-    run.times, run.readings = np.concatenate([before, run.times, after]), np.pad(run.readings, 10_000, constant_values=IDLE_W)
+    run.times, run.readings = (
+        np.concatenate([before, run.times, after]),
+        np.pad(run.readings, 10_000, constant_values=IDLE_W),
+    )
     long = merged(*run.captures())
     assert list(long.kernels.energy_j) == pytest.approx(list(short.kernels.energy_j), rel=1e-3)
     assert long.sensors.untraced_j[0] - short.sensors.untraced_j[0] == pytest.approx(400 * IDLE_W, rel=1e-4)

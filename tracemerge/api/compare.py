@@ -9,6 +9,7 @@ import pandas as pd
 from tracemerge.align import align, by_host
 from tracemerge.api.runs import Progress, results
 from tracemerge.attribute.host import attribute
+from tracemerge.model import sweep as sweep_record
 from tracemerge.model.comparison import Comparison, run_table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
@@ -69,6 +70,8 @@ def _all_series(paths: list[Path], by: str | None, region: str | None, progress:
             continue
         own, caveats = results(path, progress)
         unread += caveats
+        if (path / sweep_record.FILE).exists():
+            unread += sweep_record.load(path).left_out()
         if len(own) > 1:
             tagged[str(path)] = own
         else:

@@ -37,7 +37,9 @@ class Books:
     def within(self, edges: Floats, watts: Floats, first: int) -> "Books":
         """The books of a longer recording, of whose cells these are those from `first` on. The others are untraced."""
         stop = first + len(self.work_j)
-        edges = np.concatenate([np.minimum(edges[:first], self.edges[0]), self.edges, np.maximum(edges[stop + 1 :], self.edges[-1])])
+        edges = np.concatenate(
+            [np.minimum(edges[:first], self.edges[0]), self.edges, np.maximum(edges[stop + 1 :], self.edges[-1])]
+        )
         untraced = watts * np.diff(edges)
         untraced[first:stop] = self.untraced_j
         by_cell = ("work_j", "idle_j", "foreign_j", "device_idle_w")

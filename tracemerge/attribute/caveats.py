@@ -106,7 +106,7 @@ def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
     if sensor.frozen_s > 0:
         yield Caveat(
             "frozen_readings",
-            f"{name} gave one unchanging value for {text.seconds(sensor.frozen_s)}, through both work and idle time. If "
+            f"{name} gave one value for {text.seconds(sensor.frozen_s)}, through both work and idle time. If "
             "that is most of the run, every figure is just that value times a time; if not, that time is estimated "
             "from the rest. Check the sensor with `tracemerge sensors`.",
         )
