@@ -12,6 +12,7 @@ Columns are named in any spelling (see `key`), or by position.
 """
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -133,8 +134,9 @@ class Table:
 
     def text(self, column: Column, empty: str = "") -> pd.Categorical:
         cells = self._cells(column).dictionary_encode()
-        names = pc.utf8_trim(pc.replace_substring(pc.utf8_normalize(cells.dictionary, "NFC"), "\u00a0", " "), "\0")
-        return coded(np.asarray(cells.indices), [name or empty for name in names.to_pylist()])
+        names = pc.utf8_trim(pc.replace_substring(cells.dictionary, "\u00a0", " "), "\0").to_pylist()
+        # pyarrow 25 and older leave NFC decomposed.
+        return coded(np.asarray(cells.indices), [unicodedata.normalize("NFC", name or empty) for name in names])
 
     def numbers(self, column: Column) -> Floats:
         """NaN where a value is missing."""
