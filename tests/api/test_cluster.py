@@ -46,20 +46,13 @@ def dask_cluster(folder, workers):
             stack.callback(started.kill)
             processes.append(started)
         client = stack.enter_context(Client(scheduler_file=file, set_as_default=False, timeout=120))
-        if workers:
-            client.wait_for_workers(workers, timeout=240)
+        client.wait_for_workers(workers, timeout=240)
         yield client, file, processes
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with dask_cluster(tmp_path_factory.mktemp("dask"), workers=2) as started:
-        yield started
-
-
-def test_results_equal_the_local_ones_also_when_a_worker_is_killed(running):
-    client, file, _ = running
-    job(4)
+def test_a_cluster_gives_the_local_result_until_nothing_is_left_of_it(tmp_path_factory, monkeypatch):
+    """One cluster goes through every stage, since starting it takes most of the time."""
+    job(3)
     Path("job/rank1.sqlite.gz").write_bytes(gzip.compress(Path("job/rank1.sqlite").read_bytes()))
     Path("job/rank1.sqlite").unlink()
     Path("job/cut.sqlite").write_bytes(Path("job/rank0.sqlite").read_bytes()[:5000])
@@ -67,35 +60,33 @@ def test_results_equal_the_local_ones_also_when_a_worker_is_killed(running):
     local = tracemerge.load("local")
     assert ": job/cut.sqlite is a damaged" in said(local, "unreadable_file")[0]
 
-    run("merge", "job", "-o", "whole", "--scheduler", json.loads(Path(file).read_text())["address"])
-    assert_same(local, tracemerge.load("whole"))
+    with dask_cluster(tmp_path_factory.mktemp("dask"), workers=2) as (client, file, (scheduler, *workers)):
+        run("merge", "job", "-o", "whole", "--scheduler", json.loads(Path(file).read_text())["address"])
+        assert_same(local, tracemerge.load("whole"))
 
-    client.run(exec, DIE_ONCE, {})
-    tracemerge.merge("job", output="killed", scheduler=file)
-    assert len(client.nthreads()) == 1
-    assert_same(local, tracemerge.load("killed"))
-
-
-def test_workers_that_are_set_up_wrongly_stop_the_merge(running, monkeypatch):
-    _, file, _ = running
-    with cluster.connected(file, Path("/not/shared")) as pool, pytest.raises(TracemergeError, match="cannot see"):
-        list(pool.run([cluster.Task(int, 0)]))
-    monkeypatch.setattr(cluster, "__version__", "99")
-    with pytest.raises(TracemergeError, match="not 99"):
-        tracemerge.merge(*job(2), output="out", scheduler=file)
-    assert not Path("out").exists()
-
-
-def test_a_cluster_with_no_workers_or_no_scheduler_is_not_waited_for(tmp_path, monkeypatch):
-    with dask_cluster(tmp_path, workers=0) as (client, file, (scheduler,)):
+        client.run(exec, DIE_ONCE, {})
+        tracemerge.merge("job", output="killed", scheduler=file)
+        assert len(client.nthreads()) == 1
+        assert_same(local, tracemerge.load("killed"))
         client.close()
+
+        with cluster.connected(file, Path("/not/shared")) as pool, pytest.raises(TracemergeError, match="cannot see"):
+            list(pool.run([cluster.Task(int, 0)]))
+        with monkeypatch.context() as patch, pytest.raises(TracemergeError, match="not 99"):
+            patch.setattr(cluster, "__version__", "99")
+            tracemerge.merge("job", output="out", scheduler=file)
+        assert not Path("out").exists()
+
+        for worker in workers:
+            worker.kill()
+            worker.wait()
         with monkeypatch.context() as patch, pytest.raises(TracemergeError, match="has had no worker"):
             patch.setattr(cluster, "PATIENCE_S", 0)
-            tracemerge.merge(*job(1), scheduler=file)
-        with dask.config.set({"distributed.comm.timeouts.connect": "3s"}), cluster.connected(file, tmp_path) as pool:
+            tracemerge.merge("job", scheduler=file)
+
+        with cluster.connected(file, Path.cwd()) as pool, pytest.raises(TracemergeError, match="that it still runs"):
             scheduler.kill()
-            with pytest.raises(TracemergeError, match="Check that it still runs"):
-                list(pool.run([cluster.Task(int, 0)]))
+            list(pool.run([cluster.Task(int, 0)]))
 
 
 def test_a_scheduler_that_is_not_there():
