@@ -56,8 +56,9 @@ def test_repeated_runs_are_regions_of_the_host(gpus):
     assert recording.ranges[["start_ns", "end_ns"]].to_numpy().tolist() == runs.tolist()
     assert set(recording.ranges.pid) == set(recording.ranges.tid) == {NONE}
     assert (runs[1:, 0] - runs[:-1, 1]).min() >= 1e8
-    found = result.regions.set_index("name").energy_j
-    assert [found[f"run {n + 1}"] for n in range(4)] == pytest.approx([gpus.joules(*span) for span in runs], rel=0.05)
+    truth = [gpus.joules(*span) for span in runs]
+    assert list(result.runs.energy_j) == pytest.approx(truth, rel=0.05)
+    assert result.regions.set_index("name").energy_j.to_dict() == pytest.approx({"run": sum(truth)}, rel=0.05)
 
 
 def test_repeating_stops_at_the_first_failure(gpus):

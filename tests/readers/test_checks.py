@@ -34,8 +34,8 @@ def test_a_clock_that_starts_at_zero_may_say_zero_or_less():
 
 def test_readings_that_are_no_power_are_dropped_and_counted():
     capture = power([100, np.nan, -3, 65535, np.inf, 0, 120])
-    assert (list(capture.readings.value), codes(capture)) == ([100, 0, 120], ["bad_readings"])
-    assert "4 of 7" in capture.warnings[0].message
+    assert (list(capture.readings.value), codes(capture)) == ([100, 120], ["bad_readings"])
+    assert "5 of 7" in capture.warnings[0].message
 
 
 @pytest.mark.parametrize(("values", "signal"), [([250e3, 260e3, 0], "power"), ([0, 250e3, 250e3, 750e3], "energy")])
@@ -52,7 +52,8 @@ def test_a_thousandth_of_the_power_is_flagged():
     "sound",
     [
         {"values": [5600, 5500], "devices": ()},  # eight GPUs in one column
-        {"values": [4e9, 4e9 + 300, 10, 310], "signal": "energy"},  # a reset is attribution's to report
+        {"values": [0] * 30},  # a second die
+        {"values": [9e9] * 60 + [9e9 + 18e3] * 60 + [9e9 + 36e3], "signal": "energy"},  # 300 W, refreshed each minute
         {"values": [-5, 2e9], "signal": "temperature"},
         {"values": [-5, 2e9], "sensor": "only drawn"},
     ],

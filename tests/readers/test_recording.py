@@ -27,7 +27,7 @@ def test_a_recording_with_only_the_first_keys():
 def test_a_stored_recording():
     found = capture(RECORDING)
     assert (found.about["tags"], found.about["exit_code"], len(found.about["runs"])) == ({"size": "4"}, 0, 2)
-    assert found.ranges.name.tolist() == ["solve", "solve", "run 1", "run 2"]
+    assert found.ranges.name.tolist() == ["solve", "solve", "run", "run"]
     assert "mark" not in found.readings.signal.cat.categories
     assert series(found, "power_sample")[1].max() == pytest.approx(300, abs=1)
     assert tracemerge.merge(RECORDING).regions.calls.sum() == 4

@@ -15,4 +15,6 @@ def main() -> None:
 
         app(wanted)(prog_name="tracemerge")
     except TracemergeError as error:
-        sys.exit(f"tracemerge: {error}")
+        from tracemerge.writers.blocks import printable
+
+        sys.exit("\n".join(map(printable, f"tracemerge: {error}".split("\n"))))

@@ -9,13 +9,15 @@ from tracemerge.model import text
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Sensor
-from tracemerge.model.tables import POWER_SIGNALS, Flags, Floats, Ints, codes_of, group_ids
+from tracemerge.model.tables import POWER_SIGNALS, Flags, Floats, Ints, coded, codes_of, group_ids
+from tracemerge.readers import faults
 from tracemerge.readers.demangle import demangled
 
 _REACH_NS = 180 * 86400 * 10**9  # from the middle of a file's times; no run is that long
 _MOST_W = {"gpu": 3e3, "cpu": 5e3, "memory": 5e3, "node": 5e4}  # a GPU's is for each one that the sensor covers
 _MOST_GPUS = 16  # for a sensor that does not list them
 _LEAST_W = 0.5
+_UNNAMED = "(unnamed)"
 
 
 def checked(capture: Capture) -> Capture:
@@ -26,7 +28,7 @@ def checked(capture: Capture) -> Capture:
     earliest = max(middle_ns - _REACH_NS, 1) if capture.clock.kind != "zero" else middle_ns - _REACH_NS
     bounds = earliest, middle_ns + _REACH_NS
     work, ranges, calls = (
-        _sound_intervals(rows, noun, bounds, capture.source, caveats)
+        _sound_intervals(_named(rows), noun, bounds, capture.source, caveats)
         for rows, noun in zip(tables.values(), ("device event", "range", "call"), strict=True)
     )
     readings = _sound_readings(capture, bounds, caveats)
@@ -42,6 +44,14 @@ def checked(capture: Capture) -> Capture:
         readings=readings,
         warnings=(*capture.warnings, *caveats),
     )
+
+
+def _named(rows: pd.DataFrame) -> pd.DataFrame:
+    names, codes = rows.name.cat.categories, codes_of(rows.name)
+    if "" not in names and codes.min(initial=0) >= 0:
+        return rows
+    codes = np.where(codes < 0, len(names), codes.astype(np.int32))
+    return rows.assign(name=coded(codes, [*(name or _UNNAMED for name in names), _UNNAMED]).remove_unused_categories())
 
 
 def _middle(columns: list[pd.Series]) -> int:
@@ -80,7 +90,7 @@ def _sound_intervals(
 
 def _sound_readings(capture: Capture, bounds: tuple[int, int], caveats: list[Caveat]) -> pd.DataFrame:
     rows = capture.readings
-    times, values = rows.time_ns.to_numpy(), rows.value.to_numpy()
+    times, values = rows.time_ns.to_numpy(), rows.value.to_numpy(copy=True)
     dropped = _outside(times, bounds)
     if dropped.any():
         message = (
@@ -95,17 +105,27 @@ def _sound_readings(capture: Capture, bounds: tuple[int, int], caveats: list[Cav
     for row, own in zip(at[first], members, strict=False):
         sensor, signal = sensors[rows.sensor.iloc[row]], rows.signal.iloc[row]
         where = f"{capture.source}: {signal} of {sensor.id}"
-        dropped[own] = _unsound(times[own], values[own], signal == "energy", _most_w(sensor), where, caveats)
-    return _without(rows, dropped)
+        dropped[own] = _unsound(times[own], values[own], signal == "energy", sensor, where, caveats)
+        sound = own[~dropped[own]]
+        found = faults.frozen(times[sound], values[sound], signal) if sensor.kind == "gpu" else {}
+        if signal == "energy":
+            sound = sound[np.argsort(times[sound], kind="stable")]
+            keep, joules, found_too = faults.unwound(times[sound], values[sound], _most_w(sensor))
+            dropped[sound], values[sound[keep]], found = ~keep, joules, found | found_too
+        caveats += (
+            Caveat(code, f"{capture.source}: {sensor.id} ({detail}) {faults.MESSAGES[code]}.")
+            for code, detail in found.items()
+        )
+    return _without(rows.assign(value=values), dropped)
 
 
 def _most_w(sensor: Sensor) -> float:
     return _MOST_W[sensor.kind] * ((len(sensor.devices) or _MOST_GPUS) if sensor.kind == "gpu" else 1)
 
 
-def _unsound(times: Ints, values: Floats, cumulative: bool, most_w: float, where: str, caveats: list[Caveat]) -> Flags:
+def _unsound(times: Ints, values: Floats, cumulative: bool, sensor: Sensor, where: str, caveats: list[Caveat]) -> Flags:
     """Which of one series' readings to drop."""
-    bad = ~np.isfinite(values) | (values < 0)
+    bad, most_w = ~np.isfinite(values) | (values < 0), _most_w(sensor)
     watts = _slopes(times[~bad], values[~bad]) if cumulative else values[~bad]
     typical = float(np.median(watts[watts > 0])) if (watts > 0).any() else np.nan
     remedy = "Check the unit; for a meter's CSV, give --power-unit or --sensor."
@@ -118,8 +138,10 @@ def _unsound(times: Ints, values: Floats, cumulative: bool, most_w: float, where
         caveats.append(Caveat("implausible_power", message))
     if not cumulative:
         bad |= values > most_w
+        # A device that answers draws something, so a 0 among its readings is a failed one. A meter's load may be off.
+        bad |= (values == 0) & (typical > 0 and not sensor.external)
     if bad.any():
-        above = "" if cumulative else f", over {most_w:,.0f} W"
+        above = "" if cumulative else f", zero, over {most_w:,.0f} W"
         message = (
             f"{where}: dropped {int(bad.sum()):,} of {text.count(len(values), 'reading')} for being negative{above} "
             "or not a number. Check the sensor if they are many."
@@ -129,7 +151,7 @@ def _unsound(times: Ints, values: Floats, cumulative: bool, most_w: float, where
 
 
 def _slopes(times: Ints, joules: Floats) -> Floats:
-    """Watts between a counter's changes. Its wraps and resets are left for attribution to report."""
+    """Watts between a counter's changes."""
     order = np.argsort(times, kind="stable")
     moved = order[np.diff(joules[order], prepend=np.nan) != 0]
     watts: Floats = np.diff(joules[moved]) / np.maximum(np.diff(times[moved]), 1) * 1e9

@@ -39,7 +39,8 @@ def _contents(source: Source) -> recording.Contents:
     if source.head.startswith(journal.MAGIC):
         _check_format(source, journal.version(source.head), journal.FORMAT)
         return recording.from_journal(source.path, journal.marks_folder(Path(source.name).resolve()))
-    metadata = pq.read_schema(source.path).metadata or {}
+    with source.path.open("rb") as file:  # Arrow opens only paths that are UTF-8
+        metadata = pq.read_schema(file).metadata or {}
     if recording.KEY not in metadata:
         raise TracemergeError(f"{source.name} is Parquet, but not a recording. Make one with `tracemerge record`.")
     about = json.loads(metadata[recording.KEY])
@@ -125,9 +126,8 @@ def _marks(rows: pa.Table | None) -> pd.DataFrame:
 
 
 def _runs(about: dict[str, Any]) -> pd.DataFrame:
-    """Each run of a repeated program is a region of the whole host."""
+    """Each run of a repeated program is a region of the whole host. They share a name, so what is in them adds up."""
     if about.get("repeat", 1) < 2 or not about["runs"]:
         return table(RANGES)
     starts, ends = zip(*about["runs"], strict=True)
-    names = [f"run {number}" for number in range(1, len(starts) + 1)]
-    return table(RANGES, start_ns=starts, end_ns=ends, name=names, pid=NONE, tid=NONE)
+    return table(RANGES, start_ns=starts, end_ns=ends, name="run", pid=NONE, tid=NONE)

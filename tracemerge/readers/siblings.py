@@ -36,9 +36,9 @@ def _extent(path: Path) -> tuple[int, int] | None:
     try:
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-        if head.startswith(journal.MAGIC) and (began_ns := journal.began_ns(head)):
-            return began_ns, max(began_ns, path.stat().st_mtime_ns)
-        clocks = json.loads(pq.read_schema(path).metadata[b"tracemerge"])["clocks"]
+            if head.startswith(journal.MAGIC) and (began_ns := journal.began_ns(head)):
+                return began_ns, max(began_ns, path.stat().st_mtime_ns)
+            clocks = json.loads(pq.read_schema(file).metadata[b"tracemerge"])["clocks"]
         return clocks[0]["realtime"], clocks[-1]["realtime"]
     except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):
         return None

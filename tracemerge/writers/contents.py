@@ -7,6 +7,8 @@ from rich.text import Text
 from tracemerge.model import text
 from tracemerge.writers.terminal import plain
 
+_MOST_NAMED = 8
+
 
 def render(found: dict[str, Any]) -> Text:
     lines = [f"Format: {found['format']}"]
@@ -16,6 +18,10 @@ def render(found: dict[str, Any]) -> Text:
     timing = f", {text.seconds(found['kernel_ns'] / 1e9)} in all" * bool(found["kernels"])
     lines.append(f"Kernels: {found['kernels']:,}{timing}{f', the first at {text.date(first)}' if first else ''}")
     lines += [f"Ranges: {found['ranges']:,}", f"API calls: {found['calls']:,}"]
+    if metrics := found["counters"]:
+        named = ", ".join(metrics[:_MOST_NAMED]) + ", …" * (len(metrics) > _MOST_NAMED)
+        counts = f"{text.count(len(metrics), 'metric')} of {text.count(found['counted_launches'], 'kernel call')}"
+        lines.append(f"Hardware counters: {counts}: {named}")
     for gpu in found["gpus"]:
         known = " ".join(filter(None, (gpu["name"], gpu["pci_bus_id"], gpu["uuid"]))) or "not identified"
         lines.append(f"GPU: {known}: {text.count(gpu['kernels'], 'kernel')}")

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from tracemerge.model import text
 from tracemerge.model.result import Result
 from tracemerge.writers import listings, views
 from tracemerge.writers.blocks import Line, Listing, Section
-from tracemerge.writers.findings import findings
+from tracemerge.writers.findings import beyond_tables
 from tracemerge.writers.listings import BESIDE, Choice
 from tracemerge.writers.views import Books
 
@@ -132,9 +131,7 @@ def _runs(result: Result, books: Books) -> Iterator[Line]:
 def _findings(result: Result, books: Books, choice: Choice) -> Iterator[Line]:
     """Those that the lines and tables above do not give already."""
     if books.attributed and choice.match is None:
-        news = [
-            found for found in findings(replace(result, per_unit=result.per_unit[:0])) if " costliest " not in found
-        ]
+        news = beyond_tables(result, books)
         yield from (Line(found, "finding") for found in news[:_MOST_FINDINGS])
 
 

@@ -20,9 +20,18 @@ def findings(result: Result) -> list[str]:
     """Plain text, the most useful first. It holds names from traces, which each output must escape."""
     books = views.books(result)
     if books.attributed:
-        parts = [_per_unit, _regions, _kernels, _idle, _communication, _copies, _unequal, _throttled, _untraced]
-    else:
-        parts = [_per_unit, _recording, _runs, _times, _throttled]
+        return [
+            *_per_unit(result, books),
+            *_regions(result, books),
+            *_kernels(result, books),
+            *beyond_tables(result, books),
+        ]
+    return [sentence for part in (_per_unit, _recording, _runs, _times, _throttled) for sentence in part(result, books)]
+
+
+def beyond_tables(result: Result, books: Books) -> list[str]:
+    """The findings of an attributed result that its tables of regions and kernels do not already show."""
+    parts = _powers, _idle, _communication, _copies, _unequal, _throttled, _untraced
     return [sentence for part in parts for sentence in part(result, books)]
 
 
@@ -127,6 +136,10 @@ def _kernels(result: Result, books: Books) -> Iterator[str]:
         f"{_work(top)} in {text.count(top.calls, 'call')}, at {views.bounded_watts(top)} W."
     )
     yield sentence + f" Its bounds overlap those of {text.count(rivals, 'other')}." * bool(rivals)
+
+
+def _powers(result: Result, books: Books) -> Iterator[str]:
+    kernels = result.kernels[(result.kernels.energy_j > 0) & (result.kernels.time_s > 0)]
     known = kernels[kernels.resolved & (kernels.energy_j >= _NOTABLE * books.total_j)]
     by_power: list[Any] = sorted(known.itertuples(), key=lambda row: row.energy_j / row.time_s)
     if by_power and by_power[-1].low_j / by_power[-1].time_s > 1.25 * by_power[0].high_j / by_power[0].time_s:

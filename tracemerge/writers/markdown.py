@@ -30,7 +30,7 @@ def _line(line: Line) -> str:
 
 def _table(listing: Listing) -> str:
     headings = list(dict.fromkeys(heading for row in listing.rows for heading in row.cells))
-    lines = [[listing.heading, *headings], [":--", *["--:"] * len(headings)]]
+    lines = [[*map(_escaped, (listing.heading, *headings))], [":--", *["--:"] * len(headings)]]
     for row in listing.rows:
         lines.append(["&emsp;" * row.depth + _escaped(row.name), *(_escaped(row.cells.get(h, "")) for h in headings)])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

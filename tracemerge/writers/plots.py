@@ -55,7 +55,7 @@ def _boxes(axes: "Axes", depth: int, boxes: list[tuple[float, float, str, str]],
     edges = [0.5 * (box[1] > whole / 300) for box in boxes]
     axes.broken_barh([box[:2] for box in boxes], (depth, 0.94), facecolors=colours, edgecolor="white", linewidth=edges)
     for left, width, name, _ in boxes:
-        if (room := int(width / whole * 115)) >= 6:
+        if whole and (room := int(width / whole * 115)) >= 6:
             axes.text(
                 left + width / 2, depth + 0.5, views.clipped(name, room), ha="center", va="center", size=7, **_AS_TEXT
             )

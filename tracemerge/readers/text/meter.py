@@ -133,7 +133,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             f"{source.name} holds several series, and does not say which device each measures. Choose one with "
             "--power-column, sum those that are parts of one device, or number them by GPU in a column 'gpu'."
         )
-    measured, faults = readings(source.name, found, sensors)
+    measured, faults = readings(source.name, found)
     capture = Capture(
         source.name,
         "gpowerSAMPLER" if gpower else "meter",

@@ -100,7 +100,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         for signal, values in _signals(rows).items()
         for number, label in enumerate(labels)
     ]
-    measured, faults = readings(source.name, found, sensors)
+    measured, faults = readings(source.name, found)
     capture = Capture(
         source.name,
         "nvidia-smi dmon" if dmon else "nvidia-smi",

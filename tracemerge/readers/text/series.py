@@ -9,18 +9,13 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.hardware import Sensor
 from tracemerge.model.tables import POWER_SIGNALS, READINGS, Flags, Floats, Ints, coded, table
+from tracemerge.readers.faults import MESSAGES, unwound
 
 _UNSUPPORTED_W = (2**16 - 1, 2**32 - 1)  # what AMD's libraries give for "not supported"
-_RECOVERS_IN = 3  # readings, for a counter that only stumbled
 _FAULTS = {
     "missing_readings": "had missing or negative values, which were left out. Check the logger's messages",
-    "frozen_sensor": "never changed. Unless the device was idle throughout, check that the sensor works",
-    "counter_step": "stepped back and recovered, and those readings of the energy counter were left out. "
-    "Compare the counter with the power",
-    "counter_reset": "restarted counting energy. The interval of each restart was not measured, and is estimated from "
-    "the one before. Do not rely on regions that short",
+    **MESSAGES,
 }
 
 
@@ -35,12 +30,11 @@ class Series:
         return replace(self, ns=self.ns[rows], values=self.values[rows])
 
 
-def readings(source: str, found: Iterable[Series], sensors: Sequence[Sensor]) -> tuple[pd.DataFrame, list[Caveat]]:
-    kinds = {sensor.id: sensor.kind for sensor in sensors}
+def readings(source: str, found: Iterable[Series]) -> tuple[pd.DataFrame, list[Caveat]]:
     faults: dict[str, list[str]] = defaultdict(list)
     kept = []
     for series in found:
-        sound, codes = _checked(source, series, kinds.get(series.sensor, "gpu"))
+        sound, codes = _checked(source, series)
         kept.append(sound)
         for code, detail in codes.items():
             faults[code].append(f"{series.sensor} ({detail})")
@@ -62,7 +56,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _checked(source: str, series: Series, kind: str) -> tuple[Series, dict[str, str]]:
+def _checked(source: str, series: Series) -> tuple[Series, dict[str, str]]:
     sound = np.isfinite(series.values)
     if series.signal not in (*POWER_SIGNALS, "energy"):
         return series.where(sound), {}
@@ -78,11 +72,9 @@ def _checked(source: str, series: Series, kind: str) -> tuple[Series, dict[str, 
     series = series.where(np.argsort(series.ns, kind="stable"))
     if len(series.ns) < 2:
         return series, faults
-    span_s = (series.ns[-1] - series.ns[0]) / 1e9
-    if len(series.ns) >= 20 and span_s >= 5 and series.values[0] and not np.ptp(series.values) and kind == "gpu":
-        faults["frozen_sensor"] = f"{series.signal}, for {text.seconds(span_s)}"
-    if series.signal == "energy":
-        series = _unwound(series, faults)
+    if series.signal == "energy":  # before any reader sums counters
+        keep, joules, found = unwound(series.ns, series.values)
+        series, faults = replace(series, ns=series.ns[keep], values=joules), faults | found
     return series, faults
 
 
@@ -99,27 +91,6 @@ def _require_one_run(source: str, series: Series) -> None:
                 f"{source}: the times of {series.sensor} go back by {text.seconds((first[-1] - second[0]) / 1e9)} and "
                 "then repeat, as when a file holds two runs or the clocks were put back. Split the file there."
             )
-
-
-def _unwound(series: Series, faults: dict[str, str]) -> Series:
-    """A counter that only rises. Its range is unknown, so a wrap is treated as a restart."""
-    if not (np.diff(series.values) < 0).any():
-        return series
-    values = pd.Series(series.values)
-    before = values.shift().rolling(_RECOVERS_IN, min_periods=1).max()
-    after = values[::-1].shift().rolling(_RECOVERS_IN, min_periods=1).max()[::-1]
-    stumbled = ((values < before) & (after >= before)).to_numpy()
-    if stumbled.any():
-        faults["counter_step"] = text.count(int(stumbled.sum()), "reading")
-        series = series.where(~stumbled)
-    steps, lengths = np.diff(series.values), np.maximum(np.diff(series.ns), 1)
-    if (restarts := steps < 0).any():
-        faults["counter_reset"] = (
-            f"{text.count(int(restarts.sum()), 'time')}, {text.seconds(lengths[restarts].sum() / 1e9)}"
-        )
-        rates = pd.Series(steps / lengths).mask(restarts).ffill().bfill().fillna(0).to_numpy()
-        steps = np.where(restarts, rates * lengths, steps)
-    return replace(series, values=series.values[0] + np.append(0, np.cumsum(steps)))
 
 
 def interleaved(ns: Ints) -> int:

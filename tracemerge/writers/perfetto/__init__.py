@@ -102,7 +102,7 @@ def _write_warnings(packets: Packets, warnings: list[dict[str, str]], first: int
             np.array([tracks[code] for code in codes]),
             np.full(len(codes), first),
             np.full(len(codes), last),
-            categorical(messages),
+            categorical([message.encode(errors="replace").decode() for message in messages]),  # file names
             categorical(["warning"] * len(codes)),
             {"code": categorical(codes)},
         )

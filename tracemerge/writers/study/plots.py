@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.comparison import Comparison
+from tracemerge.writers.blocks import printable
 from tracemerge.writers.study import files
+from tracemerge.writers.views import clipped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +24,7 @@ _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def label(found: Comparison, series: object, scope: object) -> str:
-    return _SCOPES[str(scope)] + (f", {series}" if found.settings.series.nunique() > 1 else "")
+    return _SCOPES[str(scope)] + (f", {clipped(str(series))}" if found.settings.series.nunique() > 1 else "")
 
 
 def write(found: Comparison, folder: Path) -> dict[str, Path]:
@@ -44,7 +46,7 @@ def write(found: Comparison, folder: Path) -> dict[str, Path]:
                 axes.set(xlabel=titles["time"], ylabel=titles["energy"])
             else:
                 _against_setting(found, rows, axes, name)
-                axes.set(xlabel=found.by, ylabel=titles[name])
+                axes.set(xlabel=clipped(found.by), ylabel=titles[name])
             axes.spines[["top", "right"]].set_visible(False)
             if name != "time" or rows.series.nunique() > 1:
                 axes.legend(frameon=False, fontsize=8)
@@ -68,11 +70,11 @@ def _style(found: Comparison, series: object, scope: object) -> dict[str, Any]:
 
 def _against_setting(found: Comparison, rows: pd.DataFrame, axes: "Axes", name: str) -> None:
     numbers = pd.to_numeric(rows.setting, errors="coerce")
-    rows = rows.assign(x=numbers if numbers.notna().all() else rows.setting)
+    rows = rows.assign(x=numbers if numbers.notna().all() else rows.setting.map(printable))
     if name == "time":  # the same for every scope
         rows = rows[rows.scope == rows.groupby("series").scope.transform("first")]
     for (series, scope), own in rows.groupby(["series", "scope"], sort=False):
-        named = str(series) if name == "time" else label(found, series, scope)
+        named = clipped(str(series)) if name == "time" else label(found, series, scope)
         style: dict[str, Any] = _style(found, series, scope) | {"linestyle": "-" if scope == "gpu" else "--"}
         values = own[_FIGURES[name][0]]
         axes.errorbar(own.x, values, _errors(own, name), capsize=2, label=named, **style)
@@ -85,4 +87,4 @@ def _front(found: Comparison, rows: pd.DataFrame, axes: "Axes") -> None:
         axes.errorbar(own.time_s, own.energy_j, _errors(own, "energy"), _errors(own, "time"), ls="", alpha=0.4, **style)
         axes.plot(front.time_s, front.energy_j, label=f"{label(found, series, scope)}: front", **style)
         for setting, time, energy in zip(front.setting, front.time_s, front.energy_j, strict=True):
-            axes.annotate(setting, (time, energy), (4, 3), textcoords="offset points", size=7)
+            axes.annotate(clipped(setting), (time, energy), (4, 3), textcoords="offset points", size=7)

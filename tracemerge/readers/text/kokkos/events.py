@@ -102,5 +102,5 @@ def _with_counter(capture: Capture, rows: Table, ns: Ints) -> Capture:
     device = Device(index=0, vendor="nvidia")
     sensor = Sensor(device.label, devices=(0,))
     series = Series(sensor.id, "energy", ns, np.where(joules > 0, joules, np.nan)).where(np.argsort(ns, kind="stable"))
-    measured, faults = readings(capture.source, [series], [sensor])
+    measured, faults = readings(capture.source, [series])
     return replace(capture, devices=(device,), sensors=(sensor,), readings=measured, warnings=tuple(faults))

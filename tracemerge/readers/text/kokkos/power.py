@@ -70,7 +70,7 @@ def read(source: Source) -> Capture:
         found.append(Series(sensor.id, "power", times.ns, units.watts(rows, column)).where(chosen))
     if any(sensor.id == "node" for sensor in sensors):
         sensors = [Sensor(s.id, s.kind, s.devices, None if s.kind == "node" else "node") for s in sensors]
-    measured, faults = readings(source.name, found, sensors)
+    measured, faults = readings(source.name, found)
     is_epoch = time not in ("timestamp_nanoseconds", "time_relative_ms") and not rows.is_dates(time)
     return Capture(
         source.name,

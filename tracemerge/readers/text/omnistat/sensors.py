@@ -46,7 +46,7 @@ def hardware(source: str, metrics: Sequence[Metric]) -> Capture:
             sensors.append(Sensor(name, inside=_ACCELERATORS, external=True))
         else:
             sensors.append(Sensor(name, cast(SensorKind, part), inside=None if part == _NODE else _NODE, external=True))
-    measured, caveats = readings(source, found, sensors)
+    measured, caveats = readings(source, found)
     if accels := [sensor.id for sensor in sensors if sensor.inside == _ACCELERATORS]:
         # Cray's numbers need not be ROCm's. One sensor over all GPUs needs no mapping, and is never added to theirs.
         sensors.insert(0, Sensor(_ACCELERATORS, inside=_NODE, external=True))

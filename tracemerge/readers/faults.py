@@ -1,0 +1,52 @@
+"""Faults of a series of readings over time: a value that stands still, and a counter that stumbles or restarts."""
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model import text
+from tracemerge.model.tables import Flags, Floats, Ints
+
+MESSAGES = {
+    "frozen_sensor": "never changed. Unless the device was idle throughout, check that the sensor works",
+    "counter_step": "stepped back and recovered, and those readings of the energy counter were left out. "
+    "Compare the counter with the power",
+    "counter_reset": "restarted counting energy. The interval of each restart was not measured, and is estimated from "
+    "the one before. Do not rely on regions that short",
+}
+_RECOVERS_IN = 3  # readings, for a counter that only stumbled
+_JUMP = 100  # times a counter's usual step
+
+
+def frozen(ns: Ints, values: Floats, signal: str) -> dict[str, str]:
+    if len(ns) < 20 or not values[0] or np.ptp(values) or (span_s := np.ptp(ns) / 1e9) < 5:
+        return {}
+    return {"frozen_sensor": f"{signal}, for {text.seconds(span_s)}"}
+
+
+def unwound(ns: Ints, joules: Floats, most_w: float = np.inf) -> tuple[Flags, Floats, dict[str, str]]:
+    """Which readings of a sorted counter to keep, their values made to rise steadily, and the faults by code.
+
+    Its range is unknown, so a wrap is treated as a restart. So is a jump that no power up to `most_w` explains.
+    """
+    faults = {}
+    keep = np.ones(len(ns), bool)
+    if (np.diff(joules) < 0).any():
+        values = pd.Series(joules)
+        before = values.shift().rolling(_RECOVERS_IN, min_periods=1).max()
+        after = values[::-1].shift().rolling(_RECOVERS_IN, min_periods=1).max()[::-1]
+        keep = ~((values < before) & (after >= before)).to_numpy()
+        if not keep.all():
+            faults["counter_step"] = text.count(int((~keep).sum()), "reading")
+        ns, joules = ns[keep], joules[keep]
+    steps, lengths = np.diff(joules), np.maximum(np.diff(ns), 1)
+    restarts = steps < 0
+    if len(rises := np.flatnonzero(steps > 0)):
+        # A counter may be read far more often than it moves, so a step covers the time since the one before.
+        since_s = np.diff(ns[np.append(0, rises + 1)]) / 1e9
+        restarts[rises] = steps[rises] > np.maximum(most_w * since_s, _JUMP * np.median(steps[rises]))
+    if not restarts.any():
+        return keep, joules, faults
+    lost = text.seconds(lengths[restarts].sum() / 1e9)
+    faults["counter_reset"] = f"{text.count(int(restarts.sum()), 'time')}, {lost}"
+    rates = pd.Series(steps / lengths).mask(restarts).ffill().bfill().fillna(0).to_numpy()
+    return keep, joules[0] + np.append(0, np.cumsum(np.where(restarts, rates * lengths, steps))), faults
