@@ -238,7 +238,9 @@ def test_a_trace_of_no_length_can_be_plotted():
 
 
 def test_regions_add_up_over_repeated_runs():
-    regions = tracemerge.merge(FIXTURES / "formats" / "recording-1.parquet").regions
+    result = tracemerge.merge(FIXTURES / "formats" / "recording-1.parquet")
+    regions = result.regions
+    assert "unequal" not in repr(result)  # the host's own region is no process
     assert dict(zip(regions.path, regions.calls, strict=True)) == {("run",): 2, ("run", "solve"): 2}
 
 

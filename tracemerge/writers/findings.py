@@ -8,6 +8,7 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.result import Result
+from tracemerge.model.tables import NONE
 from tracemerge.writers import views
 from tracemerge.writers.views import Books
 
@@ -194,7 +195,7 @@ def _copies(result: Result, books: Books) -> Iterator[str]:
 
 
 def _unequal(result: Result, books: Books) -> Iterator[str]:
-    rows = views.costed(result.processes).dropna(subset="cost_j")
+    rows = views.costed(result.processes[result.processes.pid != NONE]).dropna(subset="cost_j")
     rows = rows[rows["rank"].notna()] if rows["rank"].notna().any() else rows
     if len(rows) < 2 or not (median := rows.cost_j.median()) > 0:
         return

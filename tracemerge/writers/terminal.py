@@ -81,9 +81,14 @@ class _Layout:
 
     def table(self, listing: Listing) -> Iterator[tuple[str, Style | None]]:
         headings = dict.fromkeys(heading for row in listing.rows for heading in row.cells)
-        columns = {h: [self._spelled(h), *(self._spelled(row.cells.get(h, "")) for row in listing.rows)] for h in headings}
+        columns = {
+            h: [self._spelled(h), *(self._spelled(row.cells.get(h, "")) for row in listing.rows)] for h in headings
+        }
         widths = {heading: max(map(cell_len, cells)) for heading, cells in columns.items()}
-        names = [("", self._spelled(listing.heading)), *(("  " * row.depth, self._spelled(row.name)) for row in listing.rows)]
+        names = [
+            ("", self._spelled(listing.heading)),
+            *(("  " * row.depth, self._spelled(row.name)) for row in listing.rows),
+        ]
         longest = max(len(indent) + cell_len(name) for indent, name in names)
 
         def room() -> int:

@@ -51,10 +51,14 @@ def read(source: Source, series: str, by: str | None) -> tuple[pd.DataFrame, str
 
 def _labels(rows: Table, column: int) -> list[str]:
     """Numbers are written one way, so that 900 and 900,0 are one setting."""
+    texts = rows.text(column)
     try:
-        return [f"{number:.12g}" for number in rows.numbers(column)]
+        if not rows.unit_in_cells(column):  # 1k is not 1
+            return [f"{number:.12g}" for number in rows.numbers(column)]
     except TracemergeError:
-        return list(rows.text(column))
+        if texts.categories.str.fullmatch(r"\d+([.,]\d{3})?").all():  # decimals or thousands
+            raise
+    return list(texts)
 
 
 def _one(rows: Table, found: list[int], what: str) -> int:
@@ -68,6 +72,7 @@ def _setting(rows: Table, free: list[int], by: str | None) -> int:
     keys = rows.header.keys
     if by is None:
         found = [n for n in free if keys[n] not in ("series", "round", "run", "")]
+        found = [n for n in found if len(rows.text(n).categories) > 1] or found
     else:
         found = [n for n in free if keys[n] == key(by)] or [n for n in free if key(by) in keys[n]]
     if len(found) != 1:

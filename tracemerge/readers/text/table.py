@@ -155,7 +155,7 @@ class Table:
         """As written: in the header's brackets, in a row of units, or beside the numbers."""
         position = self._position(column)
         bracket = re.search(r"[\[(]([^\[\]()]+)[\])]$", self.header.names[position])
-        below = self._units[position].strip("#[]()") if position < len(self._units) else None
+        below = self._units[position].strip("#[]()-") if position < len(self._units) else None
         return (bracket[1].strip() if bracket else below) or self.unit_in_cells(column)
 
     def unit_in_cells(self, column: Column) -> str | None:
