@@ -16,6 +16,7 @@ from tracemerge.model.tables import Flags, Floats
 _EVIDENCE = 40
 _SWITCH, _SWITCH_MEASURED = 4.0, 20.0  # the log odds that the table's first choice starts with
 _PROBE_READINGS, _PROBE_INTERVALS, _PROBE_BUDGETS = 1500, 100_000, (40, 20, 10)
+_HOPELESS = 25.0  # no refinement makes up for these log odds
 _PROBE_SHAPED = 12
 _LEAST_DELAY_SD_S, _LEAST_SHAPE_SD = 7e-4, 0.03
 
@@ -71,7 +72,8 @@ def choose(signal: Signal, load: Load, candidates: Sequence[Response], usable: F
         return _widened(candidates[0], candidates)
     switch = _SWITCH_MEASURED if candidates[0].origin == "measured" else _SWITCH
     scores = [probe.misfit(probe.residuals(response)) + switch * bool(rank) for rank, response in enumerate(candidates)]
-    finalists = sorted({0, *np.argsort(scores, kind="stable")[:2].tolist()})
+    leading = np.argsort(scores, kind="stable")[:2].tolist()
+    finalists = sorted({0, *(rank for rank in leading if scores[rank] < min(scores) + _HOPELESS)})
     refined = [(*_refined(probe, candidates[rank]), rank) for rank in finalists]
     refined.sort(key=lambda entry: entry[0] + switch * bool(entry[2]))
     return refined[0][1]

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+import scipy  # loads its parts on first use
 
 from tracemerge.model import text
 from tracemerge.model.counters import COLUMNS, DURATION, FLOPS
@@ -141,7 +141,7 @@ def _pairs(cells: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
         spread = (
             grouped[["value", "rate"]].std()[["value", "rate"]] / grouped[["value", "rate"]].mean()[["value", "rate"]]
         )
-        error = stdtrit(found.seen - 1, 0.975) * spread.min(axis=1) / np.sqrt(found.seen)
+        error = scipy.special.stdtrit(found.seen - 1, 0.975) * spread.min(axis=1) / np.sqrt(found.seen)
         return found.assign(error=error.fillna(0))
 
     cells, samples = cells.reset_index(), samples.assign(rate=samples.value / samples.seconds)

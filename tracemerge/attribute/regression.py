@@ -7,7 +7,7 @@ relative drift at each knot.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, optimize, sparse
+from scipy import sparse
 
 from tracemerge.model.tables import Floats, Ints
 
@@ -35,11 +35,13 @@ class Prior:
     def precision(self) -> Floats:
         same_name = self.family[:, None] == self.family
         covariance = CLASS_SD_W**2 * np.eye(len(self.family)) + NAME_SD_W**2 * (same_name + 1.0)
-        return np.asarray(
-            linalg.block_diag(
-                linalg.inv(covariance * self.scale**2), np.eye(self.shapes), np.eye(1) / self.idle_sd_w**2
-            )
-        )
+        return _extended(np.linalg.inv(covariance * self.scale**2), np.append(np.ones(self.shapes), self.idle_sd_w**-2))
+
+
+def _extended(matrix: Floats, diagonal: Floats) -> Floats:
+    whole = np.diag(np.append(np.zeros(len(matrix)), diagonal))
+    whole[: len(matrix), : len(matrix)] = matrix
+    return whole
 
 
 def prior_scale(peak_w: float) -> float:
@@ -101,7 +103,7 @@ def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edgine
     for _ in range(_ROUNDS):
         used = weights
         design = sparse.csr_array(sparse.hstack([steady, sparse.diags_array(level) @ knots], format="csr"))
-        precision = linalg.block_diag(fixed, np.eye(drifts) / drift_sd**2)
+        precision = _extended(fixed, np.full(drifts, drift_sd**-2))
         normal = gram(design, used)
         inverse = np.linalg.inv(normal + precision)
         values = mean + inverse @ (design.T @ (used * (watts - design @ mean)))
@@ -134,10 +136,20 @@ def _variance(residuals: Floats, excess: Floats, edginess: Floats, freedom: floa
         terms = np.column_stack([np.ones(count), excess**2, edginess**2])
         terms /= np.maximum(terms.mean(axis=0), 1e-12)
         capped = np.minimum(squares, np.quantile(squares, 0.995, method="lower"))
-        typical = terms @ optimize.nnls(terms, capped)[0]
+        typical = terms @ _non_negative(terms, capped)
         typical = 0.85 * typical + 0.15 * capped.mean()  # so that no reading weighs without limit
     # With few readings to spare the residuals say little, and the guess stands in.
     return np.asarray((typical * count + guess_w**2) / (freedom + 1))
+
+
+def _non_negative(terms: Floats, values: Floats) -> Floats:
+    """Least squares over a few terms, leaving out those that would count negatively. SciPy's takes long to import."""
+    kept, weights = np.ones(terms.shape[1], bool), np.zeros(terms.shape[1])
+    while True:
+        weights[kept] = np.linalg.lstsq(terms[:, kept], values)[0]
+        if weights.min() >= 0:
+            return weights
+        kept[weights.argmin()], weights[:] = False, 0
 
 
 def _inflation(residuals: Floats) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy  # loads its parts on first use
 
 from tracemerge.attribute.response import Observer, Response, Signal
 from tracemerge.model.tables import Flags, Floats
@@ -40,7 +40,7 @@ def retimed(
     noise = max(float(np.quantile(errors[rows, own][usable].mean(axis=1), 0.5)) / 4, 1e-6)
     costs = np.minimum(errors[rows, own] / noise, 9), np.minimum(errors[rows, other] / noise, 9) + 2
     cost = np.minimum(*costs)
-    local = uniform_filter1d(cost, _STRETCH, axis=0, mode="constant") * _STRETCH
+    local = scipy.ndimage.uniform_filter1d(cost, _STRETCH, axis=0, mode="constant") * _STRETCH
     local[:, np.argmin(cost.sum(axis=0))] -= _CLEAR
     phase = local.argmin(axis=1)[:, None]
     position = np.where(costs[1] < costs[0], other, own)[rows, phase]

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from math import exp, log
 
 import numpy as np
-from scipy import fft
-from scipy.signal import lfilter
+import scipy  # loads its parts on first use
 
 from tracemerge.align.correlation.activity import Activity
 from tracemerge.align.correlation.power import Power
@@ -81,7 +80,7 @@ class Pairing:
             seen = self._occupancy
             if response.lag_s:
                 keep = exp(-self.step_s / response.lag_s)
-                seen = np.asarray(lfilter([(1 - keep) / 2] * 2, [1, -keep], seen, axis=0))
+                seen = _lagged(seen, keep)
             if (width := round(response.window_s / self.step_s)) > 1:
                 total = np.cumsum(seen, axis=0) - seen / 2
                 seen = total.copy()
@@ -149,16 +148,16 @@ class Pairing:
 
     def _scanned(self, design: Floats, rows: Floats, count: int) -> Floats:
         near = slice(*np.searchsorted(rows, [1 - count, len(design)]))
-        size, width = fft.next_fast_len(len(design) + count, real=True), design.shape[1]
+        size, width = scipy.fft.next_fast_len(len(design) + count, real=True), design.shape[1]
         at, watts = rows[near].astype(np.int64) % size, self.power.watts[near] - self._level
-        present, values, squares = (np.conj(fft.rfft(np.bincount(at, watts**n, size))) for n in range(3))
+        present, values, squares = (np.conj(scipy.fft.rfft(np.bincount(at, watts**n, size))) for n in range(3))
         moments = np.empty((width + 1, width + 1, count))
         for one in range(width):
-            spectra = fft.rfft(design[:, one:].T * design[:, one], size)
-            moments[one, one:-1] = moments[one:-1, one] = fft.irfft(spectra * present, size)[:, :count]
+            spectra = scipy.fft.rfft(design[:, one:].T * design[:, one], size)
+            moments[one, one:-1] = moments[one:-1, one] = scipy.fft.irfft(spectra * present, size)[:, :count]
             if not one:
-                moments[-1, :-1] = moments[:-1, -1] = fft.irfft(spectra * values, size)[:, :count]
-                moments[-1, -1] = fft.irfft(spectra[0] * squares, size)[:count]
+                moments[-1, :-1] = moments[:-1, -1] = scipy.fft.irfft(spectra * values, size)[:, :count]
+                moments[-1, -1] = scipy.fft.irfft(spectra[0] * squares, size)[:count]
         enough, unexplained = moments[0, 0] > self._least - 0.5, np.ones(count)
         unexplained[enough] = self._solve(np.moveaxis(moments, 2, 0)[enough])[0]
         return unexplained
@@ -178,3 +177,13 @@ class Pairing:
         floor = (_FAINT * self._level) ** 2
         share = (np.maximum(left, 0) * count / (count - classes - 1) + floor) / (variance + floor)
         return np.minimum(share, 1), powers
+
+
+def _lagged(rows: Floats, keep: float) -> Floats:
+    """A first-order lag down the rows, by doubling. Every merge needs it, and scipy.signal takes long to import."""
+    seen, reach = rows * ((1 - keep) / 2), 1
+    seen[1:] += seen[:-1].copy()
+    while keep**reach > 1e-6 and reach < len(seen):
+        seen[reach:] += keep**reach * seen[:-reach]
+        reach *= 2
+    return seen

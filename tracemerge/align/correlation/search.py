@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import hypot
 
 import numpy as np
-from scipy.signal import find_peaks
+import scipy  # loads its parts on first use
 
 from tracemerge.align.correlation.fit import Fit, Pairing
 from tracemerge.attribute.response import Response
@@ -82,7 +82,7 @@ def _peaks(pairing: Pairing, ranges: Sequence[tuple[int, int]]) -> list[tuple[fl
             low, high = max(low, pairing.reach[0]), min(high, pairing.reach[1])
             if low < high:
                 seconds, shares = pairing.scan(low, high, response)
-                dips = find_peaks(-np.log(np.r_[1, shares, 1]), prominence=0.02)[0] - 1
+                dips = scipy.signal.find_peaks(-np.log(np.r_[1, shares, 1]), prominence=0.02)[0] - 1
                 dips = dips[np.argsort(shares[dips], kind="stable")[:_PEAKS]]
                 found += [(float(shares[dip]), low + round(seconds[dip] * 1e9), response) for dip in dips]
         found.sort(key=lambda peak: peak[0])

@@ -6,7 +6,7 @@ from math import log
 from pathlib import PurePath
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # loads its parts on first use
 
 from tracemerge.align import files
 from tracemerge.align.correlation import Fit, Pairing, activity_of, best_at, powers_of
@@ -126,7 +126,9 @@ def _assigned(claims: Sequence[Claim], fits: Sequence[dict[int, Fit]], inventory
             numbered = inventory.devices[option].index == claim.device.ordinal
             guess = 0.02 * (option != claim.listed) + 0.002 * (not numbered) + 1e-5 * (option - order[row]) ** 2 / count
             cost[row, option] = guess + (0 if option in tied else _SHARING + log(fit.unexplained / least) + fit.deaf)
-    _, columns = linear_sum_assignment(np.hstack([cost + _SHARING * copy for copy in range(len(claims))]))
+    _, columns = scipy.optimize.linear_sum_assignment(
+        np.hstack([cost + _SHARING * copy for copy in range(len(claims))])
+    )
     picks: list[int | None] = [int(column) % count for column in columns]
     # Of different devices that land on one GPU, all but the one that it follows best have no sensor.
     for row, claim in enumerate(claims):

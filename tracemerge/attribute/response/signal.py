@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import median_filter
+from numpy.lib.stride_tricks import sliding_window_view
 
-from tracemerge.model.tables import POWER_SIGNALS, Floats
+from tracemerge.model.tables import POWER_SIGNALS, Floats, blocks
 
 FASTEST_S = 2e-3  # faster series are averaged down to this: it loses no energy, and bounds the fit's size
 _SLOWEST_REFRESH_S = 0.15  # values that change more rarely than this are steady, not stale
@@ -95,7 +95,8 @@ def _snapped(times: Floats) -> Floats:
         return times
     period = np.median(times[5:] - times[:-5]) / 5
     grid = np.arange(len(times)) * period
-    snapped = grid + median_filter(times - grid, 11, mode="nearest")
+    near = sliding_window_view(np.pad(times - grid, 5, "edge"), 11)
+    snapped = grid + np.concatenate([np.sort(near[block])[:, 5] for block in blocks(len(times))])
     snapped += np.clip(times - snapped, -period / 4, period / 4).mean()  # delays are measured from the mean stamp
     regular = np.median(np.abs(snapped - times)) < period / 10 and np.all(np.diff(snapped) > 0)
     return snapped if regular else times
