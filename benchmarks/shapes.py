@@ -80,7 +80,7 @@ def gpus(folder, scale):
 
 def pytorch(folder, scale):
     """1 GB of PyTorch's JSON."""
-    run = program(int(870_000 * scale))
+    run = program(int(950_000 * scale))
     shape = {
         "registers per thread": 32,
         "shared memory": 0,

@@ -145,11 +145,12 @@ def test_read_only_inputs_with_odd_paths_merge_in_any_locale_and_zone(sound):
     folder.mkdir()
     trace, recording = sound.write()
     trace = trace.rename(folder / os.fsdecode(b"caf\xe9.sqlite"))
+    recording = recording.rename(folder / "power.parquet")
     (folder / os.fsdecode(b"\xe9.txt")).write_text("a stray")
-    for path in (trace, folder):
+    for path in (trace, recording, folder):
         path.chmod(0o555)
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "TZ": "NPT-5:45"}
-    assert "2026-09-21 14:13:20 UTC" in run("merge", folder, recording, "-o", "résultat", env=env).stdout
+    assert "2026-09-21 14:13:20 UTC" in run("merge", folder, "-o", "résultat", env=env).stdout
     found = tracemerge.load("résultat").kernels.set_index("name").energy_j
     assert found.to_dict() == pytest.approx(sound.truth.to_dict(), rel=0.01)
 

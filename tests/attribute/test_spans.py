@@ -64,6 +64,12 @@ def test_unfenced_kernels_have_no_energy():
 def test_processes_on_one_sensor_share_each_instant():
     result = merged(spans(("a", 0, 6, 1), ("b", 2, 8, 2), ("job", 0, 9, NONE)), steady(100))
     assert [row(result.regions, name)["energy_j"] for name in ("a", "b", "job")] == about([400, 400, 900])
+    assert row(result.regions, "job")["processes"] == 2
+
+
+def test_a_host_s_span_counts_the_time_of_a_process_inside_it_once():
+    job = row(merged(spans(("a", 2, 6, 1), ("job", 0, 9, NONE)), steady(100)).regions, "job")
+    assert (job["energy_j"], job["self_j"], job["time_s"]) == about((900, 500, 9))
 
 
 def test_a_span_draws_on_its_own_devices_or_else_on_all():

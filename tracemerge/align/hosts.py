@@ -47,7 +47,8 @@ def _hosts(captures: Sequence[Capture], options: AlignOptions) -> list[str | Non
     hosts = [host or options.hosts.get("") for host in hosts]
     spelling = _spellings([host for n in reversed(by_trust) if (host := hosts[n])])
     hosts = [host and spelling[host] for host in hosts]
-    return [host or _unnamed(capture, captures, hosts) for capture, host in zip(captures, hosts, strict=True)]
+    candidates = _Candidates(captures, hosts)
+    return [host or candidates.host_of(capture) for capture, host in zip(captures, hosts, strict=True)]
 
 
 def _spellings(hosts: Sequence[str]) -> dict[str, str]:
@@ -62,27 +63,40 @@ def _spellings(hosts: Sequence[str]) -> dict[str, str]:
     return {host: first.setdefault(short.get(name, name), host) for host, name in bare.items()}
 
 
-def _unnamed(capture: Capture, captures: Sequence[Capture], hosts: Sequence[str | None]) -> str | None:
-    """The only candidate; else the only host in the file's path; else the only one whose GPUs ran its processes."""
-    named = sorted({host for host in hosts if host})
-    if len(named) <= 1:
-        return next(iter(named), None)
-    path = "/".join(PurePath(capture.source).parts[-2:]).lower()
-    labels = {host: host if _ADDRESS.fullmatch(host) else host.partition(".")[0].lower() for host in named}
-    in_path = {host for host in named if re.search(rf"(?<![a-z\d]){re.escape(labels[host])}(?![a-z\d])", path)}
-    pids = {pid for device in capture.devices for pid in device.pids if pid > 0}
-    by_pid = {
-        host
-        for host, other in zip(hosts, captures, strict=True)
-        if host and other.sensors and any(pids.intersection(device.pids) for device in other.devices)
-    }
-    for found in (in_path, by_pid):
-        if len(found) == 1:
-            return found.pop()
-    raise TracemergeError(
-        f"{capture.source} names no host, and the other inputs name {files.listed(named)}. "
-        f"Say which it is with --host {PurePath(capture.source).name}=HOST."
-    )
+class _Candidates:
+    """The named hosts, indexed so that a file's look-up does not grow with their number."""
+
+    def __init__(self, captures: Sequence[Capture], hosts: Sequence[str | None]) -> None:
+        self._named = sorted({host for host in hosts if host})
+        self._by_label: dict[str, set[str]] = {}
+        self._by_pid: dict[int, set[str]] = {}
+        for name in self._named:
+            label = name if _ADDRESS.fullmatch(name) else name.partition(".")[0].lower()
+            self._by_label.setdefault(label, set()).add(name)
+        for host, capture in zip(hosts, captures, strict=True):
+            if host and capture.sensors:
+                for pid in _pids(capture):
+                    self._by_pid.setdefault(pid, set()).add(host)
+
+    def host_of(self, capture: Capture) -> str | None:
+        """The only candidate; else the only host in the file's path; else the only one whose GPUs ran its processes."""
+        if len(self._named) <= 1:
+            return next(iter(self._named), None)
+        path = "/".join(PurePath(capture.source).parts[-2:]).lower()
+        starts, ends = ([at.start() for at in re.finditer(edge, path)] for edge in (r"(?<![a-z\d])", r"(?![a-z\d])"))
+        in_path = {host for start in starts for end in ends for host in self._by_label.get(path[start:end], ())}
+        by_pid = {host for pid in _pids(capture) for host in self._by_pid.get(pid, ())}
+        for found in (in_path, by_pid):
+            if len(found) == 1:
+                return found.pop()
+        raise TracemergeError(
+            f"{capture.source} names no host, and the other inputs name {files.listed(self._named)}. "
+            f"Say which it is with --host {PurePath(capture.source).name}=HOST."
+        )
+
+
+def _pids(capture: Capture) -> set[int]:
+    return {pid for device in capture.devices for pid in device.pids if pid > 0}
 
 
 def _require_common_host(grouped: dict[str | None, list[Capture]]) -> None:

@@ -74,7 +74,7 @@ def merge(
             summary.write(result, folder)
             tables.write(result, folder)
             calls.join(scratch, folder, outputs.calls)
-            perfetto.join(scratch, folder)
+            perfetto.join(scratch, folder, result.warnings)
             html.write(result, folder)
     return published(result, None if output is None else Path(output))
 

@@ -106,10 +106,10 @@ def _refined(probe: Probe, table: Response) -> tuple[float, Response]:
         slopes = (np.array(nudged) - residuals) / 0.05
         weight = probe.evidence / probe.power(residuals)
         curvature = np.eye(2) + weight * slopes @ slopes.T
-        step: Floats = -np.linalg.solve(curvature, at + weight * slopes @ residuals)
-        step /= max(1, np.abs(step).max() / 2)
+        step = -np.linalg.solve(curvature, at + weight * slopes @ residuals)
+        step /= max(1.0, float(np.abs(step).max()) / 2)
         trial = probe.residuals(varied(table, *(at + step)))
-        gain = score - probe.misfit(trial) - (at + step) @ (at + step) / 2
+        gain = score - probe.misfit(trial) - float((at + step) @ (at + step)) / 2
         if gain > 0:
             at, residuals, score = at + step, trial, score - gain
         if gain < 0.1:

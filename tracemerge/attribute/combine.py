@@ -12,7 +12,7 @@ from tracemerge.attribute.rollup import common_region
 from tracemerge.model.errors import Caveat
 from tracemerge.model.outputs import UnitOptions
 from tracemerge.model.result import Result, Rows
-from tracemerge.model.tables import group_ids
+from tracemerge.model.tables import NONE, group_ids
 
 Path = tuple[str, ...]
 _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j", "resolved"]
@@ -133,6 +133,8 @@ def _means(regions: pd.DataFrame) -> pd.DataFrame:
 
 def _over_processes(regions: pd.DataFrame, by_process: pd.DataFrame) -> pd.DataFrame:
     """How a region's work plus idle varies over the processes that have it."""
+    of_host = by_process.pid == NONE  # a range of the whole host is no process, beside those that it holds
+    by_process = by_process[~of_host | of_host.groupby(by_process.path.to_numpy(), sort=False).transform("all")]
     cost = (by_process.energy_j + by_process.idle_j.fillna(0)).groupby(by_process.path.to_numpy(), sort=False)
     figures = cost.agg(processes="size", process_min_j="min", process_mean_j="mean", process_max_j="max")
     rows = pd.Index(figures.index, tupleize_cols=False).get_indexer(pd.Index(regions.path, tupleize_cols=False))

@@ -10,7 +10,7 @@ from tracemerge.attribute.charges import Charge, Charges
 from tracemerge.attribute.estimate import estimate
 from tracemerge.attribute.load import Load, long_enough_s, own_classes
 from tracemerge.attribute.meters import Meter
-from tracemerge.model.intervals import cut
+from tracemerge.model.intervals import cut, union
 from tracemerge.model.nesting import Nesting
 from tracemerge.model.tables import NONE, Flags, Floats, Ints, codes_of, group_ids
 from tracemerge.model.timeline import Timeline
@@ -35,7 +35,20 @@ def stretches(ranges: pd.DataFrame) -> Stretches:
     lanes, times = lanes[order], times[order]
     inner = Nesting(lane, start, end).open_at(lanes[:-1], times[:-1])
     kept = np.flatnonzero((inner != NONE) & (np.diff(times) > 0))
-    return Stretches(rows[inner[kept]], times[kept], times[kept + 1])
+    return _yielded(Stretches(rows[inner[kept]], times[kept], times[kept + 1]), pid[inner[kept]] == NONE)
+
+
+def _yielded(open_: Stretches, of_host: Flags) -> Stretches:
+    """The host's own spans keep only the time in which no process has one open."""
+    if of_host.all() or not of_host.any():
+        return open_
+    taken = np.column_stack(union(open_.start_ns[~of_host], open_.end_ns[~of_host])).ravel()
+    edges = np.concatenate([[open_.start_ns.min()], taken, [open_.end_ns.max()]])
+    piece, cell, since, until = cut(open_.start_ns[of_host], open_.end_ns[of_host], edges)
+    free = (cell % 2 == 0) & (until > since)
+    left = open_.range[of_host][piece[free]], since[free], until[free]
+    others = open_.range[~of_host], open_.start_ns[~of_host], open_.end_ns[~of_host]
+    return Stretches(*(np.concatenate(pair) for pair in zip(others, left, strict=True)))
 
 
 def charge(timeline: Timeline, meters: Sequence[Meter], open_: Stretches) -> Charges:
@@ -53,11 +66,9 @@ def _draws_on(timeline: Timeline, meter: Meter, pid: Ints) -> Flags:
 
 
 def _shares(cell: Ints, pid: Ints) -> Floats:
-    """Processes share each instant equally, and then their threads. The host's own spans yield to any process."""
-    yields = (pid == NONE) & (np.bincount(cell, pid != NONE)[cell] > 0)
+    """Processes share each instant equally, and then their threads."""
     owner, first = group_ids(cell, pid)
-    processes = np.bincount(cell[first], ~yields[first])
-    return np.where(yields, 0, 1 / (processes[cell] * np.bincount(owner)[owner]))
+    return 1 / (np.bincount(cell[first])[cell] * np.bincount(owner)[owner])
 
 
 def _charge(timeline: Timeline, meter: Meter, open_: Stretches) -> Charge | None:
@@ -76,7 +87,7 @@ def _charge(timeline: Timeline, meter: Meter, open_: Stretches) -> Charge | None
     def together(values: Ints) -> Ints:
         """A number for the set of values in each interval."""
         total = np.zeros(len(cells), np.uint64)
-        np.add.at(total, interval, pd.util.hash_array(values.astype(np.int64) + 2) * (share > 0))
+        np.add.at(total, interval, pd.util.hash_array(values.astype(np.int64) + 2))
         return group_ids(total)[0]
 
     name, path = together(codes_of(ranges.folded)[rows]), together(ranges.path.to_numpy()[rows])

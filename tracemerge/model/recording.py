@@ -190,21 +190,23 @@ def write(contents: Contents, path: Path) -> None:
         signal = pa.DictionaryArray.from_arrays(np.zeros(len(contents.marks), np.int32), [MARK_SIGNAL])
         rows = pa.concat_tables([rows, contents.marks.append_column("signal", signal)], promote_options="default")
     times = [name for name in ("time", "end") if name in rows.column_names]
-    pq.write_table(
-        rows.replace_schema_metadata({KEY: json.dumps(contents.about)}),
-        path,
-        compression="zstd",
-        use_dictionary=[name for name in rows.column_names if name not in times],
-        column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
-        write_page_checksum=True,
-    )
+    with path.open("wb") as file:
+        pq.write_table(
+            rows.replace_schema_metadata({KEY: json.dumps(contents.about)}),
+            file,
+            compression="zstd",
+            use_dictionary=[name for name in rows.column_names if name not in times],
+            column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
+            write_page_checksum=True,
+        )
 
 
 def from_parquet(path: Path, about: dict[str, Any]) -> Contents:
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+    # Arrow opens only paths that are UTF-8.
+    with path.open("rb") as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
         rows = file.read()
     if "end" not in rows.column_names:
         return Contents(about, rows.select(READING_COLUMNS), None)

@@ -1,6 +1,5 @@
 """Awkward timelines, read back by Perfetto's real parser."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +26,11 @@ TRACE = "out/trace.pftrace"
 def written(*timelines, options=None):
     """Write timelines that no one file format can express."""
     Path("out").mkdir()
-    Path("out/summary.json").write_text(json.dumps({"warnings": []}))
     for number, timeline in enumerate(timelines):
         _, detail = attribute(timeline, UnitOptions(), plotted=False)
         for _ in range(2):  # as when a task is run again
             perfetto.write_part(timeline, detail, Path(), number, len(timelines), options or OutputOptions())
-    perfetto.join(Path(), Path("out"))
+    perfetto.join(Path(), Path("out"), ())
     return parsed(TRACE)
 
 

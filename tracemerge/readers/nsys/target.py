@@ -38,7 +38,7 @@ def session(db: Database) -> Session:
 
 
 def host(db: Database) -> str | None:
-    return dict(db.select("TARGET_INFO_SYSTEM_ENV", "name", "value")).get("Hostname") or None
+    return str(dict(db.select("TARGET_INFO_SYSTEM_ENV", "name", "value")).get("Hostname") or "") or None
 
 
 def _variable(db: Database, name: str) -> str | None:

@@ -1,6 +1,5 @@
 """trace.pftrace. Each host writes a part, and a trace is its packets one after another, so the parts are joined."""
 
-import json
 import shutil
 import struct
 import tempfile
@@ -68,15 +67,13 @@ def _thinned(steps: Sequence[str]) -> list[Caveat]:
     return [Caveat("trace_thinned", message)] if steps else []
 
 
-def join(parts: Path, folder: Path) -> None:
-    """The folder's summary.json comes first: it has the warnings of all hosts and stages."""
+def join(parts: Path, folder: Path, warnings: Sequence[Caveat]) -> None:
     paths = sorted(parts.glob("*.pfpart"))
     if not paths:
         raise TracemergeError(
             "--window and --ranks leave nothing for the trace. The window is in seconds from the start of the traced "
             "time, and a process with no rank has its host's number, from 0. Widen them, or leave them out."
         )
-    warnings = json.loads((folder / "summary.json").read_text(encoding="utf-8"))["warnings"]
     with (folder / "trace.pftrace").open("wb") as trace:
         headers = []
         for path in paths:
@@ -90,12 +87,12 @@ def join(parts: Path, folder: Path) -> None:
         _write_warnings(packets, warnings, min(firsts), max(lasts))
 
 
-def _write_warnings(packets: Packets, warnings: list[dict[str, str]], first: int, last: int) -> None:
+def _write_warnings(packets: Packets, warnings: Sequence[Caveat], first: int, last: int) -> None:
     """Each spans the trace, so that its words can be read at any zoom."""
     if not warnings:
         return
     group = packets.group(text.count(len(warnings), "warning"))
-    codes, messages = ([warning[key] for warning in warnings] for key in ("code", "message"))
+    codes, messages = [warning.code for warning in warnings], [warning.message for warning in warnings]
     tracks = {code: packets.track(code, group) for code in dict.fromkeys(codes)}
     packets.slices(
         Slices(
