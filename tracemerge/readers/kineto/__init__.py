@@ -79,6 +79,8 @@ def _member(outside: str, key: str, expected: type) -> Any:
         value, end = json.JSONDecoder().raw_decode(outside, found.end())
     except (ValueError, RecursionError):
         return None
+    if expected is int and isinstance(value, str) and value.isdecimal():  # tools quote what a float cannot hold
+        value = int(value[:20])
     return value if isinstance(value, expected) and end < len(outside) else None  # a number can be cut short
 
 
