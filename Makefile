@@ -9,6 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tracemerge merge fixtures/demo/run.sqlite.xz fixtures/demo/power.parquet -o demo.merged
 
 test: system-packages $(VENV)/.developing
+	$(BIN)/python -m compileall -q tracemerge  # tests start the command hundreds of times
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(TESTS)
 
 # The lowest versions that pyproject.toml allows.

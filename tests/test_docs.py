@@ -47,7 +47,7 @@ def test_documented_flags_exist():
     lines = [*shell_lines(), *(line for command in COMMANDS.values() for line in command_lines(command.help))]
     assert len(lines) > 30
     for line in lines:
-        name, *words = line.split()
+        name, *words = re.sub("'[^']*'", "", line).split()
         known = {flag for parameter in COMMANDS[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
         assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known, line
 

@@ -26,6 +26,7 @@ def kernel(name="k", ts=5, dur=1, device=0, correlation=1, **args):
         ("1.003", BASE, 1003),
         ("1.003", {"after": BASE}, 1003),
         ("1.0029999999999999", BASE, 1003),  # saved again by a script
+        ("1.003", {"baseTimeNanoseconds": str(EPOCH_NS)}, 1003),
         ("1.003e2", BASE, 100_300),
     ],
 )

@@ -1,5 +1,6 @@
 """The `tracemerge` command."""
 
+import gc
 import sys
 
 from tracemerge.cli import launch
@@ -11,6 +12,7 @@ def main() -> None:
     try:
         if wanted == "record" and (options := launch.parse(sys.argv[2:])):
             launch.launch(**options)
+        gc.set_threshold(100_000)  # the default spends a tenth of a small merge looking through libraries
         from tracemerge.cli.app import app
 
         app(wanted)(prog_name="tracemerge")
@@ -18,3 +20,5 @@ def main() -> None:
         from tracemerge.writers.blocks import printable
 
         sys.exit("\n".join(map(printable, f"tracemerge: {error}".split("\n"))))
+    finally:
+        gc.freeze()  # and as much again at exit

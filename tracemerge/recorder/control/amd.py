@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracemerge.recorder.control.knob import Refused, State, failure, within
-from tracemerge.recorder.sensors.amd import load
+from tracemerge.recorder.sensors.amd import cap_watts, load
 from tracemerge.recorder.sensors.meter import Gpu
 
 _NOT_SUPPORTED, _NO_PERMISSION = 2, 10  # amdsmi_status_t
@@ -61,11 +61,11 @@ class Cap(_Setting):
     what = "power cap"
 
     def state(self) -> State:
-        return {"cap_w": _watts(self._call("get_power_cap_info")["power_cap"])}
+        return {"cap_w": cap_watts(self._call("get_power_cap_info")["power_cap"])}
 
     def check(self, value: str) -> None:
         info = self._call("get_power_cap_info")
-        within(self._gpu, value, _watts(info["min_power_cap"]), _watts(info["max_power_cap"]), "W")
+        within(self._gpu, value, cap_watts(info["min_power_cap"]), cap_watts(info["max_power_cap"]), "W")
 
     def apply(self, value: str) -> str:
         self._call("set_power_cap", 0, round(float(value) * 1e6))
@@ -74,8 +74,3 @@ class Cap(_Setting):
     def restore(self, state: State) -> None:
         if self.state() != state:
             self._call("set_power_cap", 0, round(state["cap_w"] * 1e6))
-
-
-def _watts(cap: float) -> float:
-    """Caps are read in watts before ROCm 6.1.2, and in microwatts since. They are always set in microwatts."""
-    return cap / 1e6 if cap >= 1e6 else cap

@@ -163,9 +163,7 @@ def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
 
     def limit() -> float | None:
         cap = _number(smi.amdsmi_get_power_cap_info(handle)["power_cap"])
-        if not cap:
-            return None
-        return cap / 1e6 if cap >= 1e6 else cap  # watts before ROCm 6.1.2, and microwatts since
+        return cap_watts(cap) if cap else None
 
     places = smi.AmdSmiTemperatureType.JUNCTION, smi.AmdSmiTemperatureType.EDGE
     place = next((place for place in places if _optional(temperature, place)), places[0])
@@ -209,3 +207,8 @@ def _share(meters: list[Meter]) -> None:
                 f"{meter.label} reports no power, so it is not measured. On an MI250 only a card's first die has a "
                 "sensor: ask the scheduler for both dies.",
             )
+
+
+def cap_watts(cap: float) -> float:
+    """Caps are read in watts before ROCm 6.1.2, and in microwatts since. They are always set in microwatts."""
+    return cap / 1e6 if cap >= 1e6 else cap
