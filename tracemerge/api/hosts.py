@@ -85,8 +85,9 @@ def merge_host(host: Host, plan: Plan) -> Merged:
         warnings = [*repeated, *rows.warnings]
         parts = Path(mkdtemp(dir=plan.scratch)) if plan.writes else None
         if parts:
-            calls.write_part(timeline, detail, parts, host.number)
+            writing = background.submit(calls.write_part, timeline, detail, parts, host.number)
             warnings += perfetto.write_part(timeline, detail, parts, host.number, host.of, plan.outputs)
+            writing.result()
         sha256 = {piece.source: piece.sha256 or digests[piece.source].result() for piece in host.pieces}
     inputs = [replace(given, sha256=sha256[given.source]) for given in rows.inputs if given.source in sha256]
     ranks = rows.processes["rank"]

@@ -15,7 +15,7 @@ from tracemerge.model.tables import Flags, Floats
 # count as only this many against the table. A free response would overfit.
 _EVIDENCE = 40
 _SWITCH, _SWITCH_MEASURED = 4.0, 20.0  # the log odds that the table's first choice starts with
-_PROBE_READINGS, _PROBE_INTERVALS, _PROBE_BUDGETS = 1500, 100_000, (40, 20, 10)
+_PROBE_READINGS, _PROBE_INTERVALS, _PROBE_BUDGETS = 1500, 50_000, (40, 20, 10)
 _HOPELESS = 25.0  # no refinement makes up for these log odds
 _PROBE_SHAPED = 12
 _LEAST_DELAY_SD_S, _LEAST_SHAPE_SD = 7e-4, 0.03

@@ -1,6 +1,7 @@
 """The `tracemerge` command."""
 
 import gc
+import os
 import sys
 
 from tracemerge.cli import launch
@@ -12,6 +13,8 @@ def main() -> None:
     try:
         if wanted == "record" and (options := launch.parse(sys.argv[2:])):
             launch.launch(**options)
+        if wanted == "merge":  # its matrices are small, and BLAS threads would spin on cores that reading needs
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         gc.set_threshold(100_000)  # the default spends a tenth of a small merge looking through libraries
         from tracemerge.cli.app import app
 

@@ -19,7 +19,10 @@ def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
 def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Times]:
     """Cut intervals at sorted edges: (row, cell, start, end) of every piece between the first edge and the last."""
     first = np.maximum(np.searchsorted(edges, start, "right") - 1, 0)
-    stop = np.minimum(np.searchsorted(edges, end, "left"), len(edges) - 1)
+    # Most intervals end in the cell where they start.
+    stop = np.minimum(first + (end > edges[first]), len(edges) - 1)
+    longer = np.flatnonzero(end > edges[stop])
+    stop[longer] = np.minimum(np.searchsorted(edges, end[longer], "left"), len(edges) - 1)
     rows, cells = expand(first, np.maximum(stop - first, 0))
     return rows, cells, np.maximum(start[rows], edges[cells]), np.minimum(end[rows], edges[cells + 1])
 

@@ -10,13 +10,14 @@ from tracemerge.model import text
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
 _CONFIRMED = 0.04  # an unexplained share that needs no search
+_SHARP = 0.2  # nor does this one, where the offsets around it fit worse
 _PEAK = 1.15
 _CLEAR = 1.6  # how many times more the stated clock must leave unexplained than the offset that replaces it
 
 
 def checked(power: Placement, trace: Placement, pairings: Sequence[Pairing]) -> Placement:
     stated, pairing = min(((best_at(one, 0), one) for one in pairings), key=lambda entry: entry[0].unexplained)
-    if stated.unexplained < _CONFIRMED:
+    if stated.unexplained < _CONFIRMED or (stated.unexplained < _SHARP and _is_peak(pairing, stated.response)):
         return power
     fits = search(pairings, [(-LARGEST_SKEW_NS, LARGEST_SKEW_NS)])
     best = fits[0] if fits and fits[0].follows and fits[0].beats(stated) else None
