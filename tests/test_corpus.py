@@ -21,8 +21,6 @@ def test_joules_per_step_agree_with_the_total_over_the_steps(shared):
     inputs = (shared / f"corpus/recordings/transformer.{suffix}" for suffix in ("parquet", "pt.trace.json.gz"))
     result = tracemerge.merge(*inputs, step="step")
     step, region = result.per_unit.iloc[0], row(result.regions, "step")
-    print(
-        f"{step['count']} steps of {step.energy_j:.2f} J; the region costs {region['energy_j'] + region['idle_j']:.0f} J"
-    )
+    print(f"{step['count']} steps of {step.energy_j:.2f} J; the region {region['energy_j'] + region['idle_j']:.0f} J")
     assert step["count"] == region["calls"]
     assert step.energy_j * step["count"] == pytest.approx(region["energy_j"] + region["idle_j"], rel=0.002)
