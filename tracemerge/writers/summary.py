@@ -25,21 +25,21 @@ def heading(result: Result) -> dict[str, Any]:
 
 
 def write(result: Result, folder: Path) -> None:
-    regions = _records(result.regions)
+    regions = records(result.regions)
     for row in regions:
         row["by_kind_j"] = {kind: row.pop(f"{kind}_j") for kind in ("cpu", "memory", "node")}
     summary = heading(result) | {
         "warnings": [asdict(caveat) for caveat in result.warnings],
         "inputs": [asdict(given) for given in result.inputs],
-        "sensors": _records(result.sensors),
+        "sensors": records(result.sensors),
         "regions": regions,
-        "kernels": _records(result.kernels),
-        "processes": _records(result.processes),
-        "groups": _records(result.groups[result.groups.by != "full_name"]),
-        "steps": _records(result.steps),
-        "per_unit": _records(result.per_unit),
-        "runs": _records(result.runs),
-        "counters": [row for row in _records(result.counters) if row["per_unit_j"] is not None],
+        "kernels": records(result.kernels),
+        "processes": records(result.processes),
+        "groups": records(result.groups[result.groups.by != "full_name"]),
+        "steps": records(result.steps),
+        "per_unit": records(result.per_unit),
+        "runs": records(result.runs),
+        "counters": [row for row in records(result.counters) if row["per_unit_j"] is not None],
     }
     entries = ",\n".join(f' "{key}": {_encoded(value)}' for key, value in summary.items())
     (folder / SUMMARY).write_text(f"{{\n{entries}\n}}\n", encoding="utf-8")
@@ -53,7 +53,7 @@ def _encoded(value: Any) -> str:
     return encode(value)
 
 
-def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
+def records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
     columns = []
     for _, column in rows.items():
         missing = ~np.isfinite(column.to_numpy(float)) if column.dtype.kind == "f" else column.isna().to_numpy()

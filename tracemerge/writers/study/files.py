@@ -13,7 +13,7 @@ import pandas as pd
 
 from tracemerge import __version__
 from tracemerge.model.errors import Caveat
-from tracemerge.writers import flat
+from tracemerge.writers import flat, summary
 from tracemerge.writers.blocks import Line, Listing, Section
 from tracemerge.writers.html import kit
 
@@ -29,8 +29,7 @@ def warning_lines(warnings: Sequence[Caveat]) -> list[Line]:
 def as_json(warnings: Sequence[Caveat], **parts: Any) -> str:
     document = {"format": FORMAT, "version": __version__}
     for name, part in parts.items():
-        is_table = isinstance(part, pd.DataFrame)
-        document[name] = part.astype(object).where(part.notna(), None).to_dict("records") if is_table else part
+        document[name] = summary.records(part) if isinstance(part, pd.DataFrame) else part
     return (
         json.dumps(document | {"warnings": [asdict(caveat) for caveat in warnings]}, indent=1, allow_nan=False) + "\n"
     )
