@@ -6,12 +6,14 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from typer.main import get_command
 
 from tests.support import COMMAND, DEMO, FIXTURES, ROOT, environment
 from tracemerge.cli.app import app
+from tracemerge.model import codes
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = get_command(app(None)).commands
@@ -80,3 +82,13 @@ def test_the_python_examples_run(checkout):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_warning_is_explained_and_can_be_given():
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/warnings.md").read_text(encoding="utf-8"), re.MULTILINE)
+    listed = re.findall(r"`(\w+)`(\*?)", " ".join(cells))
+    assert sorted(code for code, _ in listed) == sorted(get_args(codes.Code))
+    assert {code for code, marked in listed if marked} == codes.INCIDENTAL
+    modules = [path for path in ROOT.glob("tracemerge/**/*.py") if path.name != "codes.py"]
+    source = "".join(path.read_text(encoding="utf-8") for path in modules)
+    assert [code for code, _ in listed if f'"{code}"' not in source] == []

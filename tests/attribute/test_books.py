@@ -176,7 +176,7 @@ def test_a_frozen_sensor_is_named_and_done_without_where_it_can_be(since):
     run = simulate(schedule(np.random.default_rng(3), WATTS, 8, 0.1, 0.3), 8, noise_w=2)
     run.readings[run.times > since - 1] = 150.0
     result = merged(*run.captures())
-    assert "frozen_readings" in codes(result)
+    assert "frozen_sensor" in codes(result)
     hot = row(result.kernels, "hot")
     assert hot["energy_j"] == pytest.approx(run.truth["hot"] if since else 150 * hot["time_s"], rel=0.02)
     assert hot["low_j"] < run.truth["hot"] < hot["high_j"] or not hot["resolved"]

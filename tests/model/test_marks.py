@@ -30,7 +30,7 @@ def test_format_1_opens():
     found = read_marks(STORED)
     assert counts(found.ranges).items() >= {"job": 1, "solve": 1, "diffuse": 2, "train": 1, "époque": 1}.items()
     assert all(holds(span(found.ranges, "job"), other) for other in found.ranges.itertuples())
-    assert (found.fenced, found.unclosed, codes(found)) == (True, 1, {"fenced", "unclosed_marks"})
+    assert (found.fenced, found.unclosed, codes(found)) == (True, 1, {"fenced", "unclosed_ranges"})
 
 
 def test_no_folder_is_no_marks():

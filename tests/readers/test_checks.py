@@ -67,3 +67,21 @@ def test_mangled_names_become_readable_or_stay():
     names = ["_Z4gemmIfEvPT_.kd", "_Znot a name", "plain"]
     work = table(WORK, start_ns=[1] * 3, end_ns=[2] * 3, name=names)
     assert list(checked(Capture("f", "test", work=work)).work.name) == ["void gemm<float>(float*)", *names[1:]]
+
+
+@pytest.mark.parametrize(
+    ("step_w", "held_w", "warned"), [(0.001, 400, True), (0.001, 70, True), (1, 400, True), (1, 70, False)]
+)
+def test_a_sensor_that_stands_still_for_a_part_of_the_run(step_w, held_w, warned):
+    watts = np.round(np.random.default_rng(0).uniform(70, 500, 200) / step_w) * step_w
+    assert codes(power(watts)) == []
+    watts[100:150] = held_w
+    assert codes(power(watts)) == ["frozen_sensor"] * warned
+    assert not warned or "for 49 s" in power(watts).warnings[0].message
+
+
+def test_a_counter_that_stops_is_frozen_and_one_that_moves_seldom_is_not():
+    steps = np.full(2000, 300.0)
+    assert codes(power(np.repeat(np.cumsum(steps[:50]), 40), "energy")) == []
+    steps[500:600] = 0
+    assert codes(power(np.cumsum(steps), "energy")) == ["frozen_sensor"]

@@ -160,3 +160,17 @@ def test_a_cut_gzip_is_refused():
     Path("trace.json.gz").write_bytes(packed[:-30])
     with pytest.raises(TracemergeError, match=r"Cannot unpack trace\.json\.gz.*Copy it again"):
         read("trace.json.gz")
+
+
+@pytest.mark.parametrize("spelled", [str, float])
+def test_whole_numbers_that_a_script_rewrote_keep_their_meaning(spelled):
+    def trace(number):
+        sizes = {"grid": [number(4), number(1), number(1)], "block": [number(32), number(1), number(1)]}
+        call = event("cuda_runtime", "cudaLaunchKernel", 3, pid=number(PID), tid=number(9), correlation=number(8))
+        copy = event("gpu_memcpy", "Memcpy HtoD", 9, pid=3, tid=7, device=number(3), bytes=number(4096))
+        return read(kineto([call, kernel(device=number(3), correlation=number(8), **sizes), copy], **BASE))
+
+    clean, rewritten = trace(int), trace(spelled)
+    assert clean.work.correlation[0] == 8
+    assert rewritten.work.equals(clean.work) and rewritten.calls.equals(clean.calls)
+    assert (rewritten.devices, codes(rewritten)) == (clean.devices, [])

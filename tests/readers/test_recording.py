@@ -102,3 +102,30 @@ def test_a_newer_recording_is_noticed_even_if_it_was_killed():
     shutil.copy(JOURNAL, "power.2.parquet")
     assert "power.2.parquet" in newer_recordings([older])[0].message
     assert newer_recordings([Path("power.2.parquet")]) == []
+
+
+def edits(value, wrong):
+    """The value, with each of its parts in turn replaced or left out."""
+    yield wrong
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from (value | {key: edited} for edited in edits(item, wrong))
+            if wrong is None:
+                yield {other: item for other, item in value.items() if other != key}
+    elif isinstance(value, list) and value:
+        yield from ([edited, *value[1:]] for edited in edits(value[0], wrong))
+
+
+@pytest.mark.parametrize("wrong", [None, ["x"]], ids=repr)
+def test_edited_metadata_is_merged_or_refused(wrong):
+    rows = pq.read_table(RECORDING)
+    rows = rows.filter(rows["end"].is_null())
+    refused = 0
+    for about in edits(json.loads(rows.schema.metadata[recording.KEY]) | {"repeat": 1}, wrong):
+        pq.write_table(rows.replace_schema_metadata({recording.KEY: json.dumps(about)}), "bad")
+        try:
+            assert tracemerge.merge("bad").markdown()
+        except tracemerge.TracemergeError as problem:
+            assert "bad" in str(problem)
+            refused += 1
+    assert refused > 5

@@ -11,7 +11,8 @@ from tests.support import COMMAND, environment
 from tests.support.files import uuid
 from tests.support.gpus import Gpus
 from tests.support.recorded import capture, codes, listing, recorder, series, until, waiter
-from tracemerge.recorder import lobby, processes
+from tracemerge.model import launcher
+from tracemerge.recorder import lobby
 
 # Later ranks run longer, so the one that started the recording is seldom the one that ends it.
 RANK = """
@@ -106,4 +107,4 @@ def test_the_driver_names_the_ranks_behind_a_launcher(monkeypatch):
     ],
 )
 def test_ranks_on_this_host(variables, ranks):
-    assert processes.ranks_here(variables) == ranks
+    assert launcher.ranks_here(variables.get) == ranks

@@ -67,7 +67,7 @@ def test_failed_runs_are_left_out_and_a_merged_run_counts_once():
     program("a/2", 2, solve_s=0.1, exit_code=1)
     found = tracemerge.diff("a", program("b", 3)[1])
     assert found.sources[0] == ("a/0/power.merged", "a/1/power.parquet")
-    assert {caveat.code for caveat in found.warnings} == {"failed_run", "mixed_basis"}
+    assert {caveat.code for caveat in found.warnings} == {"run_left_out", "mixed_basis"}
 
 
 def test_the_command_gates_and_writes_every_form(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import TypeVar
 
+from tracemerge.model import text
 from tracemerge.model.errors import TracemergeError
 
 Value = TypeVar("Value")
@@ -24,9 +25,4 @@ def require_known(option: str, names: Iterable[str], sources: Iterable[str]) -> 
     known = sorted(set(sources))
     for name in names:
         if name and not any(is_named(source, name) for source in known):
-            raise TracemergeError(f"{option} names {name}, which is not an input. Name one of: {listed(known)}.")
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+            raise TracemergeError(f"{option} names {name}, which is not an input. Name one of: {text.listed(known)}.")

@@ -90,7 +90,7 @@ class _Candidates:
             if len(found) == 1:
                 return found.pop()
         raise TracemergeError(
-            f"{capture.source} names no host, and the other inputs name {files.listed(self._named)}. "
+            f"{capture.source} names no host, and the other inputs name {text.listed(self._named)}. "
             f"Say which it is with --host {PurePath(capture.source).name}=HOST."
         )
 

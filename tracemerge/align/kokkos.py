@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.tables import NONE, Flags, Ints, coded, codes_of, group_ids, take
+from tracemerge.model.tables import NONE, Flags, Ints, coded, codes_of, group_ids, named, take
 
 _PREFIX = "kokkos: "  # the connector puts it before the labels of kernels and copies in NVTX and roctx
 _DOMAIN = "Kokkos"
@@ -14,8 +14,8 @@ _DOMAIN = "Kokkos"
 def labelled(ranges: pd.DataFrame, traced: bool) -> pd.DataFrame:
     """Make labels of the ranges around Kokkos's launches. Without a device trace they are only launch times."""
     names = ranges.name.cat.categories
-    forwarded = np.asarray(names.str.startswith(_PREFIX), bool)[codes_of(ranges.name)]
-    own = forwarded | ((ranges.role == "launch").to_numpy() & _of_kokkos(ranges))
+    forwarded = named(ranges.name, _PREFIX)
+    own = forwarded | ((ranges.role == "launch").to_numpy() & named(ranges.domain, _DOMAIN))
     if not own.any():
         return ranges
     return ranges.assign(
@@ -27,23 +27,19 @@ def labelled(ranges: pd.DataFrame, traced: bool) -> pd.DataFrame:
 
 def renamed(work: pd.DataFrame, ranges: pd.DataFrame, label: Ints) -> pd.DataFrame:
     """A kernel takes the label that it was launched under, in place of its template's name."""
-    named = take(_of_kokkos(ranges), label, False) & (work.kind == "kernel").to_numpy()
-    if not named.any():
+    labels = take(named(ranges.domain, _DOMAIN), label, False) & (work.kind == "kernel").to_numpy()
+    if not labels.any():
         return work
-    label = np.where(named, take(codes_of(ranges.folded).astype(np.int32), label), NONE)
+    label = np.where(labels, take(codes_of(ranges.folded).astype(np.int32), label), NONE)
     variant, first = group_ids(codes_of(work.name), label)
     full, short = (work[column].iloc[first].tolist() for column in ("name", "short_name"))
     uses = Counter(full)
-    for number in np.flatnonzero(named[first]):
+    for number in np.flatnonzero(labels[first]):
         short[number] = ranges.folded.cat.categories[label[first[number]]]
         # Later stages tell kernels apart by full name, and one functor may run under several labels.
         if uses[full[number]] > 1:
             full[number] = f"{full[number]} [{short[number]}]"
     return work.assign(name=coded(variant, full), short_name=coded(variant, short))
-
-
-def _of_kokkos(ranges: pd.DataFrame) -> Flags:
-    return np.asarray(ranges.domain.cat.categories.str.startswith(_DOMAIN), bool)[codes_of(ranges.domain)]
 
 
 def _replaced(column: pd.Series, where: Flags, value: str) -> pd.Categorical:

@@ -10,7 +10,7 @@ from tracemerge.model import text
 from tracemerge.model.errors import Caveat
 from tracemerge.model.intervals import expand
 from tracemerge.model.nesting import Nesting
-from tracemerge.model.tables import NONE, Ints, codes_of, group_ids, take
+from tracemerge.model.tables import NONE, Ints, codes_of, group_ids, named, take
 
 _AUTOGRAD_RANGE, _AUTOGRAD_THREAD = "autograd::engine::", "autograd"
 
@@ -36,9 +36,7 @@ class Regions(Threads):
 
     def __init__(self, ranges: pd.DataFrame, calls: pd.DataFrame, names: Mapping[tuple[int, int], str]) -> None:
         super().__init__(ranges, "region")
-        autograd = ranges[
-            np.asarray(ranges.folded.cat.categories.str.startswith(_AUTOGRAD_RANGE))[codes_of(ranges.folded)]
-        ]
+        autograd = ranges[named(ranges.folded, _AUTOGRAD_RANGE)]
         helpers = set(autograd[["pid", "tid"]].drop_duplicates().itertuples(index=False, name=None))
         helpers |= {key for key, name in names.items() if _AUTOGRAD_THREAD in name}
         self._host = self.lanes.get((NONE, NONE), NONE)

@@ -78,7 +78,7 @@ def _all_series(paths: list[Path], by: str | None, region: str | None, progress:
             singles |= own
     for series, own in (tagged | ({"runs": singles} if singles else {})).items():
         tag = by or runs.varying_tag(own)
-        found.append((runs.runs(own, series, tag, region), tag, [*unread, *costs.inherited(own)]))
+        found.append((runs.runs(own, series, tag, region), tag, [*unread, *costs.inherited(own.items())]))
         unread = []
     return found
 

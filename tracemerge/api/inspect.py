@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.capture import Capture
+from tracemerge.model.hardware import POWER_SIGNALS
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.tables import POWER_SIGNALS
 from tracemerge.readers import read_file
 
 

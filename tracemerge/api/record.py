@@ -13,6 +13,7 @@ from typing import Any
 
 from tracemerge.model import recording, text
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.files import replacing
 from tracemerge.recorder import markers, profilers
 from tracemerge.recorder.program import NotStartedError, Relay
 from tracemerge.recorder.session import Session
@@ -212,8 +213,8 @@ def _runs(
         session.run_ended(status := relay.wait())
         if status:
             which = f"Run {number} of {repeat}" if repeat > 1 else "The program"
-            how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
-            session.warn(Caveat("run_failed", f"{which} {how}. Check that it did its work before using the figures."))
+            message = f"{which} {text.ending(status)}. Check that it did its work before using the figures."
+            session.warn(Caveat("run_failed", message))
             break
     return status
 
@@ -254,10 +255,8 @@ def _closing(
 def _write_csv(contents: recording.Contents, path: Path) -> None:
     import pyarrow.csv
 
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        pyarrow.csv.write_csv(contents.readings, partial)
-        partial.replace(path)
+        with replacing(path) as partial:
+            pyarrow.csv.write_csv(contents.readings, partial)
     except OSError as problem:
-        partial.unlink(missing_ok=True)
         raise TracemergeError(f"Cannot write {path}: {problem}. The recording itself is whole.") from None

@@ -39,7 +39,7 @@ def results(given: Given | Sequence[Given], progress: Progress) -> tuple[dict[st
             except TracemergeError as problem:
                 if len(runs) == 1:
                     raise
-                caveats.append(Caveat("failed_run", f"{source} is left out. {problem}"))
+                caveats.append(Caveat("run_left_out", f"{source} is left out. {problem}"))
                 continue
             if not any(_same_run(result, other) for other in found.values()):
                 found[source] = result

@@ -6,11 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from tracemerge.model.confidence import FLOOR, RESOLVED, Z95
 from tracemerge.model.tables import Floats, Ints
 
-Z95 = 1.96
-FLOOR = 0.01  # what the model leaves out is worth at least this, as a fraction
-RESOLVED = 0.10
 ERRORS = ["variance_j2", "shared_j"]
 _ROWS_AT_ONCE = 4096
 

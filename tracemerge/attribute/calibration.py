@@ -11,8 +11,8 @@ from tracemerge.attribute.response import Observer, Response, Signal, candidates
 from tracemerge.attribute.response.measure import Fitted, Regressors, measure
 from tracemerge.attribute.response.signal import FASTEST_S
 from tracemerge.model.calibration import PULSE, Calibration, Measured
-from tracemerge.model.hardware import Device
-from tracemerge.model.tables import POWER_SIGNALS, Floats, codes_of, group_ids
+from tracemerge.model.hardware import POWER_SIGNALS, Device
+from tracemerge.model.tables import Floats, codes_of, group_ids
 from tracemerge.model.timeline import Timeline
 
 _FEWEST_READINGS, _MOST_READINGS, _MOST_INTERVALS, _MOST_CLASSES = 40, 1500, 20_000, 30

@@ -6,14 +6,14 @@ from typing import Any
 import pandas as pd
 
 from tracemerge.attribute.ledger import Ledger
+from tracemerge.attribute.response.signal import FEW_READINGS
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat
+from tracemerge.model.hardware import COUNTER_SLACK
 from tracemerge.model.tables import NONE
 from tracemerge.model.timeline import Timeline
 
 _NOTABLE = 0.02  # of the time or the energy
-_FEW_READINGS = 10
-_COUNTER_SLACK = 0.05
 
 
 def of_host(timeline: Timeline, ledger: Ledger, sensors: pd.DataFrame) -> Iterator[Caveat]:
@@ -89,23 +89,23 @@ def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
             f"{name} has no readings for {text.seconds(sensor.gap_s)}. That time's energy is estimated from what ran "
             "and the readings around it. Check that what read the sensor was not stopped or starved of a core.",
         )
-    if abs(sensor.counter_ratio - 1) > _COUNTER_SLACK and sensor.signal != "energy":
+    if abs(sensor.counter_ratio - 1) > COUNTER_SLACK and sensor.signal != "energy":
         yield Caveat(
             "counter_mismatch",
             f"The energy counter of {name} gives {sensor.counter_ratio:.2f} times the energy of {sensor.signal}, which "
             "is the signal used. One of them is wrong: check against a meter before you publish.",
         )
-    if sensor.signal != "energy" and (sensor.traced_s or sensor.recorded_s) < _FEW_READINGS * sensor.period_s:
+    if sensor.signal != "energy" and (sensor.traced_s or sensor.recorded_s) < FEW_READINGS * sensor.period_s:
         yield Caveat(
             "few_readings",
             f"{name} gives a reading every {text.seconds(sensor.period_s)}, so its figures rest on fewer than "
-            f"{_FEW_READINGS} of them, and what happened in between is a guess. Run for longer, or read it more often.",
+            f"{FEW_READINGS} of them, and what happened in between is a guess. Run for longer, or read it more often.",
         )
     if not sensor.traced_s:
         return
     if sensor.frozen_s > 0:
         yield Caveat(
-            "frozen_readings",
+            "frozen_sensor",
             f"{name} gave one value for {text.seconds(sensor.frozen_s)}, through both work and idle time. If "
             "that is most of the run, every figure is just that value times a time; if not, that time is estimated "
             "from the rest. Check the sensor with `tracemerge sensors`.",
@@ -138,7 +138,7 @@ def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, attributed_j: float
         largest = rows[loose].iloc[int(energy[loose].argmax())]
         group = largest.resolved_in
         yield Caveat(
-            f"unresolved_{noun}s",
+            "unresolved_regions" if rows is regions else "unresolved_kernels",
             f"{text.count(int(loose.sum()), noun)} with {energy[loose].sum() / attributed_j:.0%} of the work's energy "
             f"cannot be resolved to 10%, such as '{largest['name']}'"
             + (f", which lies in the resolved region '{' > '.join(group)}'" if group else "")

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from tracemerge.attribute.bounds import ERRORS, Z95, indicator, part_half_width
+from tracemerge.attribute.bounds import ERRORS, indicator, part_half_width
 from tracemerge.attribute.estimate import Estimate
 from tracemerge.attribute.meters import Meter
+from tracemerge.model.confidence import Z95
 from tracemerge.model.tables import Floats, Ints, blocks, group_ids
 
 

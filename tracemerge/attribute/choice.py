@@ -9,6 +9,7 @@ from tracemerge.attribute.design import design
 from tracemerge.attribute.load import Load, pooled
 from tracemerge.attribute.regression import Prior, gram, with_idle
 from tracemerge.attribute.response import Observer, Response, Signal
+from tracemerge.attribute.response.signal import FEW_READINGS
 from tracemerge.model.tables import Flags, Floats
 
 # Neighbouring residuals are not independent, and a periodic program repeats its errors, so all the readings together
@@ -65,7 +66,7 @@ def _liveliest(signal: Signal, load: Load, usable: Flags) -> slice:
 
 
 def choose(signal: Signal, load: Load, candidates: Sequence[Response], usable: Flags, prior: Prior) -> Response:
-    if usable.sum() < 10:
+    if usable.sum() < FEW_READINGS:
         return _widened(candidates[0], candidates)
     probe = Probe(signal, load, usable, prior)
     if probe.evidence < 2:

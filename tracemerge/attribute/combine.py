@@ -11,10 +11,9 @@ from tracemerge.attribute.bounds import with_bounds
 from tracemerge.attribute.rollup import common_region
 from tracemerge.model.errors import Caveat
 from tracemerge.model.outputs import UnitOptions
-from tracemerge.model.result import Result, Rows
+from tracemerge.model.result import RegionPath, Result, Rows
 from tracemerge.model.tables import NONE, group_ids
 
-Path = tuple[str, ...]
 _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j", "resolved"]
 _SUMMED = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
 
@@ -148,7 +147,7 @@ def _costliest_first(rows: pd.DataFrame) -> pd.DataFrame:
 def _depth_first(regions: pd.DataFrame) -> pd.DataFrame:
     cost = regions.energy_j + regions.idle_j.fillna(0)
     ranked = regions.assign(cost=cost).sort_values(["cost", "time_s", "host_s", "name"], ascending=[False] * 3 + [True])
-    children: dict[Path, list[tuple[int, Path]]] = {}
+    children: dict[RegionPath, list[tuple[int, RegionPath]]] = {}
     for row, path in zip(ranked.index, ranked.path, strict=True):
         children.setdefault(path[:-1], []).append((row, path))
     order, waiting = [], children.get((), [])[::-1]
@@ -159,7 +158,7 @@ def _depth_first(regions: pd.DataFrame) -> pd.DataFrame:
     return regions.loc[order].reset_index(drop=True)
 
 
-def _resolved_in(paths: pd.Series, is_resolved: pd.Series, resolved: set[Path]) -> pd.Series:
+def _resolved_in(paths: pd.Series, is_resolved: pd.Series, resolved: set[RegionPath]) -> pd.Series:
     """For each unresolved row, the smallest resolved region that holds all of it."""
     groups = [
         None if fine else next((path[:n] for n in range(len(path), 0, -1) if path[:n] in resolved), None)

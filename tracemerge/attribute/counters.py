@@ -14,12 +14,12 @@ import pandas as pd
 import scipy  # loads its parts on first use
 
 from tracemerge.model import text
+from tracemerge.model.codes import Code
 from tracemerge.model.counters import COLUMNS, DURATION, FLOPS
 from tracemerge.model.errors import Caveat
-from tracemerge.model.result import Result
+from tracemerge.model.result import RegionPath, Result
 from tracemerge.model.tables import NONE
 
-Path = tuple[str, ...]
 _METRIC = ["metric", "unit"]
 _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j"]
 _PER_UNIT = ("inst", "byte", "flop", "op")
@@ -109,7 +109,7 @@ def _matched(launches: pd.DataFrame, cells: pd.DataFrame) -> list[int]:
             endings.setdefault((name, *sorted(path[start:])), []).append(cell)
 
     @cache
-    def cell_of(name: str, ranges: Path) -> int:
+    def cell_of(name: str, ranges: RegionPath) -> int:
         path = tuple(part for part in ranges if part in regions)
         candidates = endings.get((name, *sorted(path)), [])
         return exact.get((name, path), candidates[0] if len(candidates) == 1 else NONE)
@@ -236,10 +236,11 @@ def _caveats(parts: pd.DataFrame, kernels: pd.DataFrame) -> Iterator[Caveat]:
                 else "Profile more of the program."
             ),
         )
-    for rows, code, outcome in (
-        (timed[~timed.alike], "counters_unlike", "They did other work there, so their counters are left out"),
-        (timed[differs], "counters_timing", "Their bounds are widened to allow for other work"),
-    ):
+    kinds: dict[Code, tuple[pd.DataFrame, str]] = {
+        "counters_unlike": (timed[~timed.alike], "They did other work there, so their counters are left out"),
+        "counters_timing": (timed[differs], "Their bounds are widened to allow for other work"),
+    }
+    for code, (rows, outcome) in kinds.items():
         if rows.time_s.sum() > _NOTABLE * whole_s:
             yield Caveat(
                 code,

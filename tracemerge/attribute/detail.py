@@ -10,10 +10,8 @@ from tracemerge.attribute import rollup
 from tracemerge.attribute.bounds import half_width, interval
 from tracemerge.attribute.ledger import Ledger
 from tracemerge.model.result import Detail
-from tracemerge.model.tables import NONE, Floats, take
+from tracemerge.model.tables import NEVER, NONE, Floats, take
 from tracemerge.model.timeline import Timeline
-
-_NEVER = np.iinfo(np.int64).max
 
 
 def detail(timeline: Timeline, ledger: Ledger, regions: pd.DataFrame, kernels: pd.DataFrame) -> Detail:
@@ -66,7 +64,7 @@ def _ranges(
     first = last = np.full(len(ranges), NONE)
     if ledger.basis == "launches":
         last = gathered(np.maximum, work.end_ns.to_numpy(), NONE)
-        first = np.where(last == NONE, NONE, gathered(np.minimum, work.start_ns.to_numpy(), _NEVER))
+        first = np.where(last == NONE, NONE, gathered(np.minimum, work.start_ns.to_numpy(), NEVER))
     idle = np.where(is_region, rollup.idle(ledger, ranges), np.nan)
     figures = {"energy_j": energy, "low_j": low, "high_j": high, "idle_j": idle, "time_s": time}
     return pd.DataFrame(figures | {"first_ns": first, "last_ns": last})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tracemerge.model import text
+from tracemerge.model.codes import Code
 from tracemerge.model.errors import Caveat
 
 _SPELLED_OUT = 4  # hosts that may each give the same warning in their own words
@@ -61,7 +62,7 @@ def _missing_ranks(hosts: Sequence[Presence]) -> Iterator[Caveat]:
 
 def folded(said: Sequence[tuple[str | None, Sequence[Caveat]]]) -> list[Caveat]:
     """Warnings of many hosts that differ only in names and figures become one, which lists the hosts."""
-    alike: dict[tuple[str, str], list[tuple[str | None, Caveat]]] = {}
+    alike: dict[tuple[Code, str], list[tuple[str | None, Caveat]]] = {}
     for host, caveats in said:
         for caveat in caveats:
             shape = _FIGURE.sub("0", re.sub(rf"\b{re.escape(host)}\b", "0", caveat.message) if host else caveat.message)

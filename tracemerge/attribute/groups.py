@@ -9,10 +9,10 @@ from scipy import sparse
 from tracemerge.attribute import rollup
 from tracemerge.attribute.ledger import Ledger
 from tracemerge.model.intervals import union
-from tracemerge.model.tables import NONE, Ints, coded, codes_of, group_ids, take
+from tracemerge.model.tables import NONE, Ints, coded, codes_of, group_ids, named, take
 from tracemerge.model.timeline import Timeline
 
-_COMMUNICATION = r"(?i)nccl|rccl|nvshmem|mscclpp"
+_COMMUNICATION = r"(?is).*(nccl|rccl|nvshmem|mscclpp)"
 _KINDS = ("compute", "communication", "copy")
 
 
@@ -76,7 +76,7 @@ def region_kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
 
 def groups(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     work, ranges = _work(timeline, ledger), timeline.ranges
-    talks = np.asarray(work.name.cat.categories.str.contains(_COMMUNICATION), bool)[codes_of(work.name)]
+    talks = named(work.name, _COMMUNICATION)
     kind = np.where(work.kind.isin(["copy", "memset"]), 2, talks.astype(np.int8))
     # PyTorch's emit_nvtx writes operators as ordinary ranges.
     names = ranges.folded.cat.categories
@@ -96,7 +96,7 @@ def _grouped(ledger: Ledger, by: str, labels: pd.Series) -> pd.DataFrame:
 def _waits(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
     """What the devices drew at idle while their process was inside a library, such as MPI."""
     ranges = timeline.ranges
-    inside = ranges[(ranges.role == "label") & ranges.domain.str.match(r"(?i)mpi|nccl|rccl|ucx|nvshmem", na=False)]
+    inside = ranges[(ranges.role == "label") & named(ranges.domain, r"(?i)mpi|nccl|rccl|ucx|nvshmem")]
     rows = []
     for (domain, pid), calls in inside.groupby(["domain", "pid"], observed=True):
         start, end = union(calls.start_ns.to_numpy(), calls.end_ns.to_numpy())

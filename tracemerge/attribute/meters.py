@@ -7,11 +7,9 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.response import Response, Signal, candidates, sharpest
-from tracemerge.model.hardware import Sensor
+from tracemerge.model.hardware import PRIMARY_FIRST, Sensor
 from tracemerge.model.tables import Floats, Ints
 from tracemerge.model.timeline import Timeline
-
-_WIDEST_FIRST = ("gpu", "node", "cpu", "memory")
 
 
 @dataclass(frozen=True)
@@ -57,5 +55,5 @@ def meters(timeline: Timeline) -> list[Meter]:
         )
         counted = kinds.get(sensor.inside or "") != sensor.kind and not repeats
         found.append(Meter(sensor, devices, readings, origin_ns, signal, responses, counted, primary=False))
-    widest = min((meter.sensor.kind for meter in found if meter.counted), key=_WIDEST_FIRST.index, default=None)
+    widest = min((meter.sensor.kind for meter in found if meter.counted), key=PRIMARY_FIRST.index, default=None)
     return [replace(meter, primary=meter.counted and meter.sensor.kind == widest) for meter in found]

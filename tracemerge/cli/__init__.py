@@ -20,7 +20,7 @@ def main() -> None:
 
         app(wanted)(prog_name="tracemerge")
     except TracemergeError as error:
-        from tracemerge.writers.blocks import printable
+        from tracemerge.model.text import printable
 
         sys.exit("\n".join(map(printable, f"tracemerge: {error}".split("\n"))))
     finally:

@@ -3,15 +3,19 @@
 import codecs
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
-
-from tracemerge.writers.blocks import ASCII
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _PIPE_WIDTH = 160
+
+
+def say(line: str) -> None:
+    """A closed terminal must not cost a recording, nor keep settings from being restored."""
+    with suppress(OSError):
+        print(line if line.startswith(" ") else f"tracemerge: {line}", file=sys.stderr, flush=True)
 
 
 def show(*parts: "RenderableType") -> None:
@@ -27,6 +31,8 @@ def show(*parts: "RenderableType") -> None:
 
 def _spell_out() -> None:
     """Write +/- for ± and so on where the output cannot encode them: a question mark means something in a table."""
+
+    from tracemerge.writers.blocks import ASCII
 
     def spelled(problem: UnicodeError) -> tuple[str, int]:
         assert isinstance(problem, UnicodeEncodeError)

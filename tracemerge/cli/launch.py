@@ -5,10 +5,11 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tracemerge.cli.console import say
 from tracemerge.model.errors import TracemergeError
 
 _VALUES: dict[str, Callable[[str], Any]] = {
@@ -52,17 +53,12 @@ def launch(
         raise TracemergeError(f"--tag {wrong[0]} lacks a key or an '='. Write it as KEY=VALUE.")
     tags = dict(item.split("=", 1) for item in tag or ())
     try:
-        run = api.run(command or [], devices=device, tags=tags, say=_say, standalone=True, **options)
+        run = api.run(command or [], devices=device, tags=tags, say=say, standalone=True, **options)
     except NotStartedError as problem:
-        _say(str(problem))
+        say(str(problem))
         sys.exit(problem.status)
     merged = _merge(*run.traces, run.path) if options.get("profile") and run.traces else True
     exit_like(run.exit_code or int(not merged))
-
-
-def _say(line: str) -> None:
-    with suppress(OSError):  # a closed terminal must not cost the recording
-        print(line if line.startswith(" ") else f"tracemerge: {line}", file=sys.stderr, flush=True)
 
 
 def _merge(*inputs: Path) -> bool:
@@ -72,6 +68,6 @@ def _merge(*inputs: Path) -> bool:
         with redirect_stdout(sys.stderr):  # stdout is the program's
             merge(list(inputs), output=inputs[-1].with_name(f"{inputs[-1].stem}.merged"))
     except TracemergeError as problem:
-        _say(f"Wrote {inputs[-1]}, but could not merge it: {problem}")
+        say(f"Wrote {inputs[-1]}, but could not merge it: {problem}")
         return False
     return True

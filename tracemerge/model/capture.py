@@ -10,6 +10,10 @@ from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.tables import CALLS, COUNTERS, RANGES, READINGS, WORK, table
 
+EARLIEST_UNIX_NS = 946_684_800 * 10**9  # the year 2000. Earlier times count from a boot or a program's start
+
+Span = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Clock:
@@ -39,7 +43,7 @@ class Capture:
     format: str
     host: str | None = None
     clock: Clock = Clock()
-    window: tuple[int, int] | None = None  # when tracing was on, if the file says
+    window: Span | None = None  # when tracing was on, if the file says
     devices: tuple[Device, ...] = ()
     sensors: tuple[Sensor, ...] = ()
     processes: Mapping[int, Process] = field(default_factory=dict)
@@ -54,7 +58,7 @@ class Capture:
     warnings: tuple[Caveat, ...] = ()
 
     @property
-    def traced_span(self) -> tuple[int, int] | None:
+    def traced_span(self) -> Span | None:
         """The window, stretched to hold every event."""
         spans = [(int(t.start_ns.min()), int(t.end_ns.max())) for t in (self.work, self.ranges, self.calls) if len(t)]
         if not spans:
@@ -63,6 +67,6 @@ class Capture:
         return min(starts), max(ends)
 
     @property
-    def measured_span(self) -> tuple[int, int] | None:
+    def measured_span(self) -> Span | None:
         times = self.readings.time_ns
         return (int(times.min()), int(times.max())) if len(times) else None

@@ -1,6 +1,9 @@
 """What goes wrong: errors stop the work, caveats travel with the result."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from tracemerge.model.codes import Code
 
 ONE_RUN = (
     "Power and trace must come from one run:\n"
@@ -16,5 +19,12 @@ class TracemergeError(Exception):
 class Caveat:
     """A warning as data. Scripts match on `code`, which is stable; `message` ends with the remedy."""
 
-    code: str
+    code: Code
     message: str
+
+
+def by_code(warnings: Iterable[Caveat]) -> dict[Code, list[str]]:
+    messages: dict[Code, list[str]] = {}
+    for caveat in warnings:
+        messages.setdefault(caveat.code, []).append(caveat.message)
+    return messages

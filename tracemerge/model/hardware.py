@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 SensorKind = Literal["gpu", "cpu", "memory", "node"]
+PRIMARY_FIRST = ("gpu", "node", "cpu", "memory")  # with no GPU sensor, the widest other kind is primary
+POWER_SIGNALS = ("power_sample", "power_instant", "power", "power_average")  # the sharpest first
+UNSUPPORTED = (2**16 - 1, 2**32 - 1, 2**64 - 1)  # what AMD's libraries give for a figure that the chip lacks
+COUNTER_SLACK = 0.05  # how far an energy counter may differ from integrated power
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ def _domain(backend: int, device: int) -> str:
 
 def _unclosed(count: int, example: str) -> Caveat:
     return Caveat(
-        "unclosed_marks",
+        "unclosed_ranges",
         f"{count:,} of the marked regions never closed, such as '{example}'. Each counts until its process exited, or "
         "if that was killed, until the run ended. Close every region to time it exactly.",
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracemerge.model.errors import TracemergeError
+from tracemerge.model.files import replacing
 
 FORMAT = 1
 RESPONSE_FIELDS = ("delay_s", "lag_s", "window_s", "delay_sd_s", "shape_sd")
@@ -36,11 +37,10 @@ def load(device: str) -> dict[str, Any] | None:
 
 def save(device: str, profile: dict[str, Any]) -> Path:
     file = path(device)
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps({"format": FORMAT, "device": device, **profile}, indent=1), encoding="utf-8")
-        partial.replace(file)
+        with replacing(file) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, "device": device, **profile}, indent=1), encoding="utf-8")
     except OSError as problem:
         raise TracemergeError(
             f"Cannot write {file}: {problem.strerror}. Make room, or set XDG_CONFIG_HOME to another folder."

@@ -7,16 +7,34 @@ import json
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from tracemerge.model import journal, marks, text
 from tracemerge.model.errors import Caveat
+from tracemerge.model.hardware import SensorKind
 
 FORMAT = 1
 KEY = b"tracemerge"
 READING_COLUMNS = ("time", "device", "signal", "value")
 MARK_SIGNAL = "mark"
 MARK_COLUMNS = ("end", "name", "role", "domain", "pid", "tid")
+# The metadata, as model.shapes describes it.
+ABOUT = {
+    **dict.fromkeys(("format", "repeat", "exit_code"), int),
+    "host": str | None,
+    "clocks": [{str: int}],
+    "devices": [
+        {"id": str, "index": int | None, "pids": [int]}
+        | dict.fromkeys(("vendor", "name", "pci_bus_id", "driver", "uuid"), str | None)
+    ],
+    "sensors": [{"id": str, "kind": set(get_args(SensorKind)), "devices": [str], "inside": str | None}],
+    "processes": [{"pid": int, "name": str | None, "rank": int | None, "visible_devices": str | None}],
+    "command": [str],
+    "tags": {str: str},
+    "runs": [(int, int)],
+    "fenced": bool,
+    "warnings": [{"code": str, "message": str}],
+}
 _CLOCK_EVERY_NS = 10**10
 _CLOCK_STEP_NS = 10**6
 

@@ -9,6 +9,8 @@ import pandas as pd
 from tracemerge.model.errors import Caveat
 from tracemerge.model.timeline import Input
 
+RegionPath = tuple[str, ...]  # names from the root down
+
 
 @dataclass(frozen=True)
 class Detail:

@@ -1,11 +1,11 @@
 """A sweep's record: what it is to run, what has run, and what must be put back. docs/sweep.md describes the file."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.files import replacing
 
 FORMAT = 1
 FILE = "sweep.json"
@@ -58,7 +58,7 @@ class Record:
         """About the runs that give no figures."""
         found = [
             Caveat(
-                "failed_run" if run.state == FAILED else "setting_not_achieved",
+                "run_left_out" if run.state == FAILED else "setting_not_achieved",
                 f"Round {run.round} of {self.plan.name}={run.value} is left out: {run.reason}.",
             )
             for run in self.runs
@@ -90,12 +90,8 @@ def load(folder: Path) -> Record:
 
 def save(record: Record, folder: Path) -> None:
     """Whole and on the disk before it returns, since a setting is changed only once it can be undone from here."""
-    partial = folder / f".{FILE}.partial"
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, **asdict(record)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(folder / FILE)
+        with replacing(folder / FILE) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, **asdict(record)}, indent=1), encoding="utf-8")
     except OSError as problem:
         raise TracemergeError(f"Cannot write {folder / FILE}: {problem.strerror}. Make room, and resume.") from None

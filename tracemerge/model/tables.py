@@ -15,7 +15,8 @@ Flags = NDArray[np.bool_]
 Schema = Mapping[str, tuple[str, Any]]  # column -> (dtype, default)
 
 NONE = -1  # an absent id or row number
-POWER_SIGNALS = ("power_sample", "power_instant", "power", "power_average")  # the sharpest first
+NEVER = 2**63 - 1  # later than any time
+UNNAMED = "(unnamed)"
 _BLOCK_ROWS = 1 << 18
 _TEXT = pd.Index([], dtype=str).dtype
 _SPAN: Schema = {"start_ns": ("int64", None), "end_ns": ("int64", None), "name": ("category", None)}
@@ -98,6 +99,11 @@ def coded(codes: Ints, names: Sequence[str] | pd.Index) -> pd.Categorical:
 
 def codes_of(column: pd.Series) -> Ints:
     return np.asarray(column.array.codes)
+
+
+def named(column: pd.Series, pattern: str) -> Flags:
+    """The rows of a categorical whose text begins with a match. Each distinct text is tried once."""
+    return np.asarray(column.cat.categories.str.match(pattern), bool)[codes_of(column)]
 
 
 def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """How figures and times are written for people."""
 
 import math
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 
@@ -42,3 +43,19 @@ def seconds(value: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """`a, b and 3 more`."""
+    unique = list(dict.fromkeys(map(str, names)))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" if len(unique) > most else "")
+
+
+def ending(status: int) -> str:
+    """How a program failed, by subprocess's status."""
+    return f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+
+
+def printable(words: str) -> str:
+    """Names from traces are not escape sequences."""
+    return words if words.isprintable() else "".join(c if c.isprintable() else "�" for c in words)

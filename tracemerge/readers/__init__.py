@@ -25,7 +25,6 @@ from tracemerge.readers.text import meter
 from tracemerge.readers.text.omnistat import read_server
 
 __all__ = ["READERS", "Group", "Unread", "grouped", "list_files", "read_all", "read_file", "read_group"]
-_MOST_NAMED = 5
 
 
 class Reader(Protocol):
@@ -118,7 +117,7 @@ def left_out(failures: Iterable[Unread], strict: bool) -> list[Caveat]:
         else:
             caveats.append(Caveat("unreadable_file", f"Left out, so figures may be too low: {problem}"))
     if skipped:
-        listed = ", ".join(map(str, skipped[:_MOST_NAMED])) + ", …" * (len(skipped) > _MOST_NAMED)
+        listed = words.listed(skipped, 5)
         message = (
             f"Skipped {words.count(len(skipped), 'file')} of no known format: {listed}. Merge one alone to see why."
         )

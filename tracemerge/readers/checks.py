@@ -7,9 +7,10 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.capture import Capture
+from tracemerge.model.codes import Code
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.hardware import Sensor
-from tracemerge.model.tables import POWER_SIGNALS, Flags, Floats, Ints, coded, codes_of, group_ids
+from tracemerge.model.hardware import POWER_SIGNALS, Sensor
+from tracemerge.model.tables import NEVER, UNNAMED, Flags, Floats, Ints, coded, codes_of, group_ids
 from tracemerge.readers import faults
 from tracemerge.readers.demangle import demangled
 
@@ -17,7 +18,6 @@ _REACH_NS = 180 * 86400 * 10**9  # from the middle of a file's times; no run is 
 _MOST_W = {"gpu": 3e3, "cpu": 5e3, "memory": 5e3, "node": 5e4}  # a GPU's is for each one that the sensor covers
 _MOST_GPUS = 16  # for a sensor that does not list them
 _LEAST_W = 0.5
-_UNNAMED = "(unnamed)"
 
 
 def checked(capture: Capture) -> Capture:
@@ -51,7 +51,7 @@ def _named(rows: pd.DataFrame) -> pd.DataFrame:
     if "" not in names and codes.min(initial=0) >= 0:
         return rows
     codes = np.where(codes < 0, len(names), codes.astype(np.int32))
-    return rows.assign(name=coded(codes, [*(name or _UNNAMED for name in names), _UNNAMED]).remove_unused_categories())
+    return rows.assign(name=coded(codes, [*(name or UNNAMED for name in names), UNNAMED]).remove_unused_categories())
 
 
 def _middle(columns: list[pd.Series]) -> int:
@@ -62,7 +62,7 @@ def _middle(columns: list[pd.Series]) -> int:
 
 
 def _outside(times: Ints, bounds: tuple[int, int]) -> Flags:
-    return (times < bounds[0]) | (times > min(bounds[1], 2**63 - 1))
+    return (times < bounds[0]) | (times > min(bounds[1], NEVER))
 
 
 def _without(rows: pd.DataFrame, dropped: Flags) -> pd.DataFrame:
@@ -75,10 +75,11 @@ def _sound_intervals(
     start, end = rows.start_ns.to_numpy(), rows.end_ns.to_numpy()
     absurd = _outside(start, bounds) | _outside(end, bounds)
     backward = (end < start) & ~absurd
-    for code, dropped, why in (
-        ("absurd_times", absurd, "with no time, or one far from the rest of the run"),
-        ("backward_intervals", backward, "ending before starting"),
-    ):
+    kinds: dict[Code, tuple[Flags, str]] = {
+        "absurd_times": (absurd, "with no time, or one far from the rest of the run"),
+        "backward_intervals": (backward, "ending before starting"),
+    }
+    for code, (dropped, why) in kinds.items():
         if dropped.any():
             message = (
                 f"{source}: dropped {text.count(int(dropped.sum()), noun)} {why}, such as "
@@ -107,9 +108,9 @@ def _sound_readings(capture: Capture, bounds: tuple[int, int], caveats: list[Cav
         where = f"{capture.source}: {signal} of {sensor.id}"
         dropped[own] = _unsound(times[own], values[own], signal == "energy", sensor, where, caveats)
         sound = own[~dropped[own]]
+        sound = sound[np.argsort(times[sound], kind="stable")]
         found = faults.frozen(times[sound], values[sound], signal) if sensor.kind == "gpu" else {}
         if signal == "energy":
-            sound = sound[np.argsort(times[sound], kind="stable")]
             keep, joules, found_too = faults.unwound(times[sound], values[sound], _most_w(sensor))
             dropped[sound], values[sound[keep]], found = ~keep, joules, found | found_too
         caveats += (

@@ -4,31 +4,45 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
+from tracemerge.model.codes import Code
 from tracemerge.model.tables import Flags, Floats, Ints
 
-MESSAGES = {
-    "frozen_sensor": "never changed. Unless the device was idle throughout, check that the sensor works",
+MESSAGES: dict[Code, str] = {
+    "frozen_sensor": "did not change. Unless the device was idle, that time's energy is not measured. "
+    "Check the sensor with `tracemerge sensors`",
     "counter_step": "stepped back and recovered, and those readings of the energy counter were left out. "
     "Compare the counter with the power",
     "counter_reset": "restarted counting energy. The interval of each restart was not measured, and is estimated from "
     "the one before. Do not rely on regions that short",
 }
+_STILL_READINGS, _STILL_S, _LIVELY_STILL_S = 20, 5, 2
+_FINE_W = 0.1  # a sensor with smaller steps than this never holds still, even at idle
 _RECOVERS_IN = 3  # readings, for a counter that only stumbled
 _JUMP = 100  # times a counter's usual step
 
 
-def frozen(ns: Ints, values: Floats, signal: str) -> dict[str, str]:
-    if len(ns) < 20 or not values[0] or np.ptp(values) or (span_s := np.ptp(ns) / 1e9) < 5:
+def frozen(ns: Ints, values: Floats, signal: str) -> dict[Code, str]:
+    """The fault of a sorted series that holds one value throughout, or for far longer than it otherwise does."""
+    if len(ns) < _STILL_READINGS or not values.any():
         return {}
-    return {"frozen_sensor": f"{signal}, for {text.seconds(span_s)}"}
+    first = np.flatnonzero(np.diff(values, prepend=np.nan))
+    last = np.append(first[1:], len(ns)) - 1
+    held_s = (ns[last] - ns[first]) / 1e9
+    still = (last - first + 1 >= _STILL_READINGS) & (held_s >= (_STILL_S if len(first) == 1 else _LIVELY_STILL_S))
+    if len(first) > 1 and still.any():
+        still &= (last - first + 1 >= _STILL_READINGS * np.median(last - first + 1)) & (len(first) >= _STILL_READINGS)
+        # In whole watts, an idle device may well hold still.
+        if signal != "energy" and np.diff(np.unique(values)).min() > _FINE_W:
+            still &= values[first] > 1.2 * values.min()
+    return {"frozen_sensor": f"{signal}, for {text.seconds(held_s[still].sum())}"} if still.any() else {}
 
 
-def unwound(ns: Ints, joules: Floats, most_w: float = np.inf) -> tuple[Flags, Floats, dict[str, str]]:
+def unwound(ns: Ints, joules: Floats, most_w: float = np.inf) -> tuple[Flags, Floats, dict[Code, str]]:
     """Which readings of a sorted counter to keep, their values made to rise steadily, and the faults by code.
 
     Its range is unknown, so a wrap is treated as a restart. So is a jump that no power up to `most_w` explains.
     """
-    faults = {}
+    faults: dict[Code, str] = {}
     keep = np.ones(len(ns), bool)
     if (np.diff(joules) < 0).any():
         values = pd.Series(joules)

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemerge.model import journal, profile, recording
+from tracemerge.model import journal, profile, recording, shapes
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
@@ -58,6 +58,9 @@ def _check_format(source: Source, found: int, newest: int) -> None:
 
 def _capture(source: Source, contents: recording.Contents) -> Capture:
     about, rows = contents.about, contents.readings
+    shapes.check(about, recording.ABOUT)
+    if not all("realtime" in pair for pair in about.get("clocks", ())):
+        raise ValueError("one of its `clocks` lacks `realtime`")
     return Capture(
         source.name,
         "recording",

@@ -27,7 +27,8 @@ def once(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
     caveats = []
     for repeat, first in originals(captures, traits).items():
         kept[first] = _completed(kept[first], kept.pop(repeat))
-        caveats.append(repeated(captures[repeat].source, kept[first].source))
+        message = f"{captures[repeat].source} is the same run as {kept[first].source}, so it counts once."
+        caveats.append(Caveat("repeated_trace", message))
     return list(kept.values()), caveats
 
 
@@ -50,10 +51,6 @@ def originals(captures: Sequence[Capture], traits: Sequence[Traits | None]) -> d
 def traits_of(capture: Capture) -> Traits | None:
     fingerprint = _fingerprint(capture)
     return None if fingerprint is None else Traits(fingerprint, _fullness(capture), _identity(capture))
-
-
-def repeated(left_out: str, used: str) -> Caveat:
-    return Caveat("repeated_trace", f"{left_out} is the same run as {used}, so it counts once.")
 
 
 def _fullness(capture: Capture) -> tuple[int, ...]:

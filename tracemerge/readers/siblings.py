@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemerge.model import journal, text
+from tracemerge.model import journal, recording, text
 from tracemerge.model.errors import Caveat
 from tracemerge.readers.source import HEAD_BYTES
 
@@ -38,7 +38,7 @@ def _extent(path: Path) -> tuple[int, int] | None:
             head = file.read(HEAD_BYTES)
             if head.startswith(journal.MAGIC) and (began_ns := journal.began_ns(head)):
                 return began_ns, max(began_ns, path.stat().st_mtime_ns)
-            clocks = json.loads(pq.read_schema(file).metadata[b"tracemerge"])["clocks"]
+            clocks = json.loads(pq.read_schema(file).metadata[recording.KEY])["clocks"]
         return clocks[0]["realtime"], clocks[-1]["realtime"]
     except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):
         return None

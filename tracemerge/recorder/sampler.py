@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracemerge.model import journal, profile, text
+from tracemerge.model import journal, launcher, profile, text
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import processes, selection, sensors
 from tracemerge.recorder.sensors.meter import Meter, Poll, Readings
@@ -35,7 +35,7 @@ class Sampler:
         found = sensors.probe(settings)
         here = [meter for family in found for meter in family.meters]
         # A rank that sees only an MI250's second die relies on the rank that sees the first.
-        if not any(meter.kind or processes.ranks_here(os.environ) > 1 for meter in here):
+        if not any(meter.kind or launcher.ranks_here(os.environ.get) > 1 for meter in here):
             tried = [f"{family.family}: {reason}" for family in found for reason in family.missing]
             tried += [caveat.message for meter in here for caveat in meter.warnings.values()]
             raise TracemergeError("\n  ".join(["No power sensor was found, so nothing was started. Tried:", *tried]))

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from tracemerge import __version__
-from tracemerge.model import journal, recording, text
+from tracemerge.model import journal, launcher, recording, text
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.files import replacing
 from tracemerge.recorder import processes
 from tracemerge.recorder.lobby import Lobby, name_for
 from tracemerge.recorder.remote import RemoteSampler
@@ -43,7 +44,7 @@ class Session:
         host = os.uname().nodename
         self.folder = Path(given) if given.endswith("/") or Path(given).is_dir() else None
         self.wanted = self.folder / f"{host}.parquet" if self.folder else Path(given)
-        ranks = processes.ranks_here(os.environ)
+        ranks = launcher.ranks_here(os.environ.get)
         self._expected = ranks if self.folder else 1  # a file may well be one rank's own
         self._settings, self._lobby, self._runs = settings, None, 0
         self._created = [folder for folder in self.wanted.parents if not folder.exists()]
@@ -179,18 +180,14 @@ def _create(wanted: Path, force: bool) -> Path:
 
 
 def _seal(path: Path) -> recording.Contents:
-    partial = path.with_name(f".{path.name}.partial")
     try:
         contents = recording.from_journal(path)
     except OSError as problem:
         raise TracemergeError(f"The recording {path} was lost: {problem.strerror}. Record it elsewhere.") from None
     try:
-        recording.write(contents, partial)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            recording.write(contents, partial)
     except OSError as problem:
-        partial.unlink(missing_ok=True)
         reason = os.strerror(problem.errno) if problem.errno else str(problem)
         message = f"{path.name} could not be packed into Parquet ({reason}). It merges as it is."
         contents.about["warnings"].append(asdict(Caveat("disk_full", message)))

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracemerge.model import text
+from tracemerge.model.hardware import COUNTER_SLACK, POWER_SIGNALS
 from tracemerge.model.recording import Contents
 
 Floats = NDArray[np.float64]
-_POWER = ("power_sample", "power_instant", "power", "power_average")
-_COUNTER_SLACK = 0.05
 _COUNTER_STEP_S = 0.1
 
 
@@ -48,7 +47,7 @@ def lines(contents: Contents, threshold_w: float | None) -> Iterator[str]:
         mine = codes["device"][0] == codes["device"][1].get(sensor["id"], -1)
         series = {
             signal: (seconds[chosen], values[chosen])
-            for signal in (*_POWER, "energy")
+            for signal in (*POWER_SIGNALS, "energy")
             if (chosen := mine & (codes["signal"][0] == codes["signal"][1].get(signal, -1))).sum() > 1
         }
         covered = [devices[name] for name in sensor["devices"] if name in devices]
@@ -70,7 +69,7 @@ def _codes(column: Any) -> tuple[NDArray[np.int32], dict[str, int]]:
 def _sensor(
     label: str, series: dict[str, tuple[Floats, Floats]], windows: Floats, threshold_w: float | None
 ) -> Iterator[str]:
-    powers = [_power(*series[signal]) for signal in _POWER if signal in series and series[signal][1].any()]
+    powers = [_power(*series[signal]) for signal in POWER_SIGNALS if signal in series and series[signal][1].any()]
     power = max(powers, key=lambda steps: np.isfinite(steps.watts).sum(), default=None)
     counter = _slope(*series["energy"]) if "energy" in series else None
     ratio = _ratio(series["energy"], power) if "energy" in series and power else None
@@ -117,5 +116,5 @@ def _ratio(counter: tuple[Floats, Floats], power: Steps) -> float | None:
     if known.sum() < max(0.95 * span_s, 1) or not (expected := power.joules(known) * span_s / known.sum()):
         return None
     counted = joules[-1] - joules[0]
-    allowed = _COUNTER_SLACK * expected + 2 * _COUNTER_STEP_S * np.nanmax(power.watts)
+    allowed = COUNTER_SLACK * expected + 2 * _COUNTER_STEP_S * np.nanmax(power.watts)
     return float(counted / expected) if abs(counted - expected) > allowed else None

@@ -1,17 +1,16 @@
 """What one result cost, in the terms that runs are compared in: work plus idle, and the time over which it accrued."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
-from tracemerge.model.errors import Caveat
+from tracemerge.model.codes import INCIDENTAL, Code
+from tracemerge.model.errors import Caveat, by_code
 from tracemerge.model.result import Result
 
 FIGURES = ["cost_j", "work_j", "idle_j", "time_s", "calls", "sd_j", "shared_sd_j", "resolved"]
-# Warnings that say a run's figures are too low or not its own.
-_SERIOUS = ("unmeasured_work", "gap", "untraced_load", "counter_mismatch", "unreadable_file", "no_power")
 
 
 def failure(result: Result) -> str | None:
@@ -80,12 +79,12 @@ def sensor_shares(result: Result) -> pd.Series:
     return pd.Series(used.measured_j / used.measured_j.sum()).groupby(names).sum()
 
 
-def inherited(results: Mapping[str, Result]) -> Iterator[Caveat]:
-    """One warning of each serious kind that the runs carry."""
-    for code in _SERIOUS:
-        found = {
-            source: caveat for source, result in results.items() for caveat in result.warnings if caveat.code == code
-        }
-        if found:
-            source, caveat = next(iter(found.items()))
-            yield Caveat(code, f"In {text.count(len(found), 'run')}, such as {source}: {caveat.message}")
+def inherited(results: Iterable[tuple[str, Result]]) -> Iterator[Caveat]:
+    """One warning of each kind that the runs carry. Each run comes with its source."""
+    found: dict[Code, list[str]] = {}
+    for source, result in results:
+        for code, (first, *_) in by_code(result.warnings).items():
+            found.setdefault(code, []).append(f"{source}: {first}")
+    for code, said in found.items():
+        if code not in INCIDENTAL:
+            yield Caveat(code, f"In {text.count(len(said), 'run')}, such as {said[0]}")

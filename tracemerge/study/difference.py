@@ -7,13 +7,14 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from tracemerge.model.comparison import LESS, MORE, ONLY_A, ONLY_B, UNCLEAR, Difference
+from tracemerge.model.confidence import FLOOR, Z95
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.model.tables import Floats
 from tracemerge.study import costs
 
 Side = Mapping[str, Result]  # by source
-_Z95, _FLOOR, _GAIN = 1.96, 0.01, 0.05
+_GAIN = 0.05  # of a sensor whose own is not known
 # On the same GPU, a resolved row's systematic error is much the same on both sides. This much is taken to remain,
 # and more as its calls change in length.
 _REMAINS = 0.25
@@ -36,7 +37,7 @@ def difference(a: Side, b: Side) -> Difference:
     ]
     rows = pd.concat([frame for frame in frames if len(frame)], ignore_index=True)
     rows.insert(0, "scope", rows.pop("scope"))
-    warnings = (*failed_a, *failed_b, *_caveats(a, b, shares, rows), *costs.inherited({**a, **b}))
+    warnings = (*failed_a, *failed_b, *_caveats(a, b, shares, rows), *costs.inherited([*a.items(), *b.items()]))
     return Difference(rows, (tuple(a), tuple(b)), warnings)
 
 
@@ -52,7 +53,7 @@ def _sound(side: Side, label: str) -> tuple[Side, list[Caveat]]:
             f"{powerless[0]} has no power readings. Merge it with its recording, and diff the result."
         )
     return sound, [
-        Caveat("failed_run", f"{source} is left out: {why}. Run it again.") for source, why in failed.items()
+        Caveat("run_left_out", f"{source} is left out: {why}. Run it again.") for source, why in failed.items()
     ]
 
 
@@ -112,7 +113,7 @@ def _half_width(x: pd.DataFrame, y: pd.DataFrame, shares: Floats, gain: float) -
     cancels = (x.resolved == 1) & (y.resolved == 1) & _same_sensors(shares)
     remains = np.where(cancels, np.minimum(_REMAINS + 2 * moved, 1), 1)
     by_sensor = np.outer(x.cost_j, shares[:, 0]) - np.outer(y.cost_j, shares[:, 1])
-    known = remains**2 * (x.shared_sd_j**2 + y.shared_sd_j**2) + (gain / _Z95) ** 2 * (by_sensor**2).sum(axis=1)
+    known = remains**2 * (x.shared_sd_j**2 + y.shared_sd_j**2) + (gain / Z95) ** 2 * (by_sensor**2).sum(axis=1)
 
     noises, inverse_freedom = [], 0.0 * known
     for side, other in ((x, y), (y, x)):
@@ -125,8 +126,8 @@ def _half_width(x: pd.DataFrame, y: pd.DataFrame, shares: Floats, gain: float) -
     borrowed = (np.minimum(x.runs, y.runs) == 1) & (most > 1)
     inverse_freedom = inverse_freedom.mask(borrowed, noise**2 / np.maximum(most - 1, 1))
     freedom = (noise**2 / inverse_freedom.where(inverse_freedom > 0)).fillna(np.inf)
-    half = np.sqrt(stdtrit(freedom, 0.975) ** 2 * noise + _Z95**2 * known)
-    return pd.Series(np.maximum(half, (most == 1) * _FLOOR * np.hypot(x.cost_j, y.cost_j)))
+    half = np.sqrt(stdtrit(freedom, 0.975) ** 2 * noise + Z95**2 * known)
+    return pd.Series(np.maximum(half, (most == 1) * FLOOR * np.hypot(x.cost_j, y.cost_j)))
 
 
 def _same_sensors(shares: Floats) -> bool:

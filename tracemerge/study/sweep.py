@@ -9,11 +9,12 @@ from scipy.special import stdtrit
 
 from tracemerge.model import text
 from tracemerge.model.comparison import SCOPES, Comparison
+from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat, TracemergeError
 
 Objectives = Mapping[str, tuple[float, float]]
 _STANDARD: Objectives = {"energy": (1, 0), "E·t": (1, 1), "E·t²": (1, 2)}
-_Z95, _POWER_Z = 1.96, 0.84  # the second is for finding a real difference four times in five
+_POWER_Z = 0.84  # for finding a real difference four times in five
 
 
 def comparison(
@@ -80,7 +81,7 @@ class _Sweep:
 
     @property
     def quantile(self) -> float:
-        return float(stdtrit(self.freedom, 0.975)) if self.freedom else _Z95
+        return float(stdtrit(self.freedom, 0.975)) if self.freedom else Z95
 
     def settings(self, exponents: tuple[float, float]) -> dict[str, Any]:
         columns: dict[str, Any] = {"setting": self.order, "runs": self.count}
@@ -109,7 +110,7 @@ class _Sweep:
         rounds = np.nan
         if self.freedom and len(tied) and tied.min() > 0:
             rival = str(tied.idxmin())
-            rounds = np.ceil(self.count[rival] * ((_Z95 + _POWER_Z) * doubt[rival] / tied[rival]) ** 2)
+            rounds = np.ceil(self.count[rival] * ((Z95 + _POWER_Z) * doubt[rival] / tied[rival]) ** 2)
         within = None
         if max_slowdown is not None:
             within = mean[self.time <= self.time[self.baseline] * (1 + max_slowdown / 100 + 1e-12)].idxmin()
@@ -119,7 +120,7 @@ class _Sweep:
 def _caveats(runs: pd.DataFrame, settings: pd.DataFrame) -> Iterator[Caveat]:
     if len(failed := runs[runs.failed.notna()]):
         named = "; ".join(f"{row.source} ({row.failed})" for row in failed.head(5).itertuples())
-        yield Caveat("failed_run", f"Left out {text.count(len(failed), 'run')}: {named}. Run those settings again.")
+        yield Caveat("run_left_out", f"Left out {text.count(len(failed), 'run')}: {named}. Run those settings again.")
     if (settings.groupby(["series", "scope"]).runs.max() == 1).any():
         yield Caveat(
             "spread_unknown",

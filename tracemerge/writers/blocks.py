@@ -29,8 +29,3 @@ class Listing:
 
 
 Section = list[Line | Listing]
-
-
-def printable(words: str) -> str:
-    """Names from traces are not escape sequences."""
-    return words if words.isprintable() else "".join(c if c.isprintable() else "�" for c in words)

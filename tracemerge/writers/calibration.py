@@ -6,9 +6,8 @@ from dataclasses import asdict
 
 from tracemerge.model import text
 from tracemerge.model.calibration import Calibration, Measured
+from tracemerge.model.confidence import Z95
 from tracemerge.writers.blocks import Line, Listing, Row, Section
-
-_Z = 1.96
 
 
 def as_json(calibrations: Sequence[Calibration]) -> str:
@@ -47,15 +46,15 @@ def _row(signal: Measured) -> Row:
     cells = {
         "Period": text.seconds(signal.period_s),
         "Delay": _ms(signal.delay_s, signal.delay_sd_s),
-        "Smoothing": "unclear" if _Z * signal.shape_sd > 1 else ", ".join(smoothing) or "none",
+        "Smoothing": "unclear" if Z95 * signal.shape_sd > 1 else ", ".join(smoothing) or "none",
         "Residual": f"{signal.residual_w:.1f} W",
     }
     if signal.gain and signal.gain_sd is not None:
-        cells["Gain"] = f"{signal.gain:.3f} ± {_Z * signal.gain_sd:.3f}"
+        cells["Gain"] = f"{signal.gain:.3f} ± {Z95 * signal.gain_sd:.3f}"
     return Row(signal.signal, cells)
 
 
 def _ms(seconds: float, sd_s: float) -> str:
     if sd_s > 1:
         return "unclear"
-    return f"{text.bounded(1e3 * seconds, 1e3 * (seconds - _Z * sd_s), 1e3 * (seconds + _Z * sd_s))} ms"
+    return f"{text.bounded(1e3 * seconds, 1e3 * (seconds - Z95 * sd_s), 1e3 * (seconds + Z95 * sd_s))} ms"

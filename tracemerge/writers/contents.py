@@ -7,8 +7,6 @@ from rich.text import Text
 from tracemerge.model import text
 from tracemerge.writers.terminal import plain
 
-_MOST_NAMED = 8
-
 
 def render(found: dict[str, Any]) -> Text:
     lines = [f"Format: {found['format']}"]
@@ -19,9 +17,8 @@ def render(found: dict[str, Any]) -> Text:
     lines.append(f"Kernels: {found['kernels']:,}{timing}{f', the first at {text.date(first)}' if first else ''}")
     lines += [f"Ranges: {found['ranges']:,}", f"API calls: {found['calls']:,}"]
     if metrics := found["counters"]:
-        named = ", ".join(metrics[:_MOST_NAMED]) + ", …" * (len(metrics) > _MOST_NAMED)
         counts = f"{text.count(len(metrics), 'metric')} of {text.count(found['counted_launches'], 'kernel call')}"
-        lines.append(f"Hardware counters: {counts}: {named}")
+        lines.append(f"Hardware counters: {counts}: {text.listed(metrics)}")
     for gpu in found["gpus"]:
         known = " ".join(filter(None, (gpu["name"], gpu["pci_bus_id"], gpu["uuid"]))) or "not identified"
         lines.append(f"GPU: {known}: {text.count(gpu['kernels'], 'kernel')}")

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from tracemerge.model import text
+from tracemerge.model.confidence import Z95
+from tracemerge.model.errors import by_code
 from tracemerge.model.result import Result
 from tracemerge.writers import listings, views
 from tracemerge.writers.blocks import Line, Listing, Section
@@ -142,7 +144,7 @@ def _shifts(result: Result) -> Iterator[Line]:
     told = " ".join(caveat.message for caveat in result.warnings if caveat.code.startswith("clock"))
     moved = [given for given in moved if given.source not in told]
     for given in moved[:_MOST_SHIFTS]:
-        error = f" ± {text.seconds(1.96 * given.uncertainty_ns / 1e9)}" if given.uncertainty_ns else ""
+        error = f" ± {text.seconds(Z95 * given.uncertainty_ns / 1e9)}" if given.uncertainty_ns else ""
         how = f"shifted by {given.offset_ns / 1e9:+,.3f} s"
         if given.offset_ns > _EPOCH_SHIFT_NS:
             how = f"taken to start at {text.date(given.offset_ns)} + {given.offset_ns % 10**9 / 1e9:.3f} s"
@@ -153,11 +155,8 @@ def _shifts(result: Result) -> Iterator[Line]:
 
 def _warnings(result: Result, choice: Choice) -> Iterator[Line]:
     """Every code is shown. A job of many hosts may repeat one hundreds of times."""
-    messages: dict[str, list[str]] = {}
-    for caveat in result.warnings:
-        messages.setdefault(caveat.code, []).append(caveat.message)
     most = max(choice.top // 6, 1)
-    for code, said in messages.items():
+    for code, said in by_code(result.warnings).items():
         yield from (Line(f"[{code}] {message}", "warning") for message in said[:most])
         if len(said) > most:
             yield Line(f"[{code}] and {len(said) - most:,} more like this: see the table of warnings.", "warning")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
-from tracemerge.model.result import Result
+from tracemerge.model.result import RegionPath, Result
 from tracemerge.model.tables import NONE
 from tracemerge.writers import views
 from tracemerge.writers.views import Books
@@ -36,7 +36,7 @@ def beyond_tables(result: Result, books: Books) -> list[str]:
     return [sentence for part in parts for sentence in part(result, books)]
 
 
-def _quoted(path: views.Path) -> str:
+def _quoted(path: RegionPath) -> str:
     return f"“{views.path_name(path)}”"
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.result import Result
+from tracemerge.model.result import RegionPath, Result
 from tracemerge.writers import views
 from tracemerge.writers.blocks import Line, Listing, Row, Section
 from tracemerge.writers.views import Books
@@ -61,7 +61,7 @@ def _chosen_regions(result: Result, choice: Choice) -> pd.DataFrame:
     regions = views.costed(result.regions)
     below = [next((len(path) - n for n, name in enumerate(path) if choice.fits(name)), 0) for path in regions.path]
     near = regions[np.array([0 < levels <= choice.depth for levels in below], bool)]
-    wanted: set[views.Path] = set()
+    wanted: set[RegionPath] = set()
     for path in near.sort_values(["cost_j", "time_s", "host_s"], ascending=False).path.head(choice.top):
         wanted.update(path[:n] for n in range(1, len(path) + 1))
     return regions[np.array([path in wanted for path in regions.path], bool)]

@@ -3,7 +3,8 @@
 import re
 
 from tracemerge.model.result import Result
-from tracemerge.writers.blocks import Line, Listing, Section, printable
+from tracemerge.model.text import printable
+from tracemerge.writers.blocks import Line, Listing, Section
 from tracemerge.writers.digest import digest
 from tracemerge.writers.listings import Choice
 

@@ -13,7 +13,8 @@ from rich.style import Style
 from rich.text import Text
 
 from tracemerge.model.result import Result
-from tracemerge.writers.blocks import ASCII, Line, Listing, Section, printable
+from tracemerge.model.text import printable
+from tracemerge.writers.blocks import ASCII, Line, Listing, Section
 from tracemerge.writers.digest import digest
 from tracemerge.writers.listings import Choice
 

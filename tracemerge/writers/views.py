@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
-from tracemerge.model.result import Result
+from tracemerge.model.result import RegionPath, Result
 from tracemerge.model.tables import NONE, Floats, Ints
 
-Path = tuple[str, ...]
 NOUNS = {"gpu": "GPU sensor", "cpu": "CPU sensor", "memory": "memory sensor", "node": "node sensor"}
 _ODD_PLURALS = ("ss", "us", "is", "ies", "ses", "xes", "hes", "ices")
 
@@ -74,7 +73,7 @@ def clipped(name: str, most: int = 60) -> str:
     """One printable line. Templates differ at both ends, so the middle goes."""
     if len(name) > most:
         name = f"{name[: most * 2 // 3]}…{name[-(most // 3 - 1) :]}"
-    return name if name.isprintable() else "".join(c if c.isprintable() else "�" for c in name)
+    return text.printable(name)
 
 
 def path_name(path: Sequence[str], most: int = 80) -> str:
@@ -150,7 +149,7 @@ def sensor_name(sensor: Any) -> str:
 def ranked_regions(result: Result, most: int) -> pd.DataFrame:
     """The costliest regions and their ancestors, depth first. Rows up to any `priority` form a tree."""
     regions = costed(result.regions)
-    priority: dict[Path, int] = {}
+    priority: dict[RegionPath, int] = {}
     for path in regions.sort_values(["cost_j", "time_s", "host_s"], ascending=False).path.head(most):
         for depth in range(1, len(path) + 1):
             if len(priority) < most:
@@ -159,7 +158,7 @@ def ranked_regions(result: Result, most: int) -> pd.DataFrame:
     return regions.assign(priority=order).iloc[np.flatnonzero(order != NONE)]
 
 
-def own_idle_j(regions: pd.DataFrame) -> dict[Path, float]:
+def own_idle_j(regions: pd.DataFrame) -> dict[RegionPath, float]:
     """Each region's idle energy while none of its children was open."""
     own = dict(zip(regions.path, regions.idle_j.fillna(0), strict=True))
     for path, idle in list(own.items()):
@@ -188,9 +187,9 @@ class Frame:
 def flame(result: Result, most: int) -> list[Frame]:
     """Regions by cost, each over its children, its kernels and its own idle energy. Parents come first."""
     totals, regions = books(result), ranked_regions(result, most // 2)
-    below: dict[Path, list[Frame]] = {}
+    below: dict[RegionPath, list[Frame]] = {}
 
-    def add(parent: Path, frame: Frame) -> None:
+    def add(parent: RegionPath, frame: Frame) -> None:
         if frame.value > 0:
             below.setdefault(parent, []).append(frame)
 
@@ -211,7 +210,7 @@ def flame(result: Result, most: int) -> list[Frame]:
         add((), Frame("untraced", "untraced", totals.untraced_j))
 
     frames = [Frame("Whole run", "all", whole)]
-    waiting: list[tuple[Path, Frame]] = [((), frames[0])]
+    waiting: list[tuple[RegionPath, Frame]] = [((), frames[0])]
     while waiting:
         path, parent = waiting.pop()
         children = sorted(below.get(path, []), key=lambda frame: (frame.row is None, -frame.value))
@@ -240,7 +239,7 @@ def _kernels_by_region(result: Result) -> pd.DataFrame:
 class Heat:
     """Regions by processes. With too many processes, a column shows the most unusual of several neighbours."""
 
-    paths: list[Path]
+    paths: list[RegionPath]
     processes: list[str]
     process: Ints  # whose figure each cell shows
     values: Floats  # cost in joules, or device seconds where there are none; NaN where a process lacks the region

@@ -64,7 +64,7 @@ def test_an_mi250s_first_die_measures_both_and_a_lone_second_die_nothing():
     capture = read(trace.write())
     assert [[capture.devices[number].index for number in sensor.devices] for sensor in capture.sensors] == [[0, 1]]
     assert set(capture.readings.value) == {89}
-    assert codes(capture) == ["no_power_reported"]
+    assert codes(capture) == ["no_sensor"]
     assert "GPU 3, 4" in capture.warnings[0].message
 
 

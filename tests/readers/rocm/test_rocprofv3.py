@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import tracemerge
 from tests.support.files import PID
 from tests.support.profilers import BOOT_NS, codes, read_paths, rocprofv3, rows
 from tracemerge.readers.rocm.host import call_of
@@ -45,6 +46,6 @@ def test_copies_count_on_their_gpu_and_counters_are_not_kernels():
     assert rows(capture.work, "kind", "device", "pid") == [("copy", 0, PID), ("kernel", 0, PID)]
 
 
-def test_ranges_without_launches_say_what_to_trace():
+def test_ranges_without_launches_get_their_work_by_time_and_say_so():
     rocprofv3(kernels=KERNELS, calls=[RANGE])
-    assert codes(read_paths(".")[0][0]) == ["no_launch_calls"]
+    assert "regions_by_time" in codes(tracemerge.merge("."))

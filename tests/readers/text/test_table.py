@@ -68,12 +68,12 @@ def test_spellings_give_the_clean_result(content):
 def test_a_last_line_cut_anywhere_is_left_out(length):
     rows = read(CLEAN[:-length])
     assert rows.numbers("power_w").tolist() == [56.25, 1234.5]
-    assert codes(rows) == ["cut_off"]
+    assert codes(rows) == ["truncated_file"]
 
 
 def test_a_last_value_that_may_be_cut_is_kept_with_a_warning():
     rows = read("n,power_w\n1,90\n2,250\n3,25")
-    assert (rows.numbers("power_w").tolist(), codes(rows)) == ([90, 250, 25], ["cut_off"])
+    assert (rows.numbers("power_w").tolist(), codes(rows)) == ([90, 250, 25], ["truncated_file"])
 
 
 def test_totals_are_left_out_but_a_region_called_total_is_not():

@@ -53,7 +53,7 @@ def test_four_ranks_lose_no_marker_and_never_add_up_to_more_than_was_measured(co
     ranks = result.regions[result.regions.path.map(len) == 1].sort_values("name")
     assert result.regions.calls[result.regions.name == "step"].tolist() == [500] * 4
     assert (len(result.sensors), len(ranks)) == (count, 4)
-    assert not codes(result) & {"unclosed_marks", "marks_lost"}
+    assert not codes(result) & {"unclosed_ranges", "marks_lost"}
     assert ranks.energy_j.sum() == pytest.approx(result.sensors.attributed_j.sum())
     assert ranks.energy_j.sum() <= result.sensors.measured_j.sum()
 
@@ -119,7 +119,7 @@ def test_markers_outlive_the_killing_of_the_whole_job():
     result = tracemerge.merge("power.parquet")
     assert (row(result.regions, "step")["calls"], row(result.regions, "train")["calls"]) == (250, 1)
     assert row(result.regions, "train")["host_s"] >= row(result.regions, "step")["host_s"]
-    assert "unclosed_marks" in codes(result)
+    assert "unclosed_ranges" in codes(result)
 
 
 def test_fenced_regions_on_a_real_gpu_are_within_3_percent_of_each_kernel_alone():

@@ -167,7 +167,7 @@ def test_sigkill_loses_nothing_and_the_open_region_lasts_to_the_end():
     found, _ = marked(python(program), status=-signal.SIGKILL, until_ns=2**62)
     assert (counts(found.ranges), found.unclosed) == ({"train": 1, "step": 20_000}, 1)
     assert span(found.ranges, "train").end_ns == 2**62
-    assert [caveat.code for caveat in found.warnings] == ["unclosed_marks"]
+    assert [caveat.code for caveat in found.warnings] == ["unclosed_ranges"]
 
 
 def test_a_region_left_open_ends_with_its_process():

@@ -18,10 +18,10 @@ def totals(raw, range_j, step_s=0.05):
     ("raw", "range_j", "expected", "warning"),
     [
         ([65_530, 65_535, 4, 9], 65_536, [65_530, 65_535, 65_540, 65_545], None),
-        ([3995, 4000, 0.01, 5.01], None, [3995, 4000, None, 4005], "counter_gap"),
-        ([500, 505, 504.9, 515], 65_536, [500, 505, None, 515], "counter_stepped_back"),
-        ([30_000, 30_005, 2, 7], 262_143, [30_000, 30_005, None, 30_010], "counter_gap"),
-        ([500, 505, 9e9, 9e9 + 5], None, [500, 505, None, 510], "counter_gap"),
+        ([3995, 4000, 0.01, 5.01], None, [3995, 4000, None, 4005], "counter_reset"),
+        ([500, 505, 504.9, 515], 65_536, [500, 505, None, 515], "counter_step"),
+        ([30_000, 30_005, 2, 7], 262_143, [30_000, 30_005, None, 30_010], "counter_reset"),
+        ([500, 505, 9e9, 9e9 + 5], None, [500, 505, None, 510], "counter_reset"),
     ],
 )
 def test_wraps_steps_back_resets_and_jumps(raw, range_j, expected, warning):

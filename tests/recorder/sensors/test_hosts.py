@@ -127,7 +127,7 @@ def test_a_wrap_with_no_known_range_is_a_gap():
         lay_out(zone, {"energy_uj": count})
         found.append(read(meter))
     assert found == [{"energy": 4000}, {}, {"energy": pytest.approx(4002)}]
-    assert set(meter.warnings) == {"counter_gap"}
+    assert set(meter.warnings) == {"counter_reset"}
 
 
 def test_counters_that_only_root_may_read(monkeypatch):
@@ -150,7 +150,7 @@ def test_cray_gives_one_reading_a_scan_and_notices_a_restart():
     for scan, startup, joules, expected in (1, 1, 5090, 5090), (2, 2, 5100, None), (3, 2, 5190, 5180):
         pm_counters(scan, startup, node=joules)
         assert read(meter).get("energy") == expected
-    assert set(meter.warnings) == {"counter_gap"}
+    assert set(meter.warnings) == {"counter_reset"}
 
 
 @pytest.mark.parametrize(("count", "gpu"), [(1, uuid(0)), (0, "cray:accel0")])

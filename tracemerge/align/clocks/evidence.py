@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracemerge.align.clocks.placement import Placement, Span
+from tracemerge.align.clocks.placement import Placement
 from tracemerge.align.correlation import Activity, Fit, Pairing, activity_of, powers_of
 from tracemerge.align.devices import Claim, Inventory
+from tracemerge.model.capture import Span
+from tracemerge.model.hardware import PRIMARY_FIRST
 
 LARGEST_SKEW_NS = 40 * 10**9  # above TAI's 37 s. Further away, a match is likelier to be another run
 _MOST_SENSORS = 16
@@ -41,7 +43,7 @@ def _activities(
     placements: Sequence[Placement], hardware: Hardware, traces: Sequence[int], power: int
 ) -> list[tuple[Activity, list[str]]]:
     sensors = placements[power].capture.sensors
-    kind = min((sensor.kind for sensor in sensors), key=("gpu", "node", "cpu", "memory").index)
+    kind = min((sensor.kind for sensor in sensors), key=PRIMARY_FIRST.index)
     covers = {
         s.id: set(hardware.inventory.covered(power, s)) if kind == "gpu" else set() for s in sensors if s.kind == kind
     }

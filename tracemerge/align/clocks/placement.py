@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
-from tracemerge.model.capture import Capture
+from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Span
+from tracemerge.model.codes import Code
 from tracemerge.model.errors import Caveat
 from tracemerge.model.tables import Flags, Ints, codes_of, group_ids
 from tracemerge.model.timeline import Input
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Placement:
 
     def covers(self, span: Span | None) -> str:
         """For messages. A clock that is not Unix time shows no date."""
-        if span is None or abs(span[0]) < 10**17:
+        if span is None or span[0] < EARLIEST_UNIX_NS:
             start, end = span or (0, 0)
             length = text.seconds((end - start) / 1e9)
             return f"{self.capture.source} covers {length} from {start / 1e9:.3f} s of its own clock"
@@ -68,7 +67,7 @@ class Placement:
     def widened(self, sd_ns: float) -> "Placement":
         return replace(self, uncertainty_ns=round(hypot(self.uncertainty_ns, sd_ns)))
 
-    def noting(self, code: str, message: str) -> "Placement":
+    def noting(self, code: Code, message: str) -> "Placement":
         return replace(self, warnings=(*self.warnings, Caveat(code, message)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tracemerge.align.clocks.placement import Placement, passes, retimed
 from tracemerge.model import text
 from tracemerge.model.capture import Capture
-from tracemerge.model.tables import Flags, Ints
+from tracemerge.model.tables import NEVER, Flags, Ints
 
 _SLEW = 5e-4  # the fastest that NTP steers a clock
 _STEP_NS = 10**8  # smaller jumps are smoothed over
@@ -51,7 +51,7 @@ class Wall:
     def _stretch_of(self, times: Ints) -> tuple[Ints, Ints]:
         """The first and the last stretch between steps in which the clock showed each time; or else the nearest."""
         first, last = np.zeros((2, len(times)), np.int32)
-        nearest = np.full(len(times), np.iinfo(np.int64).max)
+        nearest = np.full(len(times), NEVER)
         for number, (since, until) in enumerate(zip(self._since, self._until, strict=True)):
             distance = np.maximum(np.maximum(since - times, times - until), 0)
             first[distance < nearest] = number

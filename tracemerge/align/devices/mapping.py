@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tracemerge.align import files
 from tracemerge.align.devices.inventory import Inventory
+from tracemerge.model import text
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, canonical_bus, canonical_uuid
@@ -14,7 +15,7 @@ def require_mapped(captures: Sequence[Capture], device_map: Mapping[str, str]) -
     traced = [(c.source, device) for c in captures if len(c.work) or not c.sensors for device in c.devices]
     for key in device_map:
         if not any(_is_traced(key, source, device) for source, device in traced):
-            known = files.listed(f"{source}:{number_of(device)}" for source, device in traced)
+            known = text.listed(f"{source}:{number_of(device)}" for source, device in traced)
             raise TracemergeError(
                 f"--device-map names {key}, which is no traced device. "
                 + (f"Name one of: {known}." if known else "No input traces a device, so leave it out.")
@@ -41,7 +42,7 @@ def mapped(
     if len(set(found)) != 1:
         raise TracemergeError(
             f"--device-map {key}={wanted} does not name one measured GPU. "
-            f"Give the index, UUID or bus of one of: {files.listed(map(described, inventory.devices)) or 'none'}."
+            f"Give the index, UUID or bus of one of: {text.listed(map(described, inventory.devices)) or 'none'}."
         )
     return found[0]
 

@@ -8,12 +8,12 @@ from pathlib import PurePath
 import numpy as np
 import scipy  # loads its parts on first use
 
-from tracemerge.align import files
 from tracemerge.align.correlation import Fit, Pairing, activity_of, best_at, powers_of
 from tracemerge.align.devices.claims import Claim
 from tracemerge.align.devices.inventory import Inventory, joined, same
 from tracemerge.align.devices.mapping import described, number_of
 from tracemerge.attribute.response import Response
+from tracemerge.model import text
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import ONE_RUN, Caveat, TracemergeError
 from tracemerge.model.hardware import Device
@@ -71,7 +71,7 @@ def _require_measured(captures: Sequence[Capture], inventory: Inventory, claims:
         device = claims[0].device
         raise TracemergeError(
             f"{_source(captures, claims[0])} ran on {device.label}, but the power is of "
-            f"{files.listed(described(inventory.devices[n]) for n in measured)}. If one of those is that GPU, say "
+            f"{text.listed(described(inventory.devices[n]) for n in measured)}. If one of those is that GPU, say "
             f"--device-map {number_of(device)}=UUID. {ONE_RUN}"
         )
 
@@ -168,7 +168,7 @@ def _ties(
         if differs > _ALIKE and not set(rivals) <= set(picks):
             raise TracemergeError(
                 f"{_source(captures, claim)} does not say which GPU its device {number_of(claim.device)} is, and the "
-                f"power does not tell {files.listed(described(inventory.devices[n]) for n in sorted([pick, *rivals]))} "
+                f"power does not tell {text.listed(described(inventory.devices[n]) for n in sorted([pick, *rivals]))} "
                 f"apart. Say which with --device-map {key}=INDEX."
             )
         guesses.append(f"{key} as {described(inventory.devices[pick])}")
@@ -177,7 +177,7 @@ def _ties(
         return ()
     message = (
         "The traces do not say which GPUs they ran on, and the power fits several choices equally, as with ranks in "
-        f"lockstep. Taken: {files.listed(sorted(guesses))}. The tied GPUs' mean powers differ by up to {spread:.1%}, "
+        f"lockstep. Taken: {text.listed(sorted(guesses))}. The tied GPUs' mean powers differ by up to {spread:.1%}, "
         "which the bounds do not include. Confirm with --device-map FILE:DEVICE=INDEX."
     )
     return (Caveat("device_tie", message),)

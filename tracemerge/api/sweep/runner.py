@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracemerge.api.sweep import achieved
 from tracemerge.api.sweep.switchboard import Switchboard
-from tracemerge.model import sweep
+from tracemerge.model import sweep, text
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.sweep import DONE, FAILED, NOT_ACHIEVED, WAITING, Record, Run
 from tracemerge.recorder.program import NotStartedError, Relay
@@ -109,8 +109,7 @@ class Runner:
             return None
         run.achieved, run.start_temperature_c = seen.achieved or run.achieved, seen.start_temperature_c
         if status := run.exit_code:
-            how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
-            run.state, run.reason = FAILED, f"it {how}"
+            run.state, run.reason = FAILED, f"it {text.ending(status)}"
         elif seen.failed or seen.cut_short or not seen.hosts:
             run.state, run.reason = FAILED, "it failed on a host" if seen.failed else "it has no whole recording"
         else:

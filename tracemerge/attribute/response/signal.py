@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tracemerge.model.tables import POWER_SIGNALS, Floats, blocks
+from tracemerge.model.hardware import POWER_SIGNALS
+from tracemerge.model.tables import Floats, blocks
 
 FASTEST_S = 2e-3  # faster series are averaged down to this: it loses no energy, and bounds the fit's size
+FEW_READINGS = 10  # too few to tell anything from
 _SLOWEST_REFRESH_S = 0.15  # values that change more rarely than this are steady, not stale
 _FAST_COUNTER_S = 0.05
 

@@ -1,12 +1,11 @@
 import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from tracemerge.cli.console import progress, show
+from tracemerge.cli.console import progress, say, show
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.sweep import CAP, CLOCK, Plan
 
@@ -56,8 +55,8 @@ def sweep(
         if command or sum(bool(source) and source.name == "COMMANDLINE" for source in sources) > 1:  # type: ignore[union-attr]
             raise TracemergeError("--resume and --restore take everything from the sweep's record. Give one alone.")
         if restore:
-            return api.restore(folder, _say)
-        outcome = api.resume(folder, _say)
+            return api.restore(folder, say)
+        outcome = api.resume(folder, say)
     else:
         plan = Plan(
             list(command or ()),
@@ -74,9 +73,9 @@ def sweep(
             region=region,
             max_slowdown=max_slowdown,
         )
-        outcome = api.start(plan, folder, _say)
+        outcome = api.start(plan, folder, say)
     if outcome.signal:
-        _say("Stopped." + f" Go on with: tracemerge sweep --resume {shlex.quote(str(folder))}" * folder.exists())
+        say("Stopped." + f" Go on with: tracemerge sweep --resume {shlex.quote(str(folder))}" * folder.exists())
         exit_like(-outcome.signal)
     with progress() as step:
         found, pages = api.compared(outcome.record, folder, step)
@@ -102,8 +101,3 @@ def _words(option: str, line: str) -> list[str]:
         return shlex.split(line)
     except ValueError as problem:
         raise TracemergeError(f"{option} cannot be split into words: {problem}. Check its quotes.") from None
-
-
-def _say(line: str) -> None:
-    with suppress(OSError):  # a closed terminal must not keep settings from being restored
-        print(f"tracemerge: {line}", file=sys.stderr, flush=True)

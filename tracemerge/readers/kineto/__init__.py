@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
-from tracemerge.model.capture import Capture, Clock, Process
+from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Clock, Process
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
@@ -18,7 +18,6 @@ from tracemerge.readers.kineto.stream import EventStream
 from tracemerge.readers.source import Source
 
 NAME = "PyTorch profiler trace (JSON)"
-_YEAR_2000_NS = 946_684_800 * 10**9
 _OWN_KEYS = re.compile(
     rb'"deviceProperties"\s*:|"cat"\s*:\s*"(?i:kernel|cpu_op|operator|user_annotation|cuda_runtime)"'
 )
@@ -57,7 +56,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         source.name,
         "kineto",
         host=_member(stream.outside, "host_name", str),
-        clock=Clock("unix" if first_ns > _YEAR_2000_NS else "zero"),
+        clock=Clock("unix" if first_ns > EARLIEST_UNIX_NS else "zero"),
         window=(min(starts) + base_ns, max(ends) + base_ns) if starts else None,
         devices=devices,
         processes={pid: Process(events.processes.get(pid), rank if isinstance(rank, int) else None) for pid in pids},

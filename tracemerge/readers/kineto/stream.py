@@ -28,6 +28,10 @@ _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')  # PyTorch 1.8 wrote a
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"\w+"\s*:)(?=\{[^{}]*?"(?:ph|args)"\s*:)')
 # A column has one type, so a key that holds text in some events and numbers in others is renamed in the former.
 _TEXT_ARGUMENT = re.compile(rb'"(device|correlation|bytes|block)"(?=\s*:\s*")')
+_WHOLE_NUMBER = re.compile(
+    rb'("(?:device|correlation|bytes|pid|tid)"\s*:\s*)(?:"(\d{1,18})"|(-?\d{1,18})\.0+(?=\s*[,}]))'
+)
+_EXTENTS = re.compile(rb'"(?:grid|block)"\s*:\s*\[[\d\s.,"]*\]')
 _NOT_FINITE = re.compile(rb'":\s*-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
 _TEXT_ID = re.compile(rb'id"(?=\s*:\s*")')
 
@@ -109,7 +113,13 @@ class EventStream:
 
 
 def _mended(events: bytes) -> bytes:
-    """Undo what Kineto is known to write: sizes as text on ROCm, `inf` for a bandwidth, and any bytes in a name."""
+    """Undo what Kineto is known to write: sizes as text on ROCm, `inf` for a bandwidth, and any bytes in a name.
+
+    A script that saved the trace again may also have written whole numbers as "7" or 7.0.
+    """
+    events = _EXTENTS.sub(
+        lambda found: re.sub(rb'"(\d+)"|\.0+\b', rb"\1", found[0]), _WHOLE_NUMBER.sub(rb"\1\2\3", events)
+    )
     events = _NOT_FINITE.sub(b'":null', _TEXT_ARGUMENT.sub(rb'"\1_text"', events))
     return events.decode(errors="replace").encode()
 

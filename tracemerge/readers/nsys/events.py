@@ -11,17 +11,17 @@ from tracemerge.model.tables import (
     CALLS,
     NONE,
     RANGES,
+    UNNAMED,
     WORK,
-    Flags,
     Ints,
     by_start,
     coded,
-    codes_of,
     concat,
     group_ids,
+    named,
     table,
 )
-from tracemerge.readers.columns import UNNAMED, decoded, transfer_shape
+from tracemerge.readers.columns import decoded, transfer_shape
 from tracemerge.readers.database import Database, numbers
 from tracemerge.readers.nsys.target import ID_BITS, ID_MASK, Session
 
@@ -132,7 +132,7 @@ def ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, t
         pid=pid,
         tid=thread & ID_MASK,
     )
-    library = _matches(found.domain, _LIBRARY_DOMAINS) | (_matches(found.name, _LIBRARY_CALLS) & (domain_id != 0))
+    library = named(found.domain, _LIBRARY_DOMAINS) | (named(found.name, _LIBRARY_CALLS) & (domain_id != 0))
     found["role"] = coded(library.astype(np.int8), ["region", "label"])
     if not unclosed.any():
         return found, ()
@@ -160,10 +160,6 @@ def mpi_calls(db: Database, strings: Strings, shift_ns: int) -> pd.DataFrame:
         pid=rows["thread"] >> ID_BITS & ID_MASK,
         tid=rows["thread"] & ID_MASK,
     )
-
-
-def _matches(column: pd.Series, pattern: str) -> Flags:
-    return np.asarray(column.cat.categories.str.match(pattern), bool)[codes_of(column)]
 
 
 def _last_time(db: Database, session: Session) -> int:

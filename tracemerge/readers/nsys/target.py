@@ -6,10 +6,10 @@ from pathlib import PurePosixPath
 import numpy as np
 import pandas as pd
 
+from tracemerge.model import launcher
 from tracemerge.model.capture import Process
 from tracemerge.model.hardware import Device, canonical_bus, canonical_uuid
 from tracemerge.model.tables import Ints, group_ids
-from tracemerge.readers import launcher
 from tracemerge.readers.database import Database
 
 ID_BITS, ID_MASK = 24, 0xFFFFFF  # a global id packs the pid above the tid

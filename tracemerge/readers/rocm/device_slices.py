@@ -8,9 +8,9 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.errors import Caveat
-from tracemerge.model.tables import NONE, WORK, Flags, Ints, coded, codes_of, group_ids, table
+from tracemerge.model.tables import NONE, WORK, Flags, Ints, coded, codes_of, group_ids, named, table
 from tracemerge.readers import columns
-from tracemerge.readers.rocm import gpus, host
+from tracemerge.readers.rocm import gpus
 from tracemerge.readers.rocm.packets import Packets
 
 _CATEGORIES = ["device_hip", "rocm_kernel_dispatch", "rocm_memory_copy", "rocm_hip_stream", "kernel_dispatch"]
@@ -29,8 +29,8 @@ def work(source: str, slices: pd.DataFrame, packets: Packets) -> tuple[pd.DataFr
     name = coded(
         codes_of(rows.name), [gpus.copy_name(n) if re.match(_COPY, n) else n for n in rows.name.cat.categories]
     )
-    copy = host.named(rows, _COPY) | (noted["op"] == "COPY")
-    memset = host.named(rows, "FillBuffer$")
+    copy = named(rows.name, _COPY) | (noted["op"] == "COPY")
+    memset = named(rows.name, "FillBuffer$")
     device = _numbers(rows.track_name.array, _ON_TRACK)
     device = np.where(device == NONE, _numbers(noted["agent"]), device)
     target = _numbers(noted["dst_agent"])
@@ -40,7 +40,7 @@ def work(source: str, slices: pd.DataFrame, packets: Packets) -> tuple[pd.DataFr
     by_agent = rows.category.isin(["kernel_dispatch", "memory_copy"]).to_numpy()
     nodes = np.where(by_agent, device, _numbers(noted["node_id"]))
     placed = _placed(device, copy, agent, nodes, by_agent)
-    real = ~noted["op"].isin(["BARRIER"]) & ~host.named(rows, "(Marker|Barrier)$") & (name != "memcpy HtoH")
+    real = ~noted["op"].isin(["BARRIER"]) & ~named(rows.name, "(Marker|Barrier)$") & (name != "memcpy HtoH")
     lost = real & copy & (placed == NONE) & bool((placed[real & ~copy] != NONE).all() and (real & ~copy).any())
     bytes_copied = np.maximum(_numbers(noted["copy_bytes"], r"(\d{1,18})$"), 0)
     shape = group_ids(noted["grid_size"].codes, noted["workgroup_size"].codes)[0]

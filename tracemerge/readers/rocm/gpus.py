@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.errors import Caveat
-from tracemerge.model.hardware import Device, Sensor
-from tracemerge.model.tables import POWER_SIGNALS, READINGS, Floats, Ints, concat, table
+from tracemerge.model.hardware import POWER_SIGNALS, UNSUPPORTED, Device, Sensor
+from tracemerge.model.tables import READINGS, Floats, Ints, concat, table
 
-_UNSUPPORTED = (2**16 - 1, 2**32 - 1)  # what AMD SMI gives for a figure that the chip lacks
 Series = Mapping[tuple[int, str], tuple[Ints, Floats]]  # (AMD SMI's GPU number, signal) -> (times, values)
 
 
@@ -43,7 +42,9 @@ def sensors(
     source: str, series: Series, devices: tuple[Device, ...]
 ) -> tuple[tuple[Device, ...], tuple[Sensor, ...], pd.DataFrame, list[Caveat]]:
     """Adds a device for each GPU that AMD SMI sampled. Its numbers need not be the profiler's, so none is reused."""
-    valid = {key: (times, values, ~np.isin(values, _UNSUPPORTED)) for key, (times, values) in series.items()}
+    valid = {
+        key: (times, values, ~np.isin(values, np.array(UNSUPPORTED, float))) for key, (times, values) in series.items()
+    }
     power = {key: values[sound] for key, (_, values, sound) in valid.items() if key[1] in POWER_SIGNALS}
     live = {gpu for (gpu, _), values in power.items() if values.any()}
     silent = {gpu for gpu, _ in power} - live
@@ -68,5 +69,5 @@ def sensors(
             f"{source}: the power of GPU {', '.join(map(str, unmeasured))} is always 0 or 65535, so it was not "
             "measured. On an MI250, sample the card's first die too; otherwise record with `tracemerge record`."
         )
-        caveats.append(Caveat("no_power_reported", message))
+        caveats.append(Caveat("no_sensor", message))
     return devices, tuple(found), concat([table(READINGS), *parts]), caveats

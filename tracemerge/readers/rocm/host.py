@@ -5,9 +5,20 @@ import re
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.errors import Caveat
 from tracemerge.model.nesting import Nesting
-from tracemerge.model.tables import CALLS, NONE, RANGES, Flags, Ints, Schema, coded, codes_of, group_ids, table, take
+from tracemerge.model.tables import (
+    CALLS,
+    NONE,
+    RANGES,
+    Ints,
+    Schema,
+    coded,
+    codes_of,
+    group_ids,
+    named,
+    table,
+    take,
+)
 
 # By category in lower case. Each profiler has its own spelling.
 _ROLES = (
@@ -27,9 +38,9 @@ def split(slices: pd.DataFrame, programs: set[str]) -> tuple[pd.DataFrame, pd.Da
     categories = slices.category.cat.categories.str.lower()
     roles = [next((role for role, pattern in _ROLES if re.fullmatch(pattern, name)), "other") for name in categories]
     role = pd.Categorical(coded(codes_of(slices.category), roles), ["call", "region", "label", "other"])
-    role[(slices.category == "kokkos").to_numpy() & named(slices, _KOKKOS_OPERATION)] = "label"
+    role[(slices.category == "kokkos").to_numpy() & named(slices.name, _KOKKOS_OPERATION)] = "label"
     role[((slices.category == "host") & slices.name.isin(list(programs))).to_numpy()] = "other"
-    role[(role == "region") & ((slices.start_ns == slices.end_ns).to_numpy() | named(slices, _MARKS))] = "other"
+    role[(role == "region") & ((slices.start_ns == slices.end_ns).to_numpy() | named(slices.name, _MARKS))] = "other"
     # A roctxRangeStart belongs to no thread.
     slices = slices.assign(tid=slices.tid.where(slices.tid != 0, slices.pid), role=role, domain=slices.category)
     calls, ranges = slices[role == "call"], slices[role != "call"]
@@ -44,10 +55,6 @@ def _columns(schema: Schema, rows: pd.DataFrame) -> pd.DataFrame:
     return table(schema, **used)
 
 
-def named(rows: pd.DataFrame, pattern: str) -> Flags:
-    return np.asarray(rows.name.cat.categories.str.match(pattern), bool)[codes_of(rows.name)]
-
-
 def call_of(work: pd.DataFrame, calls: pd.DataFrame) -> Ints:
     """The row of each piece of work's call, or NONE."""
     rows = np.flatnonzero(~calls.duplicated(["pid", "correlation"]) & (calls.correlation != NONE))
@@ -57,7 +64,7 @@ def call_of(work: pd.DataFrame, calls: pd.DataFrame) -> Ints:
 
 def launches(work: pd.DataFrame, calls: pd.DataFrame) -> Ints:
     """Correlations that name the program's own call. With HSA traced, work names an HSA call inside the HIP launch."""
-    inner = named(calls, "hsa_")
+    inner = named(calls.name, "hsa_")
     if not inner.any():
         return work.correlation.to_numpy()
     lanes = group_ids(calls.pid.to_numpy(), calls.tid.to_numpy())[0]
@@ -67,13 +74,3 @@ def launches(work: pd.DataFrame, calls: pd.DataFrame) -> Ints:
         at[climbing] = parents[at[climbing]]
     outer = take(calls.correlation.to_numpy(), at)
     return np.where(outer == NONE, work.correlation, outer)
-
-
-def unlinked(source: str, work: pd.DataFrame, ranges: pd.DataFrame, calls: pd.DataFrame) -> list[Caveat]:
-    if len(calls) or not len(work) or not (ranges.role == "region").any():
-        return []
-    message = (
-        f"{source} has ranges and kernels but no HIP calls, so no kernel can be charged to a range. "
-        "Trace the HIP API too, as with `rocprofv3 --runtime-trace`, and give all the run's files."
-    )
-    return [Caveat("no_launch_calls", message)]

@@ -107,7 +107,7 @@ def _capture(name: str, packets: Packets, session: int, events: pd.DataFrame) ->
         ranges=ranges,
         calls=calls,
         readings=concat([readings, drawn]),
-        warnings=(*caveats, *silent, *host.unlinked(name, work, ranges, calls), *_overflow(name, packets, session)),
+        warnings=(*caveats, *silent, *_overflow(name, packets, session)),
     )
 
 

@@ -15,11 +15,11 @@ import pandas as pd
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device
+from tracemerge.model.launcher import rank
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.tables import NONE, RANGES, WORK, Floats, Ints, coded, concat, table
+from tracemerge.model.tables import NONE, RANGES, UNNAMED, WORK, Floats, Ints, coded, concat, table
 from tracemerge.readers import columns
 from tracemerge.readers.database import MAGIC, Database, database, numbers
-from tracemerge.readers.launcher import rank
 from tracemerge.readers.rocm import gpus, host
 from tracemerge.readers.rocm.rocpd_schema import Schema, schemas
 from tracemerge.readers.source import Source
@@ -85,7 +85,7 @@ def _capture(name: str, db: Database, schema: Schema) -> Capture | None:
         ranges=ranges,
         calls=calls,
         readings=readings,
-        warnings=(*silent, *host.unlinked(name, work, ranges, calls)),
+        warnings=tuple(silent),
     )
 
 
@@ -121,7 +121,7 @@ def _agents(schema: Schema) -> dict[int, Device]:
 
 def _looked_up(ids: Ints, names: dict[int, Any]) -> pd.Categorical:
     codes, used = pd.factorize(ids)
-    return coded(codes, [str(names.get(number) or columns.UNNAMED) for number in used.tolist()])
+    return coded(codes, [str(names.get(number) or UNNAMED) for number in used.tolist()])
 
 
 def _common(rows: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Ints, coded, concat, table, take
+from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, Ints, coded, concat, named, table, take
 from tracemerge.readers import columns
 from tracemerge.readers.rocm import gpus, host
 from tracemerge.readers.source import Source
@@ -83,10 +83,7 @@ def read_run(sources: Sequence[Source]) -> list[Capture]:
         work=work,
         ranges=ranges,
         calls=calls,
-        warnings=(
-            *(caveat for kind in tables.values() for rows in kind for caveat in rows.warnings),
-            *host.unlinked(name, work, ranges, calls),
-        ),
+        warnings=tuple(caveat for kind in tables.values() for rows in kind for caveat in rows.warnings),
     )
     return [capture]
 
@@ -143,7 +140,7 @@ def _without_hsa_file(work: pd.DataFrame, tid: Ints, calls: pd.DataFrame) -> Int
     correlation = work.correlation.to_numpy().copy()
     if len(missing) and len(calls):
         wanted = pd.DataFrame({"tid": tid[missing], "correlation": correlation[missing], "row": missing})
-        before = calls[["tid", "correlation"]].assign(id=calls.correlation, launch=host.named(calls, ".*Launch"))
+        before = calls[["tid", "correlation"]].assign(id=calls.correlation, launch=named(calls.name, ".*Launch"))
         wanted, before = wanted.sort_values("correlation"), before.sort_values("correlation")
         found = pd.merge_asof(wanted, before, on="correlation", by="tid")
         found = found[found.launch.eq(True)]

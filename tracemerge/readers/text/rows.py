@@ -67,10 +67,10 @@ class Rows:
         where = f"{self._name}: line {self._unended}, the last,"
         if whole is None:
             message = f"{where} has no line end, and its last value may be cut short. If it is whole, end the line."
-            self.warnings.append(Caveat("cut_off", message))
+            self.warnings.append(Caveat("truncated_file", message))
         elif not whole:
             self.warnings.append(
-                Caveat("cut_off", f"{where} is cut off and was left out. If it is whole, end the line.")
+                Caveat("truncated_file", f"{where} is cut off and was left out. If it is whole, end the line.")
             )
             self.grid = grid.rows(slice(-1))
 
@@ -120,7 +120,7 @@ class Rows:
 
 
 def left_out(name: str, lines: Ints, why: str) -> Caveat:
-    listed = ", ".join(map(str, lines[:5])) + (f" and {len(lines) - 5:,} more" if len(lines) > 5 else "")
+    listed = text.listed(lines.tolist(), 5)
     which = f"line {listed} was" if len(lines) == 1 else f"lines {listed} were"
     return Caveat("rows_dropped", f"{name}: {which} left out ({why}). Correct the file if that is data.")
 

@@ -1,20 +1,21 @@
 """From a log's series to a capture's readings: what is sound is kept, and the rest is reported."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from tracemerge.model import text
+from tracemerge.model.codes import Code
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.tables import POWER_SIGNALS, READINGS, Flags, Floats, Ints, coded, table
+from tracemerge.model.hardware import POWER_SIGNALS, UNSUPPORTED
+from tracemerge.model.tables import READINGS, Flags, Floats, Ints, coded, table
 from tracemerge.readers.faults import MESSAGES, unwound
 
-_UNSUPPORTED_W = (2**16 - 1, 2**32 - 1)  # what AMD's libraries give for "not supported"
-_FAULTS = {
-    "missing_readings": "had missing or negative values, which were left out. Check the logger's messages",
+_FAULTS: dict[Code, str] = {
+    "bad_readings": "had missing or negative values, which were left out. Check the logger's messages",
     **MESSAGES,
 }
 
@@ -31,14 +32,14 @@ class Series:
 
 
 def readings(source: str, found: Iterable[Series]) -> tuple[pd.DataFrame, list[Caveat]]:
-    faults: dict[str, list[str]] = defaultdict(list)
+    faults: dict[Code, list[str]] = defaultdict(list)
     kept = []
     for series in found:
         sound, codes = _checked(source, series)
         kept.append(sound)
         for code, detail in codes.items():
             faults[code].append(f"{series.sensor} ({detail})")
-    caveats = [Caveat(code, f"{source}: {_listed(names)} {_FAULTS[code]}.") for code, names in faults.items()]
+    caveats = [Caveat(code, f"{source}: {text.listed(names, 4)} {_FAULTS[code]}.") for code, names in faults.items()]
     if not kept:
         return table(READINGS), caveats
     owner = np.repeat(np.arange(len(kept)), [len(series.ns) for series in kept])
@@ -52,21 +53,17 @@ def readings(source: str, found: Iterable[Series]) -> tuple[pd.DataFrame, list[C
     return rows, caveats
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def _checked(source: str, series: Series) -> tuple[Series, dict[str, str]]:
+def _checked(source: str, series: Series) -> tuple[Series, dict[Code, str]]:
     sound = np.isfinite(series.values)
     if series.signal not in (*POWER_SIGNALS, "energy"):
         return series.where(sound), {}
     sound &= series.values >= 0
     if series.signal != "energy":
-        sound &= ~np.isin(series.values, _UNSUPPORTED_W)
-    faults = {}
+        sound &= ~np.isin(series.values, np.array(UNSUPPORTED, float))
+    faults: dict[Code, str] = {}
     # A column that is empty throughout is a signal that the device lacks.
     if not sound.all() and not np.isnan(series.values).all():
-        faults["missing_readings"] = f"{(~sound).sum():,} of {text.count(len(sound), 'value')} of {series.signal}"
+        faults["bad_readings"] = f"{(~sound).sum():,} of {text.count(len(sound), 'value')} of {series.signal}"
     series = series.where(sound)
     _require_one_run(source, series)
     series = series.where(np.argsort(series.ns, kind="stable"))

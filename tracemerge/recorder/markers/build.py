@@ -10,6 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from tracemerge.model.errors import TracemergeError
+from tracemerge.model.files import replacing
 
 SOURCE = Path(__file__).parent / "c"
 LIBRARY, HEADER = "libtracemerge.so", "tracemerge.h"
@@ -47,7 +48,8 @@ def flags(into: Path | None = None) -> list[str]:
             into.mkdir(parents=True, exist_ok=True)
             for path in (built, SOURCE / HEADER):
                 # Replaced, not overwritten: a running program may have the old one mapped.
-                Path(shutil.copy(path, into / f".{path.name}.{os.getpid()}")).replace(into / path.name)
+                with replacing(into / path.name) as partial:
+                    shutil.copy(path, partial)
         except OSError as problem:
             raise TracemergeError(f"Cannot write to {into} ({problem.strerror}). Name another folder.") from None
         include = folder = into.absolute()

@@ -10,7 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tracemerge.model.hardware import canonical_bus
+from tracemerge.model.hardware import UNSUPPORTED, canonical_bus
 from tracemerge.recorder.sensors.counter import Counter
 from tracemerge.recorder.sensors.meter import Found, Gpu, Meter, Poll, Readings, timed
 from tracemerge.recorder.settings import Settings
@@ -18,7 +18,6 @@ from tracemerge.recorder.settings import Settings
 _COUNTER_S = 0.02
 _POWER_S = 0.05
 _SLOWEST_S = 10  # a 32-bit counter goes round in about two minutes
-_ABSENT = (0xFFFF, 0xFFFF_FFFF, 0xFFFF_FFFF_FFFF_FFFF)  # older versions pass these on as numbers
 _POWER_KEYS = {"power_instant": "current_socket_power", "power_average": "average_socket_power"}
 _MODELS = {0x7408: "MI250X", 0x740C: "MI250X / MI250", 0x74A0: "MI300A"}  # names can be missing, or just this number
 _DIE_BUSES = 7  # an MI250's second die lies this many PCI buses after its first, at most
@@ -82,7 +81,7 @@ def _optional(call: Callable[..., Any] | None, *arguments: Any) -> Any:
 
 
 def _number(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and value not in _ABSENT else None
+    return value if isinstance(value, int | float) and value not in UNSUPPORTED else None
 
 
 def _identity(smi: Any, handle: Any, index: int, earlier: list[Meter]) -> Gpu:
@@ -121,11 +120,11 @@ def _meter(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> Meter:
 
     def energy() -> float | None:
         count, step_j = counted()
-        return counter.update(count * step_j) if 0 < count < _ABSENT[-1] else None
+        return counter.update(count * step_j) if 0 < count < UNSUPPORTED[-1] else None
 
     powered, first = _optional(power), _optional(counted)
     silent_die = not powered and "MI250" in gpu.name and _optional(smi.amdsmi_get_power_info, handle)
-    if first and 0 < first[0] < _ABSENT[-1] and not silent_die:
+    if first and 0 < first[0] < UNSUPPORTED[-1] and not silent_die:
         counter = Counter(meter, 2**32 * first[1])
         meter.polls.append(timed("energy", min(settings.every(_COUNTER_S), _SLOWEST_S), energy))
     if powered:

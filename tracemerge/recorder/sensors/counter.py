@@ -30,7 +30,7 @@ class Counter:
             step_j += self._range_j
         elif -min(most_j / 10, raw_j) < step_j < 0 and elapsed_s < 1 and not restarted:
             self._meter.warn(
-                "counter_stepped_back",
+                "counter_step",
                 f"The energy counter of {self._meter.label} stepped back slightly. Those readings were left out, "
                 "which blurs the moments around them but loses no energy.",
             )
@@ -41,7 +41,7 @@ class Counter:
         if restarted or lapped or not 0 <= step_j <= most_j:
             self._lost_s += elapsed_s
             self._meter.warn(
-                "counter_gap",
+                "counter_reset",
                 f"The energy counter of {self._meter.label} started again, jumped, or wrapped by an unknown amount. "
                 f"Its energy for {text.seconds(self._lost_s)} is missing from it. Record again if that matters.",
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracemerge.model.codes import Code
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import SensorKind
 
@@ -55,7 +56,7 @@ class Meter:
     def label(self) -> str:
         return f"GPU {self.gpu.index} ({self.name})" if self.gpu else self.id
 
-    def warn(self, code: str, message: str) -> None:
+    def warn(self, code: Code, message: str) -> None:
         self.warnings[code] = Caveat(code, message)
 
 

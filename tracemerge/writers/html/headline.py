@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from tracemerge.model import text
+from tracemerge.model.errors import by_code
 from tracemerge.model.result import Result
 from tracemerge.writers import views
 from tracemerge.writers.views import Books
@@ -114,10 +115,7 @@ def _split(result: Result, books: Books) -> list[tuple[str, float, str, str]]:
 
 
 def _warnings(result: Result) -> list[tuple[str, list[str], int]]:
-    by_code: dict[str, list[str]] = {}
-    for caveat in result.warnings:
-        by_code.setdefault(caveat.code, []).append(caveat.message)
     return [
         (code, [views.clipped(" ".join(x.split()), _MESSAGE_CHARS) for x in messages[:_ALIKE]], len(messages) - 1)
-        for code, messages in by_code.items()
+        for code, messages in by_code(result.warnings).items()
     ]

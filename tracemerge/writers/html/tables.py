@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from tracemerge.model import text
+from tracemerge.model.confidence import RESOLVED
 from tracemerge.model.result import Result
 from tracemerge.writers import views
 from tracemerge.writers.html import kit
@@ -248,7 +249,7 @@ def _runs(result: Result, books: Books, most: int) -> Table | None:
 def _per_unit(row: Any) -> Cell:
     if not row.per_unit_j > 0:
         return Cell("–")
-    loose = row.per_unit_high_j - row.per_unit_low_j > 0.2 * row.per_unit_j
+    loose = row.per_unit_high_j - row.per_unit_low_j > 2 * RESOLVED * row.per_unit_j
     return Cell(views.joules(row.per_unit_j, row.per_unit_low_j, row.per_unit_high_j), row.per_unit_j, loose)
 
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tracemerge.model import text
+from tracemerge.model.capture import EARLIEST_UNIX_NS
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.outputs import OutputOptions
 from tracemerge.model.result import Detail
@@ -22,7 +23,6 @@ from tracemerge.writers.perfetto.slices import HostSlices
 # For the whole trace. Perfetto's UI fails at about 5 million plain slices, and ours carry figures and flows.
 MAX_SLICES, MAX_POINTS = 2_000_000, 1_000_000
 _HEADER = struct.Struct("<3q")  # of a part: its first and last time, and the number of hosts
-_YEAR_2000_NS = 946_684_800 * 10**9  # earlier times count from a boot or from a program's start
 
 
 def write_part(
@@ -82,7 +82,7 @@ def join(parts: Path, folder: Path, warnings: Sequence[Caveat]) -> None:
                 shutil.copyfileobj(part, trace)
         firsts, lasts, (hosts, *_) = zip(*headers, strict=True)
         packets = Packets(trace, hosts, hosts + 1)
-        if min(firsts) > _YEAR_2000_NS:
+        if min(firsts) > EARLIEST_UNIX_NS:
             packets.wall_clock(min(firsts))
         _write_warnings(packets, warnings, min(firsts), max(lasts))
 

@@ -4,10 +4,8 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.result import Detail
-from tracemerge.model.tables import NONE, Ints, take
+from tracemerge.model.tables import NEVER, NONE, Ints, take
 from tracemerge.model.timeline import Timeline
-
-_NEVER = np.iinfo(np.int64).max
 
 
 def projected(timeline: Timeline, detail: Detail) -> pd.DataFrame:
@@ -33,7 +31,7 @@ def projected(timeline: Timeline, detail: Detail) -> pd.DataFrame:
 def _extents(timeline: Timeline, device: int, levels: list[Ints]) -> tuple[Ints, Ints]:
     work, parent = timeline.work, timeline.ranges.parent.to_numpy()
     own = np.flatnonzero(work.device.to_numpy() == device)
-    first, last = np.full(len(parent) + 1, _NEVER), np.full(len(parent) + 1, NONE)  # the extra row takes NONE
+    first, last = np.full(len(parent) + 1, NEVER), np.full(len(parent) + 1, NONE)  # the extra row takes NONE
     for join, extent, times in ((np.minimum, first, work.start_ns), (np.maximum, last, work.end_ns)):
         join.at(extent, work["range"].to_numpy()[own], times.to_numpy()[own])
         for rows in reversed(levels):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.comparison import Comparison
-from tracemerge.writers.blocks import printable
+from tracemerge.model.text import printable
 from tracemerge.writers.study import files
 from tracemerge.writers.views import clipped
 

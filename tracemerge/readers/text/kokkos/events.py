@@ -10,7 +10,7 @@ import pandas as pd
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
-from tracemerge.model.tables import RANGES, Flags, Ints, coded, table
+from tracemerge.model.tables import RANGES, UNNAMED, Flags, Ints, coded, table
 from tracemerge.readers.source import Source
 from tracemerge.readers.text.intervals import spans
 from tracemerge.readers.text.series import Series, readings
@@ -58,7 +58,7 @@ def read(source: Source, pid: int) -> Capture:
             RANGES,
             start_ns=(starts.ns - nudge)[order],
             end_ns=(ends - nudge)[order],
-            name=rows.text("name", "unnamed")[order],
+            name=rows.text("name", UNNAMED)[order],
             role=coded(region[order].astype(np.int8), ["kernel" if fenced else "launch", "region"]),
             pid=pid,
             tid=pid,

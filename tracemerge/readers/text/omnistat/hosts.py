@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracemerge.model import text
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.readers.text.omnistat.markers import regions
@@ -18,7 +19,7 @@ def captures(source: str, pieces: Sequence[Metric], job: str | None, caveats: Se
     for metric in joined(pieces):
         hosts[metric.host].append(metric)
     jobs = sorted({m.labels.get("jobid", "") for ms in hosts.values() for m in ms if m.name in (JOBS, MARKERS)} - {""})
-    listed = ", ".join(jobs[:10]) + (" and more" if len(jobs) > 10 else "")
+    listed = text.listed(jobs, 10)
     if job is None and len(jobs) > 1:
         raise TracemergeError(f"{source} holds the jobs {listed}. Choose one with --job.")
     if job is not None and jobs and job not in jobs:
@@ -64,7 +65,7 @@ def _partly_annotated(source: str, found: Mapping[str, Capture]) -> list[Caveat]
     if not 0 < len(marked) < len(found):
         return []
     message = (
-        f"{source}: only {len(marked)} of {len(found)} hosts ({', '.join(marked[:3])}) have annotations, so regions "
+        f"{source}: only {len(marked)} of {len(found)} hosts ({text.listed(marked, 3)}) have annotations, so regions "
         "leave out the other hosts' energy. Run omnistat-annotate on every node, with srun."
     )
     return [Caveat("partly_annotated", message)]

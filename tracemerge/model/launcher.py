@@ -1,0 +1,29 @@
+"""What a job launcher tells a process through its environment."""
+
+from collections.abc import Callable
+
+Variables = Callable[[str], str | None]
+
+# The innermost launcher first: torchrun or mpirun may run inside srun.
+_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK", "SLURM_PROCID")
+_LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE")
+
+
+def _number(variable: Variables, names: tuple[str, ...]) -> int | None:
+    return next((int(value) for name in names if (value := variable(name)) and value.isdecimal()), None)
+
+
+def rank(variable: Variables) -> int | None:
+    return _number(variable, _RANK)
+
+
+def ranks_here(variable: Variables) -> int:
+    """How many ranks the launcher starts on this host; 1 if it does not say."""
+    if (size := _number(variable, _LOCAL_SIZE)) is not None:
+        return size
+    try:  # Slurm writes 4(x2),3 for two nodes of four tasks and one of three
+        groups = [part.rstrip(")").partition("(x") for part in (variable("SLURM_STEP_TASKS_PER_NODE") or "").split(",")]
+        sizes = [int(size) for size, _, nodes in groups for _ in range(int(nodes or 1))]
+        return sizes[int(variable("SLURM_NODEID") or 0)]
+    except (LookupError, ValueError):
+        return 1
