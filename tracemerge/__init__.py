@@ -1,7 +1,17 @@
 """Which kernels and code regions used your GPUs' energy, and how sure that is."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tracemerge.api.compare import compare as compare
+    from tracemerge.api.diff import diff as diff
+    from tracemerge.api.load import load as load
+    from tracemerge.api.measure import measure as measure
+    from tracemerge.api.merge import merge as merge
+    from tracemerge.api.record import record as record
+    from tracemerge.model.errors import TracemergeError as TracemergeError
+    from tracemerge.recorder.markers.regions import region as region
 
 __version__ = "0.1.0"
 

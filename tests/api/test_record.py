@@ -12,7 +12,7 @@ import tracemerge
 from tests.support.files import uuid
 from tests.support.gpus import Gpus
 from tests.support.recorded import capture, codes, listing, series
-from tracemerge.api.record import run
+from tracemerge.api.run import run
 from tracemerge.model import profile
 from tracemerge.model.tables import NONE
 

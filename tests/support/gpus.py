@@ -2,7 +2,7 @@
 
     gpus = Gpus(count=2, watts=100)  # in the test's own folder
     run("record", "--", *gpus.load(300, 0.5), env=gpus.env)
-    gpus.install(monkeypatch)                # for tracemerge.record(...) and api.record.run(...) in this process
+    gpus.install(monkeypatch)                # for tracemerge.record(...) and api.run.run(...) in this process
 
 Each GPU's state is a folder of one-line files, which the libraries read at every call, so `set` works mid-run and a
 test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None removes a setting.

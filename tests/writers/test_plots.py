@@ -2,6 +2,8 @@ import subprocess
 import sys
 from contextlib import chdir
 from io import BytesIO
+from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import tracemerge
 from tests.support import environment
 from tests.support.reports import HOSTILE, training
-from tracemerge.writers import plots
+from tracemerge.writers import figures, plots
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +56,11 @@ def test_a_merge_does_not_load_matplotlib():
         "import sys, tracemerge; tracemerge.merge(*sys.argv[1:], output='out'); sys.exit('matplotlib' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, *training(steps=1)], env=environment()).returncode == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_in_any_script_is_saved_as_text_without_complaint():
+    named = tracemerge.merge(*training(steps=2), rename={"step": "訓練ステップ"})
+    figures.save(named.plot("regions"), Path("regions.pdf"), ())
+    figures.save(named.plot("regions"), Path("regions.svg"), ())
+    assert "訓練ステップ" in [text.text for text in ElementTree.parse("regions.svg").iterfind(".//{*}text")]

@@ -14,15 +14,12 @@ import pandas as pd
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.readers import stored
-from tracemerge.writers import markdown, plots, terminal
+from tracemerge.writers import figures, markdown, plots, terminal
 from tracemerge.writers.folder import staged
 from tracemerge.writers.listings import Choice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_PLOT_FORMS = ("svg", "pdf", "png")
-_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,16 +48,13 @@ class Report(Result):
 
     def save_plots(self, folder: str | PathLike[str], form: str = "svg") -> list[Path]:
         """Save every plot as svg, pdf or png, and return the files."""
-        if form not in _PLOT_FORMS:
+        if form not in figures.FORMS:
             raise TracemergeError(f"Plots are saved as svg, pdf or png, not {form}.")
         if not (names := [f"{name}.{form}" for name in self.plots]):
             raise TracemergeError("This result has nothing to plot. Merge a recording together with a trace.")
         with staged(Path(folder), f"{form} plots") as stage:
             for name in names:
-                figure = plots.plot(self, Path(name).stem)
-                if codes := sorted({caveat.code for caveat in self.warnings}):
-                    figure.supxlabel(f"Warnings: {', '.join(codes)}", size=7, x=0.01, ha="left", wrap=True)
-                figure.savefig(stage / name, dpi=200, metadata=_UNDATED[form])
+                figures.save(plots.plot(self, Path(name).stem), stage / name, self.warnings)
         return [Path(folder, name) for name in names]
 
     def markdown(self, top: int = Choice.top, depth: int = Choice.depth, match: str | None = None) -> str:

@@ -9,14 +9,13 @@ from tempfile import TemporaryDirectory, gettempdir
 from tracemerge.api.counters import with_counters
 from tracemerge.api.fleet import merge_hosts
 from tracemerge.api.hosts import Plan
-from tracemerge.api.load import published
+from tracemerge.api.load import Report, published
 from tracemerge.api.pools import pool_for
 from tracemerge.api.survey import survey
 from tracemerge.attribute.combine import combine
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.outputs import OutputOptions, UnitOptions
-from tracemerge.model.result import Result
 from tracemerge.readers import grouped, list_files
 from tracemerge.readers.siblings import newer_recordings
 from tracemerge.writers import calls, html, perfetto, summary, tables
@@ -47,7 +46,7 @@ def merge(
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
-) -> Result:
+) -> Report:
     """Attribute one run's energy to its kernels and regions. Files are written only if `output` names a folder."""
     if not inputs and not omnistat:
         raise TracemergeError("There is nothing to merge. Name a recording, a trace, or both.")

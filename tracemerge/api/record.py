@@ -1,40 +1,24 @@
-"""Record power while a program runs, or from inside one."""
+"""Record power from inside a program."""
 
 import os
-import shlex
-import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tracemerge.model import recording, text
-from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.files import replacing
-from tracemerge.recorder import markers, profilers
-from tracemerge.recorder.program import NotStartedError, Relay
+from tracemerge.recorder import markers
 from tracemerge.recorder.session import Session
 from tracemerge.recorder.settings import Settings
 
 Output = str | os.PathLike[str] | None
 Devices = str | int | Sequence[str | int] | None
-_REFRESH_S = 0.1  # of the slowest sensors
 
 
 @dataclass(frozen=True)
 class Recording:
     path: Path  # it can be merged at any time, and is Parquet once the recording has ended
-
-
-@dataclass(frozen=True)
-class Run:
-    path: Path
-    exit_code: int  # minus the signal's number, if one killed the program
-    traces: tuple[Path, ...] = ()  # what a profiler wrote
-    finished: bool = True  # False for a rank that left the recording to others
 
 
 @contextmanager
@@ -54,8 +38,8 @@ def record(
         train()
     result = tracemerge.merge(recording.path)
     """
-    settings = Settings(_names(devices), interval, tail, activity=activity)
-    session = Session(output, settings, {"tags": _texts(tags)}, force=force)
+    settings = Settings(device_names(devices), interval, tail, activity=activity)
+    session = Session(output, settings, {"tags": tag_texts(tags)}, force=force)
     owner, path = os.getpid(), session.path.absolute()
     markers.activate(session.marks)
     session.run_began(time.time_ns(), owner, Path(sys.argv[0]).name or "python", os.environ)
@@ -68,195 +52,9 @@ def record(
             session.finish()
 
 
-def run(
-    command: Sequence[str],
-    output: Output = None,
-    *,
-    devices: Devices = None,
-    interval: float | None = None,
-    tail: float | None = None,
-    duration: float | None = None,
-    tags: Mapping[str, object] | None = None,
-    activity: bool = False,
-    force: bool = False,
-    repeat: int = 1,
-    profile: str | None = None,
-    kokkos: bool = False,
-    fence: bool | None = None,
-    csv: Output = None,
-    threshold: float | None = None,
-    env: Mapping[str, str] | None = None,
-    say: Callable[[str], None] | None = None,
-    standalone: bool = False,
-    **popen: Any,
-) -> Run:
-    """Record while a command runs, or with none until a signal comes or `duration` is over.
-
-    `env` is added to the program's environment, `popen` goes to subprocess.Popen, and `say` gets the lines for the
-    user. Signals go to the program. One that asks us to end is raised again once the recording is safe, unless this
-    process does nothing else (`standalone`), which also lets it sample in its own threads.
-    """
-    command, tell = [*map(os.fspath, command)], say or (lambda line: None)
-    settings = Settings(_names(devices), interval, tail, duration, activity)
-    _check(command, repeat, profile, csv, force)
-    if fence is not None and not kokkos:
-        raise TracemergeError("--fence and --no-fence are for Kokkos kernels. Add --kokkos.")
-    about = {"tags": _texts(tags), **({"command": command} if command else {}), "repeat": repeat}
-    with Relay(always_interrupt=not command) as relay:
-        session = Session(output, settings, about, force=force, apart=not standalone)
-        try:
-            profiler = profile or profilers.named_in(command)
-            variables = markers.environment(session.marks, kokkos=kokkos, fence=fence, profiler=profiler)
-            if session.path != session.wanted:
-                advice = "Give each run a folder of its own." if session.folder else "--force would replace it."
-                tell(f"{session.wanted} exists, so this recording is {session.path}. {advice}")
-            for message in session.started.warnings:
-                tell(f"Warning: {message}")
-            expected = _expected(session, command, profile)
-            if not command:
-                tell(f"Recording to {session.path} {f'for {text.seconds(duration)}' if duration else 'until Ctrl-C'}.")
-                tell(f"For markers, start programs with {shlex.join(f'{k}={v}' for k, v in variables.items())}")
-        except BaseException:
-            session.abandon()
-            raise
-        status = 0
-        if command:
-            status = _runs(session, relay, command, repeat, profile, {**os.environ, **variables, **(env or {})}, popen)
-        else:
-            relay.pause(duration)
-        try:
-            contents = session.finish(failed=bool(status or relay.ending))
-            traces = tuple(expected.written()) if expected and contents else ()
-            if contents and say:
-                for line in _closing(session, contents, threshold, command, expected and traces, profile):
-                    say(line)
-            if contents and csv:
-                _write_csv(contents, Path(csv))
-        except Exception as problem:
-            if not standalone:
-                raise
-            # The program has run. Its status matters more than ours, unless it is 0.
-            tell(str(problem) if isinstance(problem, TracemergeError) else f"The recorder failed: {problem!r}.")
-            return Run(session.path, status or 1, finished=False)
-    if relay.ending and not standalone:
-        signal.raise_signal(relay.ending)
-    return Run(session.path, status, traces, finished=contents is not None)
-
-
-def _names(devices: Devices) -> tuple[str, ...]:
+def device_names(devices: Devices) -> tuple[str, ...]:
     return (str(devices),) if isinstance(devices, str | int) else tuple(map(str, devices or ()))
 
 
-def _texts(tags: Mapping[str, object] | None) -> dict[str, str]:
+def tag_texts(tags: Mapping[str, object] | None) -> dict[str, str]:
     return {str(key): str(value) for key, value in (tags or {}).items()}
-
-
-def _check(command: list[str], repeat: int, profile: str | None, csv: Output, force: bool) -> None:
-    if repeat < 1:
-        raise TracemergeError(f"--repeat {repeat} is out of range. Give 1 or more.")
-    if not command and (repeat > 1 or profile):
-        raise TracemergeError("--repeat and --profile need a program. Name it last: tracemerge record ... -- ./app")
-    if profile:
-        profilers.check(profile)
-        if other := profilers.named_in(command):
-            raise TracemergeError(f"The command already runs {other}. Leave out --profile.")
-    if csv and Path(csv).exists() and not force:
-        raise TracemergeError(f"{os.fspath(csv)} exists. Name another file for --csv, or add --force.")
-    if csv and not Path(csv).absolute().parent.is_dir():
-        raise TracemergeError(f"The folder of {os.fspath(csv)} does not exist. Create it first.")
-
-
-def _expected(session: Session, command: list[str], profile: str | None) -> profilers.Expected | None:
-    if not profile:
-        pattern = profilers.pattern_of(command)
-        return profilers.Expected.matching(pattern) if pattern else None
-    _trace_folder(session).mkdir(exist_ok=True)
-    return profilers.Expected.matching(profilers.in_folder(profile, _trace_folder(session)))
-
-
-def _trace_folder(session: Session) -> Path:
-    return session.path.with_name(f"{session.path.stem}.trace")
-
-
-def _runs(
-    session: Session,
-    relay: Relay,
-    command: list[str],
-    repeat: int,
-    profile: str | None,
-    environment: dict[str, str],
-    popen: dict[str, Any],
-) -> int:
-    """Run the program until it has run often enough or fails."""
-    status = 0
-    for number in range(1, repeat + 1):
-        if number > 1:  # let the readings settle, and start at a random phase of the sensor
-            relay.pause(_REFRESH_S * (1 + os.urandom(1)[0] / 256))
-        if relay.ending and number > 1:
-            return -relay.ending
-        line, variables = command, dict[str, str]()
-        if profile:
-            line, variables = profilers.wrapped(profile, command, _trace_folder(session), f"{os.getpid()}-{number}")
-        try:
-            if relay.ending:
-                session.abandon()
-                raise SystemExit(128 + relay.ending)
-            start_ns = time.time_ns()
-            pid = relay.start(line, environment | variables, **popen)
-        except OSError as problem:
-            if number == 1:
-                session.abandon()
-                raise NotStartedError(line[0], problem) from None
-            session.warn(Caveat("run_failed", str(NotStartedError(line[0], problem))))
-            return NotStartedError(line[0], problem).status
-        session.run_began(start_ns, pid, Path(line[0]).name, environment)
-        session.run_ended(status := relay.wait())
-        if status:
-            which = f"Run {number} of {repeat}" if repeat > 1 else "The program"
-            message = f"{which} {text.ending(status)}. Check that it did its work before using the figures."
-            session.warn(Caveat("run_failed", message))
-            break
-    return status
-
-
-def _closing(
-    session: Session,
-    contents: recording.Contents,
-    threshold: float | None,
-    command: list[str],
-    traces: Sequence[Path] | None,
-    profile: str | None,
-) -> Iterator[str]:
-    from tracemerge.model import sweep
-    from tracemerge.recorder import totals
-
-    yield from totals.lines(contents, threshold)
-    for warning in contents.about["warnings"]:
-        if warning["message"] not in session.started.warnings and warning["code"] != "run_failed":
-            yield f"Warning: {warning['message']}"
-    if sweep.VARIABLE in os.environ:
-        return
-    outer = profilers.around_us()
-    inputs = [shlex.quote(str(path)) for path in (*(traces or ()), session.path)]
-    if outer:
-        inputs.insert(0, "*".join(part and shlex.quote(part) for part in outer.split("*")))
-    if session.folder and session.path == session.wanted:  # the other hosts' files lie beside ours
-        folder = session.folder.resolve()
-        given = [*(traces or ()), *([Path(outer)] if outer else [])]
-        outside = [word for word, path in zip(inputs, given, strict=False) if not path.resolve().is_relative_to(folder)]
-        inputs = [*outside, shlex.quote(f"{session.folder}/")]
-    if traces is not None and not traces:
-        yield "Warning: no new trace was found. If the profiler wrote one, add it to the command below."
-    if not (profile and traces and not session.folder):
-        yield f"Wrote {session.path}. Next{', when nsys has finished' if outer else ''}:"
-        yield f"  tracemerge merge {' '.join(inputs)}"
-
-
-def _write_csv(contents: recording.Contents, path: Path) -> None:
-    import pyarrow.csv
-
-    try:
-        with replacing(path) as partial:
-            pyarrow.csv.write_csv(contents.readings, partial)
-    except OSError as problem:
-        raise TracemergeError(f"Cannot write {path}: {problem}. The recording itself is whole.") from None

@@ -66,3 +66,8 @@ class Result(Tables):
 
     per_unit: pd.DataFrame  # work plus idle by `unit`: per step, per token
     counters: pd.DataFrame = field(default_factory=pd.DataFrame)  # hardware counters beside energy
+
+
+def runs_of(result: Result, sensors: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `runs` that these sensors measured."""
+    return result.runs.merge(sensors[["host", "id"]].rename(columns={"id": "sensor"}).astype(object))

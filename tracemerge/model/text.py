@@ -59,3 +59,9 @@ def ending(status: int) -> str:
 def printable(words: str) -> str:
     """Names from traces are not escape sequences."""
     return words if words.isprintable() else "".join(c if c.isprintable() else "�" for c in words)
+
+
+def prefix(value: float) -> tuple[str, float]:
+    """The SI prefix that leaves one to three digits before the point, and what it stands for."""
+    power = min(max(math.floor(math.log10(abs(value)) / 3), -6), 6) if value else 0
+    return (*"afpnµm", "", *"kMGTPE")[power + 6], 1000.0**power

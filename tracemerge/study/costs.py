@@ -8,7 +8,7 @@ import pandas as pd
 from tracemerge.model import text
 from tracemerge.model.codes import INCIDENTAL, Code
 from tracemerge.model.errors import Caveat, by_code
-from tracemerge.model.result import Result
+from tracemerge.model.result import Result, runs_of
 
 FIGURES = ["cost_j", "work_j", "idle_j", "time_s", "calls", "sd_j", "shared_sd_j", "resolved"]
 
@@ -35,7 +35,7 @@ def totals(result: Result, kind: str | None = None) -> pd.DataFrame:
         else:  # only its mean power is known for that time
             joules = (chosen.measured_j / chosen.recorded_s).sum(min_count=1) * seconds
         rows = pd.DataFrame({"cost_j": [joules / repeats(result)], "time_s": seconds / repeats(result)})
-    elif len(runs := result.runs.merge(chosen[["host", "id"]].rename(columns={"id": "sensor"}))):
+    elif len(runs := runs_of(result, chosen)):
         by_host = runs.groupby(["run", "host"], dropna=False).agg(cost_j=("energy_j", "sum"), time_s=("time_s", "max"))
         rows = by_host.groupby("run").agg({"cost_j": "sum", "time_s": "max"})
         if repeats(result) == 1:  # several ranks' programs, one after another

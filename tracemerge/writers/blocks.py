@@ -1,8 +1,10 @@
 """The parts of a printed report, which the terminal and Markdown each lay out in their own way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from tracemerge.model.errors import Caveat
 
 # For outputs that cannot encode these.
 ASCII = {"±": "+/-", "µ": "u", "–": "-", "…": "...", "“": '"', "”": '"', "×": "x", "�": "?"}
@@ -29,3 +31,7 @@ class Listing:
 
 
 Section = list[Line | Listing]
+
+
+def warning_lines(warnings: Sequence[Caveat]) -> list[Line]:
+    return [Line(f"[{caveat.code}] {caveat.message}", "warning") for caveat in warnings]

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from tracemerge.model import text
 from tracemerge.model.calibration import Calibration, Measured
 from tracemerge.model.confidence import Z95
-from tracemerge.writers.blocks import Line, Listing, Row, Section
+from tracemerge.writers.blocks import Line, Listing, Row, Section, warning_lines
 
 
 def as_json(calibrations: Sequence[Calibration]) -> str:
@@ -30,7 +30,7 @@ def section(calibration: Calibration) -> Section:
     for reason in dict.fromkeys(signal.unfit for signal in signals if signal.unfit):
         names = ", ".join(signal.signal for signal in signals if signal.unfit == reason)
         parts.append(Line(f"Not for the profile: {names}, as {reason}.", "finding"))
-    parts += [Line(f"{caveat.code}: {caveat.message}", "warning") for caveat in calibration.warnings]
+    parts += warning_lines(calibration.warnings)
     if calibration.saved:
         parts.append(Line(f"Saved {calibration.saved}. Later recordings of this GPU carry it, and merge uses it."))
     elif calibration.device:

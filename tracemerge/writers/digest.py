@@ -27,7 +27,7 @@ def digest(result: Result, choice: Choice) -> list[Section]:
     if choice.match is not None and not tables:
         tables = [[Line(f"No region, kernel or operator has “{choice.match}” in its name.")]]
     sections: list[Section] = [
-        [*_totals(result, books), *_beside(result, books), *_units(result), *_runs(result, books)],
+        [*_totals(result, books), *_beside(result, books), *_units(result), *_runs(result)],
         *tables,
         [*_findings(result, books, choice)],
         [*_shifts(result), *_notes(result, books, tables)],
@@ -51,7 +51,7 @@ def _energy(what: str, joules: float, seconds: float) -> str:
 
 
 def _totals(result: Result, books: Books) -> Iterator[Line]:
-    hosts = sorted({given.host for given in result.inputs if given.host})
+    hosts = views.hosts(result)
     where = f" on {hosts[0] if len(hosts) == 1 else text.count(len(hosts), 'host')}" if hosts else ""
     yield Line(f"Run of {text.span(result.start_ns, result.end_ns)}{where}", "title")
     sensors = books.sensors
@@ -81,15 +81,11 @@ def _totals(result: Result, books: Books) -> Iterator[Line]:
 
 
 def _beside(result: Result, books: Books) -> Iterator[Line]:
-    """A sensor inside another of its own kind is already counted there."""
-    others = list(result.sensors[~result.sensors.primary].itertuples())
-    kinds = {(sensor.host, sensor.id): sensor.kind for sensor in others}
     sums: dict[tuple[str, str], float] = {}
     sensor: Any
-    for sensor in others:
-        if sensor.kind in BESIDE and kinds.get((sensor.host, sensor.inside)) != sensor.kind:
-            what, joules, _ = _window(sensor)
-            sums[sensor.kind, what] = sums.get((sensor.kind, what), 0) + joules
+    for sensor in views.beside(result).itertuples():
+        what, joules, _ = _window(sensor)
+        sums[sensor.kind, what] = sums.get((sensor.kind, what), 0) + joules
     if sums:
         shown = [
             f"{BESIDE[kind]} {text.rounded(joules)} J{f' ({what})' * (what != books.window)}"
@@ -115,17 +111,16 @@ def _units(result: Result) -> Iterator[Line]:
         )
 
 
-def _runs(result: Result, books: Books) -> Iterator[Line]:
-    runs = result.runs.merge(books.sensors[["host", "id"]].rename(columns={"id": "sensor"}).astype(object))
-    each = runs.groupby("run").agg(joules=("energy_j", "sum"), seconds=("time_s", "max"))
+def _runs(result: Result) -> Iterator[Line]:
+    each = views.runs(result)
     if len(each) > 1:
-        spread = float(each.joules.std())
+        spread = float(each.energy_j.std())
         mean, low, high = (
-            text.rounded(joules, max(spread, each.joules.mean() / 100))
-            for joules in each.joules.agg(["mean", "min", "max"])
+            text.rounded(joules, max(spread, each.energy_j.mean() / 100))
+            for joules in each.energy_j.agg(["mean", "min", "max"])
         )
         yield Line(
-            f"Per run: {mean} J in {text.seconds(each.seconds.mean())}, standard deviation "
+            f"Per run: {mean} J in {text.seconds(each.time_s.mean())}, standard deviation "
             f"{text.rounded(spread, spread / 3)} J, from {low} to {high} J over {len(each):,} runs."
         )
 

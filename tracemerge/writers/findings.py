@@ -263,8 +263,7 @@ def _recording(result: Result, books: Books) -> Iterator[str]:
 
 
 def _runs(result: Result, books: Books) -> Iterator[str]:
-    runs = result.runs.merge(books.sensors[["host", "id"]].rename(columns={"id": "sensor"}))
-    joules = runs.groupby("run").energy_j.sum()
+    joules = views.runs(result).energy_j
     if len(joules) > 1:
         spread = float(joules.std())
         yield (

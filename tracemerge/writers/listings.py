@@ -15,7 +15,6 @@ from tracemerge.writers.blocks import Line, Listing, Row, Section
 from tracemerge.writers.views import Books
 
 BESIDE = {"cpu": "CPU", "memory": "Memory", "node": "Node"}
-_PREFIXES = dict(enumerate(("a", "f", "p", "n", "µ", "m", "", "k", "M", "G", "T", "P", "E"), -6))
 
 
 @dataclass(frozen=True)
@@ -147,20 +146,15 @@ def _counters(counters: pd.DataFrame, by: str, shown: list[Any], choice: Choice)
     return [Listing(f"Counters by {by}", rows)] if rows else []
 
 
-def _prefix(value: float) -> tuple[str, float]:
-    power = int(np.clip(np.floor(np.log10(abs(value)) / 3), -6, 6)) if value else 0
-    return _PREFIXES[power], 1000.0**power
-
-
 def _scaled(value: float, unit: str) -> str:
-    prefix, scale = _prefix(value) if unit in ("inst", "byte", "flop", "op", "s", "Hz", "byte/s") else ("", 1)
+    prefix, scale = text.prefix(value) if unit in ("inst", "byte", "flop", "op", "s", "Hz", "byte/s") else ("", 1)
     return f"{text.rounded(value / scale, abs(value) / scale / 100)} {prefix}{unit}".rstrip()
 
 
 def _per_unit(row: Any) -> str:
     if pd.isna(row.per_unit_j):
         return "–"
-    prefix, scale = _prefix(row.per_unit_j)
+    prefix, scale = text.prefix(row.per_unit_j)
     value, low, high = (joules / scale for joules in (row.per_unit_j, row.per_unit_low_j, row.per_unit_high_j))
     figure = f"? {text.rounded(value, value / 10)}" if pd.isna(low) else text.bounded(value, low, high)
     return f"{figure} {prefix}J/{row.unit}"

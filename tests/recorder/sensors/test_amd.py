@@ -6,7 +6,7 @@ import pytest
 import tracemerge
 from tests.support.gpus import Gpus
 from tests.support.recorded import capture, codes, series
-from tracemerge.api.record import run
+from tracemerge.api.run import run
 
 
 def amd(monkeypatch, **settings):

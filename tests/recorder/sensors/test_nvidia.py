@@ -7,7 +7,7 @@ import tracemerge
 from tests.support.files import uuid
 from tests.support.gpus import Gpus
 from tests.support.recorded import capture, codes, integral, series, until
-from tracemerge.api.record import run
+from tracemerge.api.run import run
 
 
 def test_every_gpu_and_signal_is_stored_in_si_units(monkeypatch):

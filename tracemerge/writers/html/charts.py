@@ -19,7 +19,7 @@ def of(result: Result, books: Books, most: int) -> dict[str, Any]:
     hosts = views.plotted_hosts(result)
     return {
         "hosts": [_host(result, host, most // len(hosts)) for host in hosts],
-        "all_hosts": len({given.host for given in result.inputs if given.host}),
+        "all_hosts": len(views.hosts(result)),
         "seconds": (result.end_ns - result.start_ns) / 1e9,
         "flame": [_frame(frame, books) for frame in views.flame(result, most) if frame.width >= 1e-6],
         "kernels": _kernels(views.weighty_kernels(result)),

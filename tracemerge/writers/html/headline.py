@@ -28,7 +28,7 @@ class Headline:
 
 
 def of(result: Result, books: Books) -> Headline:
-    hosts = sorted({given.host for given in result.inputs if given.host})
+    hosts = views.hosts(result)
     where = views.clipped(hosts[0]) if len(hosts) == 1 else text.count(len(hosts), "host") if hosts else ""
     command = views.clipped(shlex.join(map(str, result.about.get("command") or [])), 300)
     tags = ", ".join(f"{key}={value}" for key, value in dict(result.about.get("tags") or {}).items())
@@ -49,14 +49,9 @@ def of(result: Result, books: Books) -> Headline:
 
 
 def _beside(result: Result) -> str:
-    """Sensors of other kinds than the headline's. One that lies inside another of its kind is not counted twice."""
-    sensors = result.sensors.assign(host=result.sensors.host.fillna(""))
-    kinds = dict(zip(zip(sensors.host, sensors.id, strict=True), sensors.kind, strict=True))
-    outer = [kinds.get(key) for key in zip(sensors.host, sensors.inside, strict=True)]
-    others = sensors[(sensors.kind != outer) & ~sensors.kind.isin(sensors.kind[sensors.primary])]
     parts = [
         f"{text.rounded(rows.measured_j.sum())} J by {text.count(len(rows), views.NOUNS[str(kind)])}"
-        for kind, rows in others.groupby("kind")
+        for kind, rows in views.beside(result).groupby("kind")
     ]
     return f"Also measured over the whole recording, and not to be added up: {'; '.join(parts)}." * bool(parts)
 

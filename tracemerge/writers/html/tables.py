@@ -232,8 +232,7 @@ def _part(row: Any, field: str) -> Cell:
 
 
 def _runs(result: Result, books: Books, most: int) -> Table | None:
-    primary = result.runs.merge(books.sensors[["host", "id"]].rename(columns={"id": "sensor"}))
-    runs = primary.groupby("run").agg(energy_j=("energy_j", "sum"), time_s=("time_s", "max")).reset_index()
+    runs = views.runs(result)
     if not len(runs) or (len(runs) == 1 and books.window == "program"):  # the headline has said it
         return None
     rows = runs.assign(number=runs.run + 1, power_w=runs.energy_j / runs.time_s).head(most)

@@ -8,7 +8,7 @@ import pandas as pd
 from tracemerge.model import text
 from tracemerge.model.comparison import Comparison
 from tracemerge.writers import markdown
-from tracemerge.writers.blocks import Line, Listing, Row, Section
+from tracemerge.writers.blocks import Line, Listing, Row, Section, warning_lines
 from tracemerge.writers.study import files, plots
 
 
@@ -42,7 +42,7 @@ def sections(found: Comparison) -> list[Section]:
             [Line(label, "title"), Listing(found.by, rows, ("Throttled", "Clock MHz", "Runs", "Time change"))]
         )
     note = "Intervals are 95%, of the mean. Changes are from the baseline. Nothing beats the front on both counts."
-    return [opening + files.warning_lines(found.warnings), *tables, [Line(note, "note")]]
+    return [opening + warning_lines(found.warnings), *tables, [Line(note, "note")]]
 
 
 def _finding(found: Comparison, optimum: Any, settings: pd.DataFrame) -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 from tracemerge.model import text
 from tracemerge.model.comparison import LESS, MORE, UNCLEAR, Difference
 from tracemerge.writers import flat, markdown
-from tracemerge.writers.blocks import Line, Listing, Row, Section
+from tracemerge.writers.blocks import Line, Listing, Row, Section, warning_lines
 from tracemerge.writers.study import files
 
 TOP, _PAGE_ROWS = 15, 1000
@@ -38,7 +38,7 @@ def sections(found: Difference, top: int = TOP) -> list[Section]:
     ]
     parts = [_largest(rows[rows.scope == scope], scope, top) for scope in ("region", "kernel")]
     note = Line("Changes are B minus A, with 95% intervals. The total and regions count work plus idle.", "note")
-    return [opening, *filter(None, parts), [note, *files.warning_lines(found.warnings)]]
+    return [opening, *filter(None, parts), [note, *warning_lines(found.warnings)]]
 
 
 def _some(sources: tuple[str, ...]) -> str:

@@ -14,16 +14,12 @@ import pandas as pd
 from tracemerge import __version__
 from tracemerge.model.errors import Caveat
 from tracemerge.writers import flat, summary
-from tracemerge.writers.blocks import Line, Listing, Section
+from tracemerge.writers.blocks import Listing, Section
 from tracemerge.writers.html import kit
 
 FORMAT = 1
 _NUMBER = re.compile(r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?")
 _UNITS = {" ms": 1e-3, " µs": 1e-6}
-
-
-def warning_lines(warnings: Sequence[Caveat]) -> list[Line]:
-    return [Line(f"[{caveat.code}] {caveat.message}", "warning") for caveat in warnings]
 
 
 def as_json(warnings: Sequence[Caveat], **parts: Any) -> str:

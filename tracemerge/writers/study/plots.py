@@ -8,6 +8,7 @@ import pandas as pd
 
 from tracemerge.model.comparison import Comparison
 from tracemerge.model.text import printable
+from tracemerge.writers import figures
 from tracemerge.writers.study import files
 from tracemerge.writers.views import clipped
 
@@ -20,7 +21,6 @@ _FIGURES = {
     "energy": ["energy_j", "energy_low_j", "energy_high_j"],
     "product": ["product", "product_low", "product_high"],
 }
-_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def label(found: Comparison, series: object, scope: object) -> str:
@@ -50,10 +50,8 @@ def write(found: Comparison, folder: Path) -> dict[str, Path]:
             axes.spines[["top", "right"]].set_visible(False)
             if name != "time" or rows.series.nunique() > 1:
                 axes.legend(frameon=False, fontsize=8)
-            if codes := sorted({caveat.code for caveat in found.warnings}):
-                figure.supxlabel(f"Warnings: {', '.join(codes)}", size=7, x=0.01, ha="left")
-            for form, metadata in _UNDATED.items():
-                figure.savefig(folder / f"{name}.{form}", metadata=metadata)
+            for form in ("svg", "pdf"):
+                figures.save(figure, folder / f"{name}.{form}", found.warnings)
         drawn[f"{axes.get_ylabel()} against {axes.get_xlabel()}"] = folder / f"{name}.svg"
     return drawn
 

@@ -1,0 +1,49 @@
+"""Which rows are worth showing, and in what order."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.result import RegionPath, Result
+from tracemerge.model.tables import NONE
+
+
+def costed(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add `cost_j`, work plus idle, and `half_j`, the half-width that decides its digits."""
+    cost = rows.energy_j.astype(float) + rows.idle_j.astype(float).fillna(0)
+    half = np.fmax((rows.high_j - rows.low_j).astype(float) / 2, cost / 100)
+    # Idle energy has no bounds, so a row of nothing else gets few digits.
+    return rows.assign(cost_j=cost, half_j=np.where(rows.high_j == 0, cost / 10, half))
+
+
+def loose(row: Any) -> bool:
+    """It has energy, which is not resolved."""
+    return bool(not row.resolved and row.energy_j > 0)
+
+
+def weighty_kernels(result: Result) -> pd.DataFrame:
+    """Those whose power is worth a point in a plot. The sensor says next to nothing about the rest."""
+    kernels = result.kernels[(result.kernels.energy_j > 0) & (result.kernels.time_s > 0)].head(60)
+    return kernels.iloc[np.flatnonzero(kernels.resolved | (kernels.energy_j >= kernels.energy_j.max() / 50))]
+
+
+def ranked_regions(result: Result, most: int) -> pd.DataFrame:
+    """The costliest regions and their ancestors, depth first. Rows up to any `priority` form a tree."""
+    regions = costed(result.regions)
+    priority: dict[RegionPath, int] = {}
+    for path in regions.sort_values(["cost_j", "time_s", "host_s"], ascending=False).path.head(most):
+        for depth in range(1, len(path) + 1):
+            if len(priority) < most:
+                priority.setdefault(path[:depth], len(priority))
+    order = np.array([priority.get(path, NONE) for path in regions.path], int)
+    return regions.assign(priority=order).iloc[np.flatnonzero(order != NONE)]
+
+
+def own_idle_j(regions: pd.DataFrame) -> dict[RegionPath, float]:
+    """Each region's idle energy while none of its children was open."""
+    own = dict(zip(regions.path, regions.idle_j.fillna(0), strict=True))
+    for path, idle in list(own.items()):
+        if path[:-1] in own:
+            own[path[:-1]] -= idle
+    return {path: max(idle, 0) for path, idle in own.items()}

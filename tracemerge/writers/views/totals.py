@@ -1,0 +1,70 @@
+"""A result's totals, over the time that headlines are for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.model.result import Result, runs_of
+
+
+@dataclass(frozen=True)
+class Books:
+    """The primary sensors' totals over the time that headlines are for. A figure that is not known is NaN."""
+
+    window: str  # traced, program, recorded, or none if nothing measured power
+    sensors: pd.DataFrame
+    total_j: float
+    seconds: float
+    work_j: float = np.nan
+    idle_j: float = np.nan
+    untraced_j: float = np.nan
+
+    @property
+    def outside_j(self) -> float:
+        return float(self.sensors.measured_j.sum()) - self.total_j
+
+    @property
+    def counted(self) -> pd.DataFrame:
+        """The sensors that `total_j` sums."""
+        return self.sensors[self.sensors.traced_s > 0] if self.window == "traced" else self.sensors
+
+    @property
+    def gain(self) -> float:
+        return float(self.sensors.gain_uncertainty.astype(float).max())
+
+    @property
+    def attributed(self) -> bool:
+        return self.window == "traced" and self.total_j > 0
+
+
+def books(result: Result) -> Books:
+    primary = result.sensors[result.sensors.primary]
+    if not len(primary):
+        return Books("none", primary, np.nan, (result.end_ns - result.start_ns) / 1e9)
+    traced = primary[primary.traced_s > 0]
+    if len(traced):
+        work, idle, untraced = (float(traced[part].sum()) for part in ("attributed_j", "idle_j", "foreign_j"))
+        known_idle = idle if result.basis == "launches" else np.nan
+        return Books("traced", primary, work + idle + untraced, traced.traced_s.max(), work, known_idle, untraced)
+    if (primary.program_s > 0).all():
+        return Books("program", primary, primary.program_j.sum(), primary.program_s.max())
+    return Books("recorded", primary, primary.measured_j.sum(), primary.recorded_s.max())
+
+
+def hosts(result: Result) -> list[str]:
+    return sorted({given.host for given in result.inputs if given.host})
+
+
+def beside(result: Result) -> pd.DataFrame:
+    """Sensors of other kinds than the headline's. One that lies inside another of its kind is already counted there."""
+    sensors = result.sensors.assign(host=result.sensors.host.fillna(""))
+    kinds = dict(zip(zip(sensors.host, sensors.id, strict=True), sensors.kind, strict=True))
+    outer = [kinds.get(key) for key in zip(sensors.host, sensors.inside, strict=True)]
+    return sensors[(sensors.kind != outer) & ~sensors.primary & (sensors.kind != "gpu")]
+
+
+def runs(result: Result) -> pd.DataFrame:
+    """The primary sensors' `energy_j` and `time_s` for each `run` of the recorded program."""
+    primary = runs_of(result, result.sensors[result.sensors.primary])
+    return primary.groupby("run").agg(energy_j=("energy_j", "sum"), time_s=("time_s", "max")).reset_index()
