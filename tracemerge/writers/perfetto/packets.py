@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, BinaryIO
 
@@ -80,7 +81,8 @@ class Packets:
         order, lane = self._laid_out(slices.track, start, end)
         lasts = (end > start)[order]
         for part in _chunks(len(order)):
-            self._events(end[order[part]][lasts[part]], _Event.TYPE_SLICE_END, lane[part][lasts[part]])
+            if (ending := lasts[part]).any():
+                self._events(end[order[part]][ending], _Event.TYPE_SLICE_END, lane[part][ending])
 
         name = self._texts(_Interned.EVENT_NAMES_FIELD_NUMBER, slices.name)
         category = self._texts(_Interned.EVENT_CATEGORIES_FIELD_NUMBER, slices.category)
@@ -92,10 +94,10 @@ class Packets:
                 start[rows],
                 np.where(lasts[part], _Event.TYPE_SLICE_BEGIN, _Event.TYPE_INSTANT),
                 lane[part],
-                wire.integer(_Event.NAME_IID_FIELD_NUMBER, name[rows]).where(name[rows] > 0),
+                _optional(partial(wire.integer, _Event.NAME_IID_FIELD_NUMBER), name[rows]),
                 wire.integer(_Event.CATEGORY_IIDS_FIELD_NUMBER, category[rows]),
                 *(argument(rows) for argument in arguments),
-                tail=flows(rows),
+                flows(rows),
             )
 
     def _laid_out(self, track: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints]:
@@ -123,25 +125,22 @@ class Packets:
             column = values
             number = _Argument.BOOL_VALUE_FIELD_NUMBER if values.dtype == bool else _Argument.INT_VALUE_FIELD_NUMBER
 
-        def encoded(rows: Ints) -> wire.Field:
-            chosen = column[rows]
-            if chosen.dtype.kind == "f":
-                value, present = wire.fixed(_Argument.DOUBLE_VALUE_FIELD_NUMBER, chosen), np.isfinite(chosen)
-            else:
-                value, present = wire.integer(number, chosen), chosen > 0
+        def encoded(chosen: NDArray[Any]) -> wire.Field:
+            real = chosen.dtype.kind == "f"
+            value = wire.fixed(_Argument.DOUBLE_VALUE_FIELD_NUMBER, chosen) if real else wire.integer(number, chosen)
             named = wire.integer(_Argument.NAME_IID_FIELD_NUMBER, name)
-            return wire.message(_Event.DEBUG_ANNOTATIONS_FIELD_NUMBER, named, value).where(present)
+            return wire.message(_Event.DEBUG_ANNOTATIONS_FIELD_NUMBER, named, value)
 
-        return encoded
+        return lambda rows: _optional(encoded, column[rows])
 
-    def _flows(self, slices: Slices) -> Callable[[Ints], wire.Tail | None]:
+    def _flows(self, slices: Slices) -> _Column:
         if slices.flows is None:
-            return lambda rows: None
+            return lambda rows: []
         owners, numbers = slices.flows
         counts = np.bincount(owners, minlength=len(slices.start))
         first, ids = np.cumsum(counts) - counts, numbers.astype(np.int64) * self._writers + self._number + 1
         number = _Event.TERMINATING_FLOW_IDS_FIELD_NUMBER if slices.flows_end else _Event.FLOW_IDS_FIELD_NUMBER
-        return lambda rows: wire.repeated(number, ids[expand(first[rows], counts[rows])[1]], counts[rows])
+        return lambda rows: wire.repeated(wire.fixed(number, ids[expand(first[rows], counts[rows])[1]]), counts[rows])
 
     def _texts(self, table: int, values: pd.Categorical) -> Ints:
         """Intern the texts in use, and return each row's id, or 0 where it has none."""
@@ -151,32 +150,34 @@ class Packets:
         self._next_text += len(used)
         for part in _chunks(len(used)):
             texts = pa.array(values.categories[used[part]].to_numpy(object), pa.large_string())
-            edges = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1)
-            tail = wire.Tail(np.frombuffer(texts.buffers()[2], np.uint8, edges[-1]), np.diff(edges))
             # Every table's entries number their id and their text as EventName does.
-            text = wire.message(proto.EventName.NAME_FIELD_NUMBER, tail=tail)
+            text = wire.message(proto.EventName.NAME_FIELD_NUMBER, [texts.cast(pa.large_binary())])
             iid = wire.integer(proto.EventName.IID_FIELD_NUMBER, ids[used[part]])
-            entry = wire.message(table, iid, text, tail=tail)
-            self._packets(len(texts), wire.message(_Packet.INTERNED_DATA_FIELD_NUMBER, entry, tail=tail), tail=tail)
+            entry = wire.message(table, iid, text)
+            self._packets(len(texts), wire.message(_Packet.INTERNED_DATA_FIELD_NUMBER, entry))
         return take(ids, values.codes, 0)
 
-    def _events(
-        self, times: Ints, kind: Ints | int, track: Ints | int, *fields: wire.Field, tail: wire.Tail | None = None
-    ) -> None:
+    def _events(self, times: Ints, kind: Ints | int, track: Ints | int, *fields: wire.Field) -> None:
         where = wire.integer(_Event.TYPE_FIELD_NUMBER, kind), wire.integer(_Event.TRACK_UUID_FIELD_NUMBER, track)
-        event = wire.message(_Packet.TRACK_EVENT_FIELD_NUMBER, *where, *fields, tail=tail)
+        event = wire.message(_Packet.TRACK_EVENT_FIELD_NUMBER, *where, *fields)
         time = wire.integer(_Packet.TIMESTAMP_FIELD_NUMBER, times + self._shift_ns)
-        self._packets(len(times), time, event, tail=tail)
+        self._packets(len(times), time, event)
 
-    def _packets(self, rows: int, *fields: wire.Field, tail: wire.Tail | None) -> None:
+    def _packets(self, rows: int, *fields: wire.Field) -> None:
         sequence = wire.integer(_Packet.TRUSTED_PACKET_SEQUENCE_ID_FIELD_NUMBER, self._sequence)
         flags = wire.integer(_Packet.SEQUENCE_FLAGS_FIELD_NUMBER, _Packet.SEQ_NEEDS_INCREMENTAL_STATE)
-        packet = wire.message(proto.Trace.PACKET_FIELD_NUMBER, sequence, flags, *fields, tail=tail)
-        self._file.write(wire.pack(packet, rows, tail).data)
+        packet = wire.message(proto.Trace.PACKET_FIELD_NUMBER, sequence, flags, *fields)
+        self._file.write(wire.pack(packet, rows))
 
     def _write(self, **packet: Any) -> None:
         trace = proto.Trace(packet=[{"trusted_packet_sequence_id": self._sequence, **packet}])
         self._file.write(trace.SerializeToString())
+
+
+def _optional(encoded: Callable[[NDArray[Any]], wire.Field], values: NDArray[Any]) -> wire.Field:
+    """NaN, False and 0 are left out."""
+    present = np.isfinite(values) if values.dtype.kind == "f" else values > 0
+    return wire.repeated(encoded(values[present]), present) if present.any() else []
 
 
 def categorical(texts: Any) -> pd.Categorical:

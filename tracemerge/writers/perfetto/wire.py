@@ -1,97 +1,99 @@
 """Protobuf encoding of many messages of one layout at once: a row of bytes for each, built column by column."""
 
-from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tracemerge.model.tables import Flags, Floats, Ints
 
-Bytes = NDArray[np.uint8]
+# Columns, from left to right: the same bytes in every row, a number's bytes in each, or bytes of any length.
+Column = bytes | NDArray[Any] | pa.LargeBinaryArray
+Field = list[Column]
+
 _VARINT, _FIXED64, _SIZED = 0, 1, 2
-
-
-class Field(NamedTuple):
-    """Blocks of byte columns, each with the rows that have it. A block of one row stands for all."""
-
-    blocks: Sequence[tuple[Bytes, Flags | None]]
-
-    def where(self, present: Flags) -> "Field":
-        if not present.any():
-            return Field([])
-        if present.all():
-            return self
-        return Field([(block, present if rows is None else present & rows) for block, rows in self.blocks])
-
-
-class Tail(NamedTuple):
-    """Bytes of any length that end each row's innermost message."""
-
-    data: Bytes
-    sizes: Ints
+# Moving these bits up by so many opens a gap after every seventh: between halves, then quarters, then bytes.
+_GAPS = ((0x00FF_FFFF_F000_0000, 4), (0x0FFF_C000_0FFF_C000, 2), (0x3F80_3F80_3F80_3F80, 1))
+_NOTHING = pa.scalar(b"", pa.large_binary())
 
 
 def integer(number: int, values: Ints | int) -> Field:
     """A varint that is not negative."""
-    return Field([(_tag(number, _VARINT), None), (_varint(values), None)])
+    return [*_varint(number << 3 | _VARINT), *_varint(values)]
 
 
 def fixed(number: int, values: Floats | Ints) -> Field:
     """A double or a fixed64."""
-    raw = np.ascontiguousarray(values, "<f8" if values.dtype.kind == "f" else "<i8").view(np.uint8)
-    return Field([(_tag(number, _FIXED64), None), (raw.reshape(-1, 8), None)])
+    return [*_varint(number << 3 | _FIXED64), np.asarray(values, "<f8" if values.dtype.kind == "f" else "<i8")]
 
 
-def message(number: int, *fields: Field, tail: Tail | None = None) -> Field:
-    """A nested message or, with no fields, a string. One with a tail comes last in its parent, which has it too."""
-    body = Field([block for field in fields for block in field.blocks])
-    size = _sizes(body) + (0 if tail is None else tail.sizes)
-    return Field([(_tag(number, _SIZED), None), (_varint(size), None), *body.blocks])
+def message(number: int, *fields: Field) -> Field:
+    """A nested message, or a string of the bytes given."""
+    body = [column for field in fields for column in field]
+    return [*_varint(number << 3 | _SIZED), *_varint(sum(map(_size, body))), *body]
 
 
-def repeated(number: int, values: Ints, counts: Ints) -> Tail:
-    """A repeated fixed64, of which each row takes the next `counts` values."""
-    field = fixed(number, values)
-    return Tail(pack(field, len(values)), counts * _sizes(field))
+def repeated(field: Field, counts: Ints | Flags) -> Field:
+    """Each row takes the next `counts` rows of a field of numbers."""
+    if (counts == 1).all():
+        return field
+    if not counts.any():
+        return []
+    rows = _rows(field, int(counts.sum()))
+    return [_binary(rows, np.append(0, np.cumsum(counts)) * rows.itemsize)]
 
 
-def pack(field: Field, rows: int, tail: Tail | None = None) -> Bytes:
-    edges = np.cumsum([0, *(block.shape[1] for block, _ in field.blocks)])
-    matrix, kept = np.empty((rows, edges[-1]), np.uint8), None
-    for (block, present), left, right in zip(field.blocks, edges, edges[1:], strict=False):
-        matrix[:, left:right] = block
-        if present is not None:
-            kept = np.ones(matrix.shape, bool) if kept is None else kept
-            kept[:, left:right] = present[:, None]
-    heads = matrix.ravel() if kept is None else matrix[kept]
-    if tail is None or not len(tail.data):
-        return heads
-    lengths = np.column_stack(np.broadcast_arrays(_sizes(field), tail.sizes))
-    is_head = np.repeat(np.tile([True, False], rows), lengths.ravel())
-    joined = np.empty(len(is_head), np.uint8)
-    joined[is_head], joined[~is_head] = heads, tail.data
-    return joined
+def pack(field: Field, count: int) -> pa.Buffer:
+    parts = []
+    for ragged, columns in groupby(field, lambda column: isinstance(column, pa.Array)):
+        if ragged:
+            parts += columns
+        else:
+            rows = _rows(list(columns), count)
+            parts.append(_binary(rows, np.arange(count + 1) * rows.itemsize))
+    joined = pc.binary_join_element_wise(*parts, _NOTHING) if len(parts) > 1 else parts[0]
+    return joined.buffers()[2][: joined.total_values_length]
 
 
-def _sizes(field: Field) -> Ints:
-    always = sum(block.shape[1] for block, present in field.blocks if present is None)
-    optional = (block.shape[1] * present for block, present in field.blocks if present is not None)
-    return np.asarray(sum(optional, always))
+def _rows(columns: Field, count: int) -> NDArray[np.void]:
+    """What all rows share is copied in one go, and then each column of numbers."""
+    shared = b"".join(column if isinstance(column, bytes) else bytes(column.itemsize) for column in columns)
+    rows, at = np.frombuffer(bytearray(shared) * count, f"V{len(shared)}"), 0
+    for column in columns:
+        if not isinstance(column, bytes):
+            np.ndarray(count, column.dtype, rows, at, rows.strides)[:] = column
+        at += len(column) if isinstance(column, bytes) else column.itemsize
+    return rows
 
 
-@cache
-def _tag(number: int, kind: int) -> Bytes:
-    return _varint(number << 3 | kind)
+def _binary(data: NDArray[np.void], edges: Ints) -> pa.LargeBinaryArray:
+    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(data)])
 
 
-def _varint(values: Ints | int) -> Bytes:
+def _size(column: Column) -> Any:
+    if isinstance(column, pa.Array):
+        return np.diff(np.frombuffer(column.buffers()[1], np.int64, len(column) + 1))
+    return len(column) if isinstance(column, bytes) else column.itemsize
+
+
+def _varint(values: Ints | int) -> Field:
     """Padded to the widest value with continuation bytes, which decoders accept."""
-    numbers = np.atleast_1d(values).astype(np.uint64)
-    width = max(1, -(-int(numbers.max(initial=0)).bit_length() // 7))
-    digits = np.empty((width, len(numbers)), np.uint8)
-    for place in range(width):
-        digits[place] = numbers >> np.uint64(7 * place)
-    digits[:-1] |= 0x80
-    return digits.T
+    least, most = (values, values) if isinstance(values, int) else (int(values.min()), int(values.max()))
+    width = max(1, -(-most.bit_length() // 7))
+    digits = bytes(most >> 7 * place & 0x7F | 0x80 * (place < width - 1) for place in range(width))
+    # Times have their high digits in common.
+    varying = -(-(least ^ most).bit_length() // 7)
+    columns: Field = []
+    done = 0
+    while done < varying:
+        size = next(size for size in (8, 4, 2, 1) if done + size <= width and size < 2 * (varying - done))
+        word = (np.asarray(values) >> 7 * done).astype(f"<u{size}") & (1 << 7 * size) - 1
+        for bits, gap in _GAPS[4 - size.bit_length() :]:
+            word += (word & bits % 256**size) * ((1 << gap) - 1)
+        word |= int.from_bytes(bytes(digit & 0x80 for digit in digits[done : done + size]), "little")
+        columns.append(word)
+        done += size
+    return [*columns, digits[done:]]
