@@ -1,12 +1,17 @@
 """Run a command and measure it."""
 
+import compileall
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 TRACEMERGE = [sys.executable, "-m", "tracemerge"]
+
+# An installed package has its bytecode, even where PYTHONDONTWRITEBYTECODE keeps a checkout from gaining it.
+compileall.compile_dir(Path(__file__).parents[1] / "tracemerge", quiet=1)
 
 
 @dataclass

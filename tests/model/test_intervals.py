@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -17,3 +19,18 @@ def test_interval_operations_agree_with_counting_instants(seed):
     pieces = np.zeros((len(start), 2))
     pieces[rows, cells] = until - since
     assert pieces == pytest.approx(inside[:, 10:30].reshape(-1, 2, 10).sum(axis=2))
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_pieces_are_the_overlaps_of_intervals_and_cells(ordered):
+    draw = np.random.default_rng(0)
+    for _ in range(200):
+        edges, start = np.sort(draw.integers(5, 25, draw.integers(2, 8))), draw.integers(0, 30, draw.integers(0, 12))
+        start = np.sort(start) if ordered else start
+        end = start + draw.integers(0, 15, len(start))
+        overlaps = [
+            (row, cell, max(a, left), min(b, right))
+            for row, (a, b) in enumerate(zip(start, end, strict=True))
+            for cell, (left, right) in enumerate(pairwise(edges))
+        ]
+        assert sorted(zip(*cut(start, end, edges), strict=True)) == [piece for piece in overlaps if piece[3] > piece[2]]

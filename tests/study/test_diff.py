@@ -50,6 +50,13 @@ def test_a_change_splits_into_time_and_power_and_regions_count_idle():
     assert [caveat.code for caveat in found.warnings] == ["spread_unknown"]
 
 
+def test_the_warnings_of_either_side_are_passed_on():
+    doubts = [{"code": "recording_cut_short", "message": "Killed."}, {"code": "no_activity", "message": "None."}]
+    doubtful, sound = tracemerge.merge(*program("a", 1, warnings=doubts)), tracemerge.merge(*program("b", 2))
+    for found in (tracemerge.diff(doubtful, sound), tracemerge.diff(sound, doubtful)):
+        assert [caveat.code for caveat in found.warnings] == ["spread_unknown", "recording_cut_short"]
+
+
 def test_gain_cancels_on_one_gpu_and_not_between_two():
     for number in range(3):
         program(f"a/{number}", number)

@@ -21,7 +21,7 @@ def program(folder, number, solve_s=0.3, solve_w=300, wait_s=0.2, extra=None, gp
     for name, start, end, *_ in rows:
         trace.kernel(name, start, end).range(name.removesuffix("r"), start, end)
     for start in starts:
-        trace.range("wait", start - wait_s, start)
+        trace.range("wait", round(start - wait_s, 4), round(start, 4))
     series = {(gpu, "power_sample"): (sensor.times, sensor.readings)}
     return trace.write(f"{folder}/run.sqlite"), write_recording(
         series, f"{folder}/power.parquet", epoch_ns=epoch, **about

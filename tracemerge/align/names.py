@@ -19,10 +19,9 @@ _FOLDS = (
 
 
 def folded(names: pd.Series, renames: Sequence[tuple[str, str]]) -> pd.Categorical:
-    texts = names.cat.categories
-    for pattern, replacement in _FOLDS:
-        texts = texts.str.replace(pattern, replacement, regex=True)
-    result = coded(codes_of(names), texts)
+    result = pd.Categorical(names)
+    for pattern, replacement in _FOLDS:  # the first may leave hundreds of a million names
+        result = coded(result.codes, result.categories.str.replace(pattern, replacement, regex=True))
     for pattern, replacement in renames:
         try:
             result = coded(result.codes, [re.sub(pattern, replacement, name) for name in result.categories])

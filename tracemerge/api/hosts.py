@@ -71,9 +71,9 @@ class Merged:
 
 def merge_host(host: Host, plan: Plan) -> Merged:
     with ThreadPoolExecutor(1) as background:
+        captures, unread = _captures(host, plan)
         unknown = [piece.source for piece in host.pieces if not piece.sha256]
         digests = {source: background.submit(digest, plan.base / source) for source in unknown}
-        captures, unread = _captures(host, plan)
         captures, repeated = repeats.once(captures)
         timeline = align(host.name, captures, plan.align)
         counted = [

@@ -1,4 +1,4 @@
-"""How much memory there is for tasks, and how much each may take. The estimates are rough."""
+"""How much memory there is for tasks, and how much each may take."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from tracemerge.model.capture import Capture
 
 WORKER_BYTES = 300 << 20  # a process with the libraries loaded
 _SHARE = 0.8
-_PER_FILE_BYTE, _PER_PACKED_BYTE, _PER_ROW = 3, 60, 300
+_PER_FILE_BYTE, _PER_PACKED_BYTE, _PER_ROW = 6, 60, 300  # above what benchmarks/shapes.py measures
 _PACKED = (".gz", ".xz", ".bz2", ".zst", ".parquet", ".nsys-rep", ".qdrep")
 
 

@@ -123,7 +123,7 @@ def _working(timeline: Timeline, meter: Meter, signal: Signal) -> Regressors:
     hats = np.column_stack([np.interp(signal.times, knots, row) for row in np.eye(len(knots))[1:]])
 
     def regressors(observer: Observer) -> Floats:
-        seen = observer.design(start, end, column, int(column.max(initial=0)) + 1).toarray()
+        seen = observer.dense(start, end, column, int(column.max(initial=0)) + 1)
         return np.hstack([seen, hats, hats * seen.sum(axis=1, keepdims=True)])
 
     return regressors

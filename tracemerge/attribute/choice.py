@@ -7,7 +7,7 @@ import numpy as np
 
 from tracemerge.attribute.design import design
 from tracemerge.attribute.load import Load, pooled
-from tracemerge.attribute.regression import Prior, gram, with_idle
+from tracemerge.attribute.regression import Prior
 from tracemerge.attribute.response import Observer, Response, Signal
 from tracemerge.attribute.response.signal import FEW_READINGS
 from tracemerge.model.tables import Flags, Floats
@@ -39,9 +39,9 @@ class Probe:
         self.evidence = min(_EVIDENCE, (len(self._watts) - columns.count) / 3)
 
     def residuals(self, response: Response) -> Floats:
-        design = with_idle(self._design.matrix(Observer(self._signal, response))[np.flatnonzero(self._usable)])
+        design = self._design.dense(Observer(self._signal, response))[self._usable]
         left = self._watts - design @ self._mean
-        normal = gram(design, np.ones(len(left))) + self._precision * self._noise_w**2
+        normal = design.T @ design + self._precision * self._noise_w**2
         change = np.linalg.solve(normal, design.T @ left)
         # The strain on the prior counts too, or a wrong response could hide behind absurd powers.
         return np.append(left - design @ change, self._noise_w * np.sqrt(change @ self._precision @ change))

@@ -23,14 +23,19 @@ class Design:
     columns: Columns
     whole: tuple[Floats, Floats, Ints]  # start, end, column
     quarters: tuple[Floats, Floats, Ints]
-    shapes: sparse.csr_array  # quarters' columns by shapes, in watts
+    shapes: Floats  # quarters' columns by shapes, in watts
 
     def matrix(self, observer: Observer) -> sparse.csr_array:
         seen = observer.design(*self.whole, self.columns.count)
         if not self.shapes.shape[1]:
             return seen
-        shaped = observer.design(*self.quarters, self.shapes.shape[0]) @ self.shapes
+        shaped = observer.design(*self.quarters, self.shapes.shape[0]) @ sparse.csr_array(self.shapes)
         return sparse.csr_array(sparse.hstack([seen, shaped], format="csr"))
+
+    def dense(self, observer: Observer) -> Floats:
+        """`matrix(observer)` for a design of few columns, with a last column of ones for the idle power."""
+        shaped = observer.dense(*self.quarters, self.shapes.shape[0]) @ self.shapes
+        return np.column_stack([observer.dense(*self.whole, self.columns.count), shaped, np.ones(len(shaped))])
 
     def readings(self, observer: Observer, values: Floats) -> Floats:
         """`matrix(observer) @ values`, without the matrix."""
@@ -59,5 +64,5 @@ def design(load: Load, columns: Columns, scale: float, most_shaped: int) -> Desi
         edges[:, 1:].ravel(),
         (number[column[rows], None] * parts + np.arange(parts)).ravel(),
     )
-    shapes = sparse.csr_array(np.kron(np.eye(len(chosen)), _WITHIN_CALL_W.T * scale))
+    shapes = np.kron(np.eye(len(chosen)), _WITHIN_CALL_W.T * scale)
     return Design(columns, (load.start, load.end, column), quarters, shapes)

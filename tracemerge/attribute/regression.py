@@ -76,11 +76,11 @@ class Fit:
         return np.asarray(self.inverse @ (self.design.T @ (self.weights * change_w)))
 
 
-def with_idle(seen: sparse.csr_array) -> sparse.csr_array:
+def _with_idle(seen: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array(sparse.hstack([seen, sparse.csr_array(np.ones((seen.shape[0], 1)))], format="csr"))
 
 
-def gram(design: sparse.csr_array, weights: Floats) -> Floats:
+def _gram(design: sparse.csr_array, weights: Floats) -> Floats:
     """XᵀWX, from dense blocks of neighbouring readings over the few columns that each block touches."""
     rows, columns = design.shape
     total, step = np.zeros((columns, columns)), max(_DENSE_CELLS // columns, 1)
@@ -95,7 +95,7 @@ def gram(design: sparse.csr_array, weights: Floats) -> Floats:
 def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edginess: Floats, prior: Prior) -> Fit:
     """`knots` interpolates drift to the readings. `edginess` is how much a timing error would move each."""
     columns, drifts = seen.shape[1], knots.shape[1]
-    steady, fixed = with_idle(seen), prior.precision()
+    steady, fixed = _with_idle(seen), prior.precision()
     mean = np.append(prior.mean(), np.zeros(drifts))
     is_level = np.repeat([True, False, True], [len(prior.family), prior.shapes, 1])
     guess_w = max(0.03 * (prior.idle_w + prior.mean_excess_w), 1e-3)
@@ -104,7 +104,7 @@ def solve(seen: sparse.csr_array, watts: Floats, knots: sparse.csr_array, edgine
         used = weights
         design = sparse.csr_array(sparse.hstack([steady, sparse.diags_array(level) @ knots], format="csr"))
         precision = _extended(fixed, np.full(drifts, drift_sd**-2))
-        normal = gram(design, used)
+        normal = _gram(design, used)
         inverse = np.linalg.inv(normal + precision)
         values = mean + inverse @ (design.T @ (used * (watts - design @ mean)))
         residuals, level = watts - design @ values, np.maximum(steady @ (values[: columns + 1] * is_level), 0)

@@ -45,7 +45,7 @@ def _yielded(open_: Stretches, of_host: Flags) -> Stretches:
     taken = np.column_stack(union(open_.start_ns[~of_host], open_.end_ns[~of_host])).ravel()
     edges = np.concatenate([[open_.start_ns.min()], taken, [open_.end_ns.max()]])
     piece, cell, since, until = cut(open_.start_ns[of_host], open_.end_ns[of_host], edges)
-    free = (cell % 2 == 0) & (until > since)
+    free = cell % 2 == 0
     left = open_.range[of_host][piece[free]], since[free], until[free]
     others = open_.range[~of_host], open_.start_ns[~of_host], open_.end_ns[~of_host]
     return Stretches(*(np.concatenate(pair) for pair in zip(others, left, strict=True)))

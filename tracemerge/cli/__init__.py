@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tracemerge.cli import launch
 from tracemerge.model.errors import TracemergeError
@@ -15,7 +17,7 @@ def main() -> None:
             launch.launch(**options)
         if wanted == "merge":  # its matrices are small, and BLAS threads would spin on cores that reading needs
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        gc.set_threshold(100_000)  # the default spends a tenth of a small merge looking through libraries
+        gc.set_threshold(100_000)  # the default spends a tenth of a small merge looking for cycles
         from tracemerge.cli.app import app
 
         app(wanted)(prog_name="tracemerge")
@@ -24,4 +26,15 @@ def main() -> None:
 
         sys.exit("\n".join(map(printable, f"tracemerge: {error}".split("\n"))))
     finally:
-        gc.freeze()  # and as much again at exit
+        gc.freeze()  # or Python would look once more at exit
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """What libraries make as they load is never garbage, so the collector need not look at it, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

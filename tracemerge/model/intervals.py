@@ -17,14 +17,27 @@ def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
 
 
 def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Times]:
-    """Cut intervals at sorted edges: (row, cell, start, end) of every piece between the first edge and the last."""
-    first = np.maximum(np.searchsorted(edges, start, "right") - 1, 0)
-    # Most intervals end in the cell where they start.
-    stop = np.minimum(first + (end > edges[first]), len(edges) - 1)
-    longer = np.flatnonzero(end > edges[stop])
-    stop[longer] = np.minimum(np.searchsorted(edges, end[longer], "left"), len(edges) - 1)
-    rows, cells = expand(first, np.maximum(stop - first, 0))
-    return rows, cells, np.maximum(start[rows], edges[cells]), np.minimum(end[rows], edges[cells + 1])
+    """Cut intervals at sorted edges: (row, cell, start, end) of every piece that has a length, in no order."""
+    # Most intervals lie in one cell, so each one's first piece is found for all at once, and the others are appended.
+    cell = np.clip(_passed(edges, start) - 1, 0, len(edges) - 2)
+    limit = edges[cell + 1]
+    since, until = np.maximum(start, edges[cell]), np.minimum(end, limit)
+    longer = np.flatnonzero(end > limit)
+    stop = np.minimum(np.searchsorted(edges, end[longer]), len(edges) - 1)
+    owner, later = expand(cell[longer] + 1, stop - cell[longer] - 1)
+    rows, cell = np.append(np.arange(len(start)), longer[owner]), np.append(cell, later)
+    since, until = np.append(since, edges[later]), np.append(until, np.minimum(end[longer[owner]], edges[later + 1]))
+    kept = until > since
+    return (rows, cell, since, until) if kept.all() else (rows[kept], cell[kept], since[kept], until[kept])
+
+
+def _passed(edges: Times, times: Times) -> Ints:
+    """How many edges each time has reached. Sorted times far outnumber edges, so the edges are sought among them."""
+    if not len(times) or np.any(times[1:] < times[:-1]):
+        return np.searchsorted(edges, times, "right")
+    first, last = np.searchsorted(edges, times[[0, -1]], "right")
+    counts = np.diff(np.searchsorted(times, edges[first:last]), prepend=0, append=len(times))
+    return np.repeat(np.arange(first, last + 1), counts)
 
 
 def union(start: Times, end: Times) -> tuple[Times, Times]:

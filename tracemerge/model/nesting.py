@@ -14,7 +14,7 @@ class Nesting:
     def __init__(self, lane: Ints, start: Ints, end: Ints) -> None:
         self._order = np.lexsort((-end, start, lane))
         self._lane, self._end = lane[self._order], end[self._order]
-        self._starts = np.unique(start)
+        self._starts = np.sort(start)
         self._keys = self._key(self._lane, start[self._order])
         previous = np.where(np.diff(self._lane, prepend=NONE) == 0, np.arange(len(lane)) - 1, NONE)
         self._parent = previous

@@ -8,6 +8,8 @@ from tracemerge.model.result import Result
 
 FORMAT = 1
 SUMMARY = "summary.json"
+REPORT = "report.html"
+TRACE = "trace.pftrace"
 DATABASE = "tables.sqlite"
 PARQUET, CSV = "parquet", "csv"
 CALLS = f"{PARQUET}/calls"  # a folder, with one file for each host

@@ -22,7 +22,6 @@ from tracemerge.readers.listing import Listed, list_files
 from tracemerge.readers.rocm import perfetto, rocpd, rocprofv3
 from tracemerge.readers.source import Source, opened, peek
 from tracemerge.readers.text import meter
-from tracemerge.readers.text.omnistat import read_server
 
 __all__ = ["READERS", "Group", "Unread", "grouped", "list_files", "read_all", "read_file", "read_group"]
 
@@ -102,7 +101,11 @@ def read_group(group: Group, options: ReadOptions, base: Path | None = None) -> 
 
 
 def read_omnistat(options: ReadOptions) -> list[Capture]:
-    return [checked(capture) for capture in read_server(options.omnistat, options.job)] if options.omnistat else []
+    if not options.omnistat:
+        return []
+    from tracemerge.readers.text.omnistat.server import read_server  # no other merge should wait for HTTP and TLS
+
+    return [checked(capture) for capture in read_server(options.omnistat, options.job)]
 
 
 def left_out(failures: Iterable[Unread], strict: bool) -> list[Caveat]:

@@ -40,6 +40,8 @@ def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> 
         (parts / "calls" / f"{number:05d}.parquet").open("wb") as file,
         pq.ParquetWriter(file, SCHEMA, **options) as out,
     ):
+        if not len(timeline.work) and not len(timeline.ranges):  # pyarrow 18 cannot read a file with no row group
+            out.write_table(SCHEMA.empty_table())
         for events, figures, own in ((timeline.work, detail.work, _work), (timeline.ranges, detail.ranges, _ranges)):
             for first in range(0, len(events), _ROWS_AT_ONCE):
                 rows, found = (table.iloc[first : first + _ROWS_AT_ONCE] for table in (events, figures))

@@ -77,7 +77,8 @@ class Observer:
         return expand(first, np.searchsorted(self._edges[1:], until, "right") - first)
 
     def _matrix(self, values: Floats, band: tuple[Ints, Ints]) -> sparse.csr_array:
-        return sparse.csr_array((values, band), shape=(len(self.closes), len(self._edges) - 1))
+        firsts = np.searchsorted(band[0], np.arange(len(self.closes) + 1))
+        return sparse.csr_array((values, band[1], firsts), shape=(len(self.closes), len(self._edges) - 1))
 
     def _decay(self, times: Floats) -> sparse.csr_array:
         rows, cells = band = self._band(times - _LAGS_REMEMBERED * self._lag, times)
@@ -109,11 +110,22 @@ class Observer:
             seen += weights @ sparse.csr_array((values, (cells, own)), shape=shape)
         return seen
 
+    def dense(self, start: Floats, end: Floats, column: Ints, columns: int) -> Floats:
+        """`design` for a few columns, where sparse matrices would cost more than they save."""
+        cells_count = len(self._edges) - 1
+        summed = np.zeros((len(self._from_cells), cells_count * columns))
+        for rows, cells, terms in self._pieces(start, end):
+            summed += [np.bincount(cells * columns + column[rows], values, summed.shape[1]) for values in terms]
+        return self._seen(summed.reshape(len(summed), cells_count, columns))
+
     def readings(self, start: Floats, end: Floats, watts: Floats) -> Floats:
         """The readings that intervals of these powers give."""
         summed = np.zeros((len(self._from_cells), len(self._edges) - 1))
         for rows, cells, terms in self._pieces(start, end):
             summed += [np.bincount(cells, values * watts[rows], summed.shape[1]) for values in terms]
+        return self._seen(summed)
+
+    def _seen(self, summed: Floats) -> Floats:
         return np.asarray(sum(weights @ values for weights, values in zip(self._from_cells, summed, strict=True)))
 
     def _pieces(self, start: Floats, end: Floats) -> Iterator[tuple[Ints, Ints, list[Floats]]]:

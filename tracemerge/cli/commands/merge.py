@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tracemerge.cli import options
+from tracemerge.cli import loading, options
 from tracemerge.cli.console import progress, show
 
 
@@ -47,8 +47,9 @@ def merge(
       tracemerge merge run.sqlite power.parquet
       tracemerge merge run/ --jobs 8
     """
-    from tracemerge.api import merge as api
-    from tracemerge.writers import terminal
+    with loading():
+        from tracemerge.api import merge as api
+        from tracemerge.writers import terminal
 
     inputs = inputs or []
     folder = output or api.default_output(*inputs)

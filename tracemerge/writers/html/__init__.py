@@ -5,19 +5,18 @@ import gzip
 from pathlib import Path
 
 from tracemerge.model.result import Result
+from tracemerge.model.stored import REPORT, TRACE
 from tracemerge.writers import views
 from tracemerge.writers.findings import findings
 from tracemerge.writers.html import charts, headline, kit, tables, trust
 
-FILE = "report.html"
-_TRACE = "trace.pftrace"
 _MOST_BYTES = 4_800_000
 _MOST_ROWS = 1_000  # of the longest table; every other limit is in proportion
 _TRACE_BYTES, _PACKED_BYTES = 4_000_000, 1_000_000  # the largest trace to try packing, and to embed once packed
 
 
 def write(result: Result, folder: Path) -> None:
-    (folder / FILE).write_text(_fitted(result, _packed(folder / _TRACE)), encoding="utf-8")
+    (folder / REPORT).write_text(_fitted(result, _packed(folder / TRACE)), encoding="utf-8")
 
 
 def page(result: Result) -> str:

@@ -1,28 +1,26 @@
 """trace.pftrace. Each host writes a part, and a trace is its packets one after another, so the parts are joined."""
 
 import shutil
-import struct
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
+import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.capture import EARLIEST_UNIX_NS
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.outputs import OutputOptions
 from tracemerge.model.result import Detail
+from tracemerge.model.stored import TRACE
 from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto import counters, selection
 from tracemerge.writers.perfetto.layout import Layout
-from tracemerge.writers.perfetto.packets import Packets, Slices, categorical
+from tracemerge.writers.perfetto.packets import Packets, Slices
 from tracemerge.writers.perfetto.slices import HostSlices
 
 # For the whole trace. Perfetto's UI fails at about 5 million plain slices, and ours carry figures and flows.
 MAX_SLICES, MAX_POINTS = 2_000_000, 1_000_000
-_HEADER = struct.Struct("<3q")  # of a part: its first and last time, and the number of hosts
 
 
 def write_part(
@@ -42,10 +40,8 @@ def write_part(
     if part.window:
         first, last = max(first, part.window[0]), min(last, part.window[1])
 
-    # A task that is run again must not meet half of its earlier part.
-    with tempfile.NamedTemporaryFile(dir=parts, delete=False) as temporary:
-        file: BinaryIO = temporary.file  # type: ignore[assignment]
-        file.write(_HEADER.pack(first + shift_ns, last + shift_ns, hosts))
+    # A part is plain packets, so that the first can become the trace without being copied.
+    with (parts / f"{number:07}_{first + shift_ns}_{last + shift_ns}_{hosts}.pfpart").open("wb") as file:
         packets = Packets(file, number, hosts + 1, shift_ns)
         layout = Layout(packets, timeline, number, hosts)
         readings = counters.Counters(packets, layout, timeline, series)
@@ -55,7 +51,6 @@ def write_part(
         for build in (slices.ranges, slices.calls, slices.gpu_regions, slices.work):
             packets.slices(build())
         readings.write_readings()
-    Path(temporary.name).replace(parts / f"{number:07}.pfpart")
     return _thinned([*chosen.thinned, *fewer_points])
 
 
@@ -74,13 +69,12 @@ def join(parts: Path, folder: Path, warnings: Sequence[Caveat]) -> None:
             "--window and --ranks leave nothing for the trace. The window is in seconds from the start of the traced "
             "time, and a process with no rank has its host's number, from 0. Widen them, or leave them out."
         )
-    with (folder / "trace.pftrace").open("wb") as trace:
-        headers = []
-        for path in paths:
+    _, firsts, lasts, (hosts, *_) = zip(*(map(int, path.stem.split("_")) for path in paths), strict=True)
+    with paths[0].rename(folder / TRACE).open("ab") as trace:
+        for path in paths[1:]:
             with path.open("rb") as part:
-                headers.append(_HEADER.unpack(part.read(_HEADER.size)))
                 shutil.copyfileobj(part, trace)
-        firsts, lasts, (hosts, *_) = zip(*headers, strict=True)
+            path.unlink()  # or the disk would have to hold the trace twice
         packets = Packets(trace, hosts, hosts + 1)
         if min(firsts) > EARLIEST_UNIX_NS:
             packets.wall_clock(min(firsts))
@@ -99,8 +93,8 @@ def _write_warnings(packets: Packets, warnings: Sequence[Caveat], first: int, la
             np.array([tracks[code] for code in codes]),
             np.full(len(codes), first),
             np.full(len(codes), last),
-            categorical([message.encode(errors="replace").decode() for message in messages]),  # file names
-            categorical(["warning"] * len(codes)),
-            {"code": categorical(codes)},
+            pd.Categorical([message.encode(errors="replace").decode() for message in messages]),  # file names
+            pd.Categorical(["warning"] * len(codes)),
+            {"code": pd.Categorical(codes)},
         )
     )

@@ -69,9 +69,9 @@ def thin(found: list[Series], traced: tuple[int, int], budget: int) -> tuple[lis
     without = max(1, math.ceil((total - inside) / max(budget - inside / within, 1)))
     thinned = []
     for series, (first, stop) in zip(found, edges, strict=True):
-        size = len(series.times)
-        spans = (0, first, without), (first, stop, within), (stop, size, without), (size - 1, size)
-        thinned.append(_at(series, np.unique(np.concatenate([np.arange(*span) for span in spans]))))
+        kept = np.zeros(len(series.times), bool)
+        kept[:first:without] = kept[first:stop:within] = kept[stop::without] = kept[-1] = True
+        thinned.append(_at(series, np.flatnonzero(kept)))
     where = "counters" if within > 1 else "outside the traced time, counters"
     return thinned, [f"{where} have fewer points, between which power is the mean"]
 

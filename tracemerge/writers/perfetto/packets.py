@@ -117,7 +117,7 @@ class Packets:
         return self.track(first.pop("name"), first.pop("parent_uuid"), **first)
 
     def _argument(self, key: str, values: pd.Categorical | NDArray[Any]) -> _Column:
-        name = int(self._texts(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, categorical([key]))[0])
+        name = int(self._interned(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, np.array([key], object))[0])
         if isinstance(values, pd.Categorical):
             column = self._texts(_Interned.DEBUG_ANNOTATION_STRING_VALUES_FIELD_NUMBER, values)
             number = _Argument.STRING_VALUE_IID_FIELD_NUMBER
@@ -146,16 +146,18 @@ class Packets:
         """Intern the texts in use, and return each row's id, or 0 where it has none."""
         used = np.flatnonzero(np.bincount(values.codes[values.codes != NONE], minlength=len(values.categories)))
         ids = np.zeros(len(values.categories), np.int32)
-        ids[used] = self._next_text + np.arange(len(used))
-        self._next_text += len(used)
-        for part in _chunks(len(used)):
-            texts = pa.array(values.categories[used[part]].to_numpy(object), pa.large_string())
-            # Every table's entries number their id and their text as EventName does.
-            text = wire.message(proto.EventName.NAME_FIELD_NUMBER, [texts.cast(pa.large_binary())])
-            iid = wire.integer(proto.EventName.IID_FIELD_NUMBER, ids[used[part]])
-            entry = wire.message(table, iid, text)
-            self._packets(len(texts), wire.message(_Packet.INTERNED_DATA_FIELD_NUMBER, entry))
+        ids[used] = self._interned(table, values.categories[used].to_numpy(object))
         return take(ids, values.codes, 0)
+
+    def _interned(self, table: int, texts: NDArray[np.object_]) -> Ints:
+        ids = self._next_text + np.arange(len(texts))
+        self._next_text += len(texts)
+        for part in _chunks(len(texts)):
+            # Every table's entries number their id and their text as EventName does.
+            text = wire.message(proto.EventName.NAME_FIELD_NUMBER, [pa.array(texts[part], pa.large_binary())])
+            entry = wire.message(table, wire.integer(proto.EventName.IID_FIELD_NUMBER, ids[part]), text)
+            self._packets(len(ids[part]), wire.message(_Packet.INTERNED_DATA_FIELD_NUMBER, entry))
+        return ids
 
     def _events(self, times: Ints, kind: Ints | int, track: Ints | int, *fields: wire.Field) -> None:
         where = wire.integer(_Event.TYPE_FIELD_NUMBER, kind), wire.integer(_Event.TRACK_UUID_FIELD_NUMBER, track)
@@ -178,10 +180,6 @@ def _optional(encoded: Callable[[NDArray[Any]], wire.Field], values: NDArray[Any
     """NaN, False and 0 are left out."""
     present = np.isfinite(values) if values.dtype.kind == "f" else values > 0
     return wire.repeated(encoded(values[present]), present) if present.any() else []
-
-
-def categorical(texts: Any) -> pd.Categorical:
-    return pd.Categorical(texts)
 
 
 def _chunks(rows: int) -> Iterator[slice]:

@@ -11,7 +11,7 @@ from tracemerge.model.result import Detail
 from tracemerge.model.tables import NONE, Ints, coded, codes_of, group_ids
 from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto.layout import Layout, tracks
-from tracemerge.writers.perfetto.packets import Slices, categorical
+from tracemerge.writers.perfetto.packets import Slices
 from tracemerge.writers.perfetto.selection import Selection
 
 _ENERGY = ("energy_j", "low_j", "high_j")
@@ -36,9 +36,9 @@ class HostSlices:
             tracks(self._layout.thread, ranges.pid.to_numpy(), ranges.tid.to_numpy()),
             ranges.start_ns.to_numpy(),
             ranges.end_ns.to_numpy(),
-            categorical(ranges.name),
-            categorical(ranges.role),
-            self._figures(rows) | {"domain": categorical(ranges.domain.where(ranges.domain != ""))},
+            pd.Categorical(ranges.name),
+            pd.Categorical(ranges.role),
+            self._figures(rows) | {"domain": pd.Categorical(ranges.domain.where(ranges.domain != ""))},
         )
 
     def calls(self) -> Slices:
@@ -49,7 +49,7 @@ class HostSlices:
             tracks(self._layout.calls, calls.pid.to_numpy(), calls.tid.to_numpy()),
             calls.start_ns.to_numpy(),
             calls.end_ns.to_numpy(),
-            categorical(calls.name),
+            pd.Categorical(calls.name),
             coded(np.zeros(len(calls), np.int8), ["api"]),
             flows=(source[order], self._flows[order]),
         )
@@ -67,7 +67,7 @@ class HostSlices:
             tracks(track, device, pid),
             regions.start_ns.to_numpy(),
             regions.end_ns.to_numpy(),
-            categorical(self._timeline.ranges.name.iloc[rows]),
+            pd.Categorical(self._timeline.ranges.name.iloc[rows]),
             coded(np.zeros(len(rows), np.int8), ["gpu_region"]),
             self._figures(rows) | {"summed_over_gpus": np.where(gpus > 1, gpus, 0)},
         )

@@ -1,13 +1,10 @@
-"""Omnistat's telemetry: its CSV exports, its database's JSON, and a running server."""
+"""Omnistat's telemetry: its CSV exports and its database's JSON. `server` reads a running database."""
 
 from tracemerge.model.capture import Capture
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
 from tracemerge.readers.text.omnistat import export, replies
 from tracemerge.readers.text.omnistat.hosts import captures
-from tracemerge.readers.text.omnistat.server import read_server
-
-__all__ = ["NAME", "read", "read_server", "recognises"]
 
 NAME = "Omnistat (CSV export, VictoriaMetrics JSON lines or Prometheus range reply)"
 
