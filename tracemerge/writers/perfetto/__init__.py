@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.capture import EARLIEST_UNIX_NS
@@ -13,6 +12,7 @@ from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.outputs import OutputOptions
 from tracemerge.model.result import Detail
 from tracemerge.model.stored import TRACE
+from tracemerge.model.tables import coded
 from tracemerge.model.timeline import Timeline
 from tracemerge.writers.perfetto import counters, selection
 from tracemerge.writers.perfetto.layout import Layout
@@ -87,14 +87,15 @@ def _write_warnings(packets: Packets, warnings: Sequence[Caveat], first: int, la
         return
     group = packets.group(text.count(len(warnings), "warning"))
     codes, messages = [warning.code for warning in warnings], [warning.message for warning in warnings]
+    rows = np.arange(len(warnings))
     tracks = {code: packets.track(code, group) for code in dict.fromkeys(codes)}
     packets.slices(
         Slices(
             np.array([tracks[code] for code in codes]),
             np.full(len(codes), first),
             np.full(len(codes), last),
-            pd.Categorical([message.encode(errors="replace").decode() for message in messages]),  # file names
-            pd.Categorical(["warning"] * len(codes)),
-            {"code": pd.Categorical(codes)},
+            coded(rows, [message.encode(errors="replace").decode() for message in messages]),  # file names
+            coded(rows * 0, ["warning"]),
+            {"code": coded(rows, codes)},
         )
     )

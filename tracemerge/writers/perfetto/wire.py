@@ -1,7 +1,7 @@
 """Protobuf encoding of many messages of one layout at once: a row of bytes for each, built column by column."""
 
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tracemerge.model.tables import Flags, Floats, Ints
 
 # Columns, from left to right: the same bytes in every row, a number's bytes in each, or bytes of any length.
-Column = bytes | NDArray[Any] | pa.LargeBinaryArray
+Column: TypeAlias = bytes | NDArray[Any] | pa.LargeBinaryArray
 Field = list[Column]
 
 _VARINT, _FIXED64, _SIZED = 0, 1, 2
@@ -47,14 +47,14 @@ def repeated(field: Field, counts: Ints | Flags) -> Field:
 
 
 def pack(field: Field, count: int) -> pa.Buffer:
-    parts = []
+    parts: Field = []
     for ragged, columns in groupby(field, lambda column: isinstance(column, pa.Array)):
         if ragged:
             parts += columns
         else:
             rows = _rows(list(columns), count)
             parts.append(_binary(rows, np.arange(count + 1) * rows.itemsize))
-    joined = pc.binary_join_element_wise(*parts, _NOTHING) if len(parts) > 1 else parts[0]
+    joined: pa.Array = pc.binary_join_element_wise(*parts, _NOTHING) if len(parts) > 1 else parts[0]
     return joined.buffers()[2][: joined.total_values_length]
 
 
