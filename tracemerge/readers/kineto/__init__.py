@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -75,12 +76,17 @@ def _member(outside: str, key: str, expected: type) -> Any:
     if not found:
         return None
     try:
-        value, end = json.JSONDecoder().raw_decode(outside, found.end())
-    except (ValueError, RecursionError):
+        value, end = json.JSONDecoder(parse_float=_whole).raw_decode(outside, found.end())
+    except (ValueError, ArithmeticError, RecursionError):
         return None
     if expected is int and isinstance(value, str) and value.isdecimal():  # tools quote what a float cannot hold
         value = int(value[:20])
     return value if isinstance(value, expected) and end < len(outside) else None  # a number can be cut short
+
+
+def _whole(number: str) -> int:
+    """No value that we use has a fraction, but a script may have added one. A float would round a Unix time."""
+    return int(min(abs(Decimal(number)), 2**63))
 
 
 def _launchers(work: pd.DataFrame, calls: pd.DataFrame, ranges: pd.DataFrame) -> Ints:
