@@ -1,7 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TESTS ?= -n auto --dist worksteal
+# One worker more than there are cores, since many tests wait for a recording.
+TESTS ?= -n $$(($$(nproc) + 1)) --dist worksteal
+
+# Modules are compiled as they are first imported, which takes far less time than compiling all that is installed.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest test-newest lint system-packages lock
 
@@ -9,7 +13,6 @@ demo: $(VENV)/.installed
 	$(BIN)/tracemerge merge fixtures/demo/run.sqlite.xz fixtures/demo/power.parquet -o demo.merged
 
 test: system-packages $(VENV)/.developing
-	$(BIN)/python -m compileall -q tracemerge  # tests start the command hundreds of times
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(TESTS)
 
 # The lowest versions that pyproject.toml allows.
@@ -34,17 +37,19 @@ lint: $(VENV)/.developing
 system-packages:
 	.ci/apt-install build-essential gfortran git python3-dev chromium nodejs victoria-metrics openmpi-bin libtrilinos-kokkos-dev
 
-lock:
-	uv pip compile --universal --python-version 3.11 --no-header --no-annotate --group dev pyproject.toml -o requirements.lock
+lock: | $(BIN)/uv
+	$(BIN)/uv pip compile --universal --python-version 3.11 --no-header --no-annotate --group dev pyproject.toml -o requirements.lock
 
-$(BIN)/pip:
+$(BIN)/uv:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/apt-install python3-venv
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint requirements.lock uv
 
-$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+# uv does not read pip's settings. Name a mirror in UV_DEFAULT_INDEX.
+$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --constraint requirements.lock --editable .
 	@touch $@
 
 $(VENV)/.developing: $(VENV)/.installed
-	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/uv pip install --quiet --python $(VENV) --requirement requirements.lock
 	@touch $@

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.support import SHARED
@@ -13,3 +15,14 @@ def shared():
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that no worker is still busy with one when the others have finished."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def pytest_collection_finish():
+    """As the command does: what has loaded is never garbage, and looking for cycles often is slow."""
+    gc.freeze()
+    gc.set_threshold(100_000)
