@@ -1,6 +1,6 @@
 """Time and memory of merging many small hosts.
 
-    python benchmarks/hosts.py [HOSTS ...] [--jobs N | --scheduler ADDRESS] [--folder DIR]
+    python -m benchmarks.hosts [HOSTS ...] [--jobs N | --scheduler ADDRESS] [--folder DIR]
 
 Each host is the corpus's `graphs` with a name and a GPU of its own, 3 s later than the one before, and up to 30%
 hungrier. The merged energy is checked against that of one host alone.
@@ -17,7 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+from tests.support import SHARED
+
+DRIVER = [sys.executable, "-m", "benchmarks.hosts", "--drive"]
 LATER_NS = 3 * 10**9
 
 
@@ -67,7 +69,7 @@ def measure(hosts: int, options: dict, inside: Path | None) -> dict:
         inputs, output = Path(folder, "job"), Path(folder, "merged")
         gain = build(hosts, inputs)
         began = time.perf_counter()
-        printed = subprocess.check_output([sys.executable, __file__, "--drive", inputs, output, json.dumps(options)])
+        printed = subprocess.check_output([*DRIVER, inputs, output, json.dumps(options)])
         wall_s = time.perf_counter() - began
         written = sum(path.stat().st_size for path in output.rglob("*"))
     return json.loads(printed) | {"wall_s": wall_s, "gain": gain, "output_mb": written / 1e6}

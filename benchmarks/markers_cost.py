@@ -33,7 +33,7 @@ PYTHON = f"""
 import time, tracemerge
 def main():
     names = ["assemble", "exchange_halos", "solve", "forward"] * {PAIRS // 4}
-    tracemerge.region
+    tracemerge.region  # loads its module before the clock starts
     start = time.perf_counter()
     for name in names:
         with tracemerge.region(name):

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.timing import TRACEMERGE, measured
+from benchmarks.timing import measured
+from tests.support import COMMAND
 from tests.support.files import EPOCH_NS, PID, Nsys, write_recording
 from tests.support.simulation import IDLE_W, simulate
 
@@ -118,7 +119,7 @@ def pytorch(folder, scale):
                 )
             file.write(",\n" * bool(number) + ",\n".join(events))
         file.write("\n]}\n")
-    write_recording({(0, "power_sample"): (run.times, run.readings)}, folder / "power.parquet")
+    run.recording(folder / "power.parquet")
     return run.truth.sum()
 
 
@@ -145,7 +146,7 @@ def merged(name, scale, work):
         inputs.mkdir(parents=True, exist_ok=True)
         with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
             truth.write_text(str(apart.submit(SHAPES[name], inputs, scale).result()))
-    cost = measured(*TRACEMERGE, "merge", inputs, "-o", work / "out")
+    cost = measured(*COMMAND, "merge", inputs, "-o", work / "out")
     joules = sum(sensor["attributed_j"] for sensor in json.loads((work / "out/summary.json").read_text())["sensors"])
     return cost, sum(file.stat().st_size for file in inputs.iterdir()), joules / float(truth.read_text()) - 1
 

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import TRACEMERGE, measured
-from tests.support import DEMO, SHARED
+from benchmarks.timing import measured
+from tests.support import COMMAND, DEMO, SHARED
 
 
 def side_by_side(copies, nsys, work):
@@ -20,7 +20,7 @@ def side_by_side(copies, nsys, work):
     if not inputs.exists():
         subprocess.run([sys.executable, SHARED / "tools/enlarge.py", inputs, str(copies)], check=True)
     trace = inputs / "rank0.sqlite"
-    ours = measured(*TRACEMERGE, "merge", trace, inputs / "node0.parquet", "-o", out)
+    ours = measured(*COMMAND, "merge", trace, inputs / "node0.parquet", "-o", out)
     theirs = measured(nsys, "stats", "-r", "nvtx_kern_sum", trace)
     summary = json.loads((out / "summary.json").read_text())
     reference = json.loads((SHARED / "corpus/recordings/reference.json").read_text())["cases"]["resnet"]["rows"]
@@ -44,7 +44,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for name, arguments in (("--help", ["--help"]), ("the demo", ["merge", *DEMO, "-o", f"{scratch}/demo"])):
-            times = sorted(measured(*TRACEMERGE, *arguments).wall_s for _ in range(5))
+            times = sorted(measured(*COMMAND, *arguments).wall_s for _ in range(5))
             print(f"{name}: {times[2]:.2f} s, the median of 5")
         for copies in options.copies:
             side_by_side(copies, options.nsys, options.work or Path(scratch))

@@ -6,12 +6,11 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
-TRACEMERGE = [sys.executable, "-m", "tracemerge"]
+from tests.support import ROOT
 
 # An installed package has its bytecode, even where PYTHONDONTWRITEBYTECODE keeps a checkout from gaining it.
-compileall.compile_dir(Path(__file__).parents[1] / "tracemerge", quiet=1)
+compileall.compile_dir(ROOT / "tracemerge", quiet=1)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from tests.support import COMMAND, environment, row
 
 
 @pytest.mark.parametrize("group", ["core", "inseparable", "sources", "fleet"])
+@pytest.mark.long
 def test_the_group_meets_its_targets(shared, group):
     score = [sys.executable, shared / "tools" / "score.py", "--command", shlex.join(COMMAND), group]
     done = subprocess.run(score, capture_output=True, text=True, env=environment())

@@ -54,6 +54,7 @@ def test_documented_flags_exist():
         assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known, line
 
 
+@pytest.mark.long
 def test_examples_that_need_only_the_fixtures_run(checkout):
     lines = sorted(set(shell_lines()), key=lambda line: (not line.startswith("merge"), line))
     ran = 0

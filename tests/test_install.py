@@ -16,7 +16,9 @@ from uv import find_uv_bin
 
 from tests.support import DEMO, ROOT, row
 from tests.support.gpus import Gpus
-from tests.support.recorded import capture
+from tests.support.reading import read
+
+pytestmark = pytest.mark.long
 
 MARKED = """
 import subprocess, time, tracemerge
@@ -89,7 +91,7 @@ def check_without_a_compiler(env):
         assert "need a C compiler" in " ".join(message.split())
     assert not list(Path().glob("*kokkos*"))
     call("tracemerge", "record", "--tail", "0", "--", "python", "-c", MARKED, env=env)
-    assert set(capture().ranges.name) >= {"job", "solve"}
+    assert set(read().ranges.name) >= {"job", "solve"}
     assert "tensor_mma" in call("tracemerge", "merge", *DEMO, "-o", "demo", env=env).stdout
 
 

@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, refusal, row, run
+from tests.support import codes, refusal, row, run
 from tests.support.files import EPOCH_NS, Nsys, ns, write_recording
 from tests.support.gpus import Gpus
-from tests.support.profilers import Proto, Rocpd, codes, event, kineto
+from tests.support.profilers import Proto, Rocpd, event, kineto
 from tests.support.simulation import LEAD_S, STEP_S, schedule, simulate
 from tracemerge.model.errors import TracemergeError
 
@@ -232,18 +232,3 @@ def test_work_with_no_name_still_gets_its_energy(name):
     trace = Nsys(3).kernel(name, 1, 2).kernel("instant", 2.5, 2.5).write("unnamed.sqlite")
     found = tracemerge.merge(trace, simulated.write()[1], output="out").kernels.set_index("name").energy_j
     assert found.to_dict() == pytest.approx({"(unnamed)": 410, "instant": 0}, rel=0.01)
-
-
-def test_a_trace_of_no_length_can_be_plotted():
-    assert tracemerge.merge(Nsys(3).range("r", 1, 1).write()).plot().axes
-
-
-def test_regions_add_up_over_repeated_runs():
-    result = tracemerge.merge(FIXTURES / "formats" / "recording-1.parquet")
-    regions = result.regions
-    assert "unequal" not in repr(result)  # the host's own region is no process
-    assert dict(zip(regions.path, regions.calls, strict=True)) == {("run",): 2, ("run", "solve"): 2}
-
-
-def test_inspect_says_that_a_file_holds_hardware_counters():
-    assert "Hardware counters: " in run("inspect", FIXTURES / "counters" / "counters.csv.xz").stdout

@@ -1,7 +1,8 @@
 from pathlib import Path
 
 from tests.support.files import EPOCH_NS
-from tests.support.profilers import event, kineto, read
+from tests.support.profilers import event, kineto
+from tests.support.reading import read
 
 
 def test_a_trace_s_base_time_may_have_gained_a_decimal_point():

@@ -5,21 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support import DEMO, refusal, summary
-from tests.support.captures import (
-    WATTS,
-    aligned,
-    codes,
-    loop,
-    meter,
-    ns,
-    power,
-    program,
-    ranges,
-    refused,
-    trace,
-)
-from tests.support.files import EPOCH_NS
+from tests.support import DEMO, codes, refusal, summary
+from tests.support.captures import WATTS, aligned, loop, meter, power, program, ranges, refused, trace
+from tests.support.files import EPOCH_NS, ns
 from tests.support.simulation import schedule, simulate
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import ONE_RUN
@@ -30,7 +18,7 @@ SECOND = 10**9
 
 
 def late(run, seconds, **options):
-    return power(run, origin_ns=EPOCH_NS + int(ns(seconds)), **options)
+    return power(run, origin_ns=EPOCH_NS + ns(seconds), **options)
 
 
 @pytest.mark.parametrize("skew", [2.7, -3.9, 0.12])

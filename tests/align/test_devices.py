@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.captures import aligned, codes, gpu, meter, power, program, refused, trace
+from tests.support import codes
+from tests.support.captures import aligned, gpu, meter, power, program, refused, trace
 from tests.support.files import EPOCH_NS, uuid
 from tests.support.simulation import simulate
 from tracemerge.model.capture import Clock, Process

@@ -7,17 +7,12 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import DEMO
-from tests.support.captures import aligned, codes, refused
+from tests.support import DEMO, codes
+from tests.support.captures import aligned, refused
+from tests.support.reading import read
 from tracemerge.align.clocks.placement import retimed
 from tracemerge.model.capture import Clock
 from tracemerge.model.errors import ONE_RUN
-from tracemerge.model.options import ReadOptions
-from tracemerge.readers import read_file
-
-
-def read(path):
-    return read_file(path, ReadOptions())[0]
 
 
 def moved(recording, by_ns, kind="unix"):

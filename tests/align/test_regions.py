@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from tests.support.captures import aligned, codes, gpu, launched, paths, ranges
+from tests.support import codes
+from tests.support.captures import aligned, gpu, launched, paths, ranges
 from tests.support.files import EPOCH_NS
 from tracemerge.model.capture import Capture
 from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, table

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.captures import aligned, codes, gpu, launched, meter, ns, paths, power, program, ranges, trace
-from tests.support.files import EPOCH_NS, uuid
+from tests.support import codes
+from tests.support.captures import aligned, gpu, launched, meter, paths, power, program, ranges, trace
+from tests.support.files import EPOCH_NS, ns, uuid
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.captures import aligned, codes, ns, power, program, ranges, refused, trace
-from tests.support.files import EPOCH_NS
+from tests.support import codes
+from tests.support.captures import aligned, power, program, ranges, refused, trace
+from tests.support.files import EPOCH_NS, ns
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import ONE_RUN
 from tracemerge.model.tables import READINGS, concat, table
@@ -18,7 +19,7 @@ TRUE_NS = EPOCH_NS + ns(RUN.times)
 
 
 def local(run, hours, seconds=0):
-    return power(run, origin_ns=EPOCH_NS + round(hours * HOUR) + int(ns(seconds)), clock=Clock("local"))
+    return power(run, origin_ns=EPOCH_NS + round(hours * HOUR) + ns(seconds), clock=Clock("local"))
 
 
 def series(times_ns, watts=100.0):
@@ -95,8 +96,8 @@ def recorded(error_s, every=1.0, **fields):
     """A recording by a wall clock that is `error_s(true time)` ahead."""
     moments = np.arange(-0.5, 8.6, every)
     pairs = tuple(
-        {"realtime": EPOCH_NS + int(ns(t + error_s(t)))}
-        | dict.fromkeys(("monotonic", "monotonic_raw", "boottime"), BOOT_NS + int(ns(t)))
+        {"realtime": EPOCH_NS + ns(t + error_s(t))}
+        | dict.fromkeys(("monotonic", "monotonic_raw", "boottime"), BOOT_NS + ns(t))
         for t in moments
     )
     return power(replace(RUN, times=RUN.times + error_s(RUN.times)), clock=Clock(pairs=pairs), **fields)

@@ -9,8 +9,7 @@ from scipy.signal import lfilter
 
 import tracemerge
 from tests.support import FIXTURES, refusal, run
-from tests.support.gpus import Gpus
-from tests.support.pulses import with_cuda
+from tests.support.gpus import Gpus, with_cuda
 from tracemerge.api.calibrate import calibrate
 from tracemerge.model import profile
 from tracemerge.recorder.pulses import train

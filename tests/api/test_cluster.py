@@ -13,8 +13,9 @@ import pytest
 from distributed import Client
 
 import tracemerge
-from tests.support import environment, run
-from tests.support.fleet import assert_same, job, said
+from tests.support import environment, run, said
+from tests.support.fleet import job
+from tests.support.results import assert_same
 from tracemerge.api import cluster
 from tracemerge.model.errors import TracemergeError
 
@@ -50,6 +51,7 @@ def dask_cluster(folder, workers):
         yield client, file, processes
 
 
+@pytest.mark.long
 def test_a_cluster_gives_the_local_result_until_nothing_is_left_of_it(tmp_path_factory, monkeypatch):
     """One cluster goes through every stage, since starting it takes most of the time."""
     job(3)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import tracemerge
-from tests.support import row
+from tests.support import row, said
 from tests.support.files import EPOCH_NS, write_recording
-from tests.support.fleet import job, joules, recording, said, trace
+from tests.support.fleet import job, joules, recording, trace
 from tests.support.profilers import Proto, event, kineto, rocprofv3
 from tracemerge import readers
 from tracemerge.api.hosts import Plan

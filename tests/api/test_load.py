@@ -8,7 +8,10 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support.results import COOL_J, HOT_J, IDLE_J, STEPS, STORED, files, solver
+from tests.support import codes
+from tests.support.folders import files
+from tests.support.programs import COOL_J, HOT_J, IDLE_J, STEPS, solver
+from tests.support.results import STORED
 from tracemerge import TracemergeError
 
 
@@ -64,7 +67,7 @@ def test_what_cannot_be_reopened_is_refused(damage, said):
 def test_keys_that_a_later_version_adds_are_ignored():
     shutil.copytree(STORED, "copy")
     edited(novelty=1, warnings=[{"code": "c", "message": "m", "novelty": 1}])
-    assert [caveat.code for caveat in tracemerge.load("copy").warnings] == ["c"]
+    assert codes(tracemerge.load("copy")) == ["c"]
 
 
 def test_a_merge_without_a_folder_writes_nothing_and_shows_in_a_notebook():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.gpus import Gpus
 from tracemerge.model.marks import ENV
 
@@ -31,10 +32,6 @@ class Queue:
             time.sleep(seconds)
 
 
-def codes(found):
-    return {caveat.code for caveat in found.warnings}
-
-
 def test_one_calls_energy_lies_within_tight_bounds_and_pytorch_is_waited_for(monkeypatch):
     queue = Queue(Gpus(watts=IDLE_W).install(monkeypatch))
     cuda = {"is_initialized": lambda: True, "device_count": lambda: 1, "memory_reserved": lambda gpu: 1}
@@ -46,7 +43,7 @@ def test_one_calls_energy_lies_within_tight_bounds_and_pytorch_is_waited_for(mon
     assert found.low_j < BUSY_W * KERNEL_S + IDLE_W * (found.time_s - KERNEL_S) < found.high_j
     assert found.high_j - found.low_j <= 2 * 0.03 * found.energy_j
     assert found.energy_j == pytest.approx(found.power_w * found.time_s)
-    assert not codes(found) & {"no_wait", "imprecise", "several_sensors", "spans", "unresolved_regions"}
+    assert not set(codes(found)) & {"no_wait", "imprecise", "several_sensors", "spans", "unresolved_regions"}
     assert "J a call (95%: " in str(found)
     assert ([path.name for path in Path().iterdir()], ENV in os.environ) == ([".gpus"], False)
 
@@ -77,7 +74,7 @@ def test_what_it_cannot_know_is_said(monkeypatch):
     Gpus(count=2, watts=IDLE_W).install(monkeypatch)
     found = tracemerge.measure(lambda: time.sleep(0.01), max_s=0)
     assert found.power_w == pytest.approx(2 * IDLE_W, rel=0.01)
-    assert {"no_wait", "several_sensors"} <= codes(found)
+    assert {"no_wait", "several_sensors"} <= set(codes(found))
 
 
 def test_the_callables_error_ends_the_recording(monkeypatch):

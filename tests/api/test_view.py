@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import COMMAND, environment, refusal
-from tests.support.perfetto_ui import chromium, local_ui, shown_tracks, ui_query
+from tests.support.browser import chromium, local_ui, shown_tracks, ui_query
 from tests.support.traces import merge_demo
 from tracemerge import TracemergeError
 from tracemerge.api.view import Viewer

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -12,8 +11,11 @@ import pytest
 
 import tracemerge
 from tests.support import COMMAND, environment, row, run
-from tests.support.fleet import assert_same, is_running, job, joules
-from tracemerge.api import memory, workers
+from tests.support.fleet import job, joules
+from tests.support.folders import executable
+from tests.support.processes import is_running, until
+from tests.support.results import assert_same
+from tracemerge.api import workers
 from tracemerge.api.tasks import DIED, Task, outcomes
 from tracemerge.model.errors import TracemergeError
 
@@ -43,46 +45,25 @@ def test_the_budget_limits_the_processes_and_a_death_costs_one_task():
         assert dict(outcomes(pool, tasks)) == {0: None, 1: DIED, 2: 2}
 
 
-@pytest.mark.parametrize(
-    ("group", "limits", "expected"),
-    [
-        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "5000"}, 4000),
-        ("3:cpu:/\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "1000"}, 800),
-        ("0::/", {}, 8192),
-    ],
-)
-def test_the_budget_follows_the_control_group(group, limits, expected, tmp_path):
-    files = {"proc/meminfo": "MemAvailable:  10 kB", "proc/self/cgroup": group}
-    for name, content in (files | {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}).items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(content + "\n")
-    assert memory.budget(tmp_path) == expected
-
-
 def test_ctrl_c_leaves_no_output_and_no_process(tmp_path):
     job(3)
     Path("job/slow.nsys-rep").write_bytes(b"NVIDIA Tegra Profiler Report" + bytes(10**5))
-    for name in ("bin", "tmp"):
-        Path(name).mkdir()
-    Path("bin/nsys").write_text("#!/bin/sh\necho $$ $PPID > pids.new; mv pids.new pids; exec sleep 600\n")
-    Path("bin/nsys").chmod(0o755)
+    Path("tmp").mkdir()
+    executable("bin/nsys", "#!/bin/sh\necho $$ $PPID > pids.new; mv pids.new pids; exec sleep 600\n")
     env = environment(PATH=f"{tmp_path}/bin:{os.environ['PATH']}", TMPDIR=str(tmp_path / "tmp"))
     command = [*COMMAND, "merge", "job", "-o", "out", "--jobs", "2"]
     interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with subprocess.Popen(
         command, env=env, stderr=subprocess.PIPE, text=True, process_group=0, preexec_fn=interruptible
     ) as merge:
-        while not Path("pids").exists() and merge.poll() is None:
-            time.sleep(0.05)
+        until(lambda: Path("pids").exists() or merge.poll() is not None)
         os.killpg(merge.pid, signal.SIGINT)
         assert "Traceback" not in merge.communicate(timeout=120)[1]  # ends once all who hold the pipe have ended
     nsys, worker = map(int, Path("pids").read_text().split())
     assert merge.returncode == 130
     assert worker != merge.pid
-    deadline = time.monotonic() + 30
-    while is_running(nsys) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not is_running(nsys) and not is_running(worker)
+    until(lambda: not is_running(nsys))
+    assert not is_running(worker)
     assert not Path("out").exists() and not list(Path("tmp").iterdir())
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support import row
-from tests.support.simulation import IDLE_W, judged, merged, schedule, simulate, troubled
+from tests.support import codes, row
+from tests.support.attribution import captured, judged, merged
+from tests.support.simulation import IDLE_W, schedule, simulate, troubled
 from tracemerge.align import align
 from tracemerge.attribute.combine import combine
 from tracemerge.attribute.host import attribute
@@ -17,6 +18,7 @@ from tracemerge.model.outputs import UnitOptions
 WATTS = {"hot": 330.0, "warm": 180.0, "cool": 20.0}
 
 
+@pytest.mark.long
 def test_bounds_hold_about_as_often_as_they_claim():
     rows = pd.concat(judged(troubled(seed)) for seed in range(200))
     print(rows.assign(error=rows.error.abs())[["covered", "covered_without_floor", "error"]].mean())
@@ -48,9 +50,9 @@ def loop(period_s, seconds):
 
 def test_a_fast_loop_is_flagged_and_its_whole_is_resolved():
     run = simulate(loop(0.003, 6), 6, noise_w=5)
-    result = merged(*run.captures())
+    result = merged(*captured(run))
     assert not result.kernels.resolved.any()
-    assert "unresolved_kernels" in [caveat.code for caveat in result.warnings]
+    assert "unresolved_kernels" in codes(result)
     whole = result.processes.iloc[0]
     assert whole.high_j / whole.energy_j < 1.02
     assert whole.low_j < run.truth.sum() < whole.high_j
@@ -79,7 +81,7 @@ def test_more_names_than_unknowns_pool_and_stay_honest():
 
 def test_hosts_average_away_noise_but_not_what_they_share():
     run = simulate(loop(0.003, 3), 3, noise_w=5)
-    rows, _ = attribute(align("node0", run.captures(), AlignOptions()), UnitOptions())
+    rows, _ = attribute(align("node0", captured(run), AlignOptions()), UnitOptions())
     one, many = (row(combine([rows] * hosts, UnitOptions()).kernels, "hot") for hosts in (1, 100))
     assert many["energy_j"] == pytest.approx(100 * one["energy_j"])
     assert 0.5 < many["sd_j"] / (100 * one["sd_j"]) < 1
@@ -87,7 +89,7 @@ def test_hosts_average_away_noise_but_not_what_they_share():
 
 def test_an_uncertain_clock_widens_the_bounds():
     run = simulate(loop(0.173, 5), 5, noise_w=3)
-    timeline = align("node0", run.captures(), AlignOptions())
+    timeline = align("node0", captured(run), AlignOptions())
     unsure = replace(timeline, clock_uncertainty_ns=dict.fromkeys(timeline.clock_uncertainty_ns, 50_000_000))
     sure, wide = (
         row(combine([attribute(t, UnitOptions())[0]], UnitOptions()).kernels, "cool") for t in (timeline, unsure)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support.counters import details
-from tests.support.files import Nsys, write_recording
+from tests.support import codes
+from tests.support.files import Nsys
+from tests.support.profilers import details
 from tests.support.simulation import simulate
 
 INST, TIME = "sm__inst_executed.sum", "gpu__time_duration.sum"
@@ -23,7 +24,7 @@ def merged():
             rows.append((kernel, at + start, at + end, watts, 0))
             trace.range(region, at + start, at + end).kernel(f"void ns::{kernel}<4>(float *)", at + start, at + end)
     run = simulate(rows, 6.5)
-    inputs = trace.write(), write_recording({(0, "power_sample"): (run.times, run.readings)})
+    inputs = trace.write(), run.recording()
     return lambda *passes: tracemerge.merge(*inputs, *(details(rows, f"{n}.csv") for n, rows in enumerate(passes)))
 
 
@@ -41,8 +42,8 @@ def row(result, name, metric=INST):
     return found
 
 
-def codes(result):
-    return {caveat.code for caveat in result.warnings if caveat.code.startswith("counters")}
+def doubts(result):
+    return {code for code in codes(result) if code.startswith("counters")}
 
 
 def test_counts_scale_to_all_launches_region_by_region(merged):
@@ -53,7 +54,7 @@ def test_counts_scale_to_all_launches_region_by_region(merged):
     assert row(result, "coarse").value == pytest.approx(6e9)
     assert work.per_unit_low_j < 400 * 0.1 / 1e9 < work.per_unit_high_j < 1.05 * work.per_unit_low_j
     assert step.per_unit_j == pytest.approx((400 * 0.4 + 200 * 0.4) / 4.2e9, rel=0.01)
-    assert np.isnan(row(result, "work", TIME).per_unit_j) and not codes(result)
+    assert np.isnan(row(result, "work", TIME).per_unit_j) and not doubts(result)
 
 
 def test_a_kernel_that_was_not_profiled_is_left_out_of_both_count_and_energy(merged):
@@ -61,14 +62,14 @@ def test_a_kernel_that_was_not_profiled_is_left_out_of_both_count_and_energy(mer
     step = row(result, "step")
     assert step.coverage == pytest.approx(0.5)
     assert step.per_unit_low_j < 400 * 0.1 / 1e9 < step.per_unit_high_j < 1.1 * step.per_unit_low_j
-    assert "move" not in set(result.counters.name) and codes(result) == {"counters_partial"}
+    assert "move" not in set(result.counters.name) and doubts(result) == {"counters_partial"}
 
 
 def test_a_region_does_not_borrow_launches_of_another_size(merged):
     result = merged([FINE, HALO])
     assert np.isnan(row(result, "coarse").value) and row(result, "coarse").profiled == 0
     assert (row(result, "work").value, row(result, "work").coverage) == pytest.approx((18e9, 0.75))
-    assert codes(result) == {"counters_unlike"}
+    assert doubts(result) == {"counters_unlike"}
 
 
 def test_without_nvtx_the_kernels_totals_are_still_right(merged):
@@ -100,14 +101,14 @@ def test_slower_launches_may_be_slower_clocks_or_more_work_so_the_bounds_hold_bo
     move = row(result, "move")
     assert (move.time_ratio, move.per_unit_j) == pytest.approx((1.5, 80 / 2e8), rel=0.01)
     assert move.per_unit_low_j < 80 / 2e8 and move.per_unit_high_j > 1.5 * 80 / 2e8
-    assert codes(result) == {"counters_timing"}
+    assert doubts(result) == {"counters_timing"}
 
 
 def test_without_durations_a_sample_has_no_bounds(merged):
     result = merged([launch("move", ["step 0", "halo"], None, 2e8), *[launch("work", [], None, 2e9)] * 12])
     assert row(result, "move").per_unit_j > 0 and np.isnan(row(result, "move").per_unit_high_j)
     assert row(result, "work").per_unit_high_j > 0  # every launch was profiled
-    assert codes(result) == {"counters_untimed"}
+    assert doubts(result) == {"counters_untimed"}
 
 
 def test_rates_are_averaged_over_time_and_flops_need_all_their_parts(merged):
@@ -123,7 +124,7 @@ def test_rates_are_averaged_over_time_and_flops_need_all_their_parts(merged):
 
 def test_counters_of_another_program_are_reported_not_joined(merged):
     result = merged([launch("other", [], 0.1, 1)])
-    assert result.counters.empty and codes(result) == {"counters_unmatched"}
+    assert result.counters.empty and doubts(result) == {"counters_unmatched"}
 
 
 def test_counters_alone_are_refused():

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import row
 from tests.support.fleet import joules, recording, trace
-from tests.support.profilers import read
+from tests.support.reading import read
 from tracemerge.align import align
 from tracemerge.attribute import fleet
 from tracemerge.attribute.combine import Totals, combine

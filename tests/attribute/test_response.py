@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.support.simulation import IDLE_W, judged, schedule, simulate
+from tests.support.attribution import judged
+from tests.support.simulation import IDLE_W, schedule, simulate
 from tracemerge.attribute.response import Observer, Response, Signal, sharpest
 from tracemerge.model.tables import READINGS, concat, table
 

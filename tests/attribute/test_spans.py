@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.support import row
+import tracemerge
+from tests.support import FIXTURES, codes, row
+from tests.support.attribution import captured, merged
 from tests.support.files import EPOCH_NS, ns, uuid
-from tests.support.simulation import merged, schedule, simulate
+from tests.support.simulation import schedule, simulate
 from tracemerge.model.capture import Capture
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.tables import NONE, RANGES, READINGS, concat, table
@@ -41,7 +43,7 @@ def steady(*watts, pids=None):
 
 def test_short_fenced_spans_are_unblurred():
     run = simulate(schedule(np.random.default_rng(2), {"hot": 330.0, "cool": 20.0}, 8, 0.003, 0.03), 8, noise_w=3)
-    result = merged(spans(*run.kernels[["name", "start", "end"]].itertuples(index=False)), run.captures()[1])
+    result = merged(spans(*run.kernels[["name", "start", "end"]].itertuples(index=False)), captured(run)[1])
     assert dict(zip(result.regions.name, result.regions.energy_j, strict=True)) == about(dict(run.truth), rel=0.02)
     assert result.regions.idle_j.isna().all()
     assert (result.basis, result.warnings[0].code) == ("spans", "spans")
@@ -58,7 +60,7 @@ def test_nested_spans_count_once():
 def test_unfenced_kernels_have_no_energy():
     result = merged(spans(("outer", 0, 8), ("solve", 1, 1.001, 1, "launch")), steady(100))
     assert np.isnan(row(result.kernels, "solve")["energy_j"])
-    assert "launch_times" in [caveat.code for caveat in result.warnings]
+    assert "launch_times" in codes(result)
 
 
 def test_processes_on_one_sensor_share_each_instant():
@@ -102,7 +104,7 @@ def test_with_no_gpu_sensor_the_widest_is_primary():
 def test_a_sensor_that_reads_zero_measures_nothing():
     result = merged(spans(("a", 1, 5)), steady(0))
     assert np.isnan(row(result.regions, "a")["energy_j"])
-    assert {"unusable_sensor", "no_power"} <= {caveat.code for caveat in result.warnings}
+    assert {"unusable_sensor", "no_power"} <= set(codes(result))
 
 
 def test_a_span_between_slow_readings_is_unresolved():
@@ -118,6 +120,13 @@ def test_a_slow_first_step_does_not_distort_the_steady_ones():
     steady_steps = [(n, round(t + a, 4), round(t + b, 4), w, 0) for t in starts for n, a, b, w in STEP]
     run = simulate([("forward", 0.66, 0.7, 600, 0), ("backward", 0.82, 0.9, 480, 0), *steady_steps], 5.2, noise_w=15)
     marked = [("forward", 0.45, 0.7), ("backward", 0.7, 1.0), *(row[:3] for row in steady_steps)]
-    result = merged(spans(*marked), run.captures()[1])
+    result = merged(spans(*marked), captured(run)[1])
     assert result.sensors.lag_s[0] == pytest.approx(0.013, rel=0.2)
     assert row(result.regions, "forward")["energy_j"] == pytest.approx(run.truth["forward"] + 0.21 * 110, rel=0.02)
+
+
+def test_regions_add_up_over_repeated_runs():
+    result = tracemerge.merge(FIXTURES / "formats" / "recording-1.parquet")
+    regions = result.regions
+    assert "unequal" not in repr(result)  # the host's own region is no process
+    assert dict(zip(regions.path, regions.calls, strict=True)) == {("run",): 2, ("run", "solve"): 2}

@@ -3,7 +3,7 @@ import pytest
 
 import tracemerge
 from tests.support import refusal, row, summary
-from tests.support.files import Nsys, write_recording
+from tests.support.files import Nsys
 from tests.support.simulation import IDLE_W, simulate
 
 
@@ -14,7 +14,7 @@ def training():
     trace = Nsys(4)
     for number, start in enumerate(starts):
         trace.range(f"ProfilerStep#{number}", start, start + 0.25).kernel("k", start + 0.2, start + 0.5)
-    return trace.write(), write_recording({(0, "power_sample"): (run.times, run.readings)})
+    return trace.write(), run.recording()
 
 
 def test_steps_partition_the_device_s_time():
@@ -45,7 +45,7 @@ def test_energy_groups_by_kind_operator_and_process():
     trace = Nsys(4).range("step", 0.4, 0.6, pid=1).range("aten::mm", 0.5, 0.51, pid=1).range("step", 1.4, 1.6, pid=2)
     trace.kernel("gemm", 0.5, 1.5, pid=1).kernel("ncclDevKernel_AllReduce", 1.5, 2.5, pid=2)
     trace.range("MPI", 0, None, pid=2, domain=1, kind=75).range("MPI_Wait", 2.5, 3.5, pid=2, domain=1)
-    result = tracemerge.merge(trace.write(), write_recording({(0, "power_sample"): (run.times, run.readings)}))
+    result = tracemerge.merge(trace.write(), run.recording())
     found = [row(result.groups, name)["energy_j"] for name in ("compute", "communication", "aten::mm")]
     assert found == pytest.approx([300 + IDLE_W, 50 + IDLE_W, 300 + IDLE_W], rel=0.01)
     assert row(result.groups, "MPI")["idle_j"] == pytest.approx(IDLE_W / 2, rel=0.02)

@@ -12,6 +12,7 @@ import pytest
 
 import tracemerge
 from tests.support import FIXTURES, refusal, run
+from tests.support.folders import executable
 
 REAL = FIXTURES / "counters"
 FLOP_PER_ROUND, STEPS = 2 * 528 * 256 * 8, 25
@@ -30,10 +31,8 @@ sys.exit(subprocess.call(arguments[arguments.index("./app") :]))
 @pytest.fixture
 def ncu():
     """The environment in which `ncu` is the stand-in. What it reports is the file `said`."""
-    for name, script in (("bin/ncu", f"#!{sys.executable}{STAND_IN}"), ("app", '#!/bin/sh\necho "got $*"; exit $2')):
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(script)
-        Path(name).chmod(0o755)
+    executable("bin/ncu", f"#!{sys.executable}{STAND_IN}")
+    executable("app", '#!/bin/sh\necho "got $*"; exit $2')
     Path("said").write_bytes(lzma.decompress((REAL / "counters.csv.xz").read_bytes()))
     return {"PATH": f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}"}
 

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import typer
 
 import tracemerge
-from tests.support import COMMAND, ROOT, environment, refusal, run
+from tests.support import COMMAND, ROOT, codes, environment, refusal, run
+from tests.support.folders import executable, listing
 from tests.support.gpus import Gpus
-from tests.support.recorded import capture, codes, listing, recorder, series, until, waiter
-from tracemerge.cli import launch
-from tracemerge.cli.app import app
+from tests.support.processes import recorder, until
+from tests.support.reading import read, series
 
 # Stands in for nsys: runs the program, and exports one kernel that lasts as long.
 NSYS = f"""#!{sys.executable}
@@ -38,9 +37,7 @@ sys.exit(status)
 
 @pytest.fixture
 def nsys():
-    Path("bin").mkdir()
-    Path("bin/nsys").write_text(NSYS)
-    Path("bin/nsys").chmod(0o755)
+    executable("bin/nsys", NSYS)
     return {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
 
 
@@ -53,7 +50,7 @@ def test_a_run_is_recorded_and_summed_up():
     options = "--tag", "flags=-DN=4", "--threshold", 200, "--csv", "readings.csv"
     done = run("record", *options, "--", *gpus.load(300, 1), env=gpus.env)
 
-    recording = capture()
+    recording = read()
     ((start, end),) = recording.about["runs"]
     assert recording.about["command"] == gpus.load(300, 1)
     assert (recording.about["tags"], recording.about["exit_code"]) == ({"flags": "-DN=4"}, 0)
@@ -79,8 +76,8 @@ def test_streams_descriptors_environment_and_status_pass_through():
     done = run("record", "sh", "-c", script, "sh", "--help", env=env, input="in\n", pass_fds=[write_end], check=False)
     assert (done.returncode, done.stdout, done.stderr.splitlines()[0]) == (7, "in\n", "--help hunter2")
     assert os.read(read_end, 99) == b"more\n"
-    assert capture().about["exit_code"] == 7
-    assert codes(capture()) == {"run_failed"}
+    assert read().about["exit_code"] == 7
+    assert codes(read()) == ["run_failed"]
     assert b"hunter2" not in Path("power.parquet").read_bytes()
 
 
@@ -108,7 +105,7 @@ time.sleep(100)
         assert process.wait() == -signal.SIGTERM
     assert seen() == [0, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
     assert Path("power.parquet").read_bytes().startswith(b"PAR1")
-    assert capture().about["exit_code"] == -signal.SIGTERM
+    assert read().about["exit_code"] == -signal.SIGTERM
 
 
 def test_with_no_command_it_records_until_interrupted_and_takes_markers():
@@ -119,8 +116,8 @@ def test_with_no_command_it_records_until_interrupted_and_takes_markers():
         subprocess.run([sys.executable, "-c", marking], env=environment(**variables), check=True)
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
-    assert capture().ranges.name.tolist() == ["request"]
-    assert not capture().warnings
+    assert read().ranges.name.tolist() == ["request"]
+    assert not read().warnings
 
 
 def test_with_no_sensor_nothing_is_started_or_left():
@@ -158,31 +155,3 @@ def test_profile_goes_from_program_to_report(nsys):
     done = run("record", "--profile", "nsys", "--", *gpus.load(300, 0.5), env=gpus.env | nsys)
     assert (done.stdout, "stencil" in done.stderr) == ("", True)
     assert Path("power.merged/summary.json").exists()
-
-
-def test_nothing_heavy_is_loaded_while_sampling():
-    with recorder("--", *waiter(), env=Gpus().env | {"PYTHONPROFILEIMPORTTIME": "1"}) as process:
-        until(Path("go.ready").exists)
-        os.killpg(process.pid, signal.SIGKILL)
-        imported = {line.split("|")[-1].strip() for line in process.stderr}
-    assert "pynvml" in imported
-    assert not imported & {"numpy", "pandas", "pyarrow", "typer", "rich"}
-
-
-def test_the_quick_parser_agrees_with_typer_on_every_option():
-    command = typer.main.get_command(app("record")).commands["record"]
-    defaults = command.make_context("record", []).params
-    options = [option for option in command.params if option.name != "command"]
-    assert len(options) > 10
-    for option in options:
-        for flag in [*option.opts, *option.secondary_opts]:
-            forms = [[flag]] if option.is_flag else [[flag, "3"], [flag, "4", flag, "5"], [f"{option.opts[-1]}=6"]]
-            for words in ([*form, *end] for form in forms for end in (["app", "-o"], ["--", "app", "--"])):
-                slow = command.make_context("record", list(words)).params
-                given = {name: [*value] if isinstance(value, tuple) else value for name, value in slow.items()}
-                assert launch.parse(words) == {name: given[name] for name in slow if slow[name] != defaults[name]}
-
-
-@pytest.mark.parametrize("words", ["--help", "--tail", "--tail soon", "--repeat 1.5", "--dev 0", "-tail 1", "-x"])
-def test_the_quick_parser_leaves_the_rest_to_typer(words):
-    assert launch.parse(words.split()) is None

@@ -2,7 +2,8 @@ import shutil
 from pathlib import Path
 
 from tests.support import refusal, run
-from tests.support.results import STORED, solver
+from tests.support.programs import solver
+from tests.support.results import STORED
 
 
 def test_report_prints_what_merge_did():

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -14,10 +13,8 @@ import pytest
 
 from tests.support import COMMAND, FIXTURES, environment, refusal, run
 from tests.support.gpus import Gpus
-from tracemerge.api.sweep import plans
+from tests.support.processes import until
 from tracemerge.model import sweep
-from tracemerge.model.errors import TracemergeError
-from tracemerge.model.sweep import Plan
 
 QUICK = ("sweep", "--rounds", "1", "--warm-up", "0", "--cool-down", "0")
 # The second run waits to be stopped.
@@ -36,9 +33,8 @@ def stalled(gpus, *setting):
     process = subprocess.Popen(
         [*COMMAND, *QUICK, *setting, "--", *STALL], env=environment(**gpus.env), start_new_session=True
     )
-    while not Path("stalled").exists():
-        assert process.poll() is None
-        time.sleep(0.02)
+    until(lambda: Path("stalled").exists() or process.poll() is not None)
+    assert process.poll() is None
     return process
 
 
@@ -129,27 +125,3 @@ def test_a_sites_commands_a_launcher_and_the_environment():
     seen = json.loads(Path("seen").read_text())
     assert (seen["MODE"], seen["ROUND"], Path("state").read_text()) == (value, "1", "default\n")
     assert (runs()[value].state, runs()["stuck"].state) == ("done", "not_achieved") and not Path("hacked").exists()
-
-
-def test_each_round_has_every_value_in_an_order_of_its_own():
-    order = [run.value for run in plans.shuffled(Plan(["true"], "n", list("abcdef"), rounds=3))]
-    rounds = {"".join(order[at : at + 6]) for at in (0, 6, 12)}
-    assert len(rounds) == 3 and all(sorted(one) == list("abcdef") for one in rounds)
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"command": ["true"]}, "Nothing uses"),
-        ({"command": ["./absent", "{n}"]}, "Cannot run"),
-        ({"values": ["1", "1"]}, "different values"),
-        ({"name": "round"}, "cannot name"),
-        ({"set_command": ["set", "{n}"]}, "go together"),
-        ({"through": "driver", "name": "mhz", "values": ["1GHz", "2"]}, "whole numbers"),
-        ({"through": "driver", "name": "mhz", "launcher": ["srun"]}, "this node"),
-        ({"cool_down_s": float("nan")}, "out of range"),
-    ],
-)
-def test_senseless_plans(changes, words):
-    with pytest.raises(TracemergeError, match=words):
-        plans.check(Plan(**{"command": ["true", "{n}"], "name": "n", "values": ["1", "2"]} | changes))

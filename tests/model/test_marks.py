@@ -5,12 +5,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import FIXTURES
+from tests.support import FIXTURES, codes
 from tests.support.markers import counts, holds, span
 from tracemerge.model.marks import HOST_FILE, read_marks
 from tracemerge.model.tables import RANGES, table
 
-STORED = FIXTURES / "marks-1"  # from a shell, a Kokkos program, and a Python program that was cut off
+STORED = FIXTURES / "formats" / "marks-1"  # from a shell, a Kokkos program, and a Python program that was cut off
 
 
 @pytest.fixture
@@ -22,15 +22,11 @@ def kokkos_file(folder):
     return next(path for path in folder.glob("*.names") if b"diffuse" in path.read_bytes()).with_suffix(".spans")
 
 
-def codes(found):
-    return {caveat.code for caveat in found.warnings}
-
-
 def test_format_1_opens():
     found = read_marks(STORED)
     assert counts(found.ranges).items() >= {"job": 1, "solve": 1, "diffuse": 2, "train": 1, "époque": 1}.items()
     assert all(holds(span(found.ranges, "job"), other) for other in found.ranges.itertuples())
-    assert (found.fenced, found.unclosed, codes(found)) == (True, 1, {"fenced", "unclosed_ranges"})
+    assert (found.fenced, found.unclosed, set(codes(found))) == (True, 1, {"fenced", "unclosed_ranges"})
 
 
 def test_no_folder_is_no_marks():
@@ -42,7 +38,7 @@ def test_no_folder_is_no_marks():
 def test_another_hosts_marks_are_not_charged_to_this_ones_sensors(folder):
     (folder / HOST_FILE).write_text("00000000-0000-4000-8000-000000000002")
     found = read_marks(folder)
-    assert (len(found.ranges), codes(found)) == (0, {"marks_from_other_hosts"})
+    assert (len(found.ranges), codes(found)) == (0, ["marks_from_other_hosts"])
 
 
 @pytest.mark.parametrize(

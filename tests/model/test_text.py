@@ -1,7 +1,6 @@
 import pytest
 
 from tracemerge.model import text
-from tracemerge.model.hardware import canonical_bus
 
 
 @pytest.mark.parametrize(
@@ -17,8 +16,3 @@ from tracemerge.model.hardware import canonical_bus
 )
 def test_no_more_digits_than_the_bounds_support(figures, written):
     assert text.bounded(*figures) == written
-
-
-@pytest.mark.parametrize("given", ["00000000:0A:00.0", "0000:0a:00.0", "0A:00.0", " 0000:0A:00 "])
-def test_bus_ids_have_one_spelling(given):
-    assert canonical_bus(given) == "0000:0a:00.0"

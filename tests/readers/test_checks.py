@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from tests.support import codes
 from tests.support.files import EPOCH_NS
-from tests.support.profilers import codes
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Sensor

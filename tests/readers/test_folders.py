@@ -9,9 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from tests.support import refusal, row, summary
+import tracemerge
+from tests.support import codes, refusal, row
 from tests.support.files import EPOCH_NS, Nsys, write_recording
-from tests.support.profilers import BOOT_NS, Proto, codes, event, kineto, read, read_paths, rocprofv3
+from tests.support.profilers import BOOT_NS, Proto, event, kineto, rocprofv3
+from tests.support.reading import read, read_paths
 from tracemerge.model.errors import TracemergeError
 
 
@@ -28,9 +30,9 @@ def test_a_folder_merges_again_with_its_results_inside():
     trace("job/deep/run.sqlite")
     write_recording({(0, "power_sample"): ([step / 50 for step in range(450)], 100)}, "job/power.parquet")
     for _ in range(2):
-        found = summary("job", output="job")
-        assert row(found["kernels"], "k")["energy_j"] == pytest.approx(100, rel=0.01)
-        assert not {"skipped_files", "unreadable_file"} & {warning["code"] for warning in found["warnings"]}
+        found = tracemerge.merge("job", output="job")
+        assert row(found.kernels, "k")["energy_j"] == pytest.approx(100, rel=0.01)
+        assert not {"skipped_files", "unreadable_file"} & set(codes(found))
 
 
 def test_strays_are_noted_and_do_not_lose_the_rest():

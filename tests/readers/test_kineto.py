@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import codes
 from tests.support.files import EPOCH_NS, PID
-from tests.support.profilers import codes, event, kineto, read, rows
+from tests.support.profilers import event, kineto
+from tests.support.reading import read, rows
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers import limits
 from tracemerge.readers.kineto import stream

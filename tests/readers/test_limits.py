@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import environment
-from tests.support.profilers import Proto, read_paths
+from tests.support.profilers import Proto
+from tests.support.reading import read_paths
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers import limits
 

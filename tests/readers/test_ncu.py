@@ -1,15 +1,14 @@
 import random
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from tests.support import FIXTURES
-from tests.support.counters import details
+from tests.support import FIXTURES, codes
+from tests.support.profilers import details
+from tests.support.reading import read
+from tests.support.tables import saved
 from tracemerge import TracemergeError
 from tracemerge.model.counters import DURATION, SEPARATOR
-from tracemerge.model.options import ReadOptions
-from tracemerge.readers import read_file
 
 RAW = """==PROF== Connected to process 9 (app)
 "ID","Process ID","Kernel Name","device__attribute_l2","dram__bytes.sum","gpu__time_duration.sum","launch__policy"
@@ -20,11 +19,8 @@ RAW = """==PROF== Connected to process 9 (app)
 VALUES = [("a(int, int)", 4352), ("b()", 74_059_392), ("a(int, int)", pytest.approx(1.2005e-3))]
 
 
-def read(source):
-    if isinstance(source, str):
-        Path("counters.csv").write_text(source, newline="")
-    (capture,) = read_file(Path("counters.csv") if isinstance(source, str) else source, ReadOptions())
-    return capture
+def capture_of(content):
+    return read(saved(content))
 
 
 def values(capture):
@@ -58,12 +54,12 @@ def test_a_real_details_page(shared):
     ids=["clean", "windows", "german", "output above", "wide header"],
 )
 def test_spellings_of_one_file(content):
-    capture = read(content)
+    capture = capture_of(content)
     assert values(capture) == VALUES and not capture.warnings
 
 
 def test_joined_files_keep_their_own_units():
-    rows = read(RAW + RAW.replace('"9"', '"10"').replace('"us"', '"ms"')).counters
+    rows = capture_of(RAW + RAW.replace('"9"', '"10"').replace('"us"', '"ms"')).counters
     assert list(rows.value[rows.metric == DURATION]) == pytest.approx([1.2005e-3, 1.2005])
     assert rows.launch.nunique() == 4
 
@@ -84,7 +80,7 @@ def test_units(unit, base, factor):
 
 def test_a_count_with_few_digits_is_warned_of():
     capture = read(details([("k", [], {"dram__bytes.sum": ("Gbyte", 0.01)})]))
-    assert [caveat.code for caveat in capture.warnings] == ["counters_rounded"]
+    assert codes(capture) == ["counters_rounded"]
 
 
 def test_names_of_ranges_survive():
@@ -104,14 +100,14 @@ def test_names_of_ranges_survive():
 )
 def test_refusals(content, said):
     with pytest.raises(TracemergeError, match=said):
-        read(content)
+        capture_of(content)
 
 
 def test_a_file_cut_anywhere_gives_no_wrong_value():
     whole = 0
     for length in range(RAW.index('"0"') - 10, len(RAW), 3):
         with suppress(TracemergeError):
-            found = values(read(RAW[:length]))
+            found = values(capture_of(RAW[:length]))
             assert all(value in VALUES for value in found), RAW[:length]
             whole += bool(found)
     assert whole > 10

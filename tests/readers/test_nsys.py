@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import tracemerge
-from tests.support import row
+from tests.support import codes, row
 from tests.support.files import EPOCH_NS, PID, Nsys, ns, uuid
-from tests.support.profilers import codes, read, rows
+from tests.support.folders import executable
+from tests.support.reading import read, rows
 from tracemerge.model.errors import TracemergeError
 
 REPORT = b"NVIDIA Tegra Profiler Report 36398880.\n\x0bLocal"  # how nsys 2025.3 begins one
@@ -218,8 +219,7 @@ def nsys(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
 
     def write(script):
-        Path("bin/nsys").write_text(f"#!/bin/sh\n{script}\n")
-        Path("bin/nsys").chmod(0o755)
+        executable("bin/nsys", f"#!/bin/sh\n{script}\n")
 
     return write
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import tracemerge
-from tests.support import DEMO, FIXTURES
+from tests.support import DEMO, FIXTURES, codes
 from tests.support.files import write_recording
-from tests.support.recorded import capture, codes, series
+from tests.support.reading import read, series
 from tracemerge.model import journal, marks, recording
 from tracemerge.readers.siblings import newer_recordings
 
@@ -19,13 +19,13 @@ RECORDING, JOURNAL = FIXTURES / "formats" / "recording-1.parquet", FIXTURES / "f
 
 
 def test_a_recording_with_only_the_first_keys():
-    found = capture(DEMO[1])
+    found = read(DEMO[1])
     assert [sensor.id for sensor in found.sensors] == [found.devices[0].uuid]
     assert len(series(found, "power_sample")[0]) > 100
 
 
 def test_a_stored_recording():
-    found = capture(RECORDING)
+    found = read(RECORDING)
     assert (found.about["tags"], found.about["exit_code"], len(found.about["runs"])) == ({"size": "4"}, 0, 2)
     assert found.ranges.name.tolist() == ["solve", "solve", "run", "run"]
     assert "mark" not in found.readings.signal.cat.categories
@@ -34,16 +34,16 @@ def test_a_stored_recording():
 
 
 def test_a_stored_journal():
-    found = capture(JOURNAL)
+    found = read(JOURNAL)
     assert found.ranges.name.tolist() == ["solve"]
     assert found.about["runs"][0][1] == found.clock.pairs[-1]["realtime"]
     assert series(found, "power_sample")[1].max() == pytest.approx(300, abs=1)
-    assert codes(found) == {"recording_cut_short"}
+    assert codes(found) == ["recording_cut_short"]
 
 
 def test_a_journal_that_was_copied_without_its_markers_says_so():
     shutil.copy(JOURNAL, "copy.parquet")
-    assert codes(capture("copy.parquet")) == {"recording_cut_short", "marks_folder_missing"}
+    assert set(codes(read("copy.parquet"))) == {"recording_cut_short", "marks_folder_missing"}
 
 
 def test_a_million_marks_and_the_fencing_choice_survive_packing():
@@ -51,13 +51,13 @@ def test_a_million_marks_and_the_fencing_choice_survive_packing():
     folder = journal.marks_folder(Path("power.parquet"))
     folder.mkdir()
     spans = np.zeros(10**6, "i8,i8,u4,u4,u1,u1,u1,u1,V4")
-    spans["f0"] = capture(JOURNAL).measured_span[0] + 1000 * np.arange(len(spans))
+    spans["f0"] = read(JOURNAL).measured_span[0] + 1000 * np.arange(len(spans))
     spans["f1"], spans["f2"], spans["f3"] = spans["f0"] + 700, 41, np.arange(len(spans)) % 2
     spans["f4"], spans["f5"] = 1 + marks.ROLES.index("kernel"), marks.FENCED
     (folder / "a.spans").write_bytes(marks.HEADER.pack(marks.MAGIC, 1, 40, b"", 0, 0) + spans.tobytes())
     (folder / "a.names").write_bytes("axpy\0dót\0".encode())
     recording.write(recording.from_journal(Path("power.parquet")), Path("packed.parquet"))
-    before, after = capture("power.parquet"), capture("packed.parquet")
+    before, after = read("power.parquet"), read("packed.parquet")
     assert after.ranges.name.value_counts().to_dict() == {"axpy": 500_000, "dót": 500_000}
     assert after.about["fenced"] is True
     assert list(before.ranges) == list(after.ranges)
@@ -93,7 +93,7 @@ def flipped():
 def test_what_cannot_be_read_is_refused(make, cause):
     make()
     with pytest.raises(tracemerge.TracemergeError, match=f"bad .*{cause}"):
-        capture("bad")
+        read("bad")
 
 
 def test_a_newer_recording_is_noticed_even_if_it_was_killed():

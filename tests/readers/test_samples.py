@@ -5,15 +5,15 @@ import runpy
 
 import pytest
 
-from tests.support import DEMO, run
-from tests.support.profilers import codes, read, read_paths
+from tests.support import codes
+from tests.support.reading import read, read_paths
 from tracemerge.api.inspect import inspect
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.rocm.host import call_of
 
 
 @pytest.mark.parametrize("folder", ["nsys", "kineto", "rocprof-sys", "rocprofv3"])
-def test_samples_read_right_and_lose_nothing(folder, shared):
+def test_traces_read_right_and_lose_nothing(folder, shared):
     mismatches = runpy.run_path(str(shared / "tools" / "check_samples.py"))["mismatches"]
     expected = json.loads((shared / "samples" / "expected.json").read_text())
     names = [name for name in expected if name.startswith(f"{folder}/")]
@@ -47,7 +47,14 @@ def test_the_plugins_power_agrees_with_our_recording(shared):
     assert trace.sensors[0].id == recording.devices[0].uuid
 
 
-def test_inspect_prints_text_and_json():
-    found = json.loads(run("inspect", DEMO[0], "--json").stdout)
-    assert (found["format"], found["kernels"]) == ("nsys", found["gpus"][0]["kernels"])
-    assert f"Kernels: {found['kernels']:,}," in run("inspect", DEMO[0]).stdout
+@pytest.mark.parametrize("folder", ["kokkos", "omnistat", "external-meter", "nvidia-smi"])
+def test_text_samples_read_right(shared, folder):
+    everything = json.loads((shared / "samples" / "expected.json").read_text())
+    expected = {name: right for name, right in everything.items() if name.startswith(folder)}
+    assert expected
+    for name, right in expected.items():
+        seen = inspect(shared / "samples" / name, ReadOptions())
+        for joules in right.pop("power_j", ()):
+            assert pytest.approx(joules, rel=5e-4) in [series["energy_j"] for series in seen["series"]], name
+        seen["powered_devices"] = len({series["device"] for series in seen["series"] if "power" in series["signal"]})
+        assert {key: seen[key] for key in right} == right, name

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.gpus import Gpus
-from tests.support.recorded import capture, codes, integral, recorder, series, until, waiter
+from tests.support.processes import recorder, until, waiter
+from tests.support.reading import integral, read, series
 
 MARKING = """
 import os, time, tracemerge
@@ -39,7 +41,7 @@ def test_a_killed_recorder_leaves_a_recording_that_merges(kill, output):
         if kill is os.kill:
             until(Path("go.done").exists)  # the program lives on
     (path,) = Path().glob("**/*.parquet")
-    recording, result = capture(path), tracemerge.merge(output)
+    recording, result = read(path), tracemerge.merge(output)
     times, watts = series(recording, "power_sample")
     assert killed_ns - times[-1] < 2e9
     assert integral(times, watts) == pytest.approx(gpus.joules(times[0], times[-1]), rel=0.01)
@@ -51,7 +53,8 @@ def test_a_full_disk_stops_neither_the_program_nor_the_merge():
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 
-    with recorder("--", *waiter(), env=Gpus().env, preexec_fn=small_files) as process:
+    env = Gpus().env | {"PYTHONDONTWRITEBYTECODE": "1"}  # or Python would store bytecode that is cut short
+    with recorder("--", *waiter(), env=env, preexec_fn=small_files) as process:
         until(lambda: Path("go.ready").exists() and Path("power.parquet").stat().st_size == 3000)
         Path("go").touch()
         assert process.wait() == 0
@@ -76,7 +79,7 @@ def test_a_crash_in_the_driver_costs_the_program_nothing(output):
         until(Path("go.done").exists)
         if output == "run/":  # a launcher would end the whole job if it saw this rank die
             assert process.wait() == 5
-    assert codes(tracemerge.merge(output)) & {"recording_cut_short", "sensor_failed"}
+    assert set(codes(tracemerge.merge(output))) & {"recording_cut_short", "sensor_failed"}
 
 
 def test_a_recording_that_is_deleted_midway_does_not_hide_the_programs_status():

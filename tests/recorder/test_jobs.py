@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import COMMAND, environment
+from tests.support import COMMAND, codes, environment
 from tests.support.files import uuid
+from tests.support.folders import listing
 from tests.support.gpus import Gpus
-from tests.support.recorded import capture, codes, listing, recorder, series, until, waiter
-from tracemerge.model import launcher
+from tests.support.processes import recorder, until, waiter
+from tests.support.reading import read, series
 from tracemerge.recorder import lobby
 
 # Later ranks run longer, so the one that started the recording is seldom the one that ends it.
@@ -32,7 +33,7 @@ def mpirun(gpus, prefix):
     assert done.stderr.count("tracemerge merge run/") == 1
     assert listing("run") == [f"{os.uname().nodename}.parquet"]
     assert not lobby.name_for(next(Path("run").iterdir())).exists()
-    recording, result = capture(next(Path("run").iterdir())), tracemerge.merge("run")
+    recording, result = read(next(Path("run").iterdir())), tracemerge.merge("run")
     assert not recording.warnings
     assert recording.ranges.name.value_counts().to_dict() == {"rank a": 5, "rank b": 10, "rank c": 15, "rank d": 20}
     assert sorted(process.rank for process in recording.processes.values()) == [0, 1, 2, 3]
@@ -77,12 +78,12 @@ def test_the_first_rank_leaves_at_once_when_it_fails_and_its_gpu_is_still_read()
             a.stderr.read()  # nothing that stays behind holds its streams
             b.terminate()
             assert b.wait() == -15
-    recording = capture(next(Path("run").iterdir()))
+    recording = read(next(Path("run").iterdir()))
     assert series(recording, "energy")[0][-1] > recording.about["runs"][0][1]
     assert recording.about["exit_code"] == 4
     # Neither rank could see that the two dies share a sensor.
     assert [sensor.devices for sensor in recording.sensors] == [(0, 1)]
-    assert codes(recording) == {"run_failed"}
+    assert set(codes(recording)) == {"run_failed"}
 
 
 def test_the_driver_names_the_ranks_behind_a_launcher(monkeypatch):
@@ -91,20 +92,6 @@ def test_the_driver_names_the_ranks_behind_a_launcher(monkeypatch):
         gpus.set(1, pids=worker.pid)
         with tracemerge.record(tail=0):
             pass
-    assert [device.pids for device in capture().devices] == [(), (worker.pid,)]
-    found = capture().processes[worker.pid]
+    assert [device.pids for device in read().devices] == [(), (worker.pid,)]
+    found = read().processes[worker.pid]
     assert (found.name, found.rank, found.visible_devices) == ("cat", 5, "1")
-
-
-@pytest.mark.parametrize(
-    ("variables", "ranks"),
-    [
-        ({}, 1),
-        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "1"}, 4),
-        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 3),
-        ({"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "LOCAL_WORLD_SIZE": "8"}, 8),
-        ({"SLURM_STEP_TASKS_PER_NODE": "many"}, 1),
-    ],
-)
-def test_ranks_on_this_host(variables, ranks):
-    assert launcher.ranks_here(variables.get) == ranks

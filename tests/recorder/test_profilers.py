@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import COMMAND, environment
+from tests.support.folders import executable
 from tests.support.gpus import Gpus
 from tracemerge.recorder import profilers
 
@@ -41,8 +42,7 @@ def test_an_older_trace_is_not_taken_for_this_runs():
 
 
 def test_a_launcher_whose_arguments_hold_nsys_does_not_name_the_trace_twice():
-    Path("nsys").write_text("#!/bin/sh\ntouch run.sqlite\n")
-    Path("nsys").chmod(0o755)
+    executable("nsys", "#!/bin/sh\ntouch run.sqlite\n")
     profiled = ["./nsys", "profile", "--export", "sqlite", "-o", "run", "./app"]
     command = ["timeout", "300", *COMMAND, "record", "--tail", "0", "--", *profiled]
     said = subprocess.run(command, env=environment(**Gpus().env), capture_output=True, text=True, check=True).stderr

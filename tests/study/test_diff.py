@@ -5,10 +5,11 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import refusal, row, run
-from tests.support.perfetto_ui import chromium
-from tests.support.programs import program
-from tests.support.simulation import IDLE_W, judged, schedule, simulate
+from tests.support import codes, refusal, row, run
+from tests.support.attribution import judged
+from tests.support.browser import chromium
+from tests.support.programs import repetition
+from tests.support.simulation import IDLE_W, schedule, simulate
 from tracemerge.study.difference import compared
 
 SAME_GPU = np.ones((1, 2))
@@ -34,8 +35,8 @@ def test_unchanged_rows_are_rarely_called_different_and_a_change_of_5_percent_is
 
 
 def test_a_change_splits_into_time_and_power_and_regions_count_idle():
-    before = tracemerge.merge(*program("a", 1, extra="old"))
-    after = tracemerge.merge(*program("b", 2, solve_s=0.24, solve_w=350, wait_s=0.4, extra="<b>new"))
+    before = tracemerge.merge(*repetition("a", 1, extra="old"))
+    after = tracemerge.merge(*repetition("b", 2, solve_s=0.24, solve_w=350, wait_s=0.4, extra="<b>new"))
     found = tracemerge.diff(before, after)
     solver, wait = row(found.rows, "solver"), row(found.rows, "wait")
     assert solver["from_time_j"] == pytest.approx(-0.3 * (325 + IDLE_W), rel=0.05)
@@ -47,41 +48,41 @@ def test_a_change_splits_into_time_and_power_and_regions_count_idle():
     assert total["low_j"] < IDLE_W + 1.2 * (350 + IDLE_W) - 1.5 * (300 + IDLE_W) < total["high_j"]
     kernels = found.rows[found.rows.scope == "kernel"]
     assert [row(kernels, name)["verdict"] for name in ("old", "<b>new")] == ["only in A", "only in B"]
-    assert [caveat.code for caveat in found.warnings] == ["spread_unknown"]
+    assert codes(found) == ["spread_unknown"]
 
 
 def test_the_warnings_of_either_side_are_passed_on():
     doubts = [{"code": "recording_cut_short", "message": "Killed."}, {"code": "no_activity", "message": "None."}]
-    doubtful, sound = tracemerge.merge(*program("a", 1, warnings=doubts)), tracemerge.merge(*program("b", 2))
+    doubtful, sound = tracemerge.merge(*repetition("a", 1, warnings=doubts)), tracemerge.merge(*repetition("b", 2))
     for found in (tracemerge.diff(doubtful, sound), tracemerge.diff(sound, doubtful)):
-        assert [caveat.code for caveat in found.warnings] == ["spread_unknown", "recording_cut_short"]
+        assert codes(found) == ["spread_unknown", "recording_cut_short"]
 
 
 def test_gain_cancels_on_one_gpu_and_not_between_two():
     for number in range(3):
-        program(f"a/{number}", number)
-        program(f"same/{number}", 10 + number, solve_w=315)
-        program(f"other/{number}", 20 + number, solve_w=315, gpu=1)
+        repetition(f"a/{number}", number)
+        repetition(f"same/{number}", 10 + number, solve_w=315)
+        repetition(f"other/{number}", 20 + number, solve_w=315, gpu=1)
     same, other = tracemerge.diff("a", "same"), tracemerge.diff("a", "other/*")
     assert (row(same.rows, "solver")["verdict"], same.warnings) == ("more", ())
     assert row(other.rows, "solver")["verdict"] == "cannot tell"
-    assert [caveat.code for caveat in other.warnings] == ["different_sensors"]
+    assert codes(other) == ["different_sensors"]
 
 
 def test_failed_runs_are_left_out_and_a_merged_run_counts_once():
-    tracemerge.merge(*program("a/0", 0), output="a/0/power.merged")
-    program("a/1", 1)
-    program("a/2", 2, solve_s=0.1, exit_code=1)
-    found = tracemerge.diff("a", program("b", 3)[1])
+    tracemerge.merge(*repetition("a/0", 0), output="a/0/power.merged")
+    repetition("a/1", 1)
+    repetition("a/2", 2, solve_s=0.1, exit_code=1)
+    found = tracemerge.diff("a", repetition("b", 3)[1])
     assert found.sources[0] == ("a/0/power.merged", "a/1/power.parquet")
-    assert {caveat.code for caveat in found.warnings} == {"run_left_out", "mixed_basis"}
+    assert set(codes(found)) == {"run_left_out", "mixed_basis"}
 
 
 def test_the_command_gates_and_writes_every_form(tmp_path):
     name = "<img src=x onerror=alert(1)>"
     for number in range(2):
-        program(f"a/{number}", number)
-        program(f"b/{number}", 10 + number, solve_w=360, extra=name)
+        repetition(f"a/{number}", number)
+        repetition(f"b/{number}", 10 + number, solve_w=360, extra=name)
     done = run("diff", "a", "b", "--fail-above", 5, "-o", "out", check=False)
     assert done.returncode == 3
     assert done.stdout.startswith("B uses more energy than A: +1")

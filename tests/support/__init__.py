@@ -42,3 +42,12 @@ def row(rows, name):
     """The one row of this name, from a DataFrame or a summary's list."""
     (found,) = [row for row in (rows if isinstance(rows, list) else rows.to_dict("records")) if row["name"] == name]
     return found
+
+
+def codes(found):
+    """Of a list of warnings, or of anything that has one."""
+    return [caveat.code for caveat in getattr(found, "warnings", found)]
+
+
+def said(result, code):
+    return [caveat.message for caveat in result.warnings if caveat.code == code]

@@ -1,4 +1,4 @@
-"""Captures of a simulated run, as readers would give them, for tests of alignment."""
+"""Captures of a simulated run, as readers would give them, and ways to align them."""
 
 from dataclasses import replace
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.support.files import EPOCH_NS, uuid
+from tests.support.files import EPOCH_NS, ns, uuid
 from tests.support.simulation import schedule, simulate
 from tracemerge.align import align
 from tracemerge.model.capture import Capture, Clock
@@ -16,10 +16,6 @@ from tracemerge.model.options import AlignOptions
 from tracemerge.model.tables import CALLS, RANGES, READINGS, WORK, concat, table
 
 WATTS = {"gemm": 450, "copy": 180, "spin": 30}
-
-
-def ns(seconds):
-    return np.round(np.asarray(seconds, float) * 1e9).astype(np.int64)
 
 
 def gpu(number=0, **facts):
@@ -43,8 +39,9 @@ def loop(seconds=12.0):
 def trace(run, source="trace", device=None, origin_ns=EPOCH_NS, between=None, pid=7, **fields):
     since, until = between or (0, run.seconds)
     rows = run.kernels[(run.kernels.start >= since) & (run.kernels.end <= until)]
-    work = table(WORK, start_ns=origin_ns + ns(rows.start), end_ns=origin_ns + ns(rows.end), name=rows.name, pid=pid)
-    window = origin_ns + int(ns(since)), origin_ns + int(ns(until))
+    start, end = origin_ns + ns(rows.start), origin_ns + ns(rows.end)
+    work = table(WORK, start_ns=start, end_ns=end, name=rows.name, stream=rows.stream, pid=pid)
+    window = origin_ns + ns(since), origin_ns + ns(until)
     return replace(Capture(source, "nsys", window=window, devices=(device or gpu(),), work=work), **fields)
 
 
@@ -94,10 +91,6 @@ def refused(*captures, **options):
     with pytest.raises(TracemergeError) as refusal:
         aligned(*captures, **options)
     return str(refusal.value)
-
-
-def codes(timeline):
-    return [caveat.code for caveat in timeline.warnings]
 
 
 def paths(timeline):

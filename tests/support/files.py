@@ -18,7 +18,7 @@ def uuid(number):
 
 
 def ns(seconds):
-    return round(seconds * 1e9)
+    return round(seconds * 1e9) if np.isscalar(seconds) else np.round(np.asarray(seconds, float) * 1e9).astype(np.int64)
 
 
 class Nsys:
@@ -81,7 +81,7 @@ class Nsys:
 def write_recording(series, path="power.parquet", host="node0", epoch_ns=EPOCH_NS, model="NVIDIA H100", **about):
     """`series` maps (GPU number, signal) to (times, values)."""
     parts = [(uuid(gpu), signal, *np.broadcast_arrays(*pair)) for (gpu, signal), pair in series.items()]
-    times = epoch_ns + np.round(np.concatenate([part[2] for part in parts]) * 1e9).astype(np.int64)
+    times = epoch_ns + ns(np.concatenate([part[2] for part in parts]))
     table = pa.table(
         {
             "time": pa.array(times, pa.timestamp("ns", "UTC")),

@@ -12,9 +12,10 @@ test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None r
 | name, temperature, utilization, clock_mhz, throttle, pids | what it reports |
 | delay_s, lag_s, window_s, refresh_s, noise_w | the sensor; by default an H100's |
 | counter_start_j, counter_gain | the energy counter |
-| unsupported, fail, hang, crash | lists of calls, or "all": samples, instant, power, energy, set_clock, set_cap... |
+| unsupported, fail, crash | lists of calls, or "all": samples, instant, power, energy, set_clock, set_cap... |
 | locked_min_mhz, locked_max_mhz, cap_w | written by the calls that set limits; a reset removes the first two |
 | no_permission | if present, those calls are refused |
+| queue_s | how late each pulse of `with_cuda` starts |
 | architecture, mig, buffer_stops | NVML's number for the chip; how many instances; when the buffer falls silent |
 | power_key, absent, counter_32_bits | AMD: current, average or zero; what the other key holds; if present, it wraps |
 | cap_scale | AMD: units of the reported cap in a watt |
@@ -141,3 +142,11 @@ class Gpus:
             watts * max(0, min(end, end_ns / 1e9) - max(at, start_ns / 1e9))
             for (at, watts), end in zip(steps, ends, strict=True)
         )
+
+
+def with_cuda(gpus):
+    """The environment of these GPUs, with a stand-in for libcuda whose pulses they draw."""
+    folder = Path(".cuda").absolute()
+    folder.mkdir()
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", SOURCES / "cuda.c", "-lm"], check=True)
+    return gpus.env | {"LD_LIBRARY_PATH": f"{folder}:{gpus.env['LD_LIBRARY_PATH']}"}

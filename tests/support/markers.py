@@ -1,6 +1,7 @@
 """Programs with markers, built once for all tests."""
 
 import atexit
+import ctypes
 import os
 import shutil
 import subprocess
@@ -35,6 +36,11 @@ def own_cache():
 def flags():
     with patch.dict(os.environ, own_cache()):
         return build.flags()
+
+
+def loaded():
+    """The marker library, in this process."""
+    return ctypes.CDLL(f"{flags()[1].removeprefix('-L')}/libtracemerge.so")
 
 
 @cache

@@ -1,5 +1,6 @@
-"""Writers of small PyTorch, Perfetto, rocpd and rocprofv3 traces, laid out as the profilers lay them out."""
+"""Writers of small PyTorch, Perfetto, rocpd, rocprofv3 and Nsight Compute files, in the profilers' layouts."""
 
+import csv
 import json
 import sqlite3
 from contextlib import closing
@@ -8,29 +9,9 @@ from pathlib import Path
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
 from tests.support.files import EPOCH_NS, PID
-from tracemerge.model.options import ReadOptions
-from tracemerge.readers import read_all, read_file
 
 BOOT_NS = 10**12  # the boot-time clock at EPOCH_NS, as in write_recording
-
-
-def read(path):
-    (capture,) = read_file(Path(path), ReadOptions())
-    return capture
-
-
-def read_paths(*paths):
-    return read_all(map(Path, paths), ReadOptions())
-
-
-def rows(table, *columns, since=0):
-    """Sorted tuples of these columns, with times counted from `since`."""
-    columns = [table[name] - since if name.endswith("_ns") else table[name] for name in columns]
-    return sorted(zip(*(column.tolist() for column in columns), strict=True))
-
-
-def codes(found):
-    return [caveat.code for caveat in getattr(found, "warnings", found)]
+NVTX = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
 
 
 def event(cat, name, ts, dur=1, pid=PID, tid=PID, **args):
@@ -212,3 +193,20 @@ def rocprofv3(prefix="1_", pid=PID, kernels=(), calls=(), agent="Agent 2", shift
         lines.append(f'"{domain}","{name}",{pid},{pid},{number},{base + start},{base + end}')
     for name, lines in files.items():
         Path(f"{prefix}{name}.csv").write_text("\n".join([*lines, ""]))
+
+
+def details(launches, path="counters.csv"):
+    """Nsight Compute's details page. `launches` are (kernel, the names of its ranges, {metric: (unit, value)})."""
+    with Path(path).open("w", newline="") as file:
+        file.write("==PROF== Connected to process 7 (app)\n")
+        rows = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n")
+        rows.writerow(
+            ["ID", "Process ID", NVTX, "Kernel Name", "Section Name", "Metric Name", "Metric Unit", "Metric Value"]
+        )
+        for number, (kernel, ranges, metrics) in enumerate(launches):
+            stack = "7  " + "".join(f'"<default domain>:{name}{":none" * 6}" ' for name in ranges) if ranges else ""
+            for metric, (unit, value) in metrics.items():
+                rows.writerow(
+                    [number, 7, stack, kernel, "s", metric, unit, value if isinstance(value, str) else f"{value:,.2f}"]
+                )
+    return Path(path)

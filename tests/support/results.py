@@ -1,45 +1,67 @@
-"""Small runs for the tests of stored and printed results. `python -m tests.support.results` rewrites the fixture."""
+"""Ways to make large results, and to compare and read results."""
 
-import os
-import shutil
-import tempfile
-from pathlib import Path
+import re
+from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
+import pandas as pd
 
-import tracemerge
 from tests.support import FIXTURES
-from tests.support.files import Nsys, write_recording
-from tests.support.simulation import simulate
+from tracemerge.model.errors import Caveat
+from tracemerge.model.stored import TABLES
 
-STORED = FIXTURES / "formats" / "result-1"
-STEPS, STEP_S = 6, 1.0
-# By simulation.IDLE_W of 110: 0.3 s at 410 W, 0.4 s at 210 W, and 0.3 s idle.
-HOT_J, COOL_J, IDLE_J = 123.0, 84.0, 33.0
+STORED = FIXTURES / "formats" / "result-1"  # of programs.solver, with --step step --skip 1 --work tokens=1000
 
 
-def solver(hot="void lib::hot<float>(float *)", region="solve", host="node0", gpu=0, scale=1.0):
-    """Each step runs the kernel `hot` in `region`, then `cool` in `halo`, and then waits."""
-    rows, trace = [], Nsys(STEPS * STEP_S + 0.5, host=host, gpus=(gpu,))
-    for step in range(STEPS):
-        at = 0.25 + step * STEP_S
-        rows += [(hot, at, at + 0.3, 300 * scale, 0), ("cool", at + 0.3, at + 0.7, 100, 0)]
-        trace.range(f"step {step}", at, at + STEP_S).range(region, at, at + 0.3).range("halo", at + 0.3, at + 0.7)
-        trace.kernel(hot, at, at + 0.3).kernel("cool", at + 0.3, at + 0.7)
-    run = simulate(rows, STEPS * STEP_S + 0.5, np.random.default_rng(0), noise_w=0.5)
-    power = write_recording({(gpu, "power_sample"): (run.times, run.readings)}, f"{host}.parquet", host)
-    return trace.write(f"{host}.sqlite"), power
+def enlarged(result, names=50_000, hosts=1_024, name="kernel_{}"):
+    """A result as a huge run's would be: many kernels, regions, hosts, steps, calls and warnings."""
+
+    def repeated(rows, count):
+        return rows.iloc[np.arange(count) % len(rows)].reset_index(drop=True)
+
+    labels = [name.format(number) for number in range(names)]
+    paths = [(labels[n // 100 * 100], labels[n])[: 1 + bool(n % 100)] for n in range(names)]
+    nodes = [f"node{number}" for number in range(hosts)]
+    ranks = pd.DataFrame({"host": np.repeat(nodes, 4), "pid": np.tile(range(4), hosts), "rank": range(4 * hosts)})
+    by_region = repeated(ranks, 20 * len(ranks)).assign(path=pd.Series(paths[:20]).repeat(len(ranks)).to_numpy())
+    spans = repeated(result.spans, 20_000).assign(
+        host=np.repeat(nodes[:4], 5_000), path=[*islice(cycle(paths), 20_000)]
+    )
+    times = result.start_ns + np.arange(12_000) * 10**6
+    return replace(
+        result,
+        kernels=repeated(result.kernels, names).assign(name=labels, full_name=[label * 9 for label in labels]),
+        regions=repeated(result.regions, names).assign(name=labels, path=paths),
+        region_kernels=repeated(result.region_kernels, names).assign(name=labels, path=paths),
+        groups=repeated(result.groups, names).assign(name=labels, by="operator"),
+        sensors=repeated(result.sensors, hosts).assign(host=nodes),
+        processes=repeated(result.processes, len(ranks)).assign(**ranks),
+        process_regions=repeated(result.process_regions, len(by_region)).assign(**by_region),
+        steps=repeated(result.steps, 100_000).assign(step=range(100_000), skipped=False),
+        power=repeated(result.power, 48_000).assign(host=np.repeat(nodes[:4], 12_000), time_ns=np.tile(times, 4)),
+        spans=spans,
+        inputs=tuple(replace(result.inputs[0], host=node) for node in nodes),
+        warnings=tuple(Caveat("gap", f"A sensor on {node} has no readings for a while.") for node in nodes),
+    )
 
 
-def files(folder):
-    """Every file's bytes, and every folder, hidden ones too."""
-    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
+def numbers(words):
+    return [float(found.replace(",", "")) for found in re.findall(r"(?<![\w.])\d[\d,]*(?:\.\d+)?", words)]
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        tracemerge.merge(*solver(), output="out", step="step", skip=1, work={"tokens": 1000})
-        shutil.rmtree(STORED, ignore_errors=True)
-        shutil.copytree("out/parquet", STORED / "parquet")
-        shutil.copy("out/summary.json", STORED)
+def assert_same(one, other):
+    """Of results with folders."""
+    for name in TABLES:
+        pd.testing.assert_frame_equal(getattr(one, name), getattr(other, name), rtol=1e-9)
+    pd.testing.assert_frame_equal(one.calls(), other.calls(), rtol=1e-9)
+    assert (one.inputs, one.warnings) == (other.inputs, other.warnings)
+    traces, files = zip(
+        *(
+            ((f / "trace.pftrace").read_bytes(), sorted(p.relative_to(f) for p in f.rglob("*")))
+            for f in (one.folder, other.folder)
+        ),
+        strict=True,
+    )
+    assert traces[0] == traces[1]
+    assert files[0] == files[1]

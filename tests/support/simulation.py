@@ -6,18 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.signal import lfilter
 
-from tests.support.files import EPOCH_NS, Nsys, ns, uuid, write_recording
-from tracemerge.align import align
-from tracemerge.attribute import rollup
-from tracemerge.attribute.bounds import with_bounds
-from tracemerge.attribute.combine import combine
-from tracemerge.attribute.host import attribute
-from tracemerge.attribute.ledger import ledger
-from tracemerge.model.capture import Capture
-from tracemerge.model.hardware import Device, Sensor
-from tracemerge.model.options import AlignOptions
-from tracemerge.model.outputs import UnitOptions
-from tracemerge.model.tables import READINGS, WORK, table
+from tests.support.files import Nsys, write_recording
 
 STEP_S, LEAD_S = 1e-4, 1.0
 IDLE_W = 110.0
@@ -43,38 +32,19 @@ class Run:
             trace.kernel(kernel.name, kernel.start, kernel.end, tid=5000 + kernel.stream, stream=kernel.stream)
         return trace
 
-    def captures(self, signal="power_sample"):
-        """The trace and the recording as readers would give them."""
-        gpu, rows = Device(uuid(0), name="NVIDIA H100", vendor="nvidia"), self.kernels
-        start, end, times = (
-            EPOCH_NS + np.round(np.asarray(t) * 1e9).astype(np.int64) for t in (rows.start, rows.end, self.times)
-        )
-        work = table(WORK, start_ns=start, end_ns=end, name=rows.name, stream=rows.stream)
-        readings = table(READINGS, time_ns=times, sensor=gpu.uuid, signal=signal, value=self.readings)
-        return [
-            Capture(
-                "trace", "nsys", "node0", window=(EPOCH_NS, EPOCH_NS + ns(self.seconds)), devices=(gpu,), work=work
-            ),
-            Capture(
-                "power",
-                "recording",
-                "node0",
-                devices=(gpu,),
-                sensors=(Sensor(gpu.uuid, devices=(0,)),),
-                readings=readings,
-            ),
-        ]
+    def recording(self, path="power.parquet", gpu=0, **about):
+        return write_recording({(gpu, "power_sample"): (self.times, self.readings)}, path, **about)
 
-    def write(self, prefix="", signal="power_sample", gpu=0, **options):
-        recording = write_recording({(gpu, signal): (self.times, self.readings)}, f"{prefix}power.parquet", **options)
-        return self.trace(gpus=(gpu,), **options).write(f"{prefix}run.sqlite"), recording
+    def write(self, prefix="", gpu=0, **options):
+        trace = self.trace(gpus=(gpu,), **options).write(f"{prefix}run.sqlite")
+        return trace, self.recording(f"{prefix}power.parquet", gpu=gpu, **options)
 
 
 def schedule(rng, watts, seconds=10.0, shortest=0.003, longest=0.08, stream=0, pause=0.3):
     """Kernels in random order and of random length, each followed by an idle gap with probability `pause`."""
-    rows, now = [], 0.2
+    rows, now, names = [], 0.2, list(watts)
     while now < seconds - 0.3 - longest:
-        name = rng.choice(list(watts))
+        name = names[rng.integers(len(names))]
         length, gap = np.exp(rng.uniform(np.log(shortest), np.log(longest), 2))
         rows.append((name, round(now, 4), round(now + length, 4), watts[name], stream))
         now += length + 2 * gap * (rng.random() < pause)
@@ -124,20 +94,3 @@ def troubled(seed, seconds=6.0, **sensor):
     cap_w = IDLE_W + 0.9 * max(watts.values()) if seed % 4 == 2 else np.inf
     response = {"delay": rng.normal(4.1e-3, 7e-4), "lag": rng.normal(13e-3, 6e-4)} | sensor
     return simulate(rows, seconds, rng, noise_w=rng.uniform(1, 12), drift=rng.uniform(0, 0.06), cap_w=cap_w, **response)
-
-
-def merged(*captures, host="node0", **units):
-    """The result of aligning and attributing captures, with no files."""
-    options = UnitOptions(**units)
-    return combine([attribute(align(host, captures, AlignOptions()), options)[0]], options)
-
-
-def judged(run, signal="power_sample"):
-    """Each kernel's row beside the truth."""
-    timeline = align("node0", run.captures(signal), AlignOptions())
-    rows = with_bounds(rollup.kernels(timeline, ledger(timeline)), 0).set_index("name").assign(truth=run.truth)
-    return rows.assign(
-        error=rows.energy_j / rows.truth - 1,
-        covered=rows.truth.between(rows.low_j, rows.high_j),
-        covered_without_floor=(rows.energy_j - rows.truth).abs() <= 1.96 * rows.sd_j,
-    )

@@ -20,14 +20,3 @@ def captures(content, name="table.csv", **options):
 def capture(content, name="table.csv", **options):
     (only,) = captures(content, name, **options)
     return only
-
-
-def values(capture, signal=None, sensor=None):
-    rows = capture.readings
-    if signal:
-        rows = rows[rows.signal == signal]
-    return (rows[rows.sensor == sensor] if sensor else rows).value.tolist()
-
-
-def codes(found):
-    return [warning.code for warning in found.warnings]

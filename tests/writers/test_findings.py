@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support.reports import fleet, numbers, training
+from tests.support.programs import fleet, training
+from tests.support.results import numbers
 from tests.support.simulation import IDLE_W, simulate
 from tracemerge.writers.findings import findings
 

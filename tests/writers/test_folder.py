@@ -11,7 +11,8 @@ import pytest
 
 import tracemerge
 from tests.support import environment, refusal
-from tests.support.results import files, solver
+from tests.support.folders import files
+from tests.support.programs import solver
 from tracemerge import TracemergeError
 from tracemerge.model.manifest import NAME as MANIFEST
 from tracemerge.writers.folder import staged

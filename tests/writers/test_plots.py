@@ -10,7 +10,8 @@ import pytest
 
 import tracemerge
 from tests.support import environment
-from tests.support.reports import HOSTILE, training
+from tests.support.files import Nsys
+from tests.support.programs import HOSTILE, training
 from tracemerge.writers import figures, plots
 
 
@@ -64,3 +65,7 @@ def test_a_name_in_any_script_is_saved_as_text_without_complaint():
     figures.save(named.plot("regions"), Path("regions.pdf"), ())
     figures.save(named.plot("regions"), Path("regions.svg"), ())
     assert "訓練ステップ" in [text.text for text in ElementTree.parse("regions.svg").iterfind(".//{*}text")]
+
+
+def test_a_trace_of_no_length_can_be_plotted():
+    assert tracemerge.merge(Nsys(3).range("r", 1, 1).write()).plot().axes

@@ -10,7 +10,7 @@ import pytest
 
 import tracemerge
 from tests.support.files import EPOCH_NS, PID, Nsys, uuid
-from tests.support.results import COOL_J, HOT_J, IDLE_J, STEPS, solver
+from tests.support.programs import COOL_J, HOT_J, IDLE_J, STEPS, solver
 from tracemerge.writers import calls
 from tracemerge.writers.flat import path_text
 

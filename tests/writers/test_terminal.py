@@ -8,7 +8,8 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 import tracemerge
-from tests.support.results import COOL_J, HOT_J, IDLE_J, STEPS, STORED, solver
+from tests.support.programs import COOL_J, HOT_J, IDLE_J, STEPS, solver
+from tests.support.results import STORED
 from tracemerge.model.errors import Caveat
 from tracemerge.model.timeline import Input
 from tracemerge.writers import terminal

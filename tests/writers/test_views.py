@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support.reports import enlarged, training
+from tests.support.programs import training
+from tests.support.results import enlarged
 from tracemerge.writers import views
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
+from tests.support import codes
 from tests.support.files import EPOCH_NS, PID
-from tests.support.profilers import BOOT_NS, Proto, codes, read, read_paths, rows
+from tests.support.profilers import BOOT_NS, Proto
+from tests.support.reading import read, read_paths, rows
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.rocm import packets
 from tracemerge.readers.rocm.host import call_of

@@ -3,8 +3,10 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import codes
 from tests.support.files import PID
-from tests.support.profilers import BOOT_NS, Rocpd, codes, read, read_paths, rows
+from tests.support.profilers import BOOT_NS, Rocpd
+from tests.support.reading import read, read_paths, rows
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.rocm.host import call_of
 

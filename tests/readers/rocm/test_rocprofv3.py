@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.files import PID
-from tests.support.profilers import BOOT_NS, codes, read_paths, rocprofv3, rows
+from tests.support.profilers import BOOT_NS, rocprofv3
+from tests.support.reading import read_paths, rows
 from tracemerge.readers.rocm.host import call_of
 
 KERNELS = [("gemm<int, 2>(float*, int)", 3, 20, 30)]

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.tables import capture, codes
+from tests.support import codes
+from tests.support.tables import capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device
 

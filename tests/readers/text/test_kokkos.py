@@ -3,8 +3,9 @@ import json
 import pytest
 
 import tracemerge
-from tests.support import row, summary
-from tests.support.tables import capture, codes, saved, values
+from tests.support import codes, row, summary
+from tests.support.reading import values
+from tests.support.tables import capture, saved
 from tracemerge.model.hardware import Sensor
 
 MS, NS = 1754509315000, 1754509315000 * 10**6

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.support.tables import capture, codes, saved, values
+from tests.support import codes
+from tests.support.reading import values
+from tests.support.tables import capture, saved
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.options import ReadOptions

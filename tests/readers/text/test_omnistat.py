@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import row
+from tests.support import codes, row
 from tests.support.omnistat import POWER, T0_MS, lines, mi250, reply, series
-from tests.support.tables import capture, captures, codes, saved, values
+from tests.support.reading import values
+from tests.support.tables import capture, captures, saved
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.tables import NONE
 

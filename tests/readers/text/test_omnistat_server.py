@@ -2,7 +2,6 @@
 
 import socket
 import subprocess
-import time
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
@@ -10,7 +9,8 @@ import pytest
 
 from tests.support import row, summary
 from tests.support.omnistat import POWER, T0_MS, lines, mi250, series
-from tests.support.tables import values
+from tests.support.processes import until
+from tests.support.reading import values
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.text.omnistat.server import read_server
 
@@ -31,16 +31,6 @@ def _no_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-def eventually(attempt):
-    deadline = time.monotonic() + 120
-    while time.monotonic() < deadline:
-        with suppress(OSError):
-            if attempt():
-                return
-        time.sleep(0.1)
-    pytest.fail("VictoriaMetrics did not become ready")
-
-
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -52,15 +42,19 @@ def url(tmp_path_factory):
         with build_opener(ProxyHandler({})).open(f"http://{address}/{path}", body, timeout=60) as answer:
             return answer.read()
 
+    def healthy():
+        with suppress(OSError):
+            return call("health")
+
     def stored():
         call("internal/force_flush")
         return call("api/v1/export?match[]={instance=~'.%2B'}&start=1").count(b"17067") >= DATA.count("17067")
 
     with subprocess.Popen(["victoria-metrics", *flags]) as server:
         try:
-            eventually(lambda: call("health"))
+            until(healthy)
             call("api/v1/import", DATA.encode())
-            eventually(stored)
+            until(stored)
             yield f"http://{address}"
         finally:
             server.kill()

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.support.tables import capture, codes, values
+from tests.support import codes
+from tests.support.reading import values
+from tests.support.tables import capture
 from tracemerge.model.errors import TracemergeError
 
 

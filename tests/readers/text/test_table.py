@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.tables import codes, saved
+from tests.support import codes
+from tests.support.tables import saved
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.source import opened
 from tracemerge.readers.text.table import read_table

@@ -1,4 +1,3 @@
-import ctypes
 import signal
 import subprocess
 import time
@@ -6,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, environment, refusal, run
-from tests.support.markers import EXAMPLES, compiled, counts, flags, holds, marked, span
+from tests.support import COMMAND, codes, environment, refusal, run
+from tests.support.markers import EXAMPLES, compiled, counts, holds, loaded, marked, span
 from tracemerge.model.marks import ENV, read_marks
 from tracemerge.recorder import markers
 
@@ -101,7 +100,7 @@ def test_depth_and_names_have_no_limit():
 def test_running_out_of_room_keeps_what_fitted_and_the_program_goes_on():
     found = scene("full")
     assert (counts(found.ranges), found.unclosed) == ({"main": 1, "step": 1983}, 0)
-    assert [caveat.code for caveat in found.warnings] == ["marks_lost"]
+    assert codes(found) == ["marks_lost"]
 
 
 def test_a_missing_folder_does_not_stop_the_program():
@@ -110,7 +109,7 @@ def test_a_missing_folder_does_not_stop_the_program():
 
 
 def test_an_extension_module_follows_recordings_made_in_its_process():
-    library = ctypes.CDLL(f"{flags()[1].removeprefix('-L')}/libtracemerge.so")
+    library = loaded()
     for folder in ("first", "second"):
         library.tracemerge_begin(b"unrecorded")
         markers.activate(folder)

@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import COMMAND, FIXTURES, environment, row, run
+from tests.support import COMMAND, FIXTURES, codes, environment, row, run
+from tests.support.folders import executable
 from tests.support.gpus import Gpus
 from tests.support.markers import EXAMPLES, compiled, heat, own_cache, python
 
@@ -36,10 +37,6 @@ RANK = """
 """
 
 
-def codes(result):
-    return {caveat.code for caveat in result.warnings}
-
-
 @pytest.mark.parametrize("count", [1, 4])
 def test_four_ranks_lose_no_marker_and_never_add_up_to_more_than_was_measured(count):
     gpus = Gpus(count)
@@ -53,7 +50,7 @@ def test_four_ranks_lose_no_marker_and_never_add_up_to_more_than_was_measured(co
     ranks = result.regions[result.regions.path.map(len) == 1].sort_values("name")
     assert result.regions.calls[result.regions.name == "step"].tolist() == [500] * 4
     assert (len(result.sensors), len(ranks)) == (count, 4)
-    assert not codes(result) & {"unclosed_ranges", "marks_lost"}
+    assert not set(codes(result)) & {"unclosed_ranges", "marks_lost"}
     assert ranks.energy_j.sum() == pytest.approx(result.sensors.attributed_j.sum())
     assert ranks.energy_j.sum() <= result.sensors.measured_j.sum()
 
@@ -78,9 +75,7 @@ def test_shell_c_and_python_regions_meet_in_one_tree():
 
 
 def test_the_shell_example_runs():
-    Path("bin").mkdir()
-    Path("bin/tracemerge").write_text(f'#!/bin/sh\nexec {" ".join(COMMAND)} "$@"\n')
-    Path("bin/tracemerge").chmod(0o755)
+    executable("bin/tracemerge", f'#!/bin/sh\nexec {" ".join(COMMAND)} "$@"\n')
     env = Gpus().env | {"PATH": f"bin:{os.environ['PATH']}"}
     run("record", "--", "sh", EXAMPLES / "markers" / "job.sh", env=env)
     assert set(tracemerge.merge("power.parquet").regions.path) == {("job",), ("job", "prepare"), ("job", "solve")}
@@ -101,7 +96,7 @@ def test_unfenced_kokkos_kernels_are_launch_times_with_no_energy():
     result = tracemerge.merge("power.parquet")
     assert set(result.kernels.kind) == {"launch"}
     assert result.kernels.energy_j.isna().all()
-    assert codes(result) & {"launch_times", "fenced"} == {"launch_times"}
+    assert set(codes(result)) & {"launch_times", "fenced"} == {"launch_times"}
     assert result.about["fenced"] is False
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.markers import compiled, counts, flags, heat, holds, marked, span
+from tests.support.markers import compiled, counts, heat, holds, loaded, marked, span
 from tracemerge import TracemergeError
 from tracemerge.recorder import markers
 
@@ -123,7 +123,7 @@ def test_a_copy_that_is_done_by_a_kernel_is_counted_once():
     class Space(ctypes.Structure):
         _fields_ = (("name", ctypes.c_char * 64),)
 
-    library, kernel = ctypes.CDLL(f"{flags()[1].removeprefix('-L')}/libtracemerge.so"), ctypes.c_uint64()
+    library, kernel = loaded(), ctypes.c_uint64()
     markers.activate("marks")
     library.kokkosp_begin_deep_copy(Space(b"Cuda"), b"u", None, Space(b"Host"), b"Scalar", None, ctypes.c_uint64(8))
     library.kokkosp_begin_parallel_for(b"fill", 0, ctypes.byref(kernel))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tracemerge
-from tests.support import environment
+from tests.support import codes, environment
 from tests.support.markers import counts, holds, marked, python, span
 from tracemerge.model.marks import ENV, read_marks
 from tracemerge.recorder import markers
@@ -167,7 +167,7 @@ def test_sigkill_loses_nothing_and_the_open_region_lasts_to_the_end():
     found, _ = marked(python(program), status=-signal.SIGKILL, until_ns=2**62)
     assert (counts(found.ranges), found.unclosed) == ({"train": 1, "step": 20_000}, 1)
     assert span(found.ranges, "train").end_ns == 2**62
-    assert [caveat.code for caveat in found.warnings] == ["unclosed_ranges"]
+    assert codes(found) == ["unclosed_ranges"]
 
 
 def test_a_region_left_open_ends_with_its_process():
@@ -186,4 +186,4 @@ def test_running_out_of_room_keeps_what_fitted_and_the_program_goes_on():
     )
     assert done.stderr.count("cannot store markers") == 1
     assert (counts(found.ranges), found.unclosed) == ({"step": 8190}, 0)
-    assert [caveat.code for caveat in found.warnings] == ["marks_lost"]
+    assert codes(found) == ["marks_lost"]

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.gpus import Gpus
-from tests.support.recorded import capture, codes, series
+from tests.support.reading import read, series
 from tracemerge.api.run import run
 
 
@@ -31,7 +32,7 @@ def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal
     gpus = amd(monkeypatch, watts=500, power_key=key, absent=absent, counter_32_bits=1, counter_start_j=start_j)
     gpus.set(pids=os.getppid())
     run(["sleep", "1.6"], tail=0)
-    recording = capture()
+    recording = read()
     last = recording.readings.groupby("signal", observed=True).value.last()
     assert last.drop("energy").to_dict() == {
         **{signal: 500, "temperature": 40, "core_clock": 2100e6, "memory_clock": 1300e6, "power_limit": 700},
@@ -48,14 +49,14 @@ def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal
 def test_a_power_cap_in_watts_as_older_versions_give_it(monkeypatch):
     amd(monkeypatch, cap_w=560, cap_scale=1)
     run(["sleep", "0.1"], tail=0)
-    assert set(series(capture(), "power_limit")[1]) == {560}
+    assert set(series(read(), "power_limit")[1]) == {560}
 
 
 def test_an_mi250s_dies_share_one_sensor(monkeypatch):
     mi250(monkeypatch, 4)
     run(["sleep", "0.3"], tail=0.1)
-    assert [sensor.devices for sensor in capture().sensors] == [(0, 1), (2, 3)]
-    assert not capture().warnings
+    assert [sensor.devices for sensor in read().sensors] == [(0, 1), (2, 3)]
+    assert not read().warnings
     sensors = tracemerge.merge("power.parquet").sensors
     assert (sensors.program_j / sensors.program_s).tolist() == pytest.approx([100, 100], rel=0.1)
 
@@ -67,7 +68,7 @@ def test_a_job_with_only_one_die_is_told(monkeypatch):
         run(["true"])
     monkeypatch.setenv("STAND_IN_ONLY", "0")
     run(["true"], tail=0)
-    assert codes(capture()) == {"shared_sensor"}
+    assert codes(read()) == ["shared_sensor"]
 
 
 def test_the_partitions_of_an_mi300a_share_its_sockets_sensor(monkeypatch):
@@ -75,8 +76,8 @@ def test_the_partitions_of_an_mi300a_share_its_sockets_sensor(monkeypatch):
     for gpu in range(3):
         gpus.set(gpu, function=gpu)
     run(["true"], tail=0)
-    assert [sensor.devices for sensor in capture().sensors] == [(0, 1, 2)]
-    assert [warning.code for warning in capture().warnings] == ["socket_sensor"]
+    assert [sensor.devices for sensor in read().sensors] == [(0, 1, 2)]
+    assert codes(read()) == ["socket_sensor"]
 
 
 @pytest.mark.parametrize("gain", [0, 1 / 15.3])

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.files import uuid
+from tests.support.folders import lay_out
 from tests.support.gpus import Gpus
-from tests.support.recorded import capture, codes, lay_out
+from tests.support.reading import read
 from tracemerge.recorder.sensors import cray, rapl, sysfs
 from tracemerge.recorder.settings import Settings
 
@@ -43,7 +45,7 @@ def pm_counters(scan, startup=1, **joules):
     lay_out(sysfs.path("cray/pm_counters"), {**files, "power": f"900 W {stamp}", "startup": startup, "freshness": scan})
 
 
-def read(meter):
+def polled(meter):
     return {signal: value for poll in meter.polls for signal, _, value in poll.read()}
 
 
@@ -65,14 +67,14 @@ def test_rapl_zones_are_nested_not_added(monkeypatch):
         counting.join()
         seconds = time.monotonic() - start
         powercap(LAPTOP, seconds)
-    assert {sensor.id: (sensor.kind, sensor.inside) for sensor in capture().sensors} == {
+    assert {sensor.id: (sensor.kind, sensor.inside) for sensor in read().sensors} == {
         "rapl:psys": ("node", None),
         "rapl:package-0": ("cpu", "rapl:psys"),
         "rapl:package-0:core": ("cpu", "rapl:package-0"),
         "rapl:package-0:uncore": ("cpu", "rapl:package-0"),
         "rapl:package-0:dram": ("memory", "rapl:psys"),
     }
-    assert codes(capture()) == {"no_gpu_sensor"}
+    assert codes(read()) == ["no_gpu_sensor"]
     sensors = tracemerge.merge("power.parquet").sensors
     assert sensors[sensors.primary].measured_j.sum() == pytest.approx(96.1 * seconds, rel=0.001)
 
@@ -85,7 +87,7 @@ def test_each_package_has_its_own_memory_and_temperature():
         files = {"name": "coretemp", "temp1_label": f"Package id {package}", "temp1_input": 50_000 + 9000 * package}
         lay_out(sysfs.path(f"class/hwmon/hwmon{chip}"), {**files, "temp2_label": "Core 0", "temp2_input": 1000})
     meters = rapl.probe(Settings()).meters
-    assert [(meter.id, meter.inside, read(meter).get("temperature")) for meter in meters] == [
+    assert [(meter.id, meter.inside, polled(meter).get("temperature")) for meter in meters] == [
         ("rapl:package-0", None, 50),
         ("rapl:package-0:dram", None, None),
         ("rapl:package-1", None, 59),
@@ -122,10 +124,10 @@ def test_a_wrap_with_no_known_range_is_a_gap():
     zone = sysfs.path("class/powercap/intel-rapl:0")
     lay_out(zone, {"name": "package-0", "energy_uj": 4_000_000_000})
     (meter,) = rapl.probe(Settings()).meters
-    found = [read(meter)]
+    found = [polled(meter)]
     for count in 10_000, 2_010_000:
         lay_out(zone, {"energy_uj": count})
-        found.append(read(meter))
+        found.append(polled(meter))
     assert found == [{"energy": 4000}, {}, {"energy": pytest.approx(4002)}]
     assert set(meter.warnings) == {"counter_reset"}
 
@@ -146,10 +148,10 @@ def test_counters_that_only_root_may_read(monkeypatch):
 def test_cray_gives_one_reading_a_scan_and_notices_a_restart():
     pm_counters(0, node=5000, capped=1, overshoot=1)
     (meter,) = cray.probe(Settings()).meters
-    assert [read(meter), read(meter)] == [{"energy": 5000, "power": 900}, {}]
+    assert [polled(meter), polled(meter)] == [{"energy": 5000, "power": 900}, {}]
     for scan, startup, joules, expected in (1, 1, 5090, 5090), (2, 2, 5100, None), (3, 2, 5190, 5180):
         pm_counters(scan, startup, node=joules)
-        assert read(meter).get("energy") == expected
+        assert polled(meter).get("energy") == expected
     assert set(meter.warnings) == {"counter_reset"}
 
 
@@ -160,7 +162,7 @@ def test_a_cray_node_holds_everything_and_each_part_counts_once(monkeypatch, cou
     powercap({"intel-rapl:0": ("package-0", 1)})
     with tracemerge.record(tail=0):
         pass
-    assert {sensor.id: (sensor.kind, sensor.inside) for sensor in capture().sensors} == {
+    assert {sensor.id: (sensor.kind, sensor.inside) for sensor in read().sensors} == {
         "cray:node": ("node", None),
         "cray:cpu": ("cpu", "cray:node"),
         "cray:memory": ("memory", "cray:node"),

@@ -1,4 +1,4 @@
-/* A stand-in for libcuda.so.1. Its one kernel makes a stand-in GPU draw `pulse_w` for as long as it is told. */
+/* A stand-in for libcuda.so.1. Its one kernel makes a stand-in GPU draw 300 W for as long as it is told. */
 #include "state.h"
 
 enum { OK = 0, INVALID = 1, NO_DEVICE = 100, BAD_PTX = 218, NOT_FOUND = 500 };
@@ -36,7 +36,7 @@ int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsign
     until = start + *arguments[0] / 1e9;
     Load load = load_of(current);
     FILE *file = fopen(file_of(current, "power"), "ae");
-    fprintf(file, "%.6f %g\n%.6f %g\n", start, number(current, "pulse_w", 300), until, load.watts[0]);
+    fprintf(file, "%.6f 300\n%.6f %g\n", start, until, load.watts[0]);
     return fclose(file), release(load), OK;
 }
 

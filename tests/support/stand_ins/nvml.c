@@ -10,7 +10,6 @@ typedef uintptr_t Handle; /* 1 + the GPU's number, plus 256 times (1 + the numbe
 #define GPU(call)                                          \
     int gpu = (int)(handle & 255) - 1;                     \
     if (lists(gpu, "crash", call)) raise(SIGKILL);         \
-    while (lists(gpu, "hang", call)) usleep(20000);        \
     if (lists(gpu, "fail", call)) return LOST;             \
     if (lists(gpu, "unsupported", call)) return UNSUPPORTED
 #define WRITE(call) \

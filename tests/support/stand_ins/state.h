@@ -1,4 +1,4 @@
-/* What both stand-in libraries share: GPUs whose state is a folder of small files. tests/support/gpus.py lists them. */
+/* What the stand-in libraries share: GPUs whose state is a folder of small files. tests/support/gpus.py lists them. */
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>

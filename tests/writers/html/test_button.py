@@ -7,8 +7,8 @@ from urllib.parse import urljoin
 import pytest
 
 import tracemerge
-from tests.support.perfetto_ui import chromium, local_ui, shown_tracks, ui_query
-from tests.support.reports import training
+from tests.support.browser import chromium, local_ui, shown_tracks, ui_query
+from tests.support.programs import training
 from tracemerge.writers import html
 
 # Answers as the UI does, and keeps what it is sent.

@@ -13,11 +13,14 @@ import pytest
 
 import tracemerge
 from tests.support import run
+from tests.support.browser import chromium
 from tests.support.files import Nsys
-from tests.support.perfetto_ui import chromium
-from tests.support.reports import HOSTILE, TEMPLATE, cells, enlarged, fleet, numbers, training
+from tests.support.programs import HOSTILE, fleet, training
+from tests.support.results import enlarged, numbers
 from tracemerge.model.errors import Caveat
 from tracemerge.writers import html
+
+TEMPLATE = "void cutlass::Kernel<" + "cutlass::gemm::Shape<128,256,64>," * 25 + "Last>(Params)"
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,17 @@ def visit(browser):
     yield opened
     page.close()
     assert not faults
+
+
+def cells(page, table):
+    """The rows that a table shows, each as {column: text}."""
+    script = """box => {
+        const titles = [...box.querySelectorAll("th")].map((head) => head.textContent);
+        const shown = (cell) => (cell.querySelector("summary") ?? cell.lastChild)?.textContent ?? "";
+        return [...box.querySelectorAll("tbody tr:not([hidden])")]
+            .map((row) => Object.fromEntries([...row.cells].map((cell, n) => [titles[n], shown(cell)])));
+    }"""
+    return page.locator(f"#table-{table}").evaluate(script)
 
 
 def agrees(shown, value, half):
@@ -119,37 +133,38 @@ def test_tables_sort_and_search(visit, folder):
     assert [row["Kernel"][-1] for row in cells(page, "kernels")] == list("abcdefghijkl")
 
 
+def view(page):
+    return [float(end.removesuffix(" s")) for end in page.inner_text("[name=range]").split(" to ")]
+
+
+def point(page, seconds, y):
+    canvas = page.locator("#timeline canvas")
+    canvas.scroll_into_view_if_needed()
+    box, (start, end) = canvas.bounding_box(), view(page)
+    page.mouse.move(box["x"] + 52 + (box["width"] - 60) * (seconds - start) / (end - start), box["y"] + y)
+
+
 def test_the_timeline_zooms_and_tells_what_is_under_the_pointer(visit, folder):
     page = visit(folder)
     canvas = page.locator("#timeline canvas")
-    canvas.scroll_into_view_if_needed()
-    box = canvas.bounding_box()
-
-    def view():
-        return [float(end.removesuffix(" s")) for end in page.inner_text("[name=range]").split(" to ")]
-
-    def point(seconds, y):
-        start, end = view()
-        page.mouse.move(box["x"] + 52 + (box["width"] - 60) * (seconds - start) / (end - start), box["y"] + y)
-
-    whole, picture = view(), canvas.evaluate("canvas => canvas.toDataURL()")
-    point(0.3, 120)
+    whole, picture = view(page), canvas.evaluate("canvas => canvas.toDataURL()")
+    point(page, 0.3, 120)
     page.mouse.down()
-    point(0.75, 120)
+    point(page, 0.75, 120)
     page.mouse.up()
-    assert view() == pytest.approx([0.3, 0.75], abs=0.02)
+    assert view(page) == pytest.approx([0.3, 0.75], abs=0.02)
     assert canvas.evaluate("canvas => canvas.toDataURL()") != picture
-    point(0.55, 30)
+    point(page, 0.55, 30)
     name, figures = page.inner_text("#tip").splitlines()
     assert name == "step > solve" and numbers(figures)[:2] == pytest.approx([200, 0.2 * 510], rel=0.02)
-    point(0.38, 30)
+    point(page, 0.38, 30)
     assert page.inner_text("#tip").startswith("step > load")  # it launches nothing, but the GPU waits for it
-    point(0.6, 120)
+    point(page, 0.6, 120)
     assert numbers(page.inner_text("#tip"))[1:] == pytest.approx([510, 510], rel=0.02)
     page.click("[name=in]")
-    assert np.diff(view())[0] == pytest.approx(0.225, abs=0.02)
+    assert np.diff(view(page))[0] == pytest.approx(0.225, abs=0.02)
     page.click("[name=all]")
-    assert view() == whole
+    assert view(page) == whole
 
 
 def test_the_flame_graph_zooms(visit, folder):

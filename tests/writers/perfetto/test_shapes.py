@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.files import EPOCH_NS, PID, Nsys, ns, write_recording
 from tests.support.simulation import simulate
 from tests.support.trace_processor import parsed
@@ -119,7 +120,7 @@ def test_hosts_with_equal_pids_stay_apart_and_warnings_are_shown():
         assert kernels.estimate[f"long{number}"] == "measured during this call"
         assert "class's estimate" in kernels.estimate[f"short{number}"]
     assert counters[counters.name == "Measured power"].parent.nunique() == 3
-    assert "unclosed_ranges" in {caveat.code for caveat in result.warnings}
+    assert "unclosed_ranges" in codes(result)
     assert listed(found[found.category == "warning"], "track", "name") == sorted(
         (caveat.code, caveat.message) for caveat in result.warnings
     )

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
+from tests.support import codes, said
 from tests.support.files import EPOCH_NS, ns
 from tests.support.simulation import schedule, simulate
 from tests.support.trace_processor import parsed
@@ -61,7 +62,7 @@ def test_past_the_budget_the_trace_keeps_long_regions_power_and_totals_and_says_
     )
     assert joules == pytest.approx(result.sensors.measured_j.sum(), rel=0.003)
 
-    message = next(caveat.message for caveat in result.warnings if caveat.code == "trace_thinned")
+    message = said(result, "trace_thinned")[0]
     assert all(words in message for words in ("regions shorter than", "GPU work shorter than", "counters", "--window"))
     assert message in set(found.name)
 
@@ -69,7 +70,7 @@ def test_past_the_budget_the_trace_keeps_long_regions_power_and_totals_and_says_
 def test_a_window_of_one_rank_has_full_detail_and_the_tables_have_everything(fleet):
     files, runs = fleet
     result, found, counters, flows = merged(*files, window=(2.0, 2.5), ranks=[1])
-    assert "trace_thinned" not in {caveat.code for caveat in result.warnings}
+    assert "trace_thinned" not in codes(result)
     assert result.kernels.calls.sum() == sum(len(run.kernels) for run in runs)
     kernels = runs[1].kernels.query("end > 2.0 and start < 2.5")
     expected = [(EPOCH_NS + ns(kernel.start), kernel.name) for kernel in kernels.itertuples()]

@@ -1,4 +1,4 @@
-"""Ways to start the recorder and to look at what it wrote."""
+"""Ways to start programs, and to wait for them."""
 
 import os
 import signal
@@ -7,34 +7,10 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-
 from tests.support import COMMAND, environment
-from tracemerge.model.options import ReadOptions
-from tracemerge.readers import read_file
 
 
-def capture(path="power.parquet"):
-    (found,) = read_file(Path(path), ReadOptions())
-    return found
-
-
-def series(recording, signal, sensor=None):
-    """Times in Unix ns, and values."""
-    rows = recording.readings[recording.readings.signal == signal]
-    rows = rows if sensor is None else rows[rows.sensor == sensor]
-    return rows.time_ns.to_numpy(), rows.value.to_numpy()
-
-
-def integral(times_ns, watts):
-    return np.trapezoid(watts, (times_ns - times_ns[0]) / 1e9)
-
-
-def codes(found):
-    return {warning.code for warning in found.warnings}
-
-
-def until(condition, seconds=60):
+def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -60,13 +36,7 @@ def waiter(name="go"):
     return ["sh", "-c", f"echo $$ > {name}.ready; until [ -e {name} ]; do sleep 0.05; done; touch {name}.done"]
 
 
-def listing(folder="."):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def lay_out(root, files):
-    for name, content in files.items():
-        path = Path(root, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_name(".new").write_text(f"{content}\n")
-        path.with_name(".new").replace(path)
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False

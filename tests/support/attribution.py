@@ -1,0 +1,31 @@
+"""Attribution of a simulated run, with no files."""
+
+from tests.support.captures import power, trace
+from tracemerge.align import align
+from tracemerge.attribute import rollup
+from tracemerge.attribute.bounds import with_bounds
+from tracemerge.attribute.combine import combine
+from tracemerge.attribute.host import attribute
+from tracemerge.attribute.ledger import ledger
+from tracemerge.model.options import AlignOptions
+from tracemerge.model.outputs import UnitOptions
+
+
+def captured(run, signal="power_sample"):
+    return trace(run, host="node0"), power(run, signal=signal, host="node0")
+
+
+def merged(*captures, host="node0", **units):
+    options = UnitOptions(**units)
+    return combine([attribute(align(host, captures, AlignOptions()), options)[0]], options)
+
+
+def judged(run, signal="power_sample"):
+    """Each kernel's row beside the truth."""
+    timeline = align("node0", captured(run, signal), AlignOptions())
+    rows = with_bounds(rollup.kernels(timeline, ledger(timeline)), 0).set_index("name").assign(truth=run.truth)
+    return rows.assign(
+        error=rows.energy_j / rows.truth - 1,
+        covered=rows.truth.between(rows.low_j, rows.high_j),
+        covered_without_floor=(rows.energy_j - rows.truth).abs() <= 1.96 * rows.sd_j,
+    )
