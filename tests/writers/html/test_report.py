@@ -17,6 +17,7 @@ from tests.support.browser import chromium
 from tests.support.files import Nsys
 from tests.support.programs import HOSTILE, fleet, training
 from tests.support.results import enlarged, numbers
+from tests.support.simulation import simulate
 from tracemerge.model.errors import Caveat
 from tracemerge.writers import html
 
@@ -165,6 +166,15 @@ def test_the_timeline_zooms_and_tells_what_is_under_the_pointer(visit, folder):
     assert np.diff(view(page))[0] == pytest.approx(0.225, abs=0.02)
     page.click("[name=all]")
     assert view(page) == whole
+
+
+def test_the_timeline_gives_no_power_after_the_recording_ends(visit):
+    trace = Nsys(4).range("solve", 0, 4).kernel("k", 0.5, 1.5).write()
+    page = visit(tracemerge.merge(trace, simulate([("k", 0.5, 1.5, 200, 0)], 2).recording()))
+    point(page, 1, 120)
+    assert "310 W measured" in page.inner_text("#tip")
+    point(page, 3.5, 120)
+    assert page.is_hidden("#tip")
 
 
 def test_the_flame_graph_zooms(visit, folder):

@@ -2,7 +2,7 @@
 "use strict";
 
 function element(tag, attributes = {}, ...children) {
-  const drawn = ["g", "line", "rect", "circle", "path", "text"].includes(tag);
+  const drawn = ["g", "line", "rect", "circle", "text"].includes(tag);
   const made = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...children);

@@ -47,7 +47,7 @@ if (data.hosts.length) {
     offer("line", host.lines.map((each) => each.label));
     offer("process", host.processes.map((each) => each[1]));
     control("when").parentNode.hidden = host.spans.first.every((time) => time === null);
-    const times = [...host.lines.flatMap((each) => [each.time[0], each.time.at(-1)])];
+    const times = host.lines.flatMap((each) => [each.time[0], each.time.at(-1)]);
     for (const edge of ["start", "end", "last"]) times.push(...host.spans[edge].filter((time) => time !== null));
     whole = view = times.length ? [Math.min(...times), Math.max(...times) + NARROWEST_S] : [0, data.seconds || 1];
     choose();
@@ -171,7 +171,7 @@ if (data.hosts.length) {
       ].filter(Boolean).join("\n");
     }
     const n = line ? readingAt(time) : -1;
-    if (n < 0) return "";
+    if (n < 0 || n === line.time.length - 1) return ""; // nothing is drawn before the first time or after the last
     if (inGap(n)) return "No readings here";
     const watts = ["measured", "reconstructed"].filter((key) => line[key]).map((key) => `${counted(Math.round(line[key][n]))} W ${key}`);
     return [`${line.time[n].toFixed(3)} s`, ...watts].join("\n");
