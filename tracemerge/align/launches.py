@@ -9,6 +9,7 @@ from tracemerge.model.errors import Caveat
 from tracemerge.model.tables import NONE, Ints, blocks, group_ids, take
 
 _CORRELATION_BITS = 40
+_NESTED_NS = 10**6  # calls that follow each other this closely are parts of one
 
 
 def linked(work: pd.DataFrame, calls: pd.DataFrame, first_call: int) -> pd.DataFrame:
@@ -26,11 +27,18 @@ def linked(work: pd.DataFrame, calls: pd.DataFrame, first_call: int) -> pd.DataF
         known[block] = keys(calls, block)
     order = np.argsort(known, kind="stable").astype(np.int32)
     known.sort(kind="stable")
+    # A call shares its id with those nested in it. An id that is used again later names no one launch.
+    same = np.flatnonzero(known[1:] == known[:-1])
+    start, end = calls.start_ns.to_numpy(), calls.end_ns.to_numpy()
+    first, later = order[np.searchsorted(known, known[same])], order[same + 1]
+    reused = known[same[(start[later] > end[first] + _NESTED_NS) | (start[first] > end[later] + _NESTED_NS)]]
     launch = np.full(len(work), NONE, np.int32)
     for block in blocks(len(work)) if len(calls) else ():
         wanted = keys(work, block)
         at = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
-        launch[block] = np.where((known[at] == wanted) & (wanted != NONE), order[at] + first_call, NONE)
+        launch[block] = np.where(
+            (known[at] == wanted) & (wanted != NONE) & ~np.isin(wanted, reused), order[at] + first_call, NONE
+        )
     return work.assign(launch=launch)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from tracemerge.align import align, by_host
+from tracemerge.api import arguments
 from tracemerge.api.runs import Progress, results
 from tracemerge.attribute.host import attribute
 from tracemerge.model import sweep as sweep_record
@@ -42,10 +43,14 @@ def compare(
         raise TracemergeError("There is nothing to compare. Name a sweep's folder, tagged recordings or a table.")
     if not (0 <= alpha <= 10 and 0 <= beta <= 10 and alpha + beta > 0 and (max_slowdown or 0) >= 0):
         raise TracemergeError("--alpha and --beta take 0 to 10, not both 0, and --max-slowdown cannot be negative.")
-    found = _all_series([Path(given) for given in sweeps], by, region, progress)
+    found = _all_series(arguments.paths(sweeps), by, region, progress)
     rows = pd.concat([series[0] for series in found], ignore_index=True)
+    if per_node and (uncounted := rows.series[rows.hosts.isna() & rows.failed.isna()]).size:
+        raise TracemergeError(
+            f"{uncounted.iloc[0]} does not say how many nodes ran. Divide it yourself, and leave out --per-node."
+        )
     if per_node:
-        rows[["gpu_j", "gpu_sd_j", "node_j"]] = rows[["gpu_j", "gpu_sd_j", "node_j"]].div(rows.hosts.fillna(1), axis=0)
+        rows[["gpu_j", "gpu_sd_j", "node_j"]] = rows[["gpu_j", "gpu_sd_j", "node_j"]].div(rows.hosts, axis=0)
     warnings = [caveat for series in found for caveat in series[2]]
     value = None if baseline is None else str(baseline).rpartition("=")[2]
     comparison = sweep.comparison(rows, found[0][1], region, (alpha, beta), max_slowdown, value, warnings)

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from tracemerge.api import arguments
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.readers import stored
 from tracemerge.writers import figures, markdown, plots, terminal
+from tracemerge.writers.calls import SCHEMA
 from tracemerge.writers.folder import staged
 from tracemerge.writers.listings import Choice
 
@@ -32,7 +34,10 @@ class Report(Result):
         """Every single kernel, copy and range. The table can be large, so it is read from the folder when asked for."""
         if self.folder is None:
             raise TracemergeError("Single calls are kept only on disk. Merge again with output= naming a folder.")
-        return stored.read_calls(self.folder, None if columns is None else list(columns))
+        wanted = None if columns is None else arguments.several("columns", columns, '["name", "energy_j"]')
+        if unknown := [name for name in wanted or () if name not in SCHEMA.names]:
+            raise TracemergeError(f"Calls have no column {unknown[0]!r}. Choose from: {', '.join(SCHEMA.names)}.")
+        return stored.read_calls(self.folder, wanted)
 
     @property
     def plots(self) -> list[str]:

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
+from tracemerge.api import arguments
 from tracemerge.api.counters import with_counters
 from tracemerge.api.fleet import merge_hosts
 from tracemerge.api.hosts import Plan
@@ -50,10 +51,20 @@ def merge(
     """Attribute one run's energy to its kernels and regions. Files are written only if `output` names a folder."""
     if not inputs and not omnistat:
         raise TracemergeError("There is nothing to merge. Name a recording, a trace, or both.")
-    paths = [Path(given) for given in inputs]
-    options = AlignOptions(offset or {}, timezone, host or {}, device_map or {}, tuple((rename or {}).items()))
-    units = UnitOptions(step, skip, work or {})
-    outputs = OutputOptions(window, None if ranks is None else frozenset(ranks), frozenset(calls_as))
+    paths = arguments.paths(inputs)
+    options = AlignOptions(
+        arguments.mapping("offset", offset, float, '{"meter.csv": -2.5}'),
+        timezone,
+        arguments.mapping("host", host, str, '{"rank0.json": "node1"}'),
+        arguments.mapping("device_map", device_map, str, "{0: 2}"),
+        tuple(arguments.mapping("rename", rename, str, '{"layer[0-9]+": "layer"}').items()),
+    )
+    units = UnitOptions(step, skip, arguments.mapping("work", work, float, '{"tokens": 4096}'))
+    outputs = OutputOptions(
+        window,
+        None if ranks is None else frozenset(arguments.several("ranks", ranks, "[0, 1]")),
+        frozenset(arguments.several("calls_as", calls_as, '["csv"]')),
+    )
     reading = ReadOptions(time_column, time_unit, power_column, power_unit, sensor, omnistat, job)
     progress("Reading")
     files, unlisted = list_files(paths)

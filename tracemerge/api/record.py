@@ -20,6 +20,9 @@ Devices = str | int | Sequence[str | int] | None
 class Recording:
     path: Path  # it can be merged at any time, and is Parquet once the recording has ended
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 @contextmanager
 def record(

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tracemerge.api.record import Devices, Output, device_names, tag_texts
 from tracemerge.model import recording, text
@@ -26,7 +25,6 @@ class Run:
     path: Path
     exit_code: int  # minus the signal's number, if one killed the program
     traces: tuple[Path, ...] = ()  # what a profiler wrote
-    finished: bool = True  # False for a rank that left the recording to others
 
 
 def run(
@@ -46,16 +44,13 @@ def run(
     fence: bool | None = None,
     csv: Output = None,
     threshold: float | None = None,
-    env: Mapping[str, str] | None = None,
     say: Callable[[str], None] | None = None,
     standalone: bool = False,
-    **popen: Any,
 ) -> Run:
     """Record while a command runs, or with none until a signal comes or `duration` is over.
 
-    `env` is added to the program's environment, `popen` goes to subprocess.Popen, and `say` gets the lines for the
-    user. Signals go to the program. One that asks us to end is raised again once the recording is safe, unless this
-    process does nothing else (`standalone`), which also lets it sample in its own threads.
+    `say` gets the lines for the user. Signals go to the program. One that asks us to end is raised again once the
+    recording is safe, unless this process does nothing else (`standalone`), which also lets it sample in its threads.
     """
     command, tell = [*map(os.fspath, command)], say or (lambda line: None)
     settings = Settings(device_names(devices), interval, tail, duration, activity)
@@ -66,6 +61,8 @@ def run(
     with Relay(always_interrupt=not command) as relay:
         session = Session(output, settings, about, force=force, apart=not standalone)
         try:
+            if csv and Path(csv).resolve() == session.path.resolve():
+                raise TracemergeError(f"--csv would replace the recording, {session.path}. Name another file.")
             profiler = profile or profilers.named_in(command)
             variables = markers.environment(session.marks, kokkos=kokkos, fence=fence, profiler=profiler)
             if session.path != session.wanted:
@@ -82,7 +79,7 @@ def run(
             raise
         status = 0
         if command:
-            status = _runs(session, relay, command, repeat, profile, {**os.environ, **variables, **(env or {})}, popen)
+            status = _runs(session, relay, command, repeat, profile, {**os.environ, **variables})
         else:
             relay.pause(duration)
         try:
@@ -98,10 +95,10 @@ def run(
                 raise
             # The program has run. Its status matters more than ours, unless it is 0.
             tell(str(problem) if isinstance(problem, TracemergeError) else f"The recorder failed: {problem!r}.")
-            return Run(session.path, status or 1, finished=False)
+            return Run(session.path, status or 1)
     if relay.ending and not standalone:
         signal.raise_signal(relay.ending)
-    return Run(session.path, status, traces, finished=contents is not None)
+    return Run(session.path, status, traces)
 
 
 def _check(command: list[str], repeat: int, profile: str | None, csv: Output, force: bool) -> None:
@@ -138,7 +135,6 @@ def _runs(
     repeat: int,
     profile: str | None,
     environment: dict[str, str],
-    popen: dict[str, Any],
 ) -> int:
     """Run the program until it has run often enough or fails."""
     status = 0
@@ -155,7 +151,7 @@ def _runs(
                 session.abandon()
                 raise SystemExit(128 + relay.ending)
             start_ns = time.time_ns()
-            pid = relay.start(line, environment | variables, **popen)
+            pid = relay.start(line, environment | variables)
         except OSError as problem:
             if number == 1:
                 session.abandon()

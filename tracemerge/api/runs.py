@@ -2,16 +2,20 @@
 
 import glob
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 from tracemerge.api.load import load
 from tracemerge.api.merge import merge
+from tracemerge.model import text
+from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.model.result import Result
 from tracemerge.model.stored import SUMMARY
-from tracemerge.readers import Unrecognised, read_file, recording
+from tracemerge.readers import Unrecognised, list_files, read_file, recording
 from tracemerge.readers.source import peek
 
 Given = str | PathLike[str] | Result
@@ -28,7 +32,7 @@ def results(given: Given | Sequence[Given], progress: Progress) -> tuple[dict[st
             found[f"result {len(found) + 1}"] = item
             continue
         paths = [Path(item)] if Path(item).exists() else sorted(map(Path, glob.glob(str(item))))  # noqa: PTH207
-        runs = [paths] if Path(item).is_file() else list(_runs(paths))
+        runs = [paths] if Path(item).is_file() else _runs(paths, caveats)
         if not runs:
             raise TracemergeError(f"{item} holds no result and no recording. Name what `merge` or `record` wrote.")
         for files in sorted(runs, key=lambda files: not files[0].is_dir()):
@@ -55,43 +59,62 @@ def _same_run(one: Result, other: Result) -> bool:
     return bool(recorded(one) & recorded(other)) and one.start_ns < other.end_ns and other.start_ns < one.end_ns
 
 
-def _runs(paths: Sequence[Path]) -> Iterator[list[Path]]:
+def _runs(paths: Sequence[Path], caveats: list[Caveat]) -> list[list[Path]]:
     """A stored result's folder, or the files to merge, for each run."""
-    yield from _simultaneous([path for path in paths if not path.is_dir()])
+    files, nested = [path for path in paths if not path.is_dir()], []
     for folder in (path for path in paths if path.is_dir()):
         if (folder / SUMMARY).exists():
-            yield [folder]
-        else:
-            yield from _runs(sorted(path for path in folder.iterdir() if not path.name.startswith(".")))
+            nested.append([folder])
+        elif inside := _runs(sorted(path for path in folder.iterdir() if not path.name.startswith(".")), caveats):
+            nested += inside
+        else:  # it may hold the traces of a run recorded here
+            with suppress(TracemergeError):
+                files += [file.path for file in list_files([folder])[0]]
+    return [*_simultaneous(files, caveats), *nested]
 
 
-def _simultaneous(files: Sequence[Path]) -> Iterator[list[Path]]:
-    """Recordings that overlap in time with equal tags are one run's hosts. Other inputs join a folder's only run."""
-    groups: list[tuple[int, object, list[Path]]] = []
-    spans, others = [], []
+@dataclass
+class _Run:
+    span: Span
+    tags: object
+    files: list[Path]
+
+
+def _simultaneous(files: Sequence[Path], caveats: list[Caveat]) -> Iterator[list[Path]]:
+    """Recordings that overlap in time with equal tags are one run's hosts. Other inputs join the run of their time."""
+    recorded, others = [], []
     for path in files:
         try:
             if not recording.recognises(peek(path)):
                 others.append(path)
                 continue
             capture = read_file(path, ReadOptions())[0]
-            spans.append((capture.measured_span or (0, 0), path, capture.about.get("tags")))
+            recorded.append(_Run(capture.measured_span or (0, 0), capture.about.get("tags"), [path]))
         except TracemergeError:
             if path.suffix == ".parquet":
                 yield [path]  # so that it is named with its fault
-    for (start, end), path, tags in sorted(spans, key=lambda span: span[:2]):
-        if groups and start < groups[-1][0] and tags == groups[-1][1]:
-            groups[-1] = (max(end, groups[-1][0]), tags, [*groups[-1][2], path])
+    runs: list[_Run] = []
+    for one in sorted(recorded, key=lambda one: (one.span, one.files)):
+        if runs and one.span[0] < runs[-1].span[1] and one.tags == runs[-1].tags:
+            runs[-1].span = runs[-1].span[0], max(one.span[1], runs[-1].span[1])
+            runs[-1].files += one.files
         else:
-            groups.append((end, tags, [path]))
-    if len(groups) == 1:
-        groups[0][2].extend(path for path in others if _is_trace(path))
-    yield from (recordings for _, _, recordings in groups)
+            runs.append(one)
+    strays: list[Path] = []
+    for path in others if runs else ():
+        if span := _span(path):
+            owners = runs if len(runs) == 1 else [run for run in runs if overlap_ns(span, run.span) >= 0]
+            (owners[0].files if len(owners) == 1 else strays).append(path)
+    if strays:
+        message = f"No one run has the times of {text.listed(strays, 5)}. Give each run a folder of its own."
+        caveats.append(Caveat("skipped_files", message))
+    yield from (run.files for run in runs)
 
 
-def _is_trace(path: Path) -> bool:
+def _span(path: Path) -> Span | None:
+    """The time that an input covers, by its own clock. None for a file that is no input."""
     try:
-        return any(capture.traced_span for capture in read_file(path, ReadOptions()))
+        return next(filter(None, (c.traced_span or c.measured_span for c in read_file(path, ReadOptions()))), None)
     except TracemergeError as problem:
         # A report with no nsys to decode it is no loss if its export is there; a damaged trace fails the run's merge.
-        return not isinstance(problem, Unrecognised) and path.suffix != ".nsys-rep"
+        return None if isinstance(problem, Unrecognised) or path.suffix == ".nsys-rep" else (0, 0)

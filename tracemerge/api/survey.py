@@ -49,6 +49,8 @@ def survey(
     seen += [_held(capture) for capture in read_omnistat(plan.read)]
     if not seen:
         raise nothing_read([*unlisted, *left_out(failures, strict=True)])
+    if not failures:
+        plan.read.require_used({one.outline.format for one in seen})
     try:
         hosts = _hosts(seen, plan)
     except TracemergeError:

@@ -85,7 +85,6 @@ def combine(hosts: Sequence[Rows], units: UnitOptions, warnings: Sequence[Caveat
     kernels["resolved_in"] = _resolved_in(kernels.region, kernels.resolved, resolved)
 
     by_step = steps.by_step(rows.steps)
-    counted = rows.stepped.sum(min_count=1).to_frame().T
     found = caveats.unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum())
     return Result(
         sensors=sensors,
@@ -95,8 +94,8 @@ def combine(hosts: Sequence[Rows], units: UnitOptions, warnings: Sequence[Caveat
         process_regions=process_regions,
         region_kernels=_costliest_first(bounded("region_kernels", "path", "name")),
         groups=_costliest_first(bounded("groups", "by", "name")).sort_values("by", kind="stable", ignore_index=True),
-        steps=by_step.assign(skipped=by_step.step < units.skip),
-        per_unit=steps.per_unit(by_step, counted, sensors, units, peak_w),
+        steps=by_step,
+        per_unit=steps.per_unit(rows, by_step, units, peak_w),
         runs=rows.runs,
         power=rows.power,
         spans=rows.spans,

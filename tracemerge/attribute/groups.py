@@ -59,11 +59,13 @@ def process_regions(timeline: Timeline, ledger: Ledger, opened: pd.DataFrame) ->
     own = opened.groupby(["pid", "path"]).agg(
         calls=("host_s", "size"), host_s=("host_s", "sum"), idle_j=("idle_j", "sum")
     )
+    lives = opened.groupby("pid").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
+    lives = lives.astype("Int64").reindex(pids).reset_index(drop=True)
     own = own.reindex(pd.MultiIndex.from_arrays([pids, paths]), fill_value=0).reset_index(drop=True)
     if opened.idle_j.isna().all():
         own["idle_j"] = np.nan
     rows = ledger.bundled.totals(pair[: len(ledger.bundles)], len(first), members)
-    return rows.assign(**_identities(timeline, pids), path=rollup.path_column(timeline, paths)).join(own)
+    return rows.assign(**_identities(timeline, pids), path=rollup.path_column(timeline, paths)).join([own, lives])
 
 
 def region_kernels(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:

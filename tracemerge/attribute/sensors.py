@@ -15,6 +15,7 @@ from tracemerge.model.timeline import Timeline
 COLUMNS = [
     *("id", "host", "kind", "name", "devices", "inside", "primary", "signal", "gain_uncertainty"),
     *("measured_j", "attributed_j", "idle_j", "untraced_j", "foreign_j", "integral_j", "counter_j", "program_j"),
+    "in_trace_j",
     *("recorded_s", "traced_s", "program_s", "gap_s", "power_capped_s", "throttled_s", "peak_w", "idle_w", "noise_w"),
     *("period_s", "delay_s", "delay_sd_s", "lag_s", "window_s", "response_origin", "counter_ratio"),
     *("busy_clock_hz", "frozen_s"),
@@ -38,11 +39,14 @@ def runs(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
 
 def _runs(timeline: Timeline, ledger: Ledger, meter: Meter) -> pd.DataFrame:
     """All that the sensor measured during each run of the recorded program."""
-    edges, joules = ledger.cells(meter)
     times = meter.seconds(np.array(timeline.about.get("runs", []), np.int64).reshape(-1, 2))
-    energy = np.diff(np.interp(times, edges, np.append(0, np.cumsum(joules))))
     where = {"host": timeline.host, "sensor": meter.sensor.id, "run": np.arange(len(times))}
-    return pd.DataFrame(where | {"time_s": np.diff(times)[:, 0], "energy_j": energy[:, 0]})
+    return pd.DataFrame(where | {"time_s": np.diff(times)[:, 0], "energy_j": _during(ledger, meter, times)})
+
+
+def _during(ledger: Ledger, meter: Meter, spans: Floats) -> Floats:
+    edges, joules = ledger.cells(meter)
+    return np.asarray(np.diff(np.interp(spans, edges, np.append(0, np.cumsum(joules))))[:, 0])
 
 
 def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
@@ -54,6 +58,7 @@ def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
     if charge:
         split = _split(charge, has_idle=ledger.basis == "launches" and meter.primary)
     program = _runs(timeline, ledger, meter)
+    traced = meter.seconds(np.column_stack(timeline.watched))
     gap_start, gap_end = signal.gaps()
     return {
         "id": sensor.id,
@@ -70,6 +75,7 @@ def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
         "integral_j": signal.watts @ np.diff(edges),
         **_counter(meter, edges, np.append(0, np.cumsum(joules))),
         "program_j": program.energy_j.sum(min_count=1),
+        "in_trace_j": _during(ledger, meter, traced).sum() if len(traced) else np.nan,
         "program_s": program.time_s.sum(min_count=1),
         "recorded_s": edges[-1] - edges[0],
         "gap_s": (gap_end - gap_start).sum(),

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,11 @@ def main() -> None:
         from tracemerge.model.text import printable
 
         sys.exit("\n".join(map(printable, f"tracemerge: {error}".split("\n"))))
+    except OSError as problem:  # files have their own messages, so this is most likely the standard output
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try once more as it exits
+        sys.exit(f"tracemerge: {problem}. Check that the output has room.")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     finally:
         gc.freeze()  # or Python would look once more at exit
 

@@ -49,6 +49,11 @@ def union(start: Times, end: Times) -> tuple[Times, Times]:
     return start[opens], reach[np.roll(opens, -1)]
 
 
+def waves(start: Times, end: Times) -> Ints:
+    """Number the groups of intervals that overlap, in order of time."""
+    return np.searchsorted(union(start, end)[0], start, "right") - 1
+
+
 def covered_until(start: Floats, end: Floats, times: Floats) -> Floats:
     """How much of sorted, disjoint intervals lies before each time."""
     if not len(start):

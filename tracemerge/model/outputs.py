@@ -1,5 +1,6 @@
 """The choices that shape a merge's figures and files."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ class UnitOptions:
     def __post_init__(self) -> None:
         if self.skip < 0 or (self.skip and self.step is None):
             raise TracemergeError("--skip takes a number of steps, and needs --step to say which ranges are steps.")
-        if any(amount <= 0 for amount in self.work.values()) or "step" in self.work:
+        if not all(0 < amount < math.inf for amount in self.work.values()) or "step" in self.work:
             raise TracemergeError("--work takes a unit other than 'step' and a positive amount, as in tokens=4096.")
 
 
@@ -26,6 +27,8 @@ class OutputOptions:
     calls: frozenset[str] = frozenset()  # forms of the table of calls beside Parquet: csv, sqlite
 
     def __post_init__(self) -> None:
+        if self.window_s and not (isinstance(self.window_s, tuple | list) and len(self.window_s) == 2):
+            raise TracemergeError("window= takes a start and an end, in seconds, such as (2, 4.5).")
         if self.window_s and self.window_s[0] >= self.window_s[1]:
             raise TracemergeError("--window ends before it starts. Write it as START:END, in seconds.")
         if unknown := self.calls - {"csv", "sqlite"}:

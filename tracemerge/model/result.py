@@ -9,6 +9,8 @@ import pandas as pd
 from tracemerge.model.errors import Caveat
 from tracemerge.model.timeline import Input
 
+REPEATED = "run"  # the region that holds each run of `record --repeat`
+
 RegionPath = tuple[str, ...]  # names from the root down
 
 
@@ -71,3 +73,8 @@ class Result(Tables):
 def runs_of(result: Result, sensors: pd.DataFrame) -> pd.DataFrame:
     """The rows of `runs` that these sensors measured."""
     return result.runs.merge(sensors[["host", "id"]].rename(columns={"id": "sensor"}).astype(object))
+
+
+def repeats(result: Tables) -> int:
+    """How many runs of `record --repeat` the figures add up."""
+    return max(int(result.runs.run.nunique()), 1) if result.about.get("repeat", 1) > 1 else 1

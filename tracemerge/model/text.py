@@ -30,7 +30,8 @@ def bounded(value: float, low: float, high: float) -> str:
         return "–"
     half = (high - low) / 2
     if abs(high - value - half) > 0.1 * half:
-        return f"{rounded(value, half)} ({rounded(low, half)} to {rounded(high, half)})"
+        below = min(half, value - low) or half  # a long upper tail says nothing against the value's own digits
+        return f"{rounded(value, below)} ({rounded(low, below)} to {rounded(high, half)})"
     return f"{rounded(value, half)} ± {rounded(half, half)}"
 
 

@@ -9,6 +9,8 @@ import pandas as pd
 from tracemerge.model.capture import Process
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.intervals import union
+from tracemerge.model.tables import Ints
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Timeline:
         if traced:
             return min(int(rows.start_ns.min()) for rows in traced), max(int(rows.end_ns.max()) for rows in traced)
         return (int(self.readings.time_ns.min()), int(self.readings.time_ns.max())) if len(self.readings) else (0, 0)
+
+    @property
+    def watched(self) -> tuple[Ints, Ints]:
+        """When any device was traced, as disjoint intervals."""
+        return union(self.windows.start_ns.to_numpy(), self.windows.end_ns.to_numpy())
 
     def path_names(self) -> list[tuple[str, ...]]:
         """Each path as its names from the root down."""

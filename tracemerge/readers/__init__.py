@@ -3,6 +3,7 @@
 Reading has three steps: `list_files`, `grouped`, and `read_group`. readers.outline tells whose a file is.
 """
 
+import codecs
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -161,6 +162,8 @@ def _read(paths: Sequence[Path], options: ReadOptions) -> list[Capture]:
                 captures = reader.read(sources[0], options)
             elif meter.named_by(sources[0], options):
                 captures = meter.read(sources[0], options)
+            elif sources[0].head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise Unrecognised(f"{paths[0]} is UTF-16 text. Save it as UTF-8.")
             else:
                 raise Unrecognised(f"{paths[0]} is not a format that tracemerge reads. {_supported()}")
         return [checked(capture) for capture in captures]

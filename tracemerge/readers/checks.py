@@ -18,6 +18,7 @@ _REACH_NS = 180 * 86400 * 10**9  # from the middle of a file's times; no run is 
 _MOST_W = {"gpu": 3e3, "cpu": 5e3, "memory": 5e3, "node": 5e4}  # a GPU's is for each one that the sensor covers
 _MOST_GPUS = 16  # for a sensor that does not list them
 _LEAST_W = 0.5
+_NOTABLE = 0.005  # of the device time
 
 
 def checked(capture: Capture) -> Capture:
@@ -31,6 +32,7 @@ def checked(capture: Capture) -> Capture:
         _sound_intervals(_named(rows), noun, bounds, capture.source, caveats)
         for rows, noun in zip(tables.values(), ("device event", "range", "call"), strict=True)
     )
+    caveats += _instants(work, capture.source)
     readings = _sound_readings(capture, bounds, caveats)
     if caveats and not any(len(rows) for rows in (work, ranges, calls, readings, capture.counters)):
         raise TracemergeError(f"Nothing in {capture.source} can be used. {' '.join(c.message for c in caveats)}")
@@ -89,6 +91,24 @@ def _sound_intervals(
     return _without(rows, absurd | backward)
 
 
+def _instants(work: pd.DataFrame, source: str) -> list[Caveat]:
+    """Kernels of no length, unless their namesakes show that a coarse clock could explain it."""
+    length, name = work.end_ns.to_numpy() - work.start_ns.to_numpy(), codes_of(work.name)
+    instant = (length == 0) & (work.kind == "kernel").to_numpy()
+    if not instant.any():
+        return []
+    timed = np.bincount(name, length > 0)
+    usual = np.where(timed > 0, np.bincount(name, length) / np.maximum(timed, 1), length.mean())
+    if usual[name[instant]].sum() < _NOTABLE * length.sum():
+        return []
+    example = work.name[instant].iloc[0]
+    message = (
+        f"{source} gives {text.count(int(instant.sum()), 'kernel')} no duration, such as '{example}'. "
+        "Their energy counts as idle or as other work's, and the bounds do not allow for that. Profile again."
+    )
+    return [Caveat("untimed_events", message)]
+
+
 def _sound_readings(capture: Capture, bounds: tuple[int, int], caveats: list[Caveat]) -> pd.DataFrame:
     rows = capture.readings
     times, values = rows.time_ns.to_numpy(), rows.value.to_numpy(copy=True)
@@ -109,7 +129,7 @@ def _sound_readings(capture: Capture, bounds: tuple[int, int], caveats: list[Cav
         dropped[own] = _unsound(times[own], values[own], signal == "energy", sensor, where, caveats)
         sound = own[~dropped[own]]
         sound = sound[np.argsort(times[sound], kind="stable")]
-        found = faults.frozen(times[sound], values[sound], signal) if sensor.kind == "gpu" else {}
+        found = faults.frozen(times[sound], values[sound], signal)
         if signal == "energy":
             keep, joules, found_too = faults.unwound(times[sound], values[sound], _most_w(sensor))
             dropped[sound], values[sound[keep]], found = ~keep, joules, found | found_too

@@ -30,10 +30,10 @@ def frozen(ns: Ints, values: Floats, signal: str) -> dict[Code, str]:
     held_s = (ns[last] - ns[first]) / 1e9
     still = (last - first + 1 >= _STILL_READINGS) & (held_s >= (_STILL_S if len(first) == 1 else _LIVELY_STILL_S))
     if len(first) > 1 and still.any():
-        still &= (last - first + 1 >= _STILL_READINGS * np.median(last - first + 1)) & (len(first) >= _STILL_READINGS)
+        still &= (last - first + 1 >= _STILL_READINGS * np.median(last - first + 1)) & (len(first) >= 5)
         # In whole watts, an idle device may well hold still.
         if signal != "energy" and np.diff(np.unique(values)).min() > _FINE_W:
-            still &= values[first] > 1.2 * values.min()
+            still &= (values[first] > 1.2 * values.min()) | (values[first] == 0)
     return {"frozen_sensor": f"{signal}, for {text.seconds(held_s[still].sum())}"} if still.any() else {}
 
 

@@ -14,11 +14,12 @@ from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
 from tracemerge.model.options import ReadOptions
+from tracemerge.model.result import REPEATED
 from tracemerge.model.tables import NONE, RANGES, READINGS, concat, table
 from tracemerge.readers.source import Source
 
 NAME = "tracemerge recording (Parquet)"
-_PUBLISHED = ("command", "tags", "runs", "exit_code", "fenced")
+_PUBLISHED = ("command", "tags", "runs", "repeat", "exit_code", "fenced")
 
 
 def recognises(source: Source) -> bool:
@@ -133,4 +134,4 @@ def _runs(about: dict[str, Any]) -> pd.DataFrame:
     if about.get("repeat", 1) < 2 or not about["runs"]:
         return table(RANGES)
     starts, ends = zip(*about["runs"], strict=True)
-    return table(RANGES, start_ns=starts, end_ns=ends, name="run", pid=NONE, tid=NONE)
+    return table(RANGES, start_ns=starts, end_ns=ends, name=REPEATED, pid=NONE, tid=NONE)

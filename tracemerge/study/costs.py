@@ -8,18 +8,15 @@ import pandas as pd
 from tracemerge.model import text
 from tracemerge.model.codes import INCIDENTAL, Code
 from tracemerge.model.errors import Caveat, by_code
-from tracemerge.model.result import Result, runs_of
+from tracemerge.model.result import Result, repeats, runs_of
 
 FIGURES = ["cost_j", "work_j", "idle_j", "time_s", "calls", "sd_j", "shared_sd_j", "resolved"]
 
 
 def failure(result: Result) -> str | None:
-    code = result.about.get("exit_code")
-    return f"exit status {code}" if code else None
-
-
-def repeats(result: Result) -> int:
-    return max(int(result.runs.run.nunique()), 1) if result.about.get("repeat", 1) > 1 else 1
+    if code := result.about.get("exit_code"):
+        return f"exit status {code}"
+    return "its recording was cut short" if "recording_cut_short" in by_code(result.warnings) else None
 
 
 def totals(result: Result, kind: str | None = None) -> pd.DataFrame:
@@ -32,8 +29,8 @@ def totals(result: Result, kind: str | None = None) -> pd.DataFrame:
         if kind is None:
             work, idle = traced.attributed_j.sum(), traced.idle_j.sum()
             joules = work + idle
-        else:  # only its mean power is known for that time
-            joules = (chosen.measured_j / chosen.recorded_s).sum(min_count=1) * seconds
+        else:
+            joules = chosen.in_trace_j.sum(min_count=1)
         rows = pd.DataFrame({"cost_j": [joules / repeats(result)], "time_s": seconds / repeats(result)})
     elif len(runs := runs_of(result, chosen)):
         by_host = runs.groupby(["run", "host"], dropna=False).agg(cost_j=("energy_j", "sum"), time_s=("time_s", "max"))
@@ -46,8 +43,11 @@ def totals(result: Result, kind: str | None = None) -> pd.DataFrame:
     edges = np.hypot.reduce(
         ((chosen.period_s + chosen.lag_s + chosen.window_s) * chosen.peak_w).to_numpy(float), initial=0
     )
-    figures = {"work_j": work / repeats(result), "idle_j": idle / repeats(result), "calls": 1, "shared_sd_j": 0.0}
-    return rows.reset_index(drop=True).assign(**figures, sd_j=edges / 6, resolved=True)[FIGURES]
+    # Time with no readings hides up to the peak power, which is two standard deviations.
+    hidden = (result.processes.unmeasured_s.sum() + chosen.gap_s.sum()) * np.nan_to_num(chosen.peak_w.max()) / 2
+    hidden /= repeats(result)
+    figures = {"work_j": work / repeats(result), "idle_j": idle / repeats(result), "calls": 1, "shared_sd_j": hidden}
+    return rows.reset_index(drop=True).assign(**figures, sd_j=np.hypot(edges / 6, hidden), resolved=not hidden)[FIGURES]
 
 
 def regions(result: Result) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 from tracemerge.model.comparison import LESS, MORE, ONLY_A, ONLY_B, UNCLEAR, Difference
 from tracemerge.model.confidence import FLOOR, Z95
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.result import Result
+from tracemerge.model.result import REPEATED, Result
 from tracemerge.model.tables import Floats
 from tracemerge.study import costs
 
@@ -31,9 +31,17 @@ def difference(a: Side, b: Side) -> Difference:
         rows = costs.totals(result)
         return rows.assign(path=pd.Series([()] * len(rows), dtype=object))
 
+    def regions(result: Result) -> pd.DataFrame:
+        """A program's regions have the same paths whether or not it was repeated."""
+        rows = costs.regions(result)
+        if result.about.get("repeat", 1) < 2:
+            return rows
+        rows = rows.assign(path=pd.Series([path[path[0] == REPEATED :] for path in rows.path], dtype=object))
+        return rows[rows.path.map(len) > 0]
+
     frames = [
         compared(_stacked(a, table), _stacked(b, table), shares, gain).assign(scope=scope)
-        for scope, table in (("total", total), ("region", costs.regions), ("kernel", costs.kernels))
+        for scope, table in (("total", total), ("region", regions), ("kernel", costs.kernels))
     ]
     rows = pd.concat([frame for frame in frames if len(frame)], ignore_index=True)
     rows.insert(0, "scope", rows.pop("scope"))

@@ -7,7 +7,8 @@ import pandas as pd
 
 from tracemerge.model.comparison import run_table
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.result import Result
+from tracemerge.model.intervals import waves
+from tracemerge.model.result import RegionPath, Result, repeats
 from tracemerge.study import costs
 
 _ROUND = "round"
@@ -78,12 +79,22 @@ def _region(result: Result, region: str) -> pd.DataFrame:
     outermost = [names(p) and not any(names(p[:n]) for n in range(1, len(p))) for p in result.regions.path]
     cost, rows = (table[np.array(outermost, bool)] for table in (costs.regions(result), result.regions))
     on_gpu = (result.sensors.kind[result.sensors.primary] == "gpu").any()
-    # A region takes as long as it is open, or as its work runs if that is longer; its processes run side by side.
-    seconds = (np.maximum(rows.host_s, rows.time_s) / rows.processes).sum(min_count=1)
     figures = {
-        "time_s": seconds / costs.repeats(result),
+        "time_s": _seconds(result, set(rows.path)) / repeats(result),
         "gpu_j": cost.cost_j.sum(min_count=1) if on_gpu else np.nan,
         "gpu_sd_j": cost.sd_j.sum(),
-        "node_j": rows.node_j.astype(float).sum(min_count=1) / costs.repeats(result),
+        "node_j": rows.node_j.astype(float).sum(min_count=1) / repeats(result),
     }
     return pd.DataFrame([figures])
+
+
+def _seconds(result: Result, paths: set[RegionPath]) -> float:
+    """A region takes as long as it is open, or as its work runs if that is longer.
+
+    That is the mean over processes that ran side by side, and the sum over those that followed one another.
+    """
+    rows = result.process_regions[[path in paths for path in result.process_regions.path]]
+    rows = rows[rows.calls > 0]
+    wave = waves(rows.start_ns.to_numpy(np.int64), rows.end_ns.to_numpy(np.int64))
+    seconds = rows[["host_s", "time_s"]].max(axis=1)
+    return float(seconds.groupby([rows.path.to_numpy(), wave], sort=False).mean().sum(min_count=1))

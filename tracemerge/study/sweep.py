@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from tracemerge.model import text
 from tracemerge.model.comparison import SCOPES, Comparison
-from tracemerge.model.confidence import Z95
+from tracemerge.model.confidence import FLOOR, Z95
 from tracemerge.model.errors import Caveat, TracemergeError
 
 Objectives = Mapping[str, tuple[float, float]]
@@ -58,6 +58,8 @@ class _Sweep:
         self.count = runs.groupby("setting").size().reindex(self.order)
         self.freedom = int((self.count - 1).sum())
         self.measured = (runs.gpu_sd_j / runs.gpu_j).fillna(0) * (scope == "gpu")
+        if not self.freedom:  # with no spread to go by, a figure of our own keeps its floor
+            self.measured = self.measured.clip(lower=FLOOR / Z95 * runs.gpu_sd_j.notna())
         self.time = self.mean(runs.time_s)
         if baseline is not None and baseline not in self.order:
             raise TracemergeError(
@@ -121,13 +123,21 @@ def _caveats(runs: pd.DataFrame, settings: pd.DataFrame) -> Iterator[Caveat]:
     if len(failed := runs[runs.failed.notna()]):
         named = "; ".join(f"{row.source} ({row.failed})" for row in failed.head(5).itertuples())
         yield Caveat("run_left_out", f"Left out {text.count(len(failed), 'run')}: {named}. Run those settings again.")
+    sound = runs[runs.failed.isna()]
+    for scope in SCOPES:
+        has = sound[f"{scope}_j"] > 0
+        if len(lacking := sound.source[~has & has.groupby(sound.series).transform("any")]):
+            yield Caveat(
+                "run_left_out",
+                f"The {scope} figures leave out {text.listed(lacking, 5)}, for lack of that energy. Run them again.",
+            )
     if (settings.groupby(["series", "scope"]).runs.max() == 1).any():
         yield Caveat(
             "spread_unknown",
             "With one run of each setting, the spread between runs is unknown, so other settings may be as good as "
             "the best. Repeat the sweep for several rounds.",
         )
-    if (runs[runs.failed.isna()].groupby("series").sensors.nunique() > 1).any():
+    if (sound.groupby("series").sensors.nunique() > 1).any():
         yield Caveat(
             "different_sensors",
             "Settings of one sweep ran on different GPUs, whose gains differ by some percent. The intervals show that "

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, Hardware, is_conclusive, is_match, pairings
-from tracemerge.align.clocks.placement import Placement, overlap_ns
+from tracemerge.align.clocks.placement import Placement
 from tracemerge.align.clocks.zones import zone_name
 from tracemerge.align.correlation import Fit, Pairing, best_at, search
 from tracemerge.model import text
-from tracemerge.model.capture import Span
+from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
 _SPANS_SD_S = 0.02  # a region's edges are not those of the work in it

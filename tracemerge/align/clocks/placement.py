@@ -71,11 +71,6 @@ class Placement:
         return replace(self, warnings=(*self.warnings, Caveat(code, message)))
 
 
-def overlap_ns(one: Span | None, other: Span | None, shift_ns: int = 0) -> int:
-    """Negative if they lie apart. `shift_ns` is added to the first."""
-    return min(one[1] + shift_ns, other[1]) - max(one[0] + shift_ns, other[0]) if one and other else -(2**62)
-
-
 def retimed(capture: Capture, convert: Callable[[Ints], Ints]) -> Capture:
     def intervals(rows: pd.DataFrame) -> pd.DataFrame:
         start = convert(rows.start_ns.to_numpy())

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from tracemerge.align.clocks import skew
 from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, Hardware, is_conclusive, pairings
 from tracemerge.align.clocks.missing import Question, find_epoch, find_zone
-from tracemerge.align.clocks.placement import Placement, overlap_ns
+from tracemerge.align.clocks.placement import Placement
 from tracemerge.align.correlation import search
 from tracemerge.align.devices import Claim, Inventory
+from tracemerge.model.capture import overlap_ns
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
 _MOST_NAMED = 4

@@ -5,10 +5,10 @@ from dataclasses import replace
 from math import sqrt
 
 from tracemerge.align import files
-from tracemerge.align.clocks.placement import Placement, overlap_ns
+from tracemerge.align.clocks.placement import Placement
 from tracemerge.align.clocks.wall import Wall
 from tracemerge.align.clocks.zones import EVERY_ZONE, in_zone, zone_of
-from tracemerge.model.capture import Capture
+from tracemerge.model.capture import Capture, overlap_ns
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions
 

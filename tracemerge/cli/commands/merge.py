@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tracemerge.cli import loading, options
-from tracemerge.cli.console import progress, show
+from tracemerge.cli.console import progress, say, show
 
 
 def merge(
@@ -49,6 +49,7 @@ def merge(
     """
     with loading():
         from tracemerge.api import merge as api
+        from tracemerge.model.stored import PLOTS
         from tracemerge.writers import terminal
 
     inputs = inputs or []
@@ -85,3 +86,5 @@ def merge(
             f"\nWrote {folder / 'report.html'}. For the trace in Perfetto: tracemerge view {shlex.quote(str(folder))}"
         ),
     )
+    if (folder / PLOTS).is_dir():
+        say(f"{folder / PLOTS} shows an earlier merge. Draw it again with `tracemerge report --plots`.")

@@ -24,10 +24,11 @@ def report(
       tracemerge report power.merged --top 30 --match gemm
     """
     from tracemerge.api.load import load
+    from tracemerge.model.stored import PLOTS
     from tracemerge.writers import terminal
 
     result = load(folder)
-    saved = [path for form in plots or () for path in result.save_plots(folder / "plots", form.lower())]
+    saved = [path for form in plots or () for path in result.save_plots(folder / PLOTS, form.lower())]
     show(result.markdown(top, depth, match).rstrip() if markdown else terminal.render(result, top, depth, match))
     if saved:
         print(f"Wrote {', '.join(path.name for path in saved)} to {saved[0].parent}", file=sys.stderr)

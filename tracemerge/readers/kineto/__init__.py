@@ -86,7 +86,7 @@ def _member(outside: str, key: str, expected: type) -> Any:
 
 def _whole(number: str) -> int:
     """No value that we use has a fraction, but a script may have added one. A float would round a Unix time."""
-    return int(min(abs(Decimal(number)), 2**63))
+    return int(min(abs(Decimal(number)), Decimal(2**63)))
 
 
 def _launchers(work: pd.DataFrame, calls: pd.DataFrame, ranges: pd.DataFrame) -> Ints:

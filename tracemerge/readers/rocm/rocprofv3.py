@@ -68,8 +68,7 @@ def read_run(sources: Sequence[Source]) -> list[Capture]:
     main = next((int(rows.pid.iloc[0]) for rows in (*kernels, calls, ranges) if len(rows)), 0)
     copies = [_copies(rows, main, calls) for rows in tables["copies"] if len(rows)]
     work = concat([table(WORK), *kernels, *copies])
-    if len(kernels) > 1 or len(copies) > 1:  # a file and its compressed copy
-        work = work.drop_duplicates(ignore_index=True)
+    work = work.drop_duplicates(ignore_index=True)  # a file and its compressed copy, or one appended to itself
     work["correlation"] = host.launches(work, calls)
     by_type = any(_by_type(rows) for rows in (*tables["kernels"], *tables["copies"]) if len(rows))
     known = {number: device for rows in tables["agents"] for number, device in _agents(rows, by_type).items()}

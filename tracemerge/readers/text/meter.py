@@ -19,7 +19,7 @@ from tracemerge.readers.text.header import Header, find_header_of_numbers
 from tracemerge.readers.text.series import Series, interleaved, readings
 from tracemerge.readers.text.table import Table, key, read_table
 
-NAME = "a meter's CSV of time and power, or gpowerSAMPLER's (text files must be UTF-8)"
+NAME = "a meter's CSV of time and power, or gpowerSAMPLER's"
 _TIMES = ("timestamp", "datetime", "time", "unix", "epoch", "ts", "t", "elapsed", "seconds", "date")  # the best first
 _NOT_DRAWN = {"limit", "cap", "factor", "max", "min", "peak", "reactive", "apparent", "state", "tdp"}
 _CHANNELS = (
@@ -35,6 +35,7 @@ _CHANNELS = (
     "sensor",
     "domain",
 )
+_HOSTS = ("host", "hostname", "host_name", "node", "nodename", "node_name", "instance", "server")
 _KINDS = {
     "gpu": "gpu",
     "cpu": "cpu",
@@ -106,13 +107,27 @@ def _is_energy(column: str) -> bool:
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
     rows = read_table(source, header=_header(source, options) or _header(source, ReadOptions()))
-    if gpower := _is_gpower(rows.header):  # Options are meant for another file, unless they say which GPU it sampled.
+    if _is_gpower(rows.header):  # Options are meant for another file, unless they say which GPU it sampled.
         options = ReadOptions(sensor=options.sensor if _given(options).kind in ("gpu", _NVML) else None)
     time = options.time_column or str(_time_column(rows.header.keys, options))
     rows = rows.filled(time)
+    if not (column := next((name for name in _HOSTS if name in rows and not rows.missing(name).all()), None)):
+        return [_capture(source, rows, time, options)]
+    rows = rows.filled(column)
+    hosts = rows.text(column)
+    if len(hosts.categories) > max(len(rows) / 2, 1):
+        raise TracemergeError(f"{source.name}: column '{rows.name(column)}' does not hold hosts' names. Rename it.")
+    parts = {host: rows.where(np.asarray(hosts == host)) for host in hosts.categories}
+    return [replace(_capture(source, part, time, options), host=host) for host, part in parts.items()]
+
+
+def _capture(source: Source, rows: Table, time: str, options: ReadOptions) -> Capture:
+    gpower = _is_gpower(rows.header)
     times = units.times(rows, time, options.time_unit, _day_column(rows, time))
     channels, given = _channels(rows, times.ns), _given(options)
     columns = [options.power_column] if options.power_column else _power_columns(rows.header.keys, options)
+    for _, chosen in channels:
+        _require_one_series(rows.where(chosen), {key(name) for name in (time, *columns)})
     devices: list[Device] = []
     sensors, found, assumed = [], [], False
     for column, named in _subjects(rows, columns).items():
@@ -134,7 +149,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             "--power-column, sum those that are parts of one device, or number them by GPU in a column 'gpu'."
         )
     measured, faults = readings(source.name, found)
-    capture = Capture(
+    return Capture(
         source.name,
         "gpowerSAMPLER" if gpower else "meter",
         clock=Clock(times.kind, resolution_ns=times.resolution_ns),
@@ -143,7 +158,6 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         readings=measured,
         warnings=(*rows.warnings, *([_assumed(source.name)] if assumed else []), *faults),
     )
-    return [capture]
 
 
 def _day_column(rows: Table, time: str) -> str | None:
@@ -171,6 +185,19 @@ def _channels(rows: Table, ns: Ints) -> list[tuple[_Subject, Flags]]:
             "devices, add a column 'device'. If they are one, write the times with more digits."
         )
     return [(_Subject(), np.ones(len(rows), bool))]
+
+
+def _require_one_series(rows: Table, used: set[str]) -> None:
+    """A column that goes round a few values, row by row, says whose turn it is."""
+    sample = rows.where(slice(2000))
+    for position in (position for position, name in enumerate(rows.header.keys) if name not in used):
+        turn = sample.text(position).codes
+        count = int(turn.max()) + 1
+        if 1 < count <= len(turn) / 4 and np.mean(turn[1:] != turn[:-1]) > 0.9 < np.mean(turn[count:] == turn[:-count]):
+            raise TracemergeError(
+                f"{rows.source}: column '{rows.name(position)}' takes turns between {count} values, as if the rows "
+                "were of several meters. Name it 'device' or 'host' if they are, or else remove it."
+            )
 
 
 def _assumed(source: str) -> Caveat:

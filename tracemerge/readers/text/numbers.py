@@ -28,7 +28,7 @@ def refuse(bad: Flags, why: str) -> None:
         raise BadCell(int(bad.argmax()), why)
 
 
-def plain(cells: pa.Array, others: Callable[[], pa.Array], decimal: str | None = None) -> tuple[pa.Array, str | None]:
+def plain(cells: pa.Array, others: Callable[[], pa.Array]) -> tuple[pa.Array, str | None]:
     """The cells as a program would write them, null where missing, and the unit typed beside them.
 
     `others` gives cells of the rest of the table, which may show what a comma means.
@@ -46,7 +46,7 @@ def plain(cells: pa.Array, others: Callable[[], pa.Array], decimal: str | None =
             refuse(matches(units, f"^{named[1]}$"), f"is not in {named[0]}, as those above are. Use one unit")
         unit = named[0] if named else None
         cells = pc.replace_substring_regex(cells, r"^\+|[' ](\d{3})", r"\1")
-    mark = decimal or _decimal_mark(cells, others)
+    mark = _decimal_mark(cells, others)
     if simple.all() and mark == ".":
         return cells, None
     group = "," if mark == "." else "."

@@ -31,6 +31,9 @@ class Rows:
         self._unended = int(numbers[-1]) if len(numbers) else 0  # is an empty line if the file ends properly
         blank = matches(body, rf'^([\s\x00\x1a\x{{a0}}"{re.escape(header.separator)}]*$|```)')
         keep = ~blank & ~np.asarray(pc.is_in(pc.utf8_trim_whitespace(body), pc.utf8_trim_whitespace(above)))
+        if (holes := matches(body, r"\x00{64}")).any():
+            self.warnings.append(left_out(name, numbers[holes], "a block of zero bytes, where rows were lost"))
+        keep &= ~holes
         self.grid = cut(body.filter(keep), numbers[keep], header.separator)
 
     def leave_out(self, rows: Flags, why: str) -> None:

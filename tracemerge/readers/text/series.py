@@ -92,7 +92,7 @@ def _require_one_run(source: str, series: Series) -> None:
 
 def interleaved(ns: Ints) -> int:
     """How many devices a log with no column for them lists in turn. Each round of them comes as a burst."""
-    steps = np.diff(ns)
+    steps = np.abs(np.diff(ns))  # the newest may come first
     for count in range(2, min(17, len(steps) // 2 + 1)):
         rounds = steps[: len(steps) // count * count].reshape(-1, count)
         if np.mean(rounds[:, -1] > 3 * rounds[:, :-1].max(axis=1)) >= 0.9:

@@ -50,7 +50,6 @@ def read_table(
     loose: str | None = None,
     spare: Collection[str] = (),
     units_row: bool = True,
-    decimal: str | None = None,
 ) -> "Table":
     """The rows below the first line that names `columns`, or that `fits`, or below `header`. There may be none.
 
@@ -58,7 +57,6 @@ def read_table(
     loose      a column whose writer does not quote it, and which so takes a row's surplus cells
     spare      columns that the caller ignores, so that a file cut off in one loses no row
     units_row  a row of units may follow the header; `Table.unit` gives them
-    decimal    "." if the writer is known to group thousands with commas
     """
     header = header or find_header(source, fits or naming(*columns))
     if header is None:
@@ -72,7 +70,7 @@ def read_table(
     rows.check_end(ragged, header.keys[-1] not in map(key, spare))
     rows.check_widths(ragged, position is not None)
     rows.drop_total()
-    return Table(source.name, header, rows.grid, tuple(units), position, decimal, rows.warnings)
+    return Table(source.name, header, rows.grid, tuple(units), position, rows.warnings)
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,6 @@ class Table:
     _grid: Grid
     _units: tuple[str, ...]
     _loose: int | None
-    _decimal: str | None
     _warnings: list[Caveat]
     _parsed: dict[int, tuple[pa.Array, str | None]] = field(default_factory=dict)
 
@@ -224,9 +221,14 @@ class Table:
 
     def _plain(self, column: Column) -> tuple[pa.Array, str | None]:
         position = self._position(column)
+        if "\ufffd" in "".join((self.header.names[position], *self._units[position : position + 1])):
+            raise TracemergeError(  # a lost µ would leave seconds
+                f"{self.source} is not UTF-8, so the unit of column '{self.name(column)}' cannot be read. "
+                "Save it as UTF-8."
+            )
         if position not in self._parsed:
             with self.blaming(column):
-                self._parsed[position] = numbers.plain(self._cells(column), self._sample, self._decimal)
+                self._parsed[position] = numbers.plain(self._cells(column), self._sample)
         return self._parsed[position]
 
     def _sample(self) -> pa.Array:

@@ -67,11 +67,12 @@ def from_dates(cells: pa.Array) -> Times:
     ns = np.asarray(pc.utf8_slice_codeunits(pc.utf8_rpad(fraction, 9, "0"), 0, 9).cast(pa.int64()))
     ns = ns + (hours * 3600 + minutes * 60 + seconds) * SECOND
     step = 10 ** max(9 - pc.max(pc.utf8_length(fraction)).as_py(), 0)
+    dated, zoned = matches(day, "."), matches(zone, ".")
+    refuse(~dated & ~matches(second, "."), "could be hours and minutes, or minutes and seconds. Write it as 00:12:30")
     if not matches(second, ".").any():
         step = 60 * SECOND
         repeated = np.append(False, np.diff(ns) == 0)
         refuse(repeated, "has lost its seconds, as happens in a spreadsheet. Use the file as it was first written")
-    dated, zoned = matches(day, "."), matches(zone, ".")
     refuse(dated != dated[0], f"differs from the first row in having a date. {_ISO}")
     refuse(zoned != zoned[0], "differs from the first row in having a time zone. Give every time one, or none")
     if not dated[0]:
