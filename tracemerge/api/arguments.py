@@ -1,0 +1,33 @@
+"""The arguments of Python callers, whom no command line has checked."""
+
+from collections.abc import Collection, Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tracemerge.model.errors import TracemergeError
+
+
+def paths(given: Iterable[object]) -> list[Path]:
+    found = []
+    for item in given:
+        if not isinstance(item, str | PathLike):
+            raise TracemergeError(f"Give each file or folder as an argument of its own, not a {type(item).__name__}.")
+        found.append(Path(item))
+    return found
+
+
+def mapping(name: str, given: object, kind: type, example: str) -> dict[str, Any]:
+    """Keys may be paths or numbers."""
+    try:
+        if given is None or isinstance(given, Mapping):
+            return {str(key): kind(value) for key, value in (given or {}).items()}
+    except (TypeError, ValueError):
+        pass
+    raise TracemergeError(f"{name}= takes a mapping, such as {example}, not {given!r}.")
+
+
+def several(name: str, given: object, example: str) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Collection):
+        raise TracemergeError(f"{name}= takes a list, such as {example}, not {given!r}.")
+    return list(given)
