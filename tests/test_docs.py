@@ -11,7 +11,7 @@ from typing import get_args
 import pytest
 from typer.main import get_command
 
-from tests.support import COMMAND, DEMO, FIXTURES, ROOT, environment
+from tests.support import DEMO, FIXTURES, ROOT, printed
 from tracemerge.cli.app import app
 from tracemerge.model import codes
 
@@ -54,7 +54,6 @@ def test_documented_flags_exist():
         assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known, line
 
 
-@pytest.mark.long
 def test_examples_that_need_only_the_fixtures_run(checkout):
     lines = sorted(set(shell_lines()), key=lambda line: (not line.startswith("merge"), line))
     ran = 0
@@ -64,10 +63,9 @@ def test_examples_that_need_only_the_fixtures_run(checkout):
         inputs = [file for file in files if words[words.index(file) - 1] != "-o"]
         usable = line.count("fixtures/") or (inputs and all(Path(file).exists() for file in inputs))
         if name in ("merge", "inspect", "report") and usable and not re.search("--(step|ranks|omnistat|offset)", line):
-            done = subprocess.run(
-                ["bash", "-c", f"{shlex.join(COMMAND)} {line}"], capture_output=True, env=environment()
-            )
-            assert done.returncode == 0, (line, done.stderr)
+            # The shell expands the line, whose output is taken here rather than in a file.
+            expanded = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {line.partition(' > ')[0]}"], text=True)
+            assert printed(*expanded.splitlines()), line
             ran += 1
     assert ran >= 5
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, refusal, run
+from tests.support import FIXTURES, printed, refusal, run
 from tests.support.folders import executable
 
 REAL = FIXTURES / "counters"
@@ -44,7 +44,7 @@ def test_a_real_pass_of_one_step_gives_the_counts_of_the_whole_energy_run(ncu):
     for part in ("--clock-control none", "--metrics gpu__time_duration.sum,dram__bytes.sum,x.sum ", "--launch-count 5"):
         assert part in arguments
 
-    shown = run("merge", REAL / "run.sqlite.xz", REAL / "power.parquet", "counters.csv", "-o", "out").stdout
+    shown = printed("merge", REAL / "run.sqlite.xz", REAL / "power.parquet", "counters.csv", "-o", "out")
     assert re.search(r"fp32_flop +173.0 Tflop +100% .* pJ/flop", shown)
     result = tracemerge.load("out")
     assert not [caveat for caveat in result.warnings if caveat.code.startswith("counters")]

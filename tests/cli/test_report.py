@@ -1,7 +1,7 @@
 import shutil
 from pathlib import Path
 
-from tests.support import refusal, run
+from tests.support import printed, refusal, run
 from tests.support.programs import solver
 from tests.support.results import STORED
 
@@ -20,7 +20,7 @@ def test_an_output_that_knows_only_ascii_gets_no_question_marks():
 
 def test_markdown_and_plots():
     shutil.copytree(STORED, "out")
-    shown = run("report", "out", "--markdown", "--top", 1, "--plots", "PDF").stdout
+    shown = printed("report", "out", "--markdown", "--top", 1, "--plots", "PDF")
     assert "| hot | 6 |" in shown and "| cool |" not in shown and "Wrote" not in shown
     assert Path("out/plots/regions.pdf").read_bytes().startswith(b"%PDF")
 

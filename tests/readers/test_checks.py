@@ -21,9 +21,10 @@ def test_impossible_intervals_are_dropped_and_named():
     start, end = EPOCH_NS + np.array(list(spans.values())).T
     capture = checked(Capture("f", "test", work=table(WORK, start_ns=start, end_ns=end, name=list(spans))))
     assert list(capture.work.name) == ["a", "empty"]
-    assert codes(capture) == ["absurd_times", "backward_intervals"]
+    assert codes(capture) == ["absurd_times", "backward_intervals", "untimed_events"]
     assert "2 device events" in capture.warnings[0].message
     assert "'back'" in capture.warnings[1].message
+    assert "'empty'" in capture.warnings[2].message
 
 
 def test_a_clock_that_starts_at_zero_may_say_zero_or_less():

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import run
+from tests.support import printed
 from tests.support.browser import chromium
 from tests.support.files import EPOCH_NS, write_recording
 from tests.support.programs import repetition
@@ -35,18 +35,18 @@ def recorded(folder, settings=SETTINGS, rounds=3, hosts=1, **about):
 
 
 def test_the_published_sweep_has_its_known_optima(shared):
-    printed = run("compare", *(shared / "samples/frequency-sweep").iterdir(), "--json").stdout
-    optima = {row["objective"]: row["best"] for row in json.loads(printed)["optima"]}
+    shown = printed("compare", *(shared / "samples/frequency-sweep").iterdir(), "--json")
+    optima = {row["objective"]: row["best"] for row in json.loads(shown)["optima"]}
     assert optima == {"energy": "900", "E·t": "1100", "E·t²": "1200"}
 
 
 def test_tagged_recordings_run_through_to_their_plots(tmp_path):
     recorded("sweep")
     recorded("sweep", {"900": (1.0, 100)}, rounds=1, exit_code=139)
-    done = run("compare", "sweep", "--max-slowdown", 5)
-    assert "least energy at 1000" in done.stdout
-    assert "Within 5% of the baseline's time: 1200" in done.stdout
-    assert "exit status 139" in done.stdout
+    shown = printed("compare", "sweep", "--max-slowdown", 5)
+    assert "least energy at 1000" in shown
+    assert "Within 5% of the baseline's time: 1200" in shown
+    assert "exit status 139" in shown
     out = tmp_path / "sweep.compared"
     settings = pd.read_csv(out / "settings.csv").set_index("setting")
     assert list(settings.index) == list(settings.achieved_mhz) == [800, 1000, 1200, 1400]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import codes, refusal, row, run
+from tests.support import codes, printed, refusal, row, run
 from tests.support.attribution import judged
 from tests.support.browser import chromium
 from tests.support.programs import repetition
@@ -52,10 +52,16 @@ def test_a_change_splits_into_time_and_power_and_regions_count_idle():
 
 
 def test_the_warnings_of_either_side_are_passed_on():
-    doubts = [{"code": "recording_cut_short", "message": "Killed."}, {"code": "no_activity", "message": "None."}]
+    doubts = [{"code": "sensor_failed", "message": "Lost."}, {"code": "no_activity", "message": "None."}]
     doubtful, sound = tracemerge.merge(*repetition("a", 1, warnings=doubts)), tracemerge.merge(*repetition("b", 2))
     for found in (tracemerge.diff(doubtful, sound), tracemerge.diff(sound, doubtful)):
-        assert codes(found) == ["spread_unknown", "recording_cut_short"]
+        assert codes(found) == ["spread_unknown", "sensor_failed"]
+
+
+def test_a_side_whose_only_recording_was_cut_short_is_refused():
+    killed = tracemerge.merge(*repetition("a", 1, warnings=[{"code": "recording_cut_short", "message": "Killed."}]))
+    with pytest.raises(tracemerge.TracemergeError, match=r"Every run of A failed.*cut short"):
+        tracemerge.diff(killed, tracemerge.merge(*repetition("b", 2)))
 
 
 def test_gain_cancels_on_one_gpu_and_not_between_two():
@@ -86,9 +92,9 @@ def test_the_command_gates_and_writes_every_form(tmp_path):
     done = run("diff", "a", "b", "--fail-above", 5, "-o", "out", check=False)
     assert done.returncode == 3
     assert done.stdout.startswith("B uses more energy than A: +1")
-    printed = json.loads(run("diff", "a", "b", "--fail-above", 20, "--json").stdout)
-    assert printed == json.loads((tmp_path / "out/diff.json").read_text())
-    assert row(printed["rows"], "solver")["change_percent"] == pytest.approx(6000 / (300 + IDLE_W), abs=1)
+    found = json.loads(printed("diff", "a", "b", "--fail-above", 20, "--json"))
+    assert found == json.loads((tmp_path / "out/diff.json").read_text())
+    assert row(found["rows"], "solver")["change_percent"] == pytest.approx(6000 / (300 + IDLE_W), abs=1)
     assert "| solver |" in (tmp_path / "out/diff.md").read_text()
     with chromium() as browser:
         page = browser.new_page()

@@ -1,10 +1,15 @@
 """Ways to run the real command, and builders of inputs."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
+
+from tracemerge.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "fixtures"
@@ -26,6 +31,18 @@ def run(*arguments, env=None, check=True, **options):
     return done
 
 
+def printed(*arguments):
+    """What a command that must succeed prints. It runs in this process, which spares a second or two of imports."""
+    output = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    with patch.object(sys, "argv", ["tracemerge", *map(str, arguments)]), redirect_stdout(output):
+        try:
+            main()
+        except SystemExit as ended:
+            assert not ended.code, ended.code
+    output.seek(0)
+    return output.read()
+
+
 def refusal(*arguments, **options):
     """The message of a command that must fail."""
     done = run(*arguments, check=False, **options)
@@ -34,7 +51,7 @@ def refusal(*arguments, **options):
 
 
 def summary(*arguments, output="out"):
-    run("merge", *arguments, "-o", output)
+    printed("merge", *arguments, "-o", output)
     return json.loads((Path(output) / "summary.json").read_text())
 
 

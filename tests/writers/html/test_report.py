@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import run
+from tests.support import printed
 from tests.support.browser import chromium
 from tests.support.files import Nsys
 from tests.support.programs import HOSTILE, fleet, training
@@ -34,7 +34,7 @@ def browser():
 def folder(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("run")):
         files = training(extra=[*HOSTILE, TEMPLATE, *(f"small_{letter}" for letter in "abcdefghijkl")])
-        run("merge", *files, "-o", "out", "--step", "step", "--skip", "2", "--work", "tokens=10")
+        printed("merge", *files, "-o", "out", "--step", "step", "--skip", "2", "--work", "tokens=10")
         return Path("out").resolve()
 
 
