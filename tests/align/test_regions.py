@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+import tracemerge
 from tests.support import codes
 from tests.support.captures import aligned, gpu, launched, paths, ranges
-from tests.support.files import EPOCH_NS
+from tests.support.files import EPOCH_NS, PID, Nsys
 from tracemerge.model.capture import Capture
 from tracemerge.model.tables import CALLS, NONE, RANGES, WORK, table
 
@@ -119,3 +120,12 @@ def test_a_million_ranges():
     timeline = aligned(capture)
     assert timeline.path_names() == [("outer",), ("outer", "a"), ("outer", "b"), ("outer", "c")]
     assert np.array_equal(timeline.work.range, count + np.arange(count))
+
+
+def test_an_id_that_two_launches_share_names_neither():
+    trace = Nsys(4).range("a", 0, 1).range("b", 1, 2).kernel("sure", 0.1, 0.2)
+    for at in (0.5, 1.5):
+        trace.launches[PID] = 1
+        trace.kernel("unsure", at, at + 0.1)
+    kernels = tracemerge.merge(trace.write()).kernels
+    assert dict(zip(kernels.name, kernels.region, strict=True)) == {"sure": ("a",), "unsure": ()}

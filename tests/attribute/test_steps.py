@@ -3,7 +3,7 @@ import pytest
 
 import tracemerge
 from tests.support import refusal, row, summary
-from tests.support.files import Nsys
+from tests.support.files import EPOCH_NS, Nsys, ns, write_recording
 from tests.support.simulation import IDLE_W, simulate
 
 
@@ -51,3 +51,33 @@ def test_energy_groups_by_kind_operator_and_process():
     assert row(result.groups, "MPI")["idle_j"] == pytest.approx(IDLE_W / 2, rel=0.02)
     step = row(result.regions, "step")
     assert (step["process_min_j"], step["process_max_j"]) == pytest.approx((160, 410 + 0.05 * IDLE_W), rel=0.01)
+
+
+def test_processes_that_follow_one_another_go_on_counting_after_their_own_warm_up():
+    starts = 0.5 + 0.5 * np.arange(6)
+    run = simulate([("k", at, at + 0.4, 300 if n % 3 == 0 else 200, 0) for n, at in enumerate(starts)], 4)
+    trace = Nsys(4)
+    for number, at in enumerate(starts):
+        trace.range("step", at, at + 0.4, pid=1 + number // 3).kernel("k", at, at + 0.4, pid=1 + number // 3)
+    result = tracemerge.merge(trace.write(), run.recording(), step="step", skip=1)
+    assert list(result.steps.skipped) == [True, False, False] * 2
+    assert list(result.steps.energy_j) == pytest.approx(0.4 * (IDLE_W + np.array([300, 200, 200] * 2)), rel=0.02)
+    assert result.per_unit["count"][0] == 4
+
+
+def test_the_time_between_a_profiler_s_cycles_is_no_step_s():
+    run = simulate([("k", at + 0.1, at + 0.5, 200, 0) for at in (0, 0.5, 5, 5.5)], 7)
+    files = []
+    for began in (0, 5):
+        trace = Nsys(1, epoch_ns=EPOCH_NS + ns(began))
+        for at in (0, 0.5):
+            trace.range("step", at, at + 0.5).kernel("k", at + 0.1, at + 0.5)
+        files.append(trace.write(f"cycle{began}.sqlite"))
+    assert list(tracemerge.merge(*files, run.recording(), step="step").steps.time_s) == pytest.approx([0.5] * 4)
+
+
+def test_work_without_a_device_trace_is_for_one_whole_run_of_the_program():
+    runs = [[EPOCH_NS + ns(start), EPOCH_NS + ns(start + 1)] for start in (0.5, 2.5)]
+    recording = write_recording({(0, "power_sample"): (np.arange(0, 4, 0.02), 200)}, runs=runs, repeat=2)
+    marked = Nsys(4).range("solve", 0.6, 0.7).write()
+    assert tracemerge.merge(recording, marked, work={"cells": 10}).per_unit.energy_j[0] == pytest.approx(20, rel=0.01)

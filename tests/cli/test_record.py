@@ -155,3 +155,8 @@ def test_profile_goes_from_program_to_report(nsys):
     done = run("record", "--profile", "nsys", "--", *gpus.load(300, 0.5), env=gpus.env | nsys)
     assert (done.stdout, "stencil" in done.stderr) == ("", True)
     assert Path("power.merged/summary.json").exists()
+
+
+def test_the_csv_cannot_take_the_recording_s_place():
+    assert "would replace the recording" in refusal("record", "--csv", "power.parquet", "true", env=Gpus().env)
+    assert not Path("power.parquet").exists()

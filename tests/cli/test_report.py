@@ -1,7 +1,8 @@
 import shutil
+import subprocess
 from pathlib import Path
 
-from tests.support import printed, refusal, run
+from tests.support import COMMAND, environment, printed, refusal, run
 from tests.support.programs import solver
 from tests.support.results import STORED
 
@@ -27,3 +28,15 @@ def test_markdown_and_plots():
 
 def test_a_folder_that_is_no_result():
     assert "Name a folder that `tracemerge merge` wrote" in refusal("report", ".")
+
+
+def test_a_full_output_is_an_error_and_no_traceback():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*COMMAND, "report", STORED], stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+    assert b"No space left" in done.stderr
+
+
+def test_a_merge_says_that_older_plots_are_not_its_own():
+    Path("out/plots").mkdir(parents=True)
+    assert "shows an earlier merge" in run("merge", STORED.with_name("recording-1.parquet"), "-o", "out").stderr

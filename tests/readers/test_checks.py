@@ -86,3 +86,15 @@ def test_a_counter_that_stops_is_frozen_and_one_that_moves_seldom_is_not():
     assert codes(power(np.repeat(np.cumsum(steps[:50]), 40), "energy")) == []
     steps[500:600] = 0
     assert codes(power(np.cumsum(steps), "energy")) == ["frozen_sensor"]
+
+
+@pytest.mark.parametrize(("usual_ns", "expected"), [(1, []), (10**6, ["untimed_events"])])
+def test_kernels_of_no_length_are_reported_unless_their_namesakes_are_as_brief(usual_ns, expected):
+    lengths = np.array([10**6, usual_ns, 0])
+    work = table(WORK, start_ns=[EPOCH_NS] * 3, end_ns=EPOCH_NS + lengths, name=["long", "k", "k"])
+    assert codes(checked(Capture("f", "test", work=work))) == expected
+
+
+def test_a_node_s_sensor_can_freeze_too():
+    readings = table(READINGS, time_ns=EPOCH_NS + np.arange(30) * 10**9, sensor="n", signal="power", value=900)
+    assert codes(checked(Capture("f", "test", sensors=(Sensor("n", "node"),), readings=readings))) == ["frozen_sensor"]

@@ -99,3 +99,21 @@ def test_intervals_hold_and_close_settings_tie():
     )
     optima = found.optima[found.optima.objective == "energy"]
     assert np.mean([{row.best, *row.tied} == {"a", "b"} for row in optima.itertuples()]) >= 0.85
+
+
+def test_a_node_s_energy_is_that_of_the_traced_time_however_long_it_was_recorded():
+    for number, lead_s in enumerate((1, 30)):
+        repetition(f"runs/{number}", number, tags={"lead": str(lead_s)})
+        times = np.arange(-lead_s, 4, 0.1)
+        watts = np.where(times < -0.5, 200, 800) + np.arange(len(times)) % 2
+        unix_s = EPOCH_NS / 1e9 + 60 * number + times
+        pd.DataFrame({"time_s": unix_s, "node_power_w": watts}).to_csv(f"runs/{number}/node.csv", index=False)
+    runs = tracemerge.compare("runs").runs
+    assert list(runs.node_j / runs.time_s) == pytest.approx([800, 800], rel=0.01)
+
+
+def test_a_table_says_what_it_lacks():
+    Path("t.csv").write_text("mhz,time_s,gpu_energy_j,node_energy_j\n1,2,30,50\n1,2,0,50\n2,1,20,40\n")
+    assert "t.csv, line 3" in tracemerge.compare("t.csv").warnings[0].message
+    with pytest.raises(TracemergeError, match="how many nodes"):
+        tracemerge.compare("t.csv", per_node=True)

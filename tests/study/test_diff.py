@@ -1,13 +1,16 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 import tracemerge
 from tests.support import codes, printed, refusal, row, run
 from tests.support.attribution import judged
 from tests.support.browser import chromium
+from tests.support.files import EPOCH_NS, Nsys, ns, write_recording
 from tests.support.programs import repetition
 from tests.support.simulation import IDLE_W, schedule, simulate
 from tracemerge.study.difference import compared
@@ -106,3 +109,42 @@ def test_the_command_gates_and_writes_every_form(tmp_path):
 def test_a_side_with_no_runs_is_refused(tmp_path):
     (tmp_path / "empty").mkdir()
     assert "empty holds no result and no recording" in refusal("diff", "empty", "empty")
+
+
+def test_each_repeat_is_a_run_with_the_program_s_own_regions():
+    def recorded(folder, starts):
+        Path(folder).mkdir()
+        marks, runs = Nsys(8), [[EPOCH_NS + ns(start), EPOCH_NS + ns(start + 1)] for start in starts]
+        for start in starts:
+            marks.range("solve", start + 0.2, start + 0.7, pid=start)
+        marks.write(f"{folder}/marks.sqlite")
+        series = {(0, "power_sample"): (np.arange(0, 8, 0.02), 200)}
+        write_recording(series, f"{folder}/power.parquet", runs=runs, repeat=len(starts), tags={"n": str(len(starts))})
+        return folder
+
+    rows = tracemerge.diff(recorded("once", [1]), recorded("thrice", [1, 3, 5])).rows
+    assert (list(rows.name), rows.b_runs[0]) == (["total", "solve"], 3)
+    assert [*rows.a_cost_j, *rows.b_cost_j] == pytest.approx([200, 100] * 2, rel=0.01)
+    settings = tracemerge.compare("once", "thrice", region="solve").settings
+    assert [*settings.time_s, *settings.energy_j] == pytest.approx([0.5, 0.5, 100, 100], rel=0.01)
+
+
+def test_traces_join_the_run_of_their_time_from_folders_below():
+    Path("a/traces").mkdir(parents=True)
+    for number in (1, 2):
+        trace, recording = repetition("new", number)
+        trace.rename(f"a/traces/{number}.sqlite")
+        recording.rename(f"a/{number}.parquet")
+    repetition("new", 3)[0].rename("a/traces/stray.sqlite")
+    found = tracemerge.diff("a", "a")
+    assert (row(found.rows, "solver")["a_runs"], codes(found)) == (2, ["skipped_files"] * 2)
+
+
+def test_a_recording_that_ends_early_is_no_saving():
+    whole, (trace, recording) = tracemerge.merge(*repetition("a", 1)), repetition("b", 1)
+    rows = pq.read_table(recording)
+    pq.write_table(rows[: len(rows) // 2], recording)
+    rows = tracemerge.diff(whole, tracemerge.merge(trace, recording)).rows
+    assert dict(zip(rows.name, rows.verdict, strict=True)) == dict.fromkeys(
+        ["total", "solve", "wait", "solver"], "cannot tell"
+    )

@@ -7,6 +7,7 @@ import pandas as pd
 
 from tracemerge.model import text
 from tracemerge.model.codes import INCIDENTAL, Code
+from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat, by_code
 from tracemerge.model.result import Result, repeats, runs_of
 
@@ -43,9 +44,9 @@ def totals(result: Result, kind: str | None = None) -> pd.DataFrame:
     edges = np.hypot.reduce(
         ((chosen.period_s + chosen.lag_s + chosen.window_s) * chosen.peak_w).to_numpy(float), initial=0
     )
-    # Time with no readings hides up to the peak power, which is two standard deviations.
-    hidden = (result.processes.unmeasured_s.sum() + chosen.gap_s.sum()) * np.nan_to_num(chosen.peak_w.max()) / 2
-    hidden /= repeats(result)
+    # Time with no readings hides up to the peak power.
+    unseen_s = max(result.processes.unmeasured_s.sum(), _unseen_s(result, chosen))
+    hidden = unseen_s * np.nan_to_num(chosen.peak_w.max()) / Z95 / repeats(result)
     figures = {"work_j": work / repeats(result), "idle_j": idle / repeats(result), "calls": 1, "shared_sd_j": hidden}
     return rows.reset_index(drop=True).assign(**figures, sd_j=np.hypot(edges / 6, hidden), resolved=not hidden)[FIGURES]
 
@@ -54,7 +55,9 @@ def regions(result: Result) -> pd.DataFrame:
     rows, idle_w = result.regions, result.sensors.idle_w[result.sensors.primary].mean()
     idle = rows.idle_j.fillna(0)
     seconds = rows.time_s + (idle / idle_w if idle_w > 0 else 0)
-    return _per_run(result, rows.assign(cost_j=rows.energy_j + idle, time_s=seconds), list(rows.path))
+    unseen_s = np.minimum(rows.host_s.fillna(0), _unseen_s(result, result.sensors[result.sensors.primary]))
+    rows = rows.assign(cost_j=rows.energy_j + idle, time_s=seconds)
+    return _per_run(result, rows, list(rows.path), unseen_s * np.nan_to_num(idle_w))
 
 
 def kernels(result: Result) -> pd.DataFrame:
@@ -62,11 +65,21 @@ def kernels(result: Result) -> pd.DataFrame:
     return _per_run(result, rows.assign(cost_j=rows.energy_j, idle_j=np.nan), [(name,) for name in rows.name])
 
 
-def _per_run(result: Result, rows: pd.DataFrame, paths: list[tuple[str, ...]]) -> pd.DataFrame:
-    # Time with no readings hides energy that the standard deviations leave out.
-    hidden = np.where(rows.unmeasured_s > 0, (rows.high_j + rows.low_j) / 2 - rows.energy_j, 0)
+def _unseen_s(result: Result, sensors: pd.DataFrame) -> float:
+    """Time with no readings, summed over sensors: their gaps, and any of the trace that the recording missed."""
+    missed = (result.end_ns - result.start_ns) / 1e9 - sensors.traced_s[sensors.traced_s > 0]
+    return float(sensors.gap_s.sum() + missed.clip(lower=0).sum() * ("unmeasured_work" in by_code(result.warnings)))
+
+
+def _per_run(
+    result: Result, rows: pd.DataFrame, paths: list[tuple[str, ...]], unseen_idle_j: pd.Series | float = 0.0
+) -> pd.DataFrame:
+    # Time with no readings hides energy that the standard deviations leave out. For work, only high_j holds it.
+    unseen_work_j = np.where(rows.unmeasured_s > 0, rows.high_j + rows.low_j - 2 * rows.energy_j, 0)
+    hidden = (unseen_work_j + unseen_idle_j) / Z95
+    resolved = rows.resolved & ~(hidden > rows.shared_sd_j)
     rows = rows.assign(work_j=rows.energy_j, **{sd: np.hypot(rows[sd], hidden) for sd in ("sd_j", "shared_sd_j")})
-    return (rows[FIGURES[:-1]] / repeats(result)).assign(resolved=rows.resolved, path=pd.Series(paths, dtype=object))
+    return (rows[FIGURES[:-1]] / repeats(result)).assign(resolved=resolved, path=pd.Series(paths, dtype=object))
 
 
 def sensor_shares(result: Result) -> pd.Series:

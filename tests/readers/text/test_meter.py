@@ -1,11 +1,14 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support import codes
 from tests.support.reading import values
-from tests.support.tables import capture, saved
+from tests.support.tables import capture, captures, saved
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.options import ReadOptions
+from tracemerge.readers import read_file
 from tracemerge.readers.source import opened
 from tracemerge.readers.text import meter
 
@@ -86,3 +89,40 @@ def test_the_sensor_option_names_a_gpu():
     found = capture("Date,Time,Watts\n2024-01-31,13:45:00,50\n", sensor="gpu:0A:00.0")
     assert (found.devices, found.sensors[0].external) == ((Device(pci_bus_id="0000:0a:00.0"),), True)
     assert (found.clock.kind, found.readings.time_ns[0]) == ("local", 1706708700 * 10**9)
+
+
+def in_turns(column):
+    rows = (f"{n // 2 / 10 + n % 2 * 0.04},{'ab'[n % 2]},{100 + n % 2 * 200}\n" for n in range(40))
+    return f"time_s,{column},node_power_w\n" + "".join(rows)
+
+
+def test_a_column_of_hosts_splits_the_rows_and_any_other_that_takes_turns_is_refused():
+    assert [(one.host, set(values(one))) for one in captures(in_turns("Host"))] == [("a", {100}), ("b", {300})]
+    with pytest.raises(TracemergeError, match="'pdu' takes turns between 2"):
+        capture(in_turns("pdu"))
+
+
+def test_the_newest_row_may_come_first():
+    assert values(capture("time_s,power_w\n" + "".join(f"{9 - n},{50 + n}\n" for n in range(10)))) == [
+        *range(59, 49, -1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("Time [µs];Power [W]\n0;50\n9;60\n".encode("cp1252"), "not UTF-8"),
+        ("time;power\nµs;W\n0;50\n9;60\n".encode("cp1252"), "not UTF-8"),
+        ("time_s,power_w\n0,50\n9,60\n".encode("utf-16"), "UTF-16"),
+        (b"time,power_w\n00:00,50\n00:01,60\n", "minutes and seconds"),
+    ],
+)
+def test_a_unit_that_could_be_misread_is_refused(content, cause):
+    Path("meter.csv").write_bytes(content)
+    with pytest.raises(TracemergeError, match=cause):
+        read_file(Path("meter.csv"), ReadOptions())
+
+
+def test_a_block_of_zero_bytes_is_reported():
+    found = capture("time_s,node_power_w\n0,50\n1,5" + "\0" * 512 + "0\n8,60\n9,70\n")
+    assert (values(found), codes(found)) == ([50, 60, 70], ["rows_dropped"])
