@@ -1,8 +1,8 @@
 """Stand-in GPUs behind the real Python bindings of NVML and amdsmi.
 
-    gpus = Gpus(count=2, watts=100)  # in the test's own folder
-    run("record", "--", *gpus.load(300, 0.5), env=gpus.env)
-    gpus.install(monkeypatch)                # for tracemerge.record(...) and api.run.run(...) in this process
+    gpus = Gpus(count=2, watts=100)    # in the test's own folder
+    gpus.record(*gpus.load(300, 0.5))  # the command
+    gpus.install(monkeypatch)          # for tracemerge.record(...) in this process
 
 Each GPU's state is a folder of one-line files, which the libraries read at every call, so `set` works mid-run and a
 test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None removes a setting.
@@ -36,7 +36,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from tests.support import ROOT
+from tests.support import ROOT, run
 
 SOURCES = Path(__file__).with_name("stand_ins")
 _LIBRARIES = {"nvidia": ("nvml.c", "libnvidia-ml.so.1"), "amd": ("amdsmi.c", "libamd_smi.so")}
@@ -108,6 +108,9 @@ class Gpus:
         for name, value in self.env.items():
             monkeypatch.setenv(name, value)
         return self
+
+    def record(self, *arguments, check=True):
+        return run("record", *arguments, env=self.env, check=check)
 
     def set(self, gpu=0, **settings):
         for name, value in settings.items():

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +27,7 @@ class Run:
 
 
 def run(
-    command: Sequence[str],
+    command: list[str],
     output: Output = None,
     *,
     devices: Devices = None,
@@ -44,22 +43,20 @@ def run(
     fence: bool | None = None,
     csv: Output = None,
     threshold: float | None = None,
-    say: Callable[[str], None] | None = None,
-    standalone: bool = False,
+    say: Callable[[str], None],
 ) -> Run:
     """Record while a command runs, or with none until a signal comes or `duration` is over.
 
-    `say` gets the lines for the user. Signals go to the program. One that asks us to end is raised again once the
-    recording is safe, unless this process does nothing else (`standalone`), which also lets it sample in its threads.
+    `say` gets the lines for the user. This process must do nothing else: it samples in its own threads, and its
+    signals go to the program.
     """
-    command, tell = [*map(os.fspath, command)], say or (lambda line: None)
     settings = Settings(device_names(devices), interval, tail, duration, activity)
     _check(command, repeat, profile, csv, force)
     if fence is not None and not kokkos:
         raise TracemergeError("--fence and --no-fence are for Kokkos kernels. Add --kokkos.")
     about = {"tags": tag_texts(tags), **({"command": command} if command else {}), "repeat": repeat}
     with Relay(always_interrupt=not command) as relay:
-        session = Session(output, settings, about, force=force, apart=not standalone)
+        session = Session(output, settings, about, force=force, apart=False)
         try:
             if csv and Path(csv).resolve() == session.path.resolve():
                 raise TracemergeError(f"--csv would replace the recording, {session.path}. Name another file.")
@@ -67,13 +64,13 @@ def run(
             variables = markers.environment(session.marks, kokkos=kokkos, fence=fence, profiler=profiler)
             if session.path != session.wanted:
                 advice = "Give each run a folder of its own." if session.folder else "--force would replace it."
-                tell(f"{session.wanted} exists, so this recording is {session.path}. {advice}")
+                say(f"{session.wanted} exists, so this recording is {session.path}. {advice}")
             for message in session.started.warnings:
-                tell(f"Warning: {message}")
+                say(f"Warning: {message}")
             expected = _expected(session, command, profile)
             if not command:
-                tell(f"Recording to {session.path} {f'for {text.seconds(duration)}' if duration else 'until Ctrl-C'}.")
-                tell(f"For markers, start programs with {shlex.join(f'{k}={v}' for k, v in variables.items())}")
+                say(f"Recording to {session.path} {f'for {text.seconds(duration)}' if duration else 'until Ctrl-C'}.")
+                say(f"For markers, start programs with {shlex.join(f'{k}={v}' for k, v in variables.items())}")
         except BaseException:
             session.abandon()
             raise
@@ -85,19 +82,15 @@ def run(
         try:
             contents = session.finish(failed=bool(status or relay.ending))
             traces = tuple(expected.written()) if expected and contents else ()
-            if contents and say:
+            if contents:
                 for line in _closing(session, contents, threshold, command, expected and traces, profile):
                     say(line)
             if contents and csv:
                 _write_csv(contents, Path(csv))
         except Exception as problem:
-            if not standalone:
-                raise
             # The program has run. Its status matters more than ours, unless it is 0.
-            tell(str(problem) if isinstance(problem, TracemergeError) else f"The recorder failed: {problem!r}.")
+            say(str(problem) if isinstance(problem, TracemergeError) else f"The recorder failed: {problem!r}.")
             return Run(session.path, status or 1)
-    if relay.ending and not standalone:
-        signal.raise_signal(relay.ending)
     return Run(session.path, status, traces)
 
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import codes
+from tests.support import codes, refusal
 from tests.support.gpus import Gpus
 from tests.support.reading import read, series
-from tracemerge.api.run import run
 
 
 def amd(monkeypatch, **settings):
@@ -31,7 +30,7 @@ def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal
     start_j = 2**32 * 15.3e-6 - 11.5 * 500
     gpus = amd(monkeypatch, watts=500, power_key=key, absent=absent, counter_32_bits=1, counter_start_j=start_j)
     gpus.set(pids=os.getppid())
-    run(["sleep", "1.6"], tail=0)
+    gpus.record("--tail=0", "sleep", "1.6")
     recording = read()
     last = recording.readings.groupby("signal", observed=True).value.last()
     assert last.drop("energy").to_dict() == {
@@ -47,14 +46,14 @@ def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal
 
 
 def test_a_power_cap_in_watts_as_older_versions_give_it(monkeypatch):
-    amd(monkeypatch, cap_w=560, cap_scale=1)
-    run(["sleep", "0.1"], tail=0)
+    gpus = amd(monkeypatch, cap_w=560, cap_scale=1)
+    gpus.record("--tail=0", "sleep", "0.1")
     assert set(series(read(), "power_limit")[1]) == {560}
 
 
 def test_an_mi250s_dies_share_one_sensor(monkeypatch):
-    mi250(monkeypatch, 4)
-    run(["sleep", "0.3"], tail=0.1)
+    gpus = mi250(monkeypatch, 4)
+    gpus.record("--tail=0.1", "sleep", "0.3")
     assert [sensor.devices for sensor in read().sensors] == [(0, 1), (2, 3)]
     assert not read().warnings
     sensors = tracemerge.merge("power.parquet").sensors
@@ -62,12 +61,11 @@ def test_an_mi250s_dies_share_one_sensor(monkeypatch):
 
 
 def test_a_job_with_only_one_die_is_told(monkeypatch):
-    mi250(monkeypatch, 2)
+    gpus = mi250(monkeypatch, 2)
     monkeypatch.setenv("STAND_IN_ONLY", "1")
-    with pytest.raises(tracemerge.TracemergeError, match="only a card's first die has a sensor"):
-        run(["true"])
+    assert "only a card's first die has a sensor" in refusal("record", "true", env=gpus.env)
     monkeypatch.setenv("STAND_IN_ONLY", "0")
-    run(["true"], tail=0)
+    gpus.record("--tail=0", "true")
     assert codes(read()) == ["shared_sensor"]
 
 
@@ -75,16 +73,15 @@ def test_the_partitions_of_an_mi300a_share_its_sockets_sensor(monkeypatch):
     gpus = amd(monkeypatch, count=3, name="AMD Instinct MI300A", bus=1)
     for gpu in range(3):
         gpus.set(gpu, function=gpu)
-    run(["true"], tail=0)
+    gpus.record("--tail=0", "true")
     assert [sensor.devices for sensor in read().sensors] == [(0, 1, 2)]
     assert codes(read()) == ["socket_sensor"]
 
 
 @pytest.mark.parametrize("gain", [0, 1 / 15.3])
 def test_a_frozen_or_tiny_counter_gives_way_to_power(monkeypatch, gain):
-    amd(monkeypatch, watts=200, counter_gain=gain)
-    said = []
-    run(["sleep", "1.5"], tail=0.1, say=said.append)
+    gpus = amd(monkeypatch, watts=200, counter_gain=gain)
+    said = gpus.record("--tail=0.1", "sleep", "1.5").stderr.splitlines()
     result = tracemerge.merge("power.parquet")
     (sensor,) = result.sensors.itertuples()
     assert (sensor.signal, sensor.program_j / sensor.program_s) == ("power_instant", pytest.approx(200, rel=0.02))

@@ -9,13 +9,12 @@ from tests.support.files import uuid
 from tests.support.gpus import Gpus
 from tests.support.processes import until
 from tests.support.reading import integral, read, series
-from tracemerge.api.run import run
 
 
 def test_every_gpu_and_signal_is_stored_in_si_units(monkeypatch):
     gpus = Gpus(count=3, watts=150, noise_w=0, throttle=4).install(monkeypatch)
     gpus.set(2, unsupported=["samples", "instant", "power", "energy", "gpm"])
-    run(["sleep", "0.3"], activity=True)
+    gpus.record("--activity", "sleep", "0.3")
     recording = read()
     assert [(device.uuid, device.index, device.pci_bus_id) for device in recording.devices] == [
         (uuid(gpu), gpu, f"0000:0{gpu + 1}:00.0") for gpu in range(3)
@@ -44,8 +43,8 @@ def test_every_gpu_and_signal_is_stored_in_si_units(monkeypatch):
     ],
 )
 def test_with_no_buffer_power_is_polled(monkeypatch, settings, signal):
-    Gpus(watts=200, **settings).install(monkeypatch)
-    run(["sleep", "0.5"], tail=0)
+    gpus = Gpus(watts=200, **settings).install(monkeypatch)
+    gpus.record("--tail=0", "sleep", "0.5")
     times, watts = series(read(), signal)
     assert np.median(np.diff(times)) < 6e7
     assert watts == pytest.approx(200, abs=1)
@@ -79,9 +78,8 @@ def test_a_failing_gpu_leaves_a_gap_and_the_others_go_on(monkeypatch):
 
 
 def test_a_counter_that_disagrees_with_power_is_reported(monkeypatch):
-    Gpus(counter_gain=0.57).install(monkeypatch)
-    said = []
-    run(["sleep", "1.5"], say=said.append)
+    gpus = Gpus(counter_gain=0.57).install(monkeypatch)
+    said = gpus.record("sleep", "1.5").stderr.splitlines()
     assert any("energy counter" in line and "gives 0." in line for line in said)
     result = tracemerge.merge("power.parquet")
     assert result.sensors.signal.item() == "power_sample"
@@ -89,7 +87,7 @@ def test_a_counter_that_disagrees_with_power_is_reported(monkeypatch):
 
 
 def test_a_mig_instance_selects_its_gpu(monkeypatch):
-    Gpus(count=2, mig=2).install(monkeypatch)
+    gpus = Gpus(count=2, mig=2).install(monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-bbbbbbbb-0000-0000-0002-000000000001")
-    run(["true"], devices="visible", tail=0)
+    gpus.record("--device=visible", "--tail=0", "true")
     assert [device.uuid for device in read().devices] == [uuid(1)]
