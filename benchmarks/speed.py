@@ -43,9 +43,15 @@ def main():
     parser.add_argument("--work", type=Path, help="keep the inputs here for the next run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for name, arguments in (("--help", ["--help"]), ("the demo", ["merge", *DEMO, "-o", f"{scratch}/demo"])):
-            times = sorted(measured(*COMMAND, *arguments).wall_s for _ in range(5))
-            print(f"{name}: {times[2]:.2f} s, the median of 5")
+        brief = {
+            "--help": [*COMMAND, "--help"],
+            "the demo": [*COMMAND, "merge", *DEMO, "-o", f"{scratch}/demo"],
+            "loading the libraries alone": [sys.executable, "-c", "import pandas, pyarrow.parquet, scipy.sparse"],
+        }
+        rounds = [{name: measured(*command).wall_s for name, command in brief.items()} for _ in range(9)]
+        for name in brief:
+            times = sorted(one[name] for one in rounds)
+            print(f"{name}: {times[4]:.2f} s, the median of 9, from {times[0]:.2f} to {times[-1]:.2f}")
         for copies in options.copies:
             side_by_side(copies, options.nsys, options.work or Path(scratch))
 

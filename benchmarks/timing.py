@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from tests.support import ROOT
 
-# An installed package has its bytecode, even where PYTHONDONTWRITEBYTECODE keeps a checkout from gaining it.
+# A package that pip installed has its bytecode. Here the libraries gain theirs on first use.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 compileall.compile_dir(ROOT / "tracemerge", quiet=1)
 
 
