@@ -45,7 +45,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint requirements.lock uv
 
-# uv does not read pip's settings. Name a mirror in UV_DEFAULT_INDEX.
+# uv does not read pip's settings.
 $(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(VENV) --constraint requirements.lock --editable .
 	@touch $@
