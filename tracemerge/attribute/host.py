@@ -12,7 +12,7 @@ from tracemerge.model.timeline import Timeline
 def attribute(timeline: Timeline, units: UnitOptions, plotted: bool = True) -> tuple[Rows, Detail]:
     books = ledger(timeline)
     opened = rollup.opened(timeline, books)
-    meters = sensors.sensors(timeline, books)
+    meters, runs = sensors.sensors_and_runs(timeline, books)
     regions, kernels = rollup.regions(timeline, books, opened), rollup.kernels(timeline, books)
     events = detail(timeline, books, regions, kernels)
     by_step, stepped = steps(timeline, books, events, units)
@@ -26,7 +26,7 @@ def attribute(timeline: Timeline, units: UnitOptions, plotted: bool = True) -> t
         groups=groups.groups(timeline, books),
         steps=by_step,
         stepped=stepped,
-        runs=sensors.runs(timeline, books),
+        runs=runs,
         power=overview.power(timeline, events, plotted),
         spans=overview.spans(timeline, events, plotted),
         basis=books.basis,

@@ -1,6 +1,6 @@
 """One row for each sensor: its books, and how they were found."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,39 +25,41 @@ _GAIN_UNCERTAINTY = {"nvidia": 0.05}
 _POWER_CAP, _SLOWDOWNS = 0x4, 0x8 | 0x20 | 0x40 | 0x80
 
 
-def sensors(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    rows = [_row(timeline, ledger, meter) for meter in ledger.meters]
-    return pd.DataFrame(rows, columns=COLUMNS).astype({"primary": bool})
+class _Cells(NamedTuple):
+    edges: Floats
+    joules: Floats
+    so_far: Floats  # at each edge
+
+    def during(self, spans: Floats) -> Floats:
+        return np.asarray(np.diff(np.interp(spans, self.edges, self.so_far))[:, 0])
 
 
-def runs(timeline: Timeline, ledger: Ledger) -> pd.DataFrame:
-    frames = [_runs(timeline, ledger, meter) for meter in ledger.meters]
-    return pd.concat(
-        frames or [pd.DataFrame(columns=["host", "sensor", "run", "time_s", "energy_j"])], ignore_index=True
-    )
+def sensors_and_runs(timeline: Timeline, ledger: Ledger) -> tuple[pd.DataFrame, pd.DataFrame]:
+    rows, runs = [], []
+    for meter in ledger.meters:
+        edges, joules = ledger.cells(meter)
+        cells = _Cells(edges, joules, np.append(0, np.cumsum(joules)))
+        runs.append(_runs(timeline, meter, cells))
+        rows.append(_row(timeline, ledger, meter, cells, runs[-1]))
+    runs = runs or [pd.DataFrame(columns=["host", "sensor", "run", "time_s", "energy_j"])]
+    return pd.DataFrame(rows, columns=COLUMNS).astype({"primary": bool}), pd.concat(runs, ignore_index=True)
 
 
-def _runs(timeline: Timeline, ledger: Ledger, meter: Meter) -> pd.DataFrame:
+def _runs(timeline: Timeline, meter: Meter, cells: _Cells) -> pd.DataFrame:
     """All that the sensor measured during each run of the recorded program."""
     times = meter.seconds(np.array(timeline.about.get("runs", []), np.int64).reshape(-1, 2))
     where = {"host": timeline.host, "sensor": meter.sensor.id, "run": np.arange(len(times))}
-    return pd.DataFrame(where | {"time_s": np.diff(times)[:, 0], "energy_j": _during(ledger, meter, times)})
+    return pd.DataFrame(where | {"time_s": np.diff(times)[:, 0], "energy_j": cells.during(times)})
 
 
-def _during(ledger: Ledger, meter: Meter, spans: Floats) -> Floats:
-    edges, joules = ledger.cells(meter)
-    return np.asarray(np.diff(np.interp(spans, edges, np.append(0, np.cumsum(joules))))[:, 0])
-
-
-def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
+def _row(timeline: Timeline, ledger: Ledger, meter: Meter, cells: _Cells, program: pd.DataFrame) -> dict[str, Any]:
     sensor, signal, charge = meter.sensor, meter.signal, ledger.charge_of(meter)
     devices = [timeline.devices[number] for number in sensor.devices]
     response = charge.estimate.response if charge else meter.candidates[0]
-    edges, joules = ledger.cells(meter)
+    edges, joules = cells.edges, cells.joules
     split = {"attributed_j": 0.0, "idle_j": 0.0, "untraced_j": joules.sum(), "foreign_j": 0.0, "traced_s": 0.0}
     if charge:
         split = _split(charge, has_idle=ledger.basis == "launches" and meter.primary)
-    program = _runs(timeline, ledger, meter)
     traced = meter.seconds(np.column_stack(timeline.watched))
     gap_start, gap_end = signal.gaps()
     return {
@@ -73,9 +75,9 @@ def _row(timeline: Timeline, ledger: Ledger, meter: Meter) -> dict[str, Any]:
         "measured_j": joules.sum(),
         **split,
         "integral_j": signal.watts @ np.diff(edges),
-        **_counter(meter, edges, np.append(0, np.cumsum(joules))),
+        **_counter(meter, cells),
         "program_j": program.energy_j.sum(min_count=1),
-        "in_trace_j": _during(ledger, meter, traced).sum() if len(traced) else np.nan,
+        "in_trace_j": cells.during(traced).sum() if len(traced) else np.nan,
         "program_s": program.time_s.sum(min_count=1),
         "recorded_s": edges[-1] - edges[0],
         "gap_s": (gap_end - gap_start).sum(),
@@ -108,13 +110,14 @@ def _split(charge: Charge, has_idle: bool) -> dict[str, float]:
     }
 
 
-def _counter(meter: Meter, edges: Floats, so_far: Floats) -> dict[str, float]:
+def _counter(meter: Meter, cells: _Cells) -> dict[str, float]:
     """The energy counter's own total, and its ratio to ours over the same time, once that is long enough to compare."""
     times, joules = meter.series("energy")
     if len(times) < 2:
         return {}
-    total, since, until = np.maximum(np.diff(joules), 0).sum(), max(times[0], edges[0]), min(times[-1], edges[-1])
-    ours = np.diff(np.interp([since, until], edges, so_far))[0]
+    total = np.maximum(np.diff(joules), 0).sum()
+    since, until = max(times[0], cells.edges[0]), min(times[-1], cells.edges[-1])
+    (ours,) = cells.during(np.array([[since, until]]))
     theirs = np.diff(np.interp([since, until], times, np.cumsum(np.maximum(np.diff(joules, prepend=joules[0]), 0))))[0]
     comparable = until - since >= max(5, 10 * meter.signal.period_s) and ours > 0
     return {"counter_j": total, "counter_ratio": theirs / ours if comparable else np.nan}
