@@ -41,8 +41,8 @@ def record(
         train()
     result = tracemerge.merge(recording.path)
     """
-    settings = Settings(device_names(devices), interval, tail, activity=activity)
-    session = Session(output, settings, {"tags": tag_texts(tags)}, force=force)
+    settings = Settings(_names(devices), interval, tail, activity=activity)
+    session = Session(output, settings, {"tags": _texts(tags)}, force=force)
     owner, path = os.getpid(), session.path.absolute()
     markers.activate(session.marks)
     session.run_began(time.time_ns(), owner, Path(sys.argv[0]).name or "python", os.environ)
@@ -55,9 +55,9 @@ def record(
             session.finish()
 
 
-def device_names(devices: Devices) -> tuple[str, ...]:
+def _names(devices: Devices) -> tuple[str, ...]:
     return (str(devices),) if isinstance(devices, str | int) else tuple(map(str, devices or ()))
 
 
-def tag_texts(tags: Mapping[str, object] | None) -> dict[str, str]:
+def _texts(tags: Mapping[str, object] | None) -> dict[str, str]:
     return {str(key): str(value) for key, value in (tags or {}).items()}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracemerge.api.record import Devices, Output, device_names, tag_texts
 from tracemerge.model import recording, text
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.files import replacing
@@ -28,20 +27,20 @@ class Run:
 
 def run(
     command: list[str],
-    output: Output = None,
+    output: str | Path | None = None,
     *,
-    devices: Devices = None,
+    devices: tuple[str, ...],
     interval: float | None = None,
     tail: float | None = None,
     duration: float | None = None,
-    tags: Mapping[str, object] | None = None,
+    tags: Mapping[str, str],
     activity: bool = False,
     force: bool = False,
     repeat: int = 1,
     profile: str | None = None,
     kokkos: bool = False,
     fence: bool | None = None,
-    csv: Output = None,
+    csv: str | Path | None = None,
     threshold: float | None = None,
     say: Callable[[str], None],
 ) -> Run:
@@ -50,11 +49,11 @@ def run(
     `say` gets the lines for the user. This process must do nothing else: it samples in its own threads, and its
     signals go to the program.
     """
-    settings = Settings(device_names(devices), interval, tail, duration, activity)
+    settings = Settings(devices, interval, tail, duration, activity)
     _check(command, repeat, profile, csv, force)
     if fence is not None and not kokkos:
         raise TracemergeError("--fence and --no-fence are for Kokkos kernels. Add --kokkos.")
-    about = {"tags": tag_texts(tags), **({"command": command} if command else {}), "repeat": repeat}
+    about = {"tags": tags, **({"command": command} if command else {}), "repeat": repeat}
     with Relay(always_interrupt=not command) as relay:
         session = Session(output, settings, about, force=force, apart=False)
         try:
@@ -94,7 +93,7 @@ def run(
     return Run(session.path, status, traces)
 
 
-def _check(command: list[str], repeat: int, profile: str | None, csv: Output, force: bool) -> None:
+def _check(command: list[str], repeat: int, profile: str | None, csv: str | Path | None, force: bool) -> None:
     if repeat < 1:
         raise TracemergeError(f"--repeat {repeat} is out of range. Give 1 or more.")
     if not command and (repeat > 1 or profile):

@@ -53,7 +53,7 @@ def launch(
         raise TracemergeError(f"--tag {wrong[0]} lacks a key or an '='. Write it as KEY=VALUE.")
     tags = dict(item.split("=", 1) for item in tag or ())
     try:
-        run = api.run([*(command or ())], devices=device, tags=tags, say=say, **options)
+        run = api.run([*(command or ())], devices=tuple(device or ()), tags=tags, say=say, **options)
     except NotStartedError as problem:
         say(str(problem))
         sys.exit(problem.status)

@@ -27,10 +27,10 @@ def frozen(ns: Ints, values: Floats, signal: str) -> dict[Code, str]:
         return {}
     first = np.flatnonzero(np.diff(values, prepend=np.nan))
     last = np.append(first[1:], len(ns)) - 1
-    held_s = (ns[last] - ns[first]) / 1e9
-    still = (last - first + 1 >= _STILL_READINGS) & (held_s >= (_STILL_S if len(first) == 1 else _LIVELY_STILL_S))
+    held, held_s = last - first + 1, (ns[last] - ns[first]) / 1e9
+    still = (held >= _STILL_READINGS) & (held_s >= (_STILL_S if len(first) == 1 else _LIVELY_STILL_S))
     if len(first) > 1 and still.any():
-        still &= (last - first + 1 >= _STILL_READINGS * np.median(last - first + 1)) & (len(first) >= 5)
+        still &= (held >= _STILL_READINGS * np.median(held)) & (len(first) >= 5)
         # In whole watts, an idle device may well hold still.
         if signal != "energy" and np.diff(np.unique(values)).min() > _FINE_W:
             still &= (values[first] > 1.2 * values.min()) | (values[first] == 0)
