@@ -62,7 +62,7 @@ def test_a_run_is_recorded_and_summed_up():
     joules, peak, above = (float(figure.replace(",", "")) for figure in figures.groups())
     assert joules == pytest.approx(gpus.joules(start, end), rel=0.03)
     assert (peak, above) == pytest.approx((300, 300), rel=0.02)
-    assert float(re.search(r"GPU 1 .* mean (\S+) W.*above 200 W: 0 s", done.stderr)[1]) == pytest.approx(100, rel=0.01)
+    assert float(re.search(r"GPU 1 .* mean (\S+) W.*above 200 W: 0 s", done.stderr)[1]) == pytest.approx(100, abs=0.5)
     assert next_command(done.stderr) == ["tracemerge", "merge", "power.parquet"]
     assert tracemerge.merge("power.parquet").sensors.program_j[0] == pytest.approx(gpus.joules(start, end), rel=0.01)
     assert pd.read_csv("readings.csv").value.tolist() == pytest.approx(pd.read_parquet("power.parquet").value.tolist())

@@ -60,7 +60,8 @@ def test_a_million_marks_and_the_fencing_choice_survive_packing():
     before, after = read("power.parquet"), read("packed.parquet")
     assert after.ranges.name.value_counts().to_dict() == {"axpy": 500_000, "dót": 500_000}
     assert after.about["fenced"] is True
-    assert list(before.ranges) == list(after.ranges)
+    assert before.ranges.dtypes.astype(str).equals(after.ranges.dtypes.astype(str))
+    assert before.ranges.index.equals(after.ranges.index)
     assert all(np.array_equal(before.ranges[name], after.ranges[name]) for name in before.ranges)
     pd.testing.assert_frame_equal(before.readings, after.readings, check_categorical=False)
 
