@@ -16,18 +16,18 @@ from tests.support.gpus import Gpus
 from tests.support.interface import interface
 from tracemerge.formats import profile
 
-RELEASES = sorted(path.with_suffix("").name for path in FIXTURES.glob("interface/*.txt"))
+SCRIPTS = sorted(FIXTURES.glob("interface/*.py"))
 
 
 def test_nothing_public_has_gone():
-    promised = {line for name in RELEASES for line in (FIXTURES / f"interface/{name}.txt").read_text().splitlines()}
+    promised = {line for path in FIXTURES.glob("interface/*.txt") for line in path.read_text().splitlines()}
     assert {"python merge(step=)", "command record --tail VALUE", "json summary.kernels[].low_j"} <= promised
     assert sorted(promised - interface()) == []
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_a_script_of_the_release_runs(release):
-    command = [sys.executable, FIXTURES / f"interface/{release}.py", FIXTURES]
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_a_script_of_the_release_runs(script):
+    command = [sys.executable, script, FIXTURES]
     done = subprocess.run(command, env=environment(**Gpus().env), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "absent.parquet" in done.stdout
