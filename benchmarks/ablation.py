@@ -21,9 +21,9 @@ from tracemerge.align import align
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.bounds import interval, with_bounds
 from tracemerge.attribute.fit import covariance, parameters, regression
-from tracemerge.attribute.tables import regions
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.readers import read_file
+from tracemerge.totals import regions
 
 SEEDS = range(24)
 

@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from tracemerge.api.compare import compare as compare
     from tracemerge.api.diff import diff as diff
     from tracemerge.api.measure import measure as measure
-    from tracemerge.api.merge import merge as merge
     from tracemerge.api.record import record as record
     from tracemerge.api.report import Report as Report
     from tracemerge.api.report import load as load
     from tracemerge.model.errors import Caveat as Caveat
     from tracemerge.model.errors import TracemergeError as TracemergeError
+    from tracemerge.pipeline import merge as merge
     from tracemerge.recorder.markers.regions import region as region
 
 __version__ = "0.1.0"
@@ -26,7 +26,7 @@ _PUBLIC = {
     "diff": "api.diff",
     "load": "api.report",
     "measure": "api.measure",
-    "merge": "api.merge",
+    "merge": "pipeline",
     "record": "api.record",
     "region": "recorder.markers.regions",
 }

@@ -19,14 +19,14 @@ import tracemerge
 from benchmarks.accuracy import reference, score
 from tracemerge.align import align
 from tracemerge.attribute.assign.channels import channels_of
-from tracemerge.attribute.replay import long_bursts, parameters
-from tracemerge.formats import replay as replay_file
 from tracemerge.model.columns.tables import table
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.replay import BURSTS, EXTENTS, LONG_BURSTS, SITES, WINDOWS, Replay
 from tracemerge.readers import read_file
 from tracemerge.readers.columns import launch_shape
-from tracemerge.recorder.replay.records import slowing
+from tracemerge.replay import file as replay_file
+from tracemerge.replay.estimate import long_bursts, parameters
+from tracemerge.replay.inject.records import slowing
 
 WITH_TAIL = "tensor_mma"
 SHAPES = [(blocks, 1, 1, threads, 1, 1) for blocks in range(1, 2200) for threads in (32, 64, 128, 256, 512, 1024)]

@@ -10,9 +10,9 @@ from tests.support import codes, row
 from tests.support.attribution import captured, judged, merged
 from tests.support.simulation import IDLE_W, loop, schedule, simulate, troubled, with_tails
 from tracemerge.align import align
-from tracemerge.attribute import attribute
-from tracemerge.attribute.combine import combine
 from tracemerge.model.options import AlignOptions, UnitOptions
+from tracemerge.totals.combine import combine
+from tracemerge.totals.host import attribute
 
 WATTS = {"hot": 330.0, "warm": 180.0, "cool": 20.0}
 

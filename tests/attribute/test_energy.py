@@ -12,9 +12,9 @@ from tests.support.attribution import captured, judged, merged
 from tests.support.files import EPOCH_NS, Nsys, write_recording
 from tests.support.simulation import IDLE_W, LEAD_S, STEP_S, schedule, simulate, troubled
 from tracemerge.align import align
-from tracemerge.attribute import attribute
 from tracemerge.model.columns.tables import READINGS, concat, table
 from tracemerge.model.options import AlignOptions, UnitOptions
+from tracemerge.totals.host import attribute
 
 WATTS = {"hot": 330.0, "cool": 20.0}
 

@@ -13,15 +13,15 @@ from tests.support.attribution import captured, merged
 from tests.support.files import write_recording
 from tests.support.simulation import loop, schedule, simulate
 from tracemerge.align import align
-from tracemerge.attribute import attribute
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.bounds import with_bounds
-from tracemerge.attribute.combine import combine
 from tracemerge.attribute.fit import induced, parameters
-from tracemerge.attribute.tables import regions
-from tracemerge.attribute.tables.induced import with_induced
 from tracemerge.model.options import AlignOptions, UnitOptions
-from tracemerge.writers.views.findings import findings
+from tracemerge.report.views.findings import findings
+from tracemerge.totals import regions
+from tracemerge.totals.combine import combine
+from tracemerge.totals.host import attribute
+from tracemerge.totals.induced import with_induced
 
 WATTS = {"tensor": 300.0, "hash": 325.0, "copy": 180.0, "wait": 20.0}
 

@@ -18,17 +18,17 @@ from tests.support.simulation import IDLE_W, loop, schedule, simulate
 from tracemerge.align import align
 from tracemerge.align.names import with_short_names
 from tracemerge.attribute.assign.channels import channels_of
-from tracemerge.attribute.replay import bursts
-from tracemerge.attribute.replay.after_effects import after_effects, by_kernel
-from tracemerge.attribute.replay.parameters import LONG_TIMING_S
-from tracemerge.attribute.replay.plan import plan_long
-from tracemerge.attribute.replay.power import site_powers
-from tracemerge.formats import replay as replay_file
 from tracemerge.model.columns import tables
 from tracemerge.model.options import AlignOptions
 from tracemerge.model.replay import BURSTS, LONG_BURSTS
-from tracemerge.recorder.replay.protocol import WORK
-from tracemerge.recorder.replay.records import slowing
+from tracemerge.replay import file as replay_file
+from tracemerge.replay.estimate import bursts
+from tracemerge.replay.estimate.after_effects import after_effects, by_kernel
+from tracemerge.replay.estimate.parameters import LONG_TIMING_S
+from tracemerge.replay.estimate.plan import plan_long
+from tracemerge.replay.estimate.power import site_powers
+from tracemerge.replay.inject.protocol import WORK
+from tracemerge.replay.inject.records import slowing
 
 WATTS = {"tensor": 330.0, "hash": 345.0, "copy": 200.0, "wait": 40.0}  # above idle
 AFTER_W, LAUNCH_S = {"tensor": 60}, 0.002

@@ -13,7 +13,7 @@ import pytest
 from tests.support import COMMAND, environment
 from tests.support.processes import is_running, until
 from tests.support.replay import UNTIL_LET_GO, program, table, trials
-from tracemerge.formats.replay import metadata
+from tracemerge.replay.file import metadata
 
 PAIR = ("hot:600:2:0", "mild:300:2:1")
 

@@ -13,10 +13,10 @@ from tests.support import FIXTURES, printed, refusal
 from tests.support.replay import table
 from tests.support.replay_files import CLOCK_HZ, IDLE_W, KERNELS, burst, replay_of, write_replay
 from tracemerge.align.names import with_short_names
-from tracemerge.attribute.replay.kernels import kernel_powers
-from tracemerge.attribute.replay.plan import never_launched, plan
-from tracemerge.attribute.replay.power import site_powers
-from tracemerge.formats import replay as replay_file
+from tracemerge.replay import file as replay_file
+from tracemerge.replay.estimate.kernels import kernel_powers
+from tracemerge.replay.estimate.plan import never_launched, plan
+from tracemerge.replay.estimate.power import site_powers
 
 ONE = {"gemv": (500, 2e-5)}
 

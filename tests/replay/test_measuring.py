@@ -10,7 +10,7 @@ import pytest
 from tests.support import ROOT, row
 from tests.support.folders import executable
 from tests.support.replay import UNTIL_LET_GO, CudaGpu, program, table, trials
-from tracemerge.formats.replay import metadata
+from tracemerge.replay.file import metadata
 
 PAIR = ("hot:600:2:0", "mild:300:2:1")
 ONE_TRIAL = 0.25  # how far off one may be on a busy machine

@@ -19,9 +19,9 @@ from tests.support.simulation import IDLE_W, simulate
 from tracemerge import TracemergeError
 from tracemerge.cli import main
 from tracemerge.model.errors import Caveat
+from tracemerge.report.study import compare
+from tracemerge.report.text import markdown
 from tracemerge.study import gate
-from tracemerge.writers.study import compare
-from tracemerge.writers.text import markdown
 
 
 def stepping(folder, number, steps=10, watts=400, step_s=0.3, gpus=(0,), host="node0", region="step", **about):

@@ -12,9 +12,9 @@ import tracemerge
 from tests.support import printed
 from tests.support.browser import barriers, chromium
 from tests.support.files import EPOCH_NS, Nsys, ns, write_recording
-from tracemerge.writers.study import compare as writer
-from tracemerge.writers.study import plots
-from tracemerge.writers.text import markdown
+from tracemerge.report.study import compare as writer
+from tracemerge.report.study import plots
+from tracemerge.report.text import markdown
 
 
 def marked(folder, number, outer, solve_s, **about):

@@ -2,12 +2,12 @@
 
 from tests.support.captures import power, trace
 from tracemerge.align import align
-from tracemerge.attribute import attribute
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.bounds import with_bounds
-from tracemerge.attribute.combine import combine
-from tracemerge.attribute.tables import regions
 from tracemerge.model.options import AlignOptions, UnitOptions
+from tracemerge.totals import regions
+from tracemerge.totals.combine import combine
+from tracemerge.totals.host import attribute
 
 
 def captured(run, signal="power_sample"):

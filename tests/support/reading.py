@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tracemerge.api.merge.discover import read_hosts
 from tracemerge.model.options import AlignOptions, ReadOptions
+from tracemerge.pipeline.discover import read_hosts
 from tracemerge.readers import read_file
 
 

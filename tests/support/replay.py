@@ -25,7 +25,7 @@ from tests.support import ROOT, environment, printed, run
 from tests.support.files import uuid
 from tests.support.gpus import SOURCES, Gpus
 
-_INCLUDE = ROOT / "tracemerge/recorder/replay/c"
+_INCLUDE = ROOT / "tracemerge/replay/inject/c"
 _CACHE = Path(tempfile.gettempdir(), f"tracemerge-stand-in-{os.getuid()}-replay")
 UNTIL_LET_GO = "bursts=9999"
 

@@ -8,10 +8,10 @@ import pandas as pd
 from scipy.signal import lfilter
 
 from tests.support.files import EPOCH_NS, Nsys, write_recording
-from tracemerge.formats import replay as replay_file
 from tracemerge.model.columns.tables import table
 from tracemerge.model.hardware import Device
 from tracemerge.model.replay import BURSTS, SITES, WINDOWS, Replay
+from tracemerge.replay import file as replay_file
 
 IDLE_W, CLOCK_HZ, REPEATS = 100.0, 2e9, 50
 # By name: watts, and seconds for each launch.

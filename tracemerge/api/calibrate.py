@@ -10,20 +10,20 @@ from tempfile import TemporaryDirectory
 
 from tracemerge import __version__, text
 from tracemerge.align import align
-from tracemerge.api.merge.discover import read_hosts
 from tracemerge.api.record import record
 from tracemerge.attribute.calibration import calibrations
+from tracemerge.export.folder import staged
 from tracemerge.formats import profile
 from tracemerge.model.calibration import PULSE, Calibration
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.timeline import Timeline
+from tracemerge.pipeline.discover import read_hosts
 from tracemerge.recorder import pulses
 from tracemerge.recorder.selection import select
 from tracemerge.recorder.sensors import probe
 from tracemerge.recorder.sensors.base import Gpu
 from tracemerge.recorder.settings import Settings
-from tracemerge.writers.folder import staged
 
 _POLL_S, _WAKE_S = 0.005, 1.0
 _DURATIONS_S = (3, 600)

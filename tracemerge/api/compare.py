@@ -11,21 +11,21 @@ import pandas as pd
 from tracemerge.align import align
 from tracemerge.api import arguments
 from tracemerge.api.find_runs import Given, Progress, add_new, per_unit, results
-from tracemerge.api.merge.discover import read_hosts
-from tracemerge.attribute import attribute
+from tracemerge.export.folder import staged
 from tracemerge.formats import sweep as sweep_record
 from tracemerge.model.comparison import CROSS, RUN, Comparison, PerUnit, run_table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions, UnitOptions
 from tracemerge.model.result import Result
+from tracemerge.pipeline.discover import read_hosts
 from tracemerge.readers import recording
 from tracemerge.readers.checks import require_within_limits
 from tracemerge.readers.source import opened
 from tracemerge.readers.sweeps import frontier, table
+from tracemerge.report.study import compare as writer
 from tracemerge.study import costs, runs, sweep, units
 from tracemerge.study.runs import Doubts
-from tracemerge.writers.folder import staged
-from tracemerge.writers.study import compare as writer
+from tracemerge.totals.host import attribute
 
 
 class _Series(NamedTuple):
@@ -112,7 +112,7 @@ def _write_paper(
     keywords: Mapping[str, object],
 ) -> None:
     from tracemerge.api import paper
-    from tracemerge.writers.paper.compare import of
+    from tracemerge.report.paper.compare import of
 
     every = {source: result for series in found for source, result in series.results.items()}
     counted = [

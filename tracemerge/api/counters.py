@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.align import names
-from tracemerge.attribute.tables.counters import join
-from tracemerge.attribute.tables.counters_alone import summed
+from tracemerge.export.folder import cleanup_on_signal, writing_to
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import codes_of, concat
 from tracemerge.model.counter_metrics import SEPARATOR
@@ -21,7 +20,8 @@ from tracemerge.model.result import Result
 from tracemerge.readers import ncu
 from tracemerge.readers.source import opened
 from tracemerge.recorder import ncu as nsight
-from tracemerge.writers.folder import cleanup_on_signal, writing_to
+from tracemerge.totals.counters import join
+from tracemerge.totals.counters_alone import summed
 
 
 def with_counters(result: Result, captures: Sequence[Capture], options: AlignOptions) -> Result:

@@ -6,13 +6,13 @@ from os import PathLike
 from pathlib import Path
 
 from tracemerge.api.find_runs import Given, Progress, per_unit, results
+from tracemerge.export import metrics
+from tracemerge.export.folder import staged
 from tracemerge.model.comparison import Difference
+from tracemerge.report.html import notebook
+from tracemerge.report.study import diff as writer
+from tracemerge.report.text import terminal
 from tracemerge.study.difference import difference
-from tracemerge.writers.data import metrics
-from tracemerge.writers.folder import staged
-from tracemerge.writers.html import notebook
-from tracemerge.writers.study import diff as writer
-from tracemerge.writers.text import terminal
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -66,7 +66,7 @@ def diff(
             writer.write(found, folder)
     if paper is not None:
         from tracemerge.api.paper import command, write
-        from tracemerge.writers.paper.diff import of
+        from tracemerge.report.paper.diff import of
 
         progress("Drawing")
         runs = {

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tracemerge import text
 from tracemerge.api import arguments
-from tracemerge.api.merge import merge
 from tracemerge.api.report import load
 from tracemerge.formats import marks
 from tracemerge.formats.result import SUMMARY
@@ -18,6 +17,7 @@ from tracemerge.model.comparison import PerUnit
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.model.result import Result
+from tracemerge.pipeline import merge
 from tracemerge.readers import Unrecognised, kineto, list_files, read_file, recording
 from tracemerge.readers.outline import skimmed
 from tracemerge.readers.rocm import perfetto

@@ -41,8 +41,8 @@ def _kernel_powers(capture: Capture) -> KernelPowers | None:
     if not capture.replay:
         return None
     from tracemerge.align.names import with_short_names
-    from tracemerge.attribute.replay.kernels import kernel_powers
-    from tracemerge.attribute.replay.power import site_powers
+    from tracemerge.replay.estimate.kernels import kernel_powers
+    from tracemerge.replay.estimate.power import site_powers
 
     return kernel_powers(site_powers(with_short_names(capture.replay)))
 

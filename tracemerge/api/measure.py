@@ -11,14 +11,14 @@ from pathlib import Path
 from scipy.special import stdtrit
 
 from tracemerge import text
-from tracemerge.api.merge import merge
 from tracemerge.api.record import Devices, record
+from tracemerge.export import metrics
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
+from tracemerge.pipeline import merge
 from tracemerge.recorder.markers.regions import region
-from tracemerge.writers.data import metrics
-from tracemerge.writers.html import notebook
-from tracemerge.writers.text.blocks import Line, warning_lines
+from tracemerge.report.html import notebook
+from tracemerge.report.text.blocks import Line, warning_lines
 
 Call = Callable[[], object]
 _FIRST_ROUND_S, _WARM_UP_S = 1.5, 0.4

@@ -10,13 +10,13 @@ import pandas as pd
 
 from tracemerge import text
 from tracemerge.api.arguments import as_options
-from tracemerge.api.merge.per_host import digest
+from tracemerge.export.folder import staged
 from tracemerge.formats.result import PARQUET, SUMMARY
 from tracemerge.model.result import Result
-from tracemerge.writers import paper
-from tracemerge.writers.folder import staged
-from tracemerge.writers.paper.contents import Contents
-from tracemerge.writers.paper.provenance import Merge, Provenance
+from tracemerge.pipeline.per_host import digest
+from tracemerge.report import paper
+from tracemerge.report.paper.contents import Contents
+from tracemerge.report.paper.provenance import Merge, Provenance
 
 
 def command(name: str, given: Iterable[object], **keywords: object) -> list[str]:

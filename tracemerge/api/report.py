@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from tracemerge.api import arguments
+from tracemerge.export import metrics
+from tracemerge.export.calls import SCHEMA
+from tracemerge.export.folder import staged
 from tracemerge.formats import result as stored
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
-from tracemerge.writers import plots
-from tracemerge.writers.data import metrics
-from tracemerge.writers.data.calls import SCHEMA
-from tracemerge.writers.folder import staged
-from tracemerge.writers.text import markdown, terminal
-from tracemerge.writers.text.tables import RowFilter
+from tracemerge.report import plots
+from tracemerge.report.text import markdown, terminal
+from tracemerge.report.text.tables import RowFilter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,7 +86,7 @@ class Report(Result):
             top: The number of regions and of kernels to show, up to 24.
         """
         from tracemerge.api import paper
-        from tracemerge.writers.paper import report
+        from tracemerge.report.paper import report
 
         source = os.path.relpath(self.folder) if self.folder else None
         command = paper.command("report", [source], top=top, **self.about.get("factors", {}))
@@ -111,7 +111,7 @@ class Report(Result):
 
     def _repr_html_(self) -> str:
         """Show the whole report in a frame, which keeps its styles and scripts apart from the notebook's."""
-        from tracemerge.writers.html import page
+        from tracemerge.report.html import page
 
         return (
             '<iframe sandbox="allow-scripts" title="Energy report" style="width:100%;height:640px;border:0" '

@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
+from tracemerge.export.perfetto.layout import STARTUP
 from tracemerge.model.errors import TracemergeError
-from tracemerge.writers.perfetto.layout import STARTUP
 
 # The UI gets a tab of its own and is posted the trace. In a frame it fails wherever third-party storage is blocked,
 # and its `?url=` works with one port only.

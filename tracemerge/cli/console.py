@@ -62,7 +62,7 @@ def show(*parts: "RenderableType") -> None:
 def _spell_out() -> None:
     """Write +/- for ± and so on where the output cannot encode them: a question mark means something in a table."""
 
-    from tracemerge.writers.text.blocks import ASCII
+    from tracemerge.report.text.blocks import ASCII
 
     def spelled(problem: UnicodeError) -> tuple[str, int]:
         assert isinstance(problem, UnicodeEncodeError)

@@ -64,7 +64,7 @@ def launch(
 
 def _check_replay(command: Sequence[str], profile: str | None) -> None:
     """Refuse before the first run what would keep the second from being replayed."""
-    from tracemerge.recorder.replay import library
+    from tracemerge.replay.inject import library
 
     if profile != "nsys" or not command:
         raise TracemergeError(
@@ -77,8 +77,8 @@ def _check_replay(command: Sequence[str], profile: str | None) -> None:
 
 def _replay(command: list[str], recording: Path) -> tuple[int, list[Path]]:
     """Run the program once more under replay. Return the status, and the file if anything was measured."""
-    from tracemerge.api.replay import ReplayOptions
     from tracemerge.cli.commands.replay import run
+    from tracemerge.replay.run import ReplayOptions
 
     output = recording.with_name(f"{recording.stem}.replay.parquet")
     output.unlink(missing_ok=True)  # it belongs to a recording that has been replaced

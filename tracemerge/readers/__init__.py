@@ -15,7 +15,7 @@ from tracemerge.formats import marks
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError, is_out_of_memory
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers import database, kineto, ncu, nsys, proton, recording, replay, requests, sacct, text, unitrace
+from tracemerge.readers import database, kineto, ncu, nsys, proton, recording, sacct, text, unitrace
 from tracemerge.readers.checks import checked
 from tracemerge.readers.listing import Listed, list_files
 from tracemerge.readers.nsys import report as nsys_report
@@ -25,6 +25,8 @@ from tracemerge.readers.source import Source, Unrecognised, opened, peek
 from tracemerge.readers.text import meter
 from tracemerge.readers.text.header import why_unknown
 from tracemerge.readers.xla import chrome, xplane
+from tracemerge.replay import reader as replay
+from tracemerge.serving import logs as requests
 
 __all__ = ["READERS", "Group", "Unread", "Unrecognised", "find_groups", "list_files", "read_file", "read_group"]
 

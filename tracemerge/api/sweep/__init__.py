@@ -11,13 +11,13 @@ from tracemerge.api.compare import compare
 from tracemerge.api.sweep import plans
 from tracemerge.api.sweep.runner import Runner
 from tracemerge.api.sweep.settings import SettingChanger
+from tracemerge.export.folder import staged, writing_to
 from tracemerge.formats import sweep
 from tracemerge.formats.sweep import DONE, WAITING, SweepPlan, SweepRecord
 from tracemerge.model.comparison import Comparison
 from tracemerge.model.errors import TracemergeError
 from tracemerge.recorder.program import SignalForwarder
-from tracemerge.writers.folder import staged, writing_to
-from tracemerge.writers.study import compare as writer
+from tracemerge.report.study import compare as writer
 
 Say = Callable[[str], None]
 _LOCK = ".lock"

@@ -7,7 +7,7 @@ from tracemerge.model.columns.tables import codes_of, group_ids, take, totals_by
 from tracemerge.model.timeline import Timeline
 
 
-def assign_energy(timeline: Timeline) -> HostEnergy:
+def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) -> HostEnergy:
     """Assign the primary sensors' energy to items, and that of CPU, memory and node sensors to spans."""
     channels, work, ranges = channels_of(timeline), timeline.work, timeline.ranges
     primary = [channel for channel in channels if channel.primary]
@@ -16,7 +16,7 @@ def assign_energy(timeline: Timeline) -> HostEnergy:
     by_kind = {kind: spans.assign(timeline, group, segments) for kind, group in others.items() if group}
     segment_path, sharing = ranges.path.to_numpy()[segments.range], device_work.sharing(work)
     if len(work):
-        basis, by_item = "launches", device_work.assign(timeline, primary, sharing)
+        basis, by_item = "launches", device_work.assign(timeline, primary, sharing, refit)
         items = with_columns(work, sharing=sharing, inputs=take(codes_of(ranges.inputs), work.operator.to_numpy()))
         keys = [
             "name",

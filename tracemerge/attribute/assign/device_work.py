@@ -1,18 +1,20 @@
 """Assign energy to device work, from a trace that says when each piece ran."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, sensor_energy
-from tracemerge.attribute.assign.replayed import with_replay
 from tracemerge.attribute.fit.classes import Load, own_classes
 from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.intervals import fair_share, overlapping, union
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, distinct, group_ids, take
 from tracemerge.model.timeline import Timeline
+
+# Improves on a sensor's fit with outside evidence, given the fit, its load, and a row that describes each class.
+Refit = Callable[[SensorEnergy, Load, pd.DataFrame], SensorEnergy]
 
 
 def _rows(chosen: Flags) -> Ints | slice:
@@ -33,14 +35,14 @@ def sharing(work: pd.DataFrame) -> Flags:
     return shared
 
 
-def assign(timeline: Timeline, channels: Sequence[Channel], shared: Flags) -> ItemEnergy:
+def assign(timeline: Timeline, channels: Sequence[Channel], shared: Flags, refit: Refit | None) -> ItemEnergy:
     """Compute the energy of each row of the timeline's work. `shared` is from `sharing`."""
-    parts = [part for channel in channels if (part := _assign(timeline, channel, shared))]
+    parts = [part for channel in channels if (part := _assign(timeline, channel, shared, refit))]
     edges = timeline.work.start_ns.to_numpy(), timeline.work.end_ns.to_numpy()
     return ItemEnergy(mapped(lambda start, end: (end - start) / 1e9, *edges), parts)
 
 
-def _assign(timeline: Timeline, channel: Channel, shared: Flags) -> SensorEnergy | None:
+def _assign(timeline: Timeline, channel: Channel, shared: Flags, refit: Refit | None) -> SensorEnergy | None:
     """Fit one sensor. Work of one name, launch shape and region is a class; concurrent and long calls are apart."""
     work = timeline.work
     rows = _rows(take(np.isin(np.arange(len(timeline.devices)), channel.devices), work.device.to_numpy()))
@@ -56,10 +58,10 @@ def _assign(timeline: Timeline, channel: Channel, shared: Flags) -> SensorEnergy
     device = take(position, work.device.to_numpy()[rows])
     load = Load(start, end, device, len(channel.devices), class_id, name[first], path[first], windows)
     alone = sensor_energy(channel, load, None if isinstance(rows, slice) else rows.astype(np.int32))
-    if not timeline.replays:
+    if refit is None:
         return alone
     classes = work[["short_name", "shape"]].iloc[alone.items[first]].assign(sharing=shared[rows][first])
-    return with_replay(timeline, alone, load, classes)
+    return refit(alone, load, classes)
 
 
 def idle_during(work: pd.DataFrame, energy: ItemEnergy, pid: Ints, start_ns: Ints, end_ns: Ints) -> Floats:

@@ -33,7 +33,7 @@ def calibrate(
     """
     from tracemerge.api import calibrate as api
     from tracemerge.model.options import ReadOptions
-    from tracemerge.writers.text import calibration, terminal
+    from tracemerge.report.text import calibration, terminal
 
     with progress() as step:
         found = api.calibrate(

@@ -38,8 +38,8 @@ def compare(
     same = options.without(locals(), "runs", "output", "as_json")
     same["work"] = options.pairs("--work", work, "UNIT=N")
     from tracemerge.api.compare import compare as comparison
-    from tracemerge.writers.study import compare as writer
-    from tracemerge.writers.text import terminal
+    from tracemerge.report.study import compare as writer
+    from tracemerge.report.text import terminal
 
     folder = output or Path(f"{runs[0].resolve().stem or 'runs'}.compared")
     with progress() as shown:

@@ -39,10 +39,10 @@ def diff(
     if b is None and (budget is None or fail_above is not None or output or paper or as_markdown or as_json):
         raise TracemergeError("diff takes two sides. One alone can only be checked against --budget.")
     from tracemerge.api.diff import diff as difference
+    from tracemerge.report.study import diff as writer
+    from tracemerge.report.text import markdown, terminal
     from tracemerge.study import gate
     from tracemerge.text import printable
-    from tracemerge.writers.study import diff as writer
-    from tracemerge.writers.text import markdown, terminal
 
     gate.check_limits(fail_above, budget)
     amounts = options.pairs("--work", work, "UNIT=N")

@@ -26,8 +26,8 @@ def inspect(
     """
     from tracemerge.api import inspect as api
     from tracemerge.model.options import ReadOptions
-    from tracemerge.writers.text import inspect as contents
-    from tracemerge.writers.text import replay, terminal
+    from tracemerge.report.text import inspect as contents
+    from tracemerge.report.text import replay, terminal
 
     found = api.inspect(file, ReadOptions(time_column, time_unit, power_column, power_unit, sensor, job=job))
     if as_json:

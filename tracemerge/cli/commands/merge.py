@@ -71,9 +71,9 @@ def merge(
         "calls_as": calls_as or (),
     }
     with loading():
-        from tracemerge.api import merge as api
+        from tracemerge import pipeline as api
         from tracemerge.formats.result import PLOTS
-        from tracemerge.writers.text import terminal
+        from tracemerge.report.text import terminal
 
     inputs = inputs or []
     folder = output or api.default_output(*inputs)

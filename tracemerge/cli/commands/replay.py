@@ -10,7 +10,7 @@ from tracemerge.cli.console import progress, say, show
 from tracemerge.model.errors import TracemergeError
 
 if TYPE_CHECKING:
-    from tracemerge.api.replay import ReplayOptions
+    from tracemerge.replay.run import ReplayOptions
 
 CONTEXT = {"allow_interspersed_args": False}  # what follows the program's name is the program's
 
@@ -43,9 +43,9 @@ def replay(
       tracemerge replay --stop -- python train.py
       tracemerge merge run.sqlite power.parquet replay.parquet
     """
-    from tracemerge.api.replay import ReplayOptions
     from tracemerge.recorder.program import exit_like
-    from tracemerge.recorder.replay import library
+    from tracemerge.replay.inject import library
+    from tracemerge.replay.run import ReplayOptions
 
     if build:
         say(f"Built {library.build()}.")
@@ -60,9 +60,9 @@ def replay(
 
 def run(command: list[str], options: "ReplayOptions", table: bool = True) -> int:
     """Replay, print the table, and return the status to exit with."""
-    from tracemerge.api import replay as api
-    from tracemerge.writers.text import replay as text
-    from tracemerge.writers.text import terminal
+    from tracemerge.replay import run as api
+    from tracemerge.report.text import replay as text
+    from tracemerge.report.text import terminal
 
     with progress(every_s=10) as step:
         done = api.replay(command, options, say, step)

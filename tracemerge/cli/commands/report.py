@@ -32,7 +32,7 @@ def report(
     from tracemerge.api.report import as_report, load, with_factors
     from tracemerge.formats.result import PLOTS
     from tracemerge.model.options import factors
-    from tracemerge.writers.text import terminal
+    from tracemerge.report.text import terminal
 
     result = as_report(with_factors(load(folder), factors(price, carbon, pue)), folder)
     saved = [path for form in plots or () for path in result.save_plots(folder / PLOTS, form.lower())]

@@ -55,8 +55,8 @@ def sweep(
     """
     from tracemerge.api import sweep as api
     from tracemerge.recorder.program import exit_like
-    from tracemerge.writers.study import compare as writer
-    from tracemerge.writers.text import terminal
+    from tracemerge.report.study import compare as writer
+    from tracemerge.report.text import terminal
 
     folder = resume or restore or output
     if resume or restore:

@@ -23,7 +23,7 @@ def view(
     import webbrowser
 
     from tracemerge.api.view import Viewer
-    from tracemerge.writers.folder import cleanup_on_signal
+    from tracemerge.export.folder import cleanup_on_signal
 
     with (
         Viewer(folder, ui, port) as server,

@@ -1,0 +1,128 @@
+"""The table of single calls: each piece of device work and each range. Every host writes its own Parquet file."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracemerge.export import arrow, sqlite
+from tracemerge.formats import result as stored
+from tracemerge.model.columns.tables import NONE, Ints, codes_of, take
+from tracemerge.model.result import Detail
+from tracemerge.model.timeline import Timeline
+
+_TEXT = pa.dictionary(pa.int32(), pa.string())
+_FIGURES = ("time_s", "energy_j", "low_j", "high_j", "idle_j")
+SCHEMA = pa.schema(
+    {"host": _TEXT, "pid": pa.int32(), "rank": pa.int32(), "tid": pa.int64(), "device": _TEXT, "stream": pa.int32()}
+    | dict.fromkeys(("kind", "name", "full_name", "path", "operator"), _TEXT)
+    | dict.fromkeys(("start_ns", "end_ns"), pa.int64())
+    | dict.fromkeys(_FIGURES, pa.float64())
+    | dict.fromkeys(("by_class", "sharing"), pa.bool_())
+)
+_RANGE_KINDS = {"kernel": "host_kernel"}  # a sum over kernels must not count one as both work and range
+_ROWS_AT_ONCE = 1 << 19
+
+
+def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> None:
+    (parts / "calls").mkdir(exist_ok=True)
+    paths = pa.array([arrow.path_text(path) for path in timeline.path_names()], pa.string())
+    options = {
+        "use_dictionary": [field.name for field in SCHEMA if field.type in (_TEXT, pa.int32())] + ["tid"],
+        "column_encoding": dict.fromkeys(("start_ns", "end_ns"), "DELTA_BINARY_PACKED"),
+        "write_statistics": ["start_ns", "end_ns"],
+    }
+    with (
+        (parts / "calls" / f"{number:05d}.parquet").open("wb") as file,
+        pq.ParquetWriter(file, SCHEMA, **options) as out,
+    ):
+        if not len(timeline.work) and not len(timeline.ranges):  # pyarrow 18 cannot read a file with no row group
+            out.write_table(SCHEMA.empty_table())
+        for events, figures, own in ((timeline.work, detail.work, _work), (timeline.ranges, detail.ranges, _ranges)):
+            for first in range(0, len(events), _ROWS_AT_ONCE):
+                rows, found = (table.iloc[first : first + _ROWS_AT_ONCE] for table in (events, figures))
+                columns = _common(timeline, rows, found, paths) | own(timeline, rows, found)
+                arrays = [_array(columns.get(f.name), f.type, len(rows)) for f in SCHEMA]
+                out.write_table(pa.table(arrays, schema=SCHEMA))
+
+
+def join(parts: Path, folder: Path, forms: Collection[str]) -> None:
+    """Move the hosts' files into place, and write the other forms. `tables.write` must have run first."""
+    (parts / "calls").rename(folder / stored.CALLS)
+    if "csv" in forms:
+        arrow.write_csv(_read(folder / stored.CALLS), folder / stored.CSV / "calls.csv")
+    if "sqlite" in forms:
+        sqlite.add("calls", SCHEMA, _read(folder / stored.CALLS), folder / stored.DATABASE)
+
+
+def _read(folder: Path) -> Iterator[pa.Table]:
+    yield SCHEMA.empty_table()  # gives the header, also of a run with no calls
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            yield from (pa.table(batch) for batch in pq.ParquetFile(file).iter_batches(_ROWS_AT_ONCE // 4))
+
+
+def _common(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame, paths: pa.Array) -> dict[str, Any]:
+    which, pids = pd.factorize(rows.pid.to_numpy())
+    ranks = {pid: process.rank for pid, process in timeline.processes.items()}
+    return {name: figures[name].to_numpy() for name in SCHEMA.names if name in figures} | {
+        "host": timeline.host and _coded(np.zeros(len(rows), np.int32), [timeline.host]),
+        "pid": _known(rows.pid.to_numpy()),
+        "rank": pa.array([ranks.get(pid) for pid in pids.tolist()], pa.int32()).take(which),
+        "full_name": _text(rows.name),
+        "path": _coded(rows.path.to_numpy(), paths),
+        "start_ns": rows.start_ns.to_numpy(),
+        "end_ns": rows.end_ns.to_numpy(),
+    }
+
+
+def _work(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame) -> dict[str, Any]:
+    launch, tids = rows.launch.to_numpy(), timeline.calls.tid.to_numpy()
+    return {
+        "tid": pa.array(tids[launch], mask=launch == NONE) if len(tids) else None,
+        "device": _coded(rows.device.to_numpy(), [device.label for device in timeline.devices]),
+        "stream": rows.stream.to_numpy(),
+        "kind": _text(rows.kind),
+        "name": _text(rows.short_name),
+        "operator": _text(rows.label),
+        "time_s": (rows.end_ns.to_numpy() - rows.start_ns.to_numpy()) / 1e9,
+    }
+
+
+def _ranges(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame) -> dict[str, Any]:
+    # Labels and the like are charged nothing, which is not the same as taking no time.
+    charged = rows.role.isin(["region", "kernel"]).to_numpy()
+    return {
+        "tid": rows.tid.to_numpy(),
+        "kind": _coded(codes_of(rows.role), [_RANGE_KINDS.get(role, role) for role in rows.role.cat.categories]),
+        "name": _text(rows.folded),
+        "time_s": np.where(charged, figures.time_s.to_numpy(), np.nan),
+    }
+
+
+def _known(ids: Ints) -> pa.Array:
+    return pa.array(ids, mask=ids == NONE)
+
+
+def _text(column: pd.Series) -> pa.Array:
+    return _coded(codes_of(column), column.cat.categories)
+
+
+def _coded(codes: Ints, names: Any) -> pa.Array:
+    """Keep only the names in use: each row group stores its dictionary, and ranges may have millions of names."""
+    used = np.flatnonzero(np.bincount(codes.astype(np.intp) + 1, minlength=1)[1:])
+    renumbered = np.zeros(len(names), np.int32)
+    renumbered[used] = np.arange(len(used))
+    kept = names.take(used) if hasattr(names, "take") else [names[code] for code in used]
+    return pa.DictionaryArray.from_arrays(_known(take(renumbered, codes)), _array(kept, pa.string(), len(used)))
+
+
+def _array(values: Any, kind: pa.DataType, rows: int) -> pa.Array:
+    if values is None:
+        return pa.nulls(rows, kind)
+    array = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
+    return (array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array).cast(kind)

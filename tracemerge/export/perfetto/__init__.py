@@ -1,0 +1,105 @@
+"""trace.pftrace. Each host writes a part, and a trace is its packets one after another, so the parts are joined."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tracemerge import text
+from tracemerge.export.perfetto import counter_tracks, requests, selection
+from tracemerge.export.perfetto.layout import TrackLayout
+from tracemerge.export.perfetto.packets import PacketWriter, Slices
+from tracemerge.export.perfetto.slices import HostSlices
+from tracemerge.formats.result import TRACE
+from tracemerge.model.capture import EARLIEST_UNIX_NS
+from tracemerge.model.columns.tables import coded
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.options import OutputOptions
+from tracemerge.model.result import Detail
+from tracemerge.model.timeline import Timeline
+
+# For the whole trace. Perfetto's UI fails at about 5 million plain slices, and ours carry figures and flows.
+MAX_SLICES, MAX_POINTS = 2_000_000, 1_000_000
+
+
+def write_part(
+    timeline: Timeline, detail: Detail, parts: Path, number: int, hosts: int, options: OutputOptions
+) -> list[Caveat]:
+    part = selection.asked_for(timeline, number, options)
+    if part is None:
+        return []
+    sharing = min(hosts, len(options.ranks)) if options.ranks else hosts
+    asked = requests.chosen(timeline, part.window)
+    shown = asked[: MAX_SLICES // 4 // sharing // requests.SLICES_EACH]
+    chosen = selection.select(timeline, detail, part, MAX_SLICES // sharing - requests.SLICES_EACH * len(shown))
+    series = counter_tracks.gather(timeline, detail, part.window)
+    series, fewer_points = counter_tracks.thin(series, timeline.span, MAX_POINTS // sharing)
+
+    first, last = timeline.span
+    earliest = min([first, *timeline.work.start_ns[:1], *(found.times[0] for found in series)])
+    shift_ns = max(-int(earliest), 0)  # Perfetto drops negative times
+    if part.window:
+        first, last = max(first, part.window[0]), min(last, part.window[1])
+
+    # A part is plain packets, so that the first can become the trace without being copied.
+    with (parts / f"{number:07}_{first + shift_ns}_{last + shift_ns}_{hosts}.pfpart").open("wb") as file:
+        packets = PacketWriter(file, number, hosts + 1, shift_ns)
+        layout = TrackLayout(packets, timeline, number, hosts)
+        readings = counter_tracks.CounterTracks(packets, layout, timeline, series)
+        slices = HostSlices(timeline, detail, chosen, layout)
+        readings.write_power()
+        # Calls precede work, so that a flow between equal times still starts at the launch.
+        for build in (slices.ranges, slices.calls, slices.gpu_regions, slices.work):
+            packets.slices(build())
+        if len(shown):
+            packets.slices(requests.slices(timeline, detail.requests, shown, layout))
+        readings.write_readings()
+    steps = [*chosen.thinned, *fewer_points]
+    steps += [f"only the first {len(shown):,} of {len(asked):,} requests are shown"] * (len(shown) < len(asked))
+    message = (
+        f"trace.pftrace is thinned so that Perfetto can open it: {'; '.join(steps)}. The tables cover everything. "
+        "For full detail of a part, merge again with --window START:END or --ranks."
+    )
+    return [Caveat("trace_thinned", message)] if steps else []
+
+
+def join(parts: Path, folder: Path, warnings: Sequence[Caveat]) -> None:
+    paths = sorted(parts.glob("*.pfpart"))
+    if not paths:
+        raise TracemergeError(
+            "--window and --ranks leave nothing for the trace. The window is in seconds from the start of the traced "
+            "time, and a process with no rank has its host's number, from 0. Widen them, or leave them out."
+        )
+    _, firsts, lasts, (hosts, *_) = zip(*(map(int, path.stem.split("_")) for path in paths), strict=True)
+    with paths[0].rename(folder / TRACE).open("ab") as trace:
+        for path in paths[1:]:
+            with path.open("rb") as part:
+                shutil.copyfileobj(part, trace)
+            path.unlink()  # or the disk would have to hold the trace twice
+        packets = PacketWriter(trace, hosts, hosts + 1)
+        if min(firsts) > EARLIEST_UNIX_NS:
+            packets.wall_clock(min(firsts))
+        _write_warnings(packets, warnings, min(firsts), max(lasts))
+
+
+def _write_warnings(packets: PacketWriter, warnings: Sequence[Caveat], first: int, last: int) -> None:
+    """Write each warning as a slice across the whole trace, so that it can be read at any zoom."""
+    if not warnings:
+        return
+    levels = [warning.level for warning in warnings]
+    counts = [text.count(levels.count(level), level) for level in sorted(set(levels), reverse=True)]
+    group = packets.group(", ".join(counts))
+    codes, messages = [warning.code for warning in warnings], [warning.message for warning in warnings]
+    rows = np.arange(len(warnings))
+    tracks = {code: packets.track(code, group) for code in dict.fromkeys(codes)}
+    packets.slices(
+        Slices(
+            np.array([tracks[code] for code in codes]),
+            np.full(len(codes), first),
+            np.full(len(codes), last),
+            coded(rows, [message.encode(errors="replace").decode() for message in messages]),  # file names
+            coded(rows * 0, ["warning"]),
+            {"code": coded(rows, codes), "level": coded(rows, levels)},
+        )
+    )

@@ -1,0 +1,101 @@
+"""Estimate each site's after-effect from the long bursts: the watts that it adds once it has run for long.
+
+A short burst starts from idle and ends before the after-effect has built up. A long burst starts alike, so its rise
+is what the short ones lack. The tail after it shows whether that rise outlasts the kernel.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.attribute.fit import parameters as fit_parameters
+from tracemerge.model.columns.tables import NONE, Flags, Floats, codes_of
+from tracemerge.model.confidence import Z95
+from tracemerge.model.replay import Replay
+from tracemerge.replay.estimate import parameters
+from tracemerge.replay.estimate.power import SitePowers, power_scale
+from tracemerge.replay.estimate.trials import site_of
+
+_AT_CAP = "the power cap or a change of clock would hide it"
+_UNSTEADY = "its repeats changed their pace"
+_UNREAD = "the readings do not show its long burst"
+
+
+@dataclass(frozen=True)
+class AfterEffects:
+    """The after-effects of a replay's sites, as a Gaussian."""
+
+    powers: SitePowers
+    bursts: pd.DataFrame  # for each long burst: `site`, `watts`, `sd_w`, and a `note` if it shows nothing
+    watts: Floats
+    covariance: Floats  # in the conditions of a long burst
+    assumed: Floats  # the part of that which no burst has narrowed
+
+    @property
+    def believed(self) -> pd.DataFrame:
+        return self.bursts[self.bursts.note.isna()]
+
+    @property
+    def covariance_in_mix(self) -> Floats:
+        """Add the doubt of whether a kernel that runs for part of the time has that part of its after-effect."""
+        name = codes_of(self.powers.sites.name)
+        relative = parameters.AFTER_MIX_SD**2 * (1.0 + (name[:, None] == name))
+        return np.asarray(self.covariance + relative * np.outer(self.watts, self.watts))
+
+
+def after_effects(powers: SitePowers) -> AfterEffects:
+    """Estimate them, as a Gaussian process: sites of one name are alike, the more so in one shape."""
+    sites, bursts = powers.sites, _judged(powers.replay)
+    bursts = bursts.assign(site=site_of(powers.replay.long_bursts, sites)).loc[lambda rows: rows.site != NONE]
+    name, shape = (key[:, None] == key for key in (codes_of(sites.name), sites.key.to_numpy()))
+    name_sd_w, shape_sd_w = fit_parameters.INDUCED_SD_W
+    # A raised voltage costs in proportion to power.
+    scale = np.maximum(power_scale(powers.replay), powers.watts / parameters.AFTER_REFERENCE_W)
+    prior = (name_sd_w**2 * name + shape_sd_w**2 * shape) * np.outer(scale, scale)
+    seen = bursts[bursts.note.isna()]
+    at, noise = seen.site.to_numpy(), np.diag(seen.sd_w.to_numpy() ** 2)
+    gain = np.linalg.solve(prior[np.ix_(at, at)] + noise, prior[at]).T
+    covariance = prior - gain @ prior[at]
+    return AfterEffects(powers, bursts, gain @ seen.watts.to_numpy(), covariance, covariance - gain @ noise @ gain.T)
+
+
+def at_cap(replay: Replay, watts: Floats) -> Flags:
+    """Flag the powers that the GPU would not keep up."""
+    return np.asarray(watts > parameters.NEAR_CAP * (replay.power_limit_w or np.inf))
+
+
+def _judged(replay: Replay) -> pd.DataFrame:
+    """Turn each long burst into an after-effect with an error, or say why it shows none."""
+    rows = replay.long_bursts
+    rise_w, peak_w = rows.last_w - rows.first_w, rows[["first_w", "last_w"]].max(axis=1)
+    # The tail is as high as the rise if that is added to all work alike, and less if it is in proportion to power.
+    # A rise that the tail does not bear out may be the kernel's own, as when its data change.
+    most_w = rows.tail_w / parameters.LEAST_TAIL * np.maximum(rows.last_w / rows.idle_w, 1)
+    unconfirmed_w = rise_w - rise_w.clip(np.minimum(rows.tail_w, most_w), np.maximum(rows.tail_w, most_w))
+    doubts_w = rows.rise_sd_w, unconfirmed_w / 2, rows.slowing * peak_w
+    notes = {
+        _UNREAD: rows[["first_w", "last_w", "rise_sd_w"]].isna().any(axis=1).to_numpy(),
+        _AT_CAP: (rows.throttled > 0).to_numpy() | at_cap(replay, peak_w.to_numpy()),
+        _UNSTEADY: ~rows.slowing.between(*parameters.SLOWING).to_numpy(),
+    }
+    note = pd.Series(np.select(list(notes.values()), list(notes), ""), rows.index, object)
+    columns = {"watts": rise_w - unconfirmed_w / 2, "sd_w": np.linalg.norm(doubts_w, axis=0)}
+    return pd.DataFrame(columns | {"note": note.where(note != ""), "unread": notes[_UNREAD]})
+
+
+def by_kernel(effects: AfterEffects) -> pd.DataFrame:
+    """Make a row for each kernel that had a long burst or is too near the cap for one, the costliest first."""
+    powers, bursts, sites = effects.powers, effects.bursts, effects.powers.sites
+    code, names = codes_of(sites.short_name), sites.short_name.cat.categories
+    seconds = (np.arange(len(names))[:, None] == code) * sites.time_s.to_numpy()
+    shares = seconds / seconds.sum(axis=1, keepdims=True)
+    watts, half_w = shares @ effects.watts, Z95 * np.sqrt(np.sum(shares @ effects.covariance_in_mix * shares, axis=1))
+    believed = np.bincount(code[effects.believed.site], minlength=len(names))
+    note = bursts.note.groupby(code[bursts.site]).first().reindex(range(len(names))).astype(object)
+    note = note.mask(at_cap(powers.replay, shares @ powers.watts) & powers.replay.long_bursts_asked, _AT_CAP)
+    figures = {"after_w": watts, "after_low_w": watts - half_w, "after_high_w": watts + half_w}
+    rows = pd.DataFrame(figures).where(pd.Series(believed > 0), axis=0)
+    rows = rows.assign(name=names, long_bursts=believed, note=note.where(believed == 0))
+    rows = rows.iloc[np.argsort(-seconds @ powers.watts, kind="stable")]
+    return rows.loc[(rows.long_bursts > 0) | rows.note.notna(), ["name", *figures, "long_bursts", "note"]]

@@ -1,0 +1,59 @@
+"""The files that `tracemerge replay` writes."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from tracemerge.model.capture import Capture
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.options import ReadOptions
+from tracemerge.model.replay import EXTENTS, MOST_BURSTS, MOST_LONG_BURSTS, Replay
+from tracemerge.readers.columns import launch_shape
+from tracemerge.readers.source import Source
+from tracemerge.replay import file as replay_file
+
+NAME = "tracemerge replay (Parquet)"
+_MOST_W = 1e6
+_DAMAGE = (pa.ArrowException, OSError, LookupError, TypeError, ValueError, OverflowError)
+
+
+def recognises(source: Source) -> bool:
+    with suppress(*_DAMAGE):  # the reader of recordings will say what is wrong
+        return source.head.startswith(b"PAR1") and replay_file.metadata(source.path) is not None
+    return False
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    try:
+        about = replay_file.metadata(source.path) or {}
+        if about["format"] > replay_file.FORMAT:
+            raise TracemergeError(
+                f"{source.name} is a replay of format {about['format']}, and this version reads up to "
+                f"{replay_file.FORMAT}. Upgrade tracemerge."
+            )
+        replay = replay_file.read(source.path, about)
+        _check(replay)
+    except _DAMAGE as problem:
+        raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). Copy it again.") from None
+    sites = replay.sites.assign(shape=launch_shape(*replay.sites[EXTENTS].to_numpy().T))
+    return [Capture(source.name, "replay", replay=replace(replay, sites=sites, source=source.name))]
+
+
+def _check(replay: Replay) -> None:
+    sites, windows, bursts = replay.sites, replay.windows, replay.bursts
+    if len(bursts) > MOST_BURSTS:
+        raise ValueError(f"it has over {MOST_BURSTS:,} bursts")
+    long = replay.long_bursts
+    if len(long) > MOST_LONG_BURSTS or (long.select_dtypes(float).abs() > _MOST_W).any(axis=None):
+        raise ValueError(f"it has over {MOST_LONG_BURSTS} long bursts, or one of no possible power")
+    positive = (sites.launches, sites.time_s, sites.shortest_s, sites.longest_s, bursts.repeats, bursts.kernel_s)
+    once_read = (bursts.excess_sd_j, bursts.idle_w, long.rise_sd_w, long.idle_w)
+    for column in (*positive, windows.busy_s, *(column.dropna() for column in once_read)):
+        if not np.all(np.isfinite(column) & (column > 0)):
+            raise ValueError(f"its `{column.name}` is not always a positive number")
+    if replay.power_limit_w is not None and not replay.power_limit_w >= 0:
+        raise ValueError("its `power_limit_w` is negative")
+    if not len(sites) or not len(windows) or sites.name.isna().any() or bursts.duplicated(["trial", "variant"]).any():
+        raise ValueError("its rows are missing or repeated")

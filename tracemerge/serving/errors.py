@@ -1,0 +1,50 @@
+"""Compute how far each request's energy may be off, and the split of all of it between prefill and decode."""
+
+import math
+
+import numpy as np
+
+from tracemerge.model.columns.tables import Floats
+from tracemerge.model.confidence import Z95
+from tracemerge.serving import parameters
+from tracemerge.serving.power import CellEnergy
+from tracemerge.serving.schedule import Schedule, schedule_of
+from tracemerge.serving.timing import Timing
+from tracemerge.serving.traffic import Traffic
+
+
+def standard_deviations(traffic: Traffic, times: Timing, schedule: Schedule, cells: CellEnergy) -> tuple[Floats, float]:
+    """Return the standard deviation of each request's joules, and of those that pass between prefill and decode."""
+    lengths, shared = np.diff(schedule.edges), schedule.in_flight > 1
+    # Only what was drawn with several requests in flight can have gone to the wrong one.
+    prefill_j, decode_j = schedule.divide(cells.energy_j * shared)
+    decode_w = cells.energy_j[schedule.is_decode].sum() / max(lengths[schedule.is_decode].sum(), 1e-30)
+    mixing_j = parameters.MIXING_SD * np.abs(prefill_j - decode_w * schedule.divide(lengths * shared)[0])
+    single_j = times.scatter * np.hypot(prefill_j, parameters.LEAST_PROMPT * prefill_j.mean())
+    latency_j = parameters.LATENCY_SD_S * decode_w * (prefill_j == 0)
+    moved_j, all_moved_j = _with_other_times(traffic, times, schedule, cells.energy_j)
+    each = (
+        moved_j / Z95,
+        single_j,
+        mixing_j,
+        latency_j,
+        parameters.DECODE_SD * decode_j,
+        parameters.UNSTREAMED_SD * (prefill_j + decode_j) * ~traffic.streamed,
+        np.add(*schedule.divide(cells.sd_j)),
+        np.add(*schedule.divide(cells.misfit_j)) * parameters.MISFIT_SD,
+    )
+    split = all_moved_j / Z95, np.linalg.norm(single_j), mixing_j.sum(), latency_j.sum()
+    return np.sqrt(sum(term**2 for term in each)), math.hypot(*split)
+
+
+def _with_other_times(traffic: Traffic, times: Timing, schedule: Schedule, energy_j: Floats) -> tuple[Floats, float]:
+    """Divide the energy again with all prefills at either bound: how far each request moves, and all prefill."""
+    so_far = np.append(0, np.cumsum(energy_j))
+    prefill_j, decode_j = schedule.divide(energy_j)
+    each_j, all_j = np.zeros(len(traffic)), 0.0
+    for sign in (-1, 1):
+        other = schedule_of(traffic, times.prefill_s + sign * Z95 * times.sd_s)
+        prefill, decode = other.divide(np.diff(np.interp(other.edges, schedule.edges, so_far)))
+        np.maximum(each_j, np.abs(prefill + decode - prefill_j - decode_j), out=each_j)
+        all_j = max(all_j, abs(prefill.sum() - prefill_j.sum()))
+    return each_j, all_j

@@ -1,0 +1,70 @@
+"""The result of `vllm bench serve --save-result --save-detailed`: one list for each figure, and a line for each run."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.columns.tables import Floats
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers.source import Source
+from tracemerge.serving.logs.log import capture_of, gaps_of, number
+from tracemerge.serving.logs.stream import has_keys, streamed
+
+NAME = "vllm bench serve result (JSON)"
+_NEEDED = ("start_times", "ttfts", "itls", "input_lens", "output_lens")
+_LISTS = (*_NEEDED, "errors", "server_queue_times")
+
+
+def recognises(source: Source) -> bool:
+    return has_keys(source, "total_input_tokens") or has_keys(source, "|".join(_NEEDED))
+
+
+def read(source: Source, options: ReadOptions) -> list[Capture]:
+    runs: dict[str, list[Floats]] = {key: [] for key in _LISTS}
+    with streamed(source, "vllm bench serve") as stream:
+        for key, values in stream.lists(*_LISTS):
+            runs[key].append(_column(key, values))
+    if stream.cut_off:
+        raise TracemergeError(f"{source.name} is cut off, so some of its lists are missing. Copy it again.")
+    if not runs["start_times"]:
+        raise TracemergeError(
+            f"{source.name} does not say when each request began, so it cannot be set against the power. Run a recent "
+            "`vllm bench serve` with --save-result --save-detailed. SGLang's benchmark saves no start times: start "
+            "its server with --export-metrics-to-file instead."
+        )
+    sizes = [len(run) for run in runs["start_times"]]
+    if uneven := [key for key in _NEEDED if [len(run) for run in runs[key]] != sizes]:
+        raise TracemergeError(
+            f"{source.name}: '{uneven[0]}' does not have one entry for each of 'start_times'. Give the file as it was "
+            "written, with --save-detailed for every run in it."
+        )
+    found = {key: np.concatenate(lists) for key, lists in runs.items() if [len(run) for run in lists] == sizes}
+    start_s, first_token_s, (gaps, gap_s, decode_s) = found["start_times"], found["ttfts"], found["itls"].T
+    capture = capture_of(
+        source.name,
+        "vllm_bench",
+        Clock("monotonic"),  # Python's perf_counter, on Linux
+        (),
+        start_s,
+        start_s + first_token_s + decode_s,
+        # An answer that came in one piece has no first token of its own.
+        first_token_s=np.where((gaps == 0) & (found["output_lens"] > 1), np.nan, first_token_s),
+        queue_s=found.get("server_queue_times", np.nan),
+        failed=found.get("errors", False),
+        input_tokens=found["input_lens"],
+        output_tokens=found["output_lens"],
+        run=np.repeat(np.arange(len(sizes)), sizes),
+        gaps=gaps,
+        gap_s=gap_s,
+    )
+    return [capture]
+
+
+def _column(key: str, values: Iterator[Any]) -> Floats:
+    if key == "itls":
+        return np.fromiter(((*gaps_of(gaps), math.fsum(gaps)) for gaps in values), (float, 3))
+    return np.fromiter(map(bool if key == "errors" else number, values), float)

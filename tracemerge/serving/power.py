@@ -1,0 +1,134 @@
+"""Fit the sensors' readings to a schedule, and give each of its cells joules and errors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
+
+import numpy as np
+from scipy import sparse
+
+from tracemerge.attribute.assign.channels import Channel
+from tracemerge.attribute.assign.energy import SensorEnergy, sensor_energy
+from tracemerge.attribute.fit.classes import Load
+from tracemerge.model.columns.intervals import covered_until, union
+from tracemerge.model.columns.tables import Flags, Floats, Ints, group_ids
+from tracemerge.serving import parameters
+from tracemerge.serving.schedule import Schedule
+from tracemerge.serving.traffic import Traffic
+
+
+@dataclass
+class CellEnergy:
+    """The sums over a host's sensors. Arrays are by cell of the schedule."""
+
+    energy_j: Floats
+    sd_j: Floats  # from the error of its class's power
+    misfit_j: Floats  # how far the readings lie from that power
+    missing_j: Floats  # the most that can have been drawn while no sensor was read
+    measured_s: Floats
+    errors: Floats  # `variance_j2` and `shared_j` of all prefill, of all decode, and of both
+    stretches_j: Floats  # by sensor: its energy in each of some short stretches of the run
+    idle_j: float = 0
+    foreign_j: float = 0  # drawn above idle with no request in flight
+
+    def add(self, part: SensorEnergy, load: Load, cells: Ints, interval: Ints, measured_s: Floats) -> None:
+        """Add one fit. Each of these `cells` lies in an `interval` of the load, and was read for `measured_s`."""
+        classes, errors = len(load.name), part.errors
+        class_j = np.bincount(load.class_id, part.energy_j, classes)
+        variance, shared = errors.of(sparse.eye_array(classes, format="csr")).T
+        relative = np.sqrt(variance + shared**2) / np.maximum(class_j, 1e-30)
+        expected_j = (class_j / np.maximum(errors.class_time, 1e-30))[load.class_id] * part.measured_s
+        share = measured_s / np.maximum(part.measured_s, 1e-30)[interval]
+        self.energy_j[cells] += part.energy_j[interval] * share
+        self.sd_j[cells] += (part.energy_j * relative[load.class_id])[interval] * share
+        self.misfit_j[cells] += np.abs(part.energy_j - expected_j)[interval] * share
+        self.measured_s[cells] = np.maximum(self.measured_s[cells], measured_s)
+        self.errors += errors.of(sparse.csr_array(np.array([load.name == 0, load.name == 1, load.name >= 0], float)))
+        self.idle_j += float(part.split.idle_j.sum())
+        self.foreign_j += float(part.split.foreign_j.sum())
+
+
+def serving(channels: Sequence[Channel], traffic: Traffic) -> tuple[list[Channel], bool]:
+    """Choose the sensors whose power rises with the requests. If none clearly does, return all, and False."""
+    start, end = union(traffic.ready, traffic.last)
+    levels = []
+    for channel in channels:
+        times, watts = channel.signal.times - _lead_s(channel, traffic), channel.signal.watts
+        memory_s = parameters.SETTLED_S + channel.candidates[0].memory_s
+        busy = covered_until(start, end, times) > covered_until(start, end, times - channel.signal.period_s)
+        quiet = covered_until(start, end, times + 0.05) == covered_until(start, end, times - memory_s)
+        near = quiet & (times > start[0] - parameters.MARGIN_S) & (times < end[-1] + parameters.MARGIN_S)
+        idle_w = np.quantile(watts[near], 0.1) if near.sum() >= 3 else np.nan
+        levels.append((watts[busy].mean() if busy.any() else np.nan, idle_w))
+    busy_w, idle_w = np.array(levels).T
+    rise_w = busy_w - idle_w
+    if (rise_w > parameters.FOLLOWS * idle_w).any():
+        apart = rise_w < parameters.LEAST_RISE * np.nanmax(rise_w)
+    elif not np.isnan(rise_w).all():
+        return list(channels), False
+    else:
+        apart = busy_w < parameters.LEAST_POWER * np.nan_to_num(busy_w).max()
+    return [channel for channel, left_out in zip(channels, apart, strict=True) if not left_out], True
+
+
+def _lead_s(channel: Channel, traffic: Traffic) -> float:
+    """Return what to add to the traffic's times to get the channel's."""
+    return (traffic.origin_ns - channel.origin_ns) / 1e9
+
+
+def cell_energy(channels: Sequence[Channel], traffic: Traffic, schedule: Schedule) -> CellEnergy:
+    """Fit each sensor. A long run is fitted in parts, which bounds the memory."""
+    edges, busy, stretch_s = schedule.edges, np.flatnonzero(schedule.is_busy), parameters.STRETCH_S
+    kind, is_decode = _kinds(traffic, schedule, busy)
+    stretches = np.unique(np.linspace(0, edges[-1], parameters.STRETCHES) // stretch_s) * stretch_s
+    energy_j, sd_j, misfit_j, missing_j, read_s = np.zeros((5, len(edges) - 1))
+    stretches_j = np.zeros((len(channels), len(stretches)))
+    found = CellEnergy(energy_j, sd_j, misfit_j, missing_j, read_s, np.zeros((3, 2)), stretches_j)
+    for number, channel in enumerate(channels):
+        lead_s, times = _lead_s(channel, traffic), channel.signal.times
+        cuts = np.searchsorted(edges[busy], times[parameters.PART_READINGS :: parameters.PART_READINGS] - lead_s)
+        cuts = np.unique([0, *cuts, len(busy)])
+        limits = np.concatenate([[-np.inf], edges[busy[cuts[1:-1]]], [np.inf]])
+        spans = np.add.outer([0, stretch_s], stretches + lead_s)
+        unread_s = np.diff(edges)[busy]
+        for rows, within in zip(starmap(slice, pairwise(cuts)), pairwise(limits), strict=True):
+            start, end = np.clip(traffic.windows, *within) + lead_s
+            cells, windows = busy[rows], (start[end > start], end[end > start])
+            load, interval = _load(edges[cells] + lead_s, edges[cells + 1] + lead_s, kind[rows], is_decode, windows)
+            if channel.signal.overlaps(load.start, load.end):
+                part = _fitted(channel, load)
+                measured_s = np.diff(np.clip(edges[[cells, cells + 1]] + lead_s, *part.split.edges[[0, -1]]), axis=0)[0]
+                found.add(part, load, cells, interval, measured_s)
+                unread_s[rows] -= measured_s
+                so_far = np.append(0, np.cumsum(part.split.work_j + part.split.idle_j))
+                stretches_j[number] += np.diff(np.interp(spans, part.split.edges, so_far), axis=0)[0]
+        missing_j[busy] += np.maximum(unread_s - 1e-9, 0) * channel.signal.watts.max()
+        stretches_j[number, (spans[0] < times[0]) | (spans[1] > times[-1])] = np.nan
+    return found
+
+
+def _kinds(traffic: Traffic, schedule: Schedule, cells: Ints) -> tuple[Ints, Flags]:
+    """Sort cells into decode with about one batch size and prefill of about one length. Also say which are decode."""
+    decode, prompts = schedule.is_decode[cells], schedule.total(traffic.prompt, schedule.prefill)[cells]
+    size = np.where(decode, schedule.decode.count[cells], np.maximum(prompts, 1))
+    level = np.log(size) / np.log(np.where(decode, parameters.BATCH_RATIO, parameters.PROMPT_RATIO))
+    kind, first = group_ids(decode, level.round().astype(np.int16))
+    return kind, decode[first]
+
+
+def _load(
+    start: Floats, end: Floats, kind: Ints, is_decode: Flags, windows: tuple[Floats, Floats]
+) -> tuple[Load, Ints]:
+    """Join neighbouring cells of one kind into the intervals of a load, named by phase, and return each cell's."""
+    opens = np.append(True, (np.diff(kind) != 0) | (start[1:] > end[:-1]))
+    class_id, first = group_ids(kind[opens])
+    name, device = is_decode[kind[opens][first]].astype(np.int64), np.zeros(len(class_id), np.int8)
+    load = Load(start[opens], end[np.roll(opens, -1)], device, 1, class_id, name, name * 0, windows, are_calls=False)
+    return load, np.cumsum(opens) - 1
+
+
+def _fitted(channel: Channel, load: Load) -> SensorEnergy:
+    margin_s = parameters.MARGIN_S + 3 * channel.signal.period_s
+    first, stop = np.searchsorted(channel.signal.times, [load.windows[0][0] - margin_s, load.windows[1][-1] + margin_s])
+    near = replace(channel, signal=channel.signal.part(slice(max(first - 2, 0), stop + 2)))
+    return sensor_energy(near, load)

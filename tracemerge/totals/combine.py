@@ -1,0 +1,196 @@
+"""Sum hosts' rows into one result, and turn their errors into bounds."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+import numpy as np
+import pandas as pd
+
+from tracemerge.attribute.bounds import with_bounds
+from tracemerge.model.columns.tables import NONE, group_ids
+from tracemerge.model.errors import Caveat
+from tracemerge.model.options import UnitOptions
+from tracemerge.model.result import HostTotals, RegionPath, Result, work_plus_idle
+from tracemerge.serving import tables as requests
+from tracemerge.totals import phases, steps
+from tracemerge.totals.induced import with_induced
+from tracemerge.totals.regions import WEIGHT, common_region
+from tracemerge.totals.warnings import host as caveats
+
+_FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j", "resolved"]
+_SUMMED = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
+_SUMMED |= {"modules": ["path"], "shapes": ["name", "inputs"]}
+
+
+class HostSum:
+    """Sums hosts' rows as they arrive, so that few are held. The order of the sums never depends on their arrival."""
+
+    _AT_ONCE = 32
+
+    def __init__(self, hosts: int) -> None:
+        self._hosts = hosts
+        self._waiting: dict[tuple[int, int], dict[int, HostTotals | None]] = {}
+        self.rows: HostTotals | None = None  # once every host has been added
+
+    def add(self, number: int, rows: HostTotals | None) -> None:
+        """Add host `number`, or None for a host that is left out."""
+        count = self._hosts
+        while count > 1:
+            block = number // self._AT_ONCE
+            members = self._waiting.setdefault((count, block), {})
+            members[number] = rows
+            if len(members) < min(self._AT_ONCE, count - block * self._AT_ONCE):
+                return
+            found = [one for _, one in sorted(self._waiting.pop((count, block)).items()) if one]
+            number, rows, count = block, added(found) if found else None, -(-count // self._AT_ONCE)
+        self.rows = rows
+
+
+def added(hosts: Sequence[HostTotals]) -> HostTotals:
+    """Sum several hosts' rows into those of one."""
+    if len(hosts) == 1:
+        return hosts[0]
+    tables = {field.name: _stacked(hosts, field.name) for field in fields(HostTotals) if field.type is pd.DataFrame}
+    regions = tables["kernels"].groupby("name", sort=False).region.agg(common_region).to_numpy()
+    tables |= {name: _summed(tables[name], keys) for name, keys in _SUMMED.items()}
+    tables["kernels"]["region"] = regions
+    tables["steps"] = steps.by_step(tables["steps"])
+    about = {key: value for host in hosts for key, value in host.about.items()}
+    if failed := [host.about["exit_code"] for host in hosts if host.about.get("exit_code")]:
+        about["exit_code"] = failed[0]
+    bases = {host.basis for host in hosts}
+    return HostTotals(
+        **tables,
+        served=requests.added([host.served for host in hosts]),
+        basis=next(basis for basis in ("launches", "spans", "none") if basis in bases),
+        start_ns=min(host.start_ns for host in hosts),
+        end_ns=max(host.end_ns for host in hosts),
+        inputs=tuple(given for host in hosts for given in host.inputs),
+        about=about,
+        warnings=tuple(caveat for host in hosts for caveat in host.warnings),
+    )
+
+
+def combine(
+    hosts: Sequence[HostTotals], units: UnitOptions, warnings: Sequence[Caveat] = (), remedy: str = ""
+) -> Result:
+    """Sum the hosts, give every row its bounds, and sort the tables. `remedy` is for unresolved rows."""
+    rows = added(hosts)
+
+    def bounded(table: str, *keys: str) -> pd.DataFrame:
+        return _leading(with_bounds(_summed(getattr(rows, table), keys), peak_w), [*keys, *_FIGURES])
+
+    sensors = rows.sensors
+    peak_w = float(np.nan_to_num(sensors.peak_w[sensors.primary].max()))
+    process_regions = bounded("process_regions", "host", "pid", "path")
+    regions = _over_processes(_means(with_induced(bounded("regions", "path"), rows.basis)), process_regions)
+    regions.insert(1, "name", pd.Series([path[-1] for path in regions.path], dtype=str))
+    regions = _depth_first(regions)
+
+    kernels = _costliest_first(with_induced(bounded("kernels", "name"), rows.basis))
+    resolved = set(regions.path[regions.resolved])
+    regions["resolved_in"] = _resolved_in(regions.path, regions.resolved, resolved)
+    kernels["resolved_in"] = _resolved_in(kernels.region, kernels.resolved, resolved)
+
+    groups = _costliest_first(bounded("groups", "by", "name")).sort_values("by", kind="stable", ignore_index=True)
+    by_step = steps.by_step(rows.steps)
+    found = caveats.unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum(), remedy)
+    result = Result(
+        sensors=sensors,
+        regions=_leading(regions, ["path", "name", *_FIGURES, "self_j", "idle_j", "host_s"]),
+        kernels=_leading(kernels, ["name", "kind"]),
+        processes=bounded("processes", "host", "pid"),
+        process_regions=process_regions,
+        region_kernels=_costliest_first(bounded("region_kernels", "path", "name")),
+        groups=phases.with_tokens(groups, rows.phase_steps),
+        modules=_in_tree_order(_leading(bounded("modules", "path"), ["path", "name", "module"])),
+        shapes=_per_flop(_costliest_first(bounded("shapes", "name", "inputs"))),
+        steps=by_step,
+        per_unit=steps.per_unit(rows, by_step, units, peak_w),
+        runs=rows.runs,
+        power=rows.power,
+        spans=rows.spans,
+        basis=rows.basis,
+        start_ns=rows.start_ns,
+        end_ns=rows.end_ns,
+        inputs=rows.inputs,
+        about=rows.about,
+        warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
+    )
+    return requests.with_requests(result, rows.served)
+
+
+def _stacked(hosts: Sequence[HostTotals], table: str) -> pd.DataFrame:
+    frames: list[pd.DataFrame] = [getattr(host, table) for host in hosts]
+    return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+
+
+def _summed(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+    """Sum rows with equal keys. Numbers stay missing only where every host lacks them. Text is the first host's."""
+    ids, first = group_ids(*(rows[key].fillna("").to_numpy() for key in keys))
+    if len(first) == len(rows):
+        return rows
+    sums = rows.drop(columns=list(keys)).select_dtypes("number").groupby(ids).sum(min_count=1)
+    return rows.iloc[first].reset_index(drop=True).assign(**{str(name): sums[name] for name in sums})
+
+
+def _means(regions: pd.DataFrame) -> pd.DataFrame:
+    weights = [name for name in regions.columns if name.startswith(WEIGHT)]
+    for weight in weights:
+        regions[weight.removeprefix(WEIGHT)] /= regions[weight].where(regions[weight] > 0)
+    return regions.drop(columns=weights)
+
+
+def _over_processes(regions: pd.DataFrame, by_process: pd.DataFrame) -> pd.DataFrame:
+    """Add how a region's work plus idle varies over the processes that have it."""
+    of_host = by_process.pid == NONE  # a range of the whole host is no process, beside those that it holds
+    by_process = by_process[~of_host | of_host.groupby(by_process.path.to_numpy(), sort=False).transform("all")]
+    cost = work_plus_idle(by_process).groupby(by_process.path.to_numpy(), sort=False)
+    figures = cost.agg(processes="size", process_min_j="min", process_mean_j="mean", process_max_j="max")
+    rows = pd.Index(figures.index, tupleize_cols=False).get_indexer(pd.Index(regions.path, tupleize_cols=False))
+    return regions.join(figures.iloc[rows].reset_index(drop=True))
+
+
+def _costliest_first(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.sort_values(["energy_j", "time_s", "name"], ascending=[False, False, True], ignore_index=True)
+
+
+def _depth_first(regions: pd.DataFrame) -> pd.DataFrame:
+    cost = work_plus_idle(regions)
+    ranked = regions.assign(cost=cost).sort_values(["cost", "time_s", "host_s", "name"], ascending=[False] * 3 + [True])
+    children: dict[RegionPath, list[tuple[int, RegionPath]]] = {}
+    for row, path in zip(ranked.index, ranked.path, strict=True):
+        children.setdefault(path[:-1], []).append((row, path))
+    order, waiting = [], children.get((), [])[::-1]
+    while waiting:
+        row, path = waiting.pop()
+        order.append(row)
+        waiting += children.get(path, [])[::-1]
+    return regions.loc[order].reset_index(drop=True)
+
+
+def _in_tree_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """Put each row's descendants below it, and leave siblings in their order, so that layers stand in theirs."""
+    place = {path: number for number, path in enumerate(rows.path)}
+    keys = [[place[path[:n]] for n in range(1, len(path) + 1)] for path in rows.path]
+    return rows.iloc[sorted(range(len(rows)), key=keys.__getitem__)].reset_index(drop=True)
+
+
+def _per_flop(shapes: pd.DataFrame) -> pd.DataFrame:
+    flop = shapes.flop.where(shapes.unmeasured_s == 0)
+    return shapes.assign(
+        flop_j=shapes.energy_j / flop, flop_low_j=shapes.low_j / flop, flop_high_j=shapes.high_j / flop
+    )
+
+
+def _resolved_in(paths: pd.Series, is_resolved: pd.Series, resolved: set[RegionPath]) -> pd.Series:
+    """Find for each unresolved row the smallest resolved region that holds all of it."""
+    groups = [
+        None if fine else next((path[:n] for n in range(len(path), 0, -1) if path[:n] in resolved), None)
+        for path, fine in zip(paths, is_resolved, strict=True)
+    ]
+    return pd.Series(groups, paths.index, dtype=object)
+
+
+def _leading(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    return rows[[*columns, *(name for name in rows.columns if name not in columns)]]

@@ -1,0 +1,163 @@
+"""Sum one host's energy by region and by kernel."""
+
+from collections.abc import Collection
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from tracemerge.attribute.assign import device_work
+from tracemerge.attribute.assign.channels import Channel
+from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
+from tracemerge.model.columns.blocks import summed
+from tracemerge.model.columns.tables import NONE, Floats, Ints, codes_of, group_ids, totals_by
+from tracemerge.model.timeline import Timeline
+from tracemerge.totals import induced
+
+WEIGHT = "weight_"  # a column `x` holds a sum over time, and `weight_x` that time, until hosts are combined
+_NAMES = {"core_clock": "core_clock_hz"}
+
+
+def descendants(parent: Ints) -> sparse.csr_array:
+    """Build the matrix of paths by paths, which is one where the column is the row itself or lies below it."""
+    below = above = np.arange(len(parent))
+    rows, columns = [above], [below]
+    while len(above):
+        kept = parent[above] != NONE
+        above, below = parent[above][kept], below[kept]
+        rows.append(above)
+        columns.append(below)
+    at = np.concatenate(rows), np.concatenate(columns)
+    return sparse.csr_array((np.ones(len(at[0])), at), (len(parent), len(parent)))
+
+
+def path_column(timeline: Timeline, paths: Ints) -> pd.Series:
+    """Spell paths as tuples of names. No path is the empty tuple."""
+    return pd.Series([*timeline.path_names(), ()], dtype=object).iloc[paths].reset_index(drop=True)
+
+
+def region_calls(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
+    """List the calls of regions, with `host_s` and `idle_j`. Idle counts once if a process has a path open twice."""
+    ranges = timeline.ranges
+    calls = ranges.loc[ranges.role == "region", ["pid", "path", "start_ns", "end_ns"]].sort_values(
+        "start_ns", kind="stable"
+    )
+    keys = [calls.pid, calls.path]
+    reach = calls.end_ns.groupby(keys).cummax().groupby(keys).shift(fill_value=np.iinfo(np.int64).min)
+    unshared = calls.assign(start_ns=np.clip(reach.to_numpy(), calls.start_ns.to_numpy(), calls.end_ns.to_numpy()))
+    return calls.assign(host_s=(calls.end_ns - calls.start_ns) / 1e9, idle_j=idle(assigned, unshared))
+
+
+def regions(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> pd.DataFrame:
+    """Sum energy by path, descendants included. `calls` is from `region_calls`."""
+    count, path = len(timeline.paths), calls.path.to_numpy()
+    tree = descendants(timeline.paths.parent.to_numpy())
+    bundle_path = assigned.bundles.path.to_numpy()
+    rows = assigned.by_bundle.totals(bundle_path, count, tree)
+    rows = rows.join(induced.sums(assigned.by_bundle, bundle_path, count, tree))
+    if len(lost := timeline.lost_paths):  # a region may have lost far more than its share, or all
+        each_j = np.nansum(assigned.by_bundle.energy_j()) / len(timeline.work)
+        rows["shared_j"] = np.maximum(rows.shared_j, tree @ np.bincount(lost + 1, minlength=count + 1)[1:] * each_j)
+    own = np.bincount(bundle_path + 1, np.nan_to_num(assigned.by_bundle.energy_j()), count + 1)[1:]
+    by_kind = {
+        kind: other.totals(assigned.segment_path, count, tree).energy_j for kind, other in assigned.by_kind.items()
+    }
+    return rows.assign(
+        path=path_column(timeline, np.arange(count)),
+        calls=np.bincount(path, minlength=count),
+        self_j=np.where(rows.energy_j.isna(), np.nan, own),
+        idle_j=calls.groupby("path").idle_j.sum(min_count=1).reindex(range(count)).to_numpy(float),
+        host_s=np.bincount(path, calls.host_s, count).astype(float),
+        **{f"{kind}_j": by_kind.get(kind, np.nan) for kind in HOST_KINDS},
+        **_signal_sums(assigned, tree),
+    )
+
+
+def _signal_sums(assigned: HostEnergy, tree: sparse.csr_array) -> dict[str, Floats]:
+    """Integrate a GPU's other signals, such as its SM activity or its clock, over each region's work."""
+    found: dict[str, Floats] = {}
+    paths = tree.shape[0]
+    for part in assigned.by_item.sensors if paths else ():
+        channel = part.channel
+        for name in (
+            name for name in channel.readings.signal.unique() if name.startswith("activity_") or name in _NAMES
+        ):
+            times, values = channel.series(name)
+            if len(times) < 2:
+                continue
+            # Each reading stands for the time that is nearest to it.
+            times = np.concatenate([times[:1], (times[1:] + times[:-1]) / 2, times[-1:]])
+            area = np.append(0, np.cumsum(values * np.diff(times)))
+            amounts = summed(partial(_integrals, assigned, channel, times, area, paths), part.items, part.measured_s)
+            column = _NAMES.get(name, name)
+            for key, amount in zip((column, WEIGHT + column), amounts, strict=True):
+                found[key] = found.get(key, 0) + tree @ amount
+    return found
+
+
+def _integrals(
+    assigned: HostEnergy, channel: Channel, times: Floats, area: Floats, paths: int, items: Ints, measured_s: Floats
+) -> Floats:
+    """Sum by path a signal's area during some items, and the time that it covers."""
+    start = channel.seconds(assigned.start_ns[items])
+    since, until = (np.clip(edge, times[0], times[-1]) for edge in (start, start + measured_s))
+    amounts = np.interp(until, times, area) - np.interp(since, times, area), until - since
+    return np.array([totals_by(assigned.path[items], paths, amount) for amount in amounts])
+
+
+def idle(assigned: HostEnergy, ranges: pd.DataFrame) -> Floats:
+    """Sum each range's idle energy, where a device trace can tell it."""
+    if assigned.basis != "launches" or not assigned.by_item.sensors:
+        return np.full(len(ranges), np.nan)
+    times = ranges.start_ns.to_numpy(), ranges.end_ns.to_numpy()
+    return device_work.idle_during(assigned.bundles, assigned.by_item, ranges.pid.to_numpy(), *times)
+
+
+def kernels(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
+    """Sum energy by kernel's short name. `full_name` is that of the variant that ran longest."""
+    if assigned.basis == "launches":
+        calls, seconds = assigned.bundles, assigned.by_bundle.time_s
+        name, kind, item_name = calls.short_name, calls.kind, codes_of(calls.short_name)
+    else:
+        calls = timeline.ranges[timeline.ranges.role.isin(["kernel", "launch"])].assign(calls=1, sharing=False)
+        seconds = (calls.end_ns.to_numpy() - calls.start_ns.to_numpy()) / 1e9
+        name, kind = calls.folded, calls.role
+        item_name = np.where(assigned.bundles.role == "kernel", codes_of(assigned.bundles.folded), NONE)
+    code, count = codes_of(name), len(name.cat.categories)
+    variant, first = group_ids(codes_of(calls.name), calls.path.to_numpy())
+    variants = pd.DataFrame(
+        {
+            "code": code[first],
+            "full_name": calls.name.iloc[first].to_numpy(str),
+            "kind": kind.iloc[first].to_numpy(str),
+            "region": path_column(timeline, calls.path.to_numpy()[first]),
+            "seconds": np.bincount(variant, seconds),
+        }
+    )
+    by_name = variants.sort_values("seconds", ascending=False, kind="stable").groupby("code")
+    rows = assigned.by_bundle.totals(item_name, count).assign(
+        name=name.cat.categories,
+        calls=np.bincount(code, calls.calls, count).astype(np.int64),
+        time_s=np.bincount(code, seconds, count),
+        sharing_s=np.bincount(code, seconds * calls.sharing.to_numpy(), count).astype(float),
+        region=common_regions(variants.code, variants.region),
+    )
+    rows = rows.join(induced.sums(assigned.by_bundle, item_name, count))
+    rows = rows.join(by_name[["full_name", "kind"]].first(), how="inner")
+    rows.loc[rows.kind == "launch", "energy_j"] = np.nan
+    return rows.reset_index(drop=True)
+
+
+def common_regions(keys: pd.Series, paths: pd.Series) -> pd.Series:
+    """Find, by key, the deepest region that holds all of its paths."""
+    held: dict[object, list[tuple[str, ...]]] = {}
+    for key, path in zip(keys.tolist(), paths.tolist(), strict=True):
+        held.setdefault(key, []).append(path)
+    return pd.Series({key: common_region(own) for key, own in held.items()}, dtype=object)
+
+
+def common_region(paths: Collection[tuple[str, ...]]) -> tuple[str, ...]:
+    levels = zip(min(paths), max(paths), strict=False)
+    return tuple(name for name, _ in takewhile(lambda names: names[0] == names[1], levels))

@@ -1,0 +1,154 @@
+"""Warnings about one host's figures: what was not measured, what the regions rest on, and each sensor's faults."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from tracemerge import text
+from tracemerge.attribute.assign.energy import HostEnergy
+from tracemerge.model.columns.tables import NONE
+from tracemerge.model.errors import Caveat
+from tracemerge.model.hardware import COUNTER_SLACK
+from tracemerge.model.timeline import Timeline
+from tracemerge.response.signal import FEW_READINGS
+from tracemerge.totals.warnings import misfit, spans
+
+_NOTABLE = 0.02  # of the time or the energy
+_TELLING = 0.1  # of the energy: less that is unresolved changes no decision
+
+
+def of_host(timeline: Timeline, assigned: HostEnergy, sensors: pd.DataFrame) -> Iterator[Caveat]:
+    yield from _coverage(timeline, assigned)
+    yield from _basis(timeline, assigned)
+    yield from (caveat for part in assigned.by_item.sensors for caveat in part.warnings)
+    for part in assigned.by_item.sensors if assigned.basis == "launches" else ():
+        yield from misfit.of_sensor(part, timeline.host)
+    for sensor in sensors.itertuples():
+        yield from _sensor(sensor, assigned.basis)
+
+
+def _coverage(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
+    where = f" on {timeline.host}" if timeline.host else ""
+    usable = {channel.sensor.id for channel in assigned.channels}
+    if dead := [sensor.id for sensor in timeline.sensors if sensor.id not in usable]:
+        yield Caveat(
+            "unusable_sensor",
+            f"{', '.join(dead)}{where} gave fewer than two readings of power, or only zeros, and measures nothing. "
+            "Record for longer, and check that the device reports its power.",
+        )
+    total = assigned.by_bundle.time_s.sum()
+    missing = total - assigned.by_bundle.measured_s.sum()
+    if not assigned.channels:
+        yield Caveat(
+            "no_power",
+            f"No input holds power readings{where}, so there are only times. For joules, run the profiler under "
+            "`tracemerge record --` and merge both files.",
+        )
+    elif missing > 1e-3 * total:
+        yield Caveat(
+            "unmeasured_work",
+            f"{text.seconds(missing)} of {text.seconds(total)} of the work{where} ran outside the recording, or on a "
+            "device with no sensor. Its energy is left out, and only the upper bounds allow for it. "
+            "Record every GPU, for the whole run.",
+        )
+
+
+def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
+    seconds, bundles = assigned.by_bundle.time_s, assigned.bundles
+    if timeline.replays and assigned.basis != "launches" and assigned.channels:
+        message = (
+            f"{timeline.replays[0].source} is not used, since no input traces the kernels. Add a profiler's trace."
+        )
+        yield Caveat("replay_unused", message, "untraced")
+    if assigned.basis == "spans" and assigned.channels:
+        yield spans.caveat(timeline, assigned)
+    if assigned.basis != "launches" and (timeline.ranges.role == "launch").any():
+        yield Caveat(
+            "launch_times",
+            "Kernels were timed without fences, so their rows are launch times and have no energy. A region that does "
+            "not wait for its kernels leaves their energy to a later one, and the bounds do not show that. "
+            "Turn fencing on, or add a profiler's trace.",
+        )
+    if assigned.basis != "launches":
+        return
+    unlinked = assigned.by_item.time_s[(timeline.work.launch.to_numpy() == NONE) & (assigned.range == NONE)].sum()
+    if len(timeline.paths) and unlinked > _NOTABLE * seconds.sum():
+        yield Caveat(
+            "unlinked_work",
+            f"{unlinked / seconds.sum():.0%} of the device time has no launch in the trace, so it belongs to no "
+            "region. Trace the GPU's API calls too, from before the first launch.",
+        )
+    if assigned.channels and (shared := seconds[bundles.sharing].sum()) > _NOTABLE * seconds.sum():
+        yield Caveat(
+            "concurrent_work",
+            f"{shared / seconds.sum():.0%} of the device time ran beside other work. Such kernels split the idle power "
+            "equally, which is a convention; their sum is measured. Run them on one stream to measure each.",
+        )
+
+
+def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
+    name = f"{sensor.id} on {sensor.host}" if sensor.host else sensor.id
+    if sensor.gap_s:
+        yield Caveat(
+            "gap",
+            f"{name} has no readings for {text.seconds(sensor.gap_s)}. That time's energy is estimated from what ran "
+            "and the readings around it. Check that what read the sensor was not stopped or starved of a core.",
+        )
+    if abs(sensor.counter_ratio - 1) > COUNTER_SLACK and sensor.signal != "energy":
+        yield Caveat(
+            "counter_mismatch",
+            f"The energy counter of {name} gives {sensor.counter_ratio:.2f} times the energy of {sensor.signal}, which "
+            "is the signal used. One of them is wrong: check against a meter before you publish.",
+        )
+    if sensor.signal != "energy" and (sensor.traced_s or sensor.recorded_s) < FEW_READINGS * sensor.period_s:
+        yield Caveat(
+            "few_readings",
+            f"{name} gives a reading every {text.seconds(sensor.period_s)}, so its figures rest on fewer than "
+            f"{FEW_READINGS} of them, and what happened in between is a guess. Run for longer, or read it more often.",
+        )
+    if not sensor.traced_s:
+        return
+    if sensor.frozen_s > 0:
+        yield Caveat(
+            "frozen_sensor",
+            f"{name} gave one value for {text.seconds(sensor.frozen_s)}, while the load changed. If "
+            "that is most of the run, every figure is just that value times a time; if not, that time is estimated "
+            "from the rest. Check the sensor with `tracemerge sensors`.",
+        )
+    if basis == "launches" and sensor.primary and sensor.foreign_j > _NOTABLE * (sensor.attributed_j + sensor.idle_j):
+        yield Caveat(
+            "untraced_load",
+            f"{name} drew {text.rounded(sensor.foreign_j)} J above idle while the trace shows no work. If another "
+            "process shares the GPU, what it drew during your kernels is in their figures. Trace it too, or run alone.",
+        )
+    if sensor.power_capped_s > _NOTABLE * sensor.traced_s:
+        yield Caveat(
+            "power_cap",
+            f"{name} was at its power cap for {sensor.power_capped_s / sensor.traced_s:.0%} of the traced time. "
+            "There the clock falls to hold the power, so joules follow time: compare runs by core clock too.",
+        )
+    elif sensor.throttled_s > _NOTABLE * sensor.traced_s:
+        yield Caveat(
+            "throttled",
+            f"{name} was slowed by heat or its supply for {text.seconds(sensor.throttled_s)} of "
+            f"{text.seconds(sensor.traced_s)}. Check its cooling before you compare runs.",
+        )
+
+
+def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, attributed_j: float, remedy: str) -> Iterator[Caveat]:
+    for noun, rows, energy in (("region", regions, regions.self_j), ("kernel", kernels, kernels.energy_j)):
+        loose = ~rows.resolved & (energy > 0)
+        if not energy[loose].sum() > _NOTABLE * attributed_j:
+            continue
+        largest = rows[loose].iloc[int(energy[loose].argmax())]
+        group = largest.resolved_in
+        yield Caveat(
+            "unresolved_regions" if rows is regions else "unresolved_kernels",
+            f"{text.count(int(loose.sum()), noun)} with {energy[loose].sum() / attributed_j:.0%} of the work's energy "
+            f"cannot be resolved to 10%, such as '{largest['name']}'"
+            + (f", which lies in the resolved region '{' > '.join(group)}'" if group else "")
+            + ". They are too brief, or always run together, for the sensor to tell them apart. "
+            + (remedy or "Run longer, repeat some more often than others, or loop one alone for a few seconds."),
+            level="warning" if energy[loose].sum() > _TELLING * attributed_j else "note",
+        )
