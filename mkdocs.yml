@@ -16,14 +16,24 @@ validation:
 
 nav:
   - index.md
-  - tutorial.md
-  - coming-from.md
-  - glossary.md
-  - Measuring: [recording.md, replay.md, markers.md, training.md, counters.md, calibration.md]
-  - Merging: [inputs.md, inputs-logs.md, inputs-text.md, inspect.md, alignment.md, clusters.md]
-  - Results: [results.md, warnings.md, report.md, perfetto.md, paper.md, python.md]
-  - serving.md
-  - Comparing runs: [experiments.md, sweep.md]
-  - How it works: [method.md, accuracy.md, speed.md]
-  - Stored formats: [formats.md, formats-recording.md]
-  - Development: [architecture.md, contributing.md]
+  - Guides:
+      - guides/find-what-costs-most.md
+      - guides/check-a-change.md
+      - guides/choose-a-clock.md
+      - guides/measure-every-kernel.md
+      - guides/follow-a-training-run.md
+      - guides/mark-regions.md
+      - guides/run-on-a-cluster.md
+      - guides/measure-a-server.md
+      - guides/publish-figures.md
+  - Reference:
+      - reference/python.md
+      - reference/columns.md
+      - reference/warnings.md
+      - reference/inputs.md
+      - reference/sensors.md
+      - reference/outputs.md
+      - reference/formats.md
+      - reference/glossary.md
+  - Explanation: [method.md, validation.md, architecture.md]
+  - Project: [contributing.md]

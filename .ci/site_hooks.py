@@ -20,7 +20,7 @@ def _place(path):
 
 
 def on_files(files, config):
-    pages = [*PAGES, *DOCS.glob("*.md")]
+    pages = [*PAGES, *DOCS.rglob("*.md")]
     linked = {(page.parent / link).resolve() for page in pages for link in LINK.findall(page.read_text("utf-8"))}
     for path in sorted(linked | set(PAGES)):
         if path.is_file() and not path.is_relative_to(DOCS):
@@ -28,5 +28,5 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, page, **_):
-    folder = Path(page.file.abs_src_path).parent
-    return LINK.sub(lambda link: _place((folder / link[0]).resolve()), markdown)
+    in_repository, in_site = Path(page.file.abs_src_path).parent, Path(page.file.src_uri).parent
+    return LINK.sub(lambda link: os.path.relpath(_place((in_repository / link[0]).resolve()), in_site), markdown)

@@ -20,7 +20,7 @@ from tests.support.results import numbers
 from tracemerge.cli.app import app
 from tracemerge.model import codes
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMANDS = get_command(app(None)).commands
 
 
@@ -76,7 +76,7 @@ def test_examples_that_need_only_the_fixtures_run(checkout):
 
 
 def test_the_python_examples_run(checkout):
-    examples = blocks(ROOT / "docs/python.md", "python")
+    examples = blocks(ROOT / "docs/reference/python.md", "python")
     for example in examples:
         exec(example, {})
     assert Path("flame.pdf").exists()
@@ -84,7 +84,7 @@ def test_the_python_examples_run(checkout):
 
 @pytest.mark.long
 def test_the_tutorial_runs_and_prints_what_it_quotes(checkout):
-    page, gpus = ROOT / "docs/tutorial.md", Gpus()
+    page, gpus = ROOT / "docs/guides/find-what-costs-most.md", Gpus()
     before, after = (shlex.join(gpus.load(watts, 0.4)) for watts in (500, 200))
     Path("app").write_text(f'#!/bin/sh\nif [ "$1" ]; then {after}; else {before}; fi\n')
     Path("app").chmod(0o755)
@@ -115,7 +115,7 @@ def test_the_architecture_page_names_files_and_functions_that_exist():
 
 def test_every_key_of_inspect_is_documented():
     found = [json.loads(printed("inspect", file, "--json")) for file in DEMO]
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/inspect.md").read_text(encoding="utf-8")))
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/inputs.md").read_text(encoding="utf-8")))
     assert {key for one in (found[0], found[0]["gpus"][0], found[1]["series"][0]) for key in one} <= documented
 
 
@@ -137,7 +137,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_warning_is_explained():
-    _, by_topic = (ROOT / "docs/warnings.md").read_text(encoding="utf-8").split("\n## ", 1)
+    _, by_topic = (ROOT / "docs/reference/warnings.md").read_text(encoding="utf-8").split("\n## ", 1)
     cells = re.findall(r"^\| (`.*?) \|", by_topic, re.MULTILINE)
     listed = re.findall(r"`(\w+)`(\*?)", " ".join(cells))
     assert sorted(code for code, _ in listed) == sorted(get_args(codes.Code))
