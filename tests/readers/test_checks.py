@@ -7,7 +7,6 @@ from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.columns.tables import RANGES, READINGS, WORK, table
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Sensor
-from tracemerge.readers import demangle
 from tracemerge.readers.checks import checked
 
 
@@ -71,15 +70,13 @@ def test_mangled_names_become_readable_or_stay():
     capture = checked(Capture("f", "test", work=work))
     assert list(capture.work.name) == ["void gemm<float>(float*)", *names[1:]]
     assert codes(capture) == ["mangled_names"]
-    assert "1 kernel stay mangled, such as '_Znot a name'" in capture.warnings[0].message
+    assert "1 kernel cannot be decoded as C++ and stay mangled, such as '_Znot a name'" in capture.warnings[0].message
 
 
-def test_a_missing_cpp_runtime_is_named(monkeypatch):
-    monkeypatch.setattr(demangle, "_RUNTIME", "libabsent.so")
-    monkeypatch.setattr(demangle, "_runtime", demangle._runtime.__wrapped__)
-    work = table(WORK, start_ns=[1], end_ns=[2], name=["_Z4gemmIfEvPT_"])
-    (warning,) = checked(Capture("f", "test", work=work)).warnings
-    assert (warning.code, "libabsent.so, is missing" in warning.message) == ("mangled_names", True)
+def test_a_long_mangled_name_is_decoded_and_an_absurd_one_stays():
+    names = [f"_Z2000{'k' * 2000}v", f"_Z1f{'P' * 200_000}i"]
+    work = table(WORK, start_ns=[1] * 2, end_ns=[2] * 2, name=names)
+    assert list(checked(Capture("f", "test", work=work)).work.name) == [f"{'k' * 2000}()", names[1]]
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,7 @@ def test_traces_read_right_and_lose_nothing(folder, shared):
     assert names
     for name in names:
         found = inspect(shared / "samples" / name, ReadOptions())
-        # Whether a name with bfloat16 in it can be decoded depends on this machine's C++ runtime.
-        losses = [warning for warning in found["warnings"] if warning["code"] != "mangled_names"]
-        assert (list(mismatches(found, expected[name])), losses) == ([], []), name
+        assert (list(mismatches(found, expected[name])), found["warnings"]) == ([], []), name
 
 
 def test_rocprofv3s_two_formats_agree(shared):

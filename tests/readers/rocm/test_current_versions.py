@@ -13,8 +13,7 @@ from tests.support.profilers import BOOT_NS, Proto, rocprofv3
 from tests.support.reading import read, read_paths, rows
 from tests.support.tables import capture, saved
 from tracemerge.align.clocks.stated import stated_clocks
-from tracemerge.align.devices.candidates import traced_devices
-from tracemerge.align.devices.inventory import inventory_of
+from tracemerge.align.devices import inventory_of, traced_devices
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.columns.tables import READINGS, WORK, table
 from tracemerge.model.errors import TracemergeError
