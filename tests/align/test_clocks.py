@@ -10,7 +10,7 @@ from tests.support import DEMO, codes, refusal, summary
 from tests.support.captures import WATTS, aligned, loop, meter, power, program, ranges, refused, trace
 from tests.support.files import EPOCH_NS, ns
 from tests.support.simulation import schedule, simulate
-from tracemerge.align.correlation.search import deepest_dips
+from tracemerge.align.clocks.evidence import deepest_dips
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.columns.tables import concat
 from tracemerge.model.errors import ONE_RUN

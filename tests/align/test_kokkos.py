@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 
-from tracemerge.align import kokkos
+from tracemerge.align import launches as kokkos
 from tracemerge.model.columns.tables import NONE, RANGES, WORK, table
 
 MARKED = table(

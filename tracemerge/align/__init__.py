@@ -9,22 +9,19 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.align import (
     clocks,
+    device_matching,
     devices,
-    duplicate_ranges,
-    kokkos,
+    hosts,
     launches,
-    metadata,
     modules,
     names,
-    operators,
+    processes,
     regions,
-    requests,
     sensors,
-    tasks,
 )
 from tracemerge.align.hosts import by_host, is_timeless
-from tracemerge.align.lost import lost_launches
-from tracemerge.align.neighbours import neighbours
+from tracemerge.align.launches import lost_launches
+from tracemerge.align.processes import neighbours
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import by_start, coded, codes_of, compact, concat, distinct, take, with_columns
 from tracemerge.model.options import AlignOptions
@@ -44,10 +41,10 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     inventory = devices.inventory_of(captures)
     traced = devices.traced_devices(captures, inventory, options.device_map)
     placed = clocks.resolve_clocks(placed, inventory, traced, trust_delay)
-    matched = devices.match([placement.capture for placement in placed], inventory, traced)
+    matched = device_matching.match([placement.capture for placement in placed], inventory, traced)
     power = sensors.join(matched.captures, inventory, _traced(placed))
     uncertainty_ns = max((placement.uncertainty_ns for placement in placed), default=0)
-    captures = [*metadata.distinct_pids(duplicate_ranges.single_ranges(matched.captures, uncertainty_ns)), *timeless]
+    captures = [*processes.distinct_pids(regions.single_ranges(matched.captures, uncertainty_ns)), *timeless]
 
     first_calls = np.cumsum([0, *(len(capture.calls) for capture in captures)])
     work = concat([launches.linked(c.work, c.calls, first) for c, first in zip(captures, first_calls, strict=False)])
@@ -55,8 +52,8 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     calls = concat([with_columns(c.calls, correlation=None, tid=compact(c.calls.tid.to_numpy())) for c in captures])
     threads = {key: name for capture in captures for key, name in capture.threads.items()}
 
-    ranges = kokkos.labelled(concat([capture.ranges for capture in captures]), traced=bool(len(work)))
-    ranges = operators.with_nvtx_arguments(ranges).assign(
+    ranges = launches.labelled(concat([capture.ranges for capture in captures]), traced=bool(len(work)))
+    ranges = launches.with_nvtx_arguments(ranges).assign(
         folded=names.folded(ranges.name, options.renames, options.keep)
     )
     source = text.listed((c.source for c in captures if len(c.ranges)), 3)
@@ -69,24 +66,24 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
         range=region,
         path=take(tree.path.astype(np.int32), region),
         label=coded(take(codes_of(ranges.folded), label), ranges.folded.cat.categories),
-        operator=operators.calls_of(ranges, region, label),
+        operator=launches.calls_of(ranges, region, label),
     )
     model = modules.of_work(work, ranges, calls, source)
     work = with_columns(work, module=model.of_work, backward=model.backward)
-    work = kokkos.renamed(work, ranges, label)
+    work = launches.renamed(work, ranges, label)
     lost, missing = lost_launches(work, calls, host)
     lost_in = launches.origins(pd.DataFrame({"launch": lost}), calls, tree)[0] if len(lost) else lost
     return Timeline(
         host=host,
         devices=matched.devices,
         sensors=power.sensors,
-        processes=metadata.processes_of(captures),
+        processes=processes.processes_of(captures),
         threads=threads,
         work=work,
         ranges=ranges.assign(parent=tree.parent, path=tree.path),
         calls=calls,
         readings=power.readings,
-        requests=requests.joined(captures),
+        requests=hosts.joined(captures),
         paths=tree.paths,
         modules=model.tree,
         windows=_windows(captures),
@@ -95,7 +92,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
             *(Input(c.source, c.format, c.host, method="untimed") for c in timeless),
         ),
         clock_uncertainty_ns={sensor: _uncertainty_ns(placed, origins) for sensor, origins in power.origins.items()},
-        about=metadata.about_of(captures),
+        about=processes.about_of(captures),
         warnings=(
             *(caveat for capture in captures for caveat in capture.warnings),
             *dict.fromkeys(caveat for placement in placed for caveat in placement.warnings),
@@ -104,7 +101,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
             *tree.warnings,
             *by_time,
             *missing,
-            *tasks.doubts(ranges, tree.parent, region),
+            *regions.doubts(ranges, tree.parent, region),
         ),
         delay_ns={sensor: placed[origins[0]].delay_ns for sensor, origins in power.origins.items() if origins},
         neighbours=neighbours([placement.capture for placement in placed]),

@@ -1,18 +1,20 @@
 """The region tree: each range's parent and path."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.align import tasks
+from tracemerge.align import regions as tasks
 from tracemerge.model import limits
+from tracemerge.model.capture import Capture
 from tracemerge.model.columns.blocks import by_block
 from tracemerge.model.columns.intervals import expand
-from tracemerge.model.columns.nesting import Nesting
-from tracemerge.model.columns.tables import NONE, Ints, codes_of, group_ids, named, take
+from tracemerge.model.columns.nesting import Nesting, ancestors
+from tracemerge.model.columns.tables import NONE, Flags, Ints, codes_of, group_ids, named, take
 from tracemerge.model.errors import Caveat, TracemergeError
 
 _AUTOGRAD_RANGE, _AUTOGRAD_THREAD = "autograd::engine::", "autograd"
@@ -172,3 +174,93 @@ def _crossing(names: pd.Series) -> tuple[Caveat, ...]:
         "Work launched while both were open counts for the later one only. Nest the ranges to count it for both."
     )
     return (Caveat("crossing_ranges", message),)
+
+
+def nest(ranges: pd.DataFrame, rows: Ints, lane: Ints, parent: Ints) -> Ints:
+    """Correct `parent`, in place, for the regions of tasks. Return the other regions that cross one another.
+
+    `rows` are the regions, and `lane` their threads. A task's region lies in the one that it names, or else in the
+    region of its thread that holds the event loop.
+    """
+    pid, mark, outer, start, end = (
+        ranges[column].to_numpy()[rows] for column in ("pid", "task_mark", "outer_mark", "start_ns", "end_ns")
+    )
+    own = mark != NONE
+    threads = Nesting(lane[~own], start[~own], end[~own])
+    keys, first = group_ids(np.tile(pid[own], 2), np.append(mark[own], outer[own]))
+    by_key = np.full(len(first), NONE)
+    by_key[keys[: own.sum()]] = rows[own]
+    named = by_key[keys[own.sum() :]]
+    parent[rows[own]] = np.where(named == NONE, take(rows[~own], threads.open_at(lane[own], start[own])), named)
+    return take(rows[~own], threads.crossing())
+
+
+def doubts(ranges: pd.DataFrame, parent: Ints, launched_in: Ints) -> tuple[Caveat, ...]:
+    """Warn of work in a task's region that was open while other tasks ran: a launch names only its thread."""
+    rows = np.flatnonzero(ranges.task_mark.to_numpy() != NONE)
+    if not len(rows) or not len(launched_in):
+        return ()
+    own = ranges.iloc[rows]
+    lane, start, end = group_ids(own.pid.to_numpy(), own.tid.to_numpy())[0], own.start_ns, own.end_ns
+    place = np.argsort(np.lexsort((np.append(start, end), np.tile(lane, 2)))).reshape(2, -1)
+    inside = np.bincount(ancestors(parent, rows)[1], minlength=len(ranges))[rows]
+    shared = rows[place[1] - place[0] - 1 > 2 * inside]  # more regions opened or closed in it than its own
+    if not len(unsure := launched_in[np.isin(launched_in, shared)]):
+        return ()
+    message = (
+        f"{text.count(len(unsure), 'kernel')} began while several asyncio tasks had regions open, such as "
+        f"'{ranges.name.iloc[unsure[0]]}'. A trace does not say which task launched them, so they count for the region "
+        "opened last. Put a region with no `await` in it around the code that launches."
+    )
+    return (Caveat("overlapping_tasks", message),)
+
+
+_SAME_EDGE_NS = 2 * 10**6
+
+
+def _completeness(capture: Capture) -> tuple[bool, bool, int]:
+    return bool(len(capture.calls)), bool(len(capture.ranges)), len(capture.work)
+
+
+def single_ranges(captures: Sequence[Capture], uncertainty_ns: int) -> list[Capture]:
+    """Drop markers that are also ranges of a trace. The trace's are kept, since they share the launches' clock."""
+    kept = list(captures)
+    ranked = sorted(
+        (at for at, c in enumerate(captures) if len(c.ranges)), key=lambda at: _completeness(captures[at]), reverse=True
+    )
+    for fuller, lesser in combinations(ranked, 2):
+        if len(kept[lesser].work):
+            continue
+        slack = _SAME_EDGE_NS + 3 * uncertainty_ns
+        repeated = _repeated(
+            kept[lesser].ranges, kept[fuller].ranges, slack, kept[lesser].format != kept[fuller].format
+        )
+        if repeated.any():
+            kept[lesser] = replace(kept[lesser], ranges=kept[lesser].ranges[~repeated].reset_index(drop=True))
+    return kept
+
+
+def _repeated(ranges: pd.DataFrame, others: pd.DataFrame, slack_ns: int, any_process: bool) -> Flags:
+    """Flag regions that mostly coincide with another of their name and process. One with no process matches any."""
+    name = others.name.cat.categories.get_indexer(ranges.name.cat.categories)[codes_of(ranges.name)]
+    mine = ranges.assign(name=name, row=np.arange(len(ranges)))[(name != NONE) & (ranges.role == "region").to_numpy()]
+    theirs = others.assign(name=codes_of(others.name).astype(name.dtype))
+    theirs = theirs[theirs.name.isin(mine.name.unique()) & (theirs.role == "region")]
+    repeated = np.zeros(len(ranges), bool)
+    unowned = ((mine.pid <= 0) | bool((theirs.pid <= 0).all())) & any_process
+    for rows, by in ((mine[~unowned], ["name", "pid"]), (mine[unowned], ["name"])):
+        if not len(rows) or not len(theirs):
+            continue
+        both = pd.concat([rows[by], theirs[by]])
+        key = group_ids(*(both[column].to_numpy() for column in by))[0]
+        left, right = (
+            pd.DataFrame({"key": keys, "middle": part.start_ns // 2 + part.end_ns // 2, "at": np.arange(len(part))})
+            for keys, part in ((key[: len(rows)], rows), (key[len(rows) :], theirs))
+        )
+        pairs = pd.merge_asof(
+            left.sort_values("middle"), right.sort_values("middle"), on="middle", by="key", direction="nearest"
+        ).dropna()
+        one, other = rows.iloc[pairs.at_x.to_numpy()], theirs.iloc[pairs.at_y.to_numpy(np.int64)]
+        apart = np.maximum(*(np.abs(one[edge].to_numpy() - other[edge].to_numpy()) for edge in ("start_ns", "end_ns")))
+        repeated[one.row[apart <= slack_ns + (one.end_ns - one.start_ns) // 20]] = True
+    return repeated

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tracemerge import readers
 from tracemerge.align import by_host
+from tracemerge.align.hosts import clock_for_all
 from tracemerge.align.job_regions import offered
-from tracemerge.align.requests import clock_for_all
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, OutputOptions, ReadOptions, UnitOptions

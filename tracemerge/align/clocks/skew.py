@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracemerge import text
-from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, is_conclusive, is_match
+from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, best_at, is_conclusive, is_match, nearby, search
 from tracemerge.align.clocks.placement import Placement
-from tracemerge.align.correlation import OffsetRegression, OffsetScore, best_at, nearby, search
+from tracemerge.align.correlation import OffsetRegression, OffsetScore
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 from tracemerge.response import Response
 

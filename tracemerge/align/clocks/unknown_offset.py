@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracemerge import text
-from tracemerge.align.clocks.evidence import LARGEST_SKEW_NS, Hardware, is_conclusive, is_match, regressions
-from tracemerge.align.clocks.placement import Placement
-from tracemerge.align.clocks.zones import zone_name
-from tracemerge.align.correlation import OffsetRegression, OffsetScore, best_at, search
+from tracemerge.align.clocks.evidence import (
+    LARGEST_SKEW_NS,
+    Hardware,
+    best_at,
+    is_conclusive,
+    is_match,
+    regressions,
+    search,
+)
+from tracemerge.align.clocks.placement import Placement, zone_name
+from tracemerge.align.correlation import OffsetRegression, OffsetScore
 from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 

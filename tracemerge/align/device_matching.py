@@ -9,10 +9,9 @@ import numpy as np
 import scipy  # loads its parts on first use
 
 from tracemerge import text
-from tracemerge.align.correlation import OffsetRegression, OffsetScore, activity_of, best_at, powers_of
-from tracemerge.align.devices.candidates import TracedDevice
-from tracemerge.align.devices.inventory import Inventory, joined, same
-from tracemerge.align.devices.mapping import described, number_of
+from tracemerge.align.clocks.evidence import best_at
+from tracemerge.align.correlation import OffsetRegression, OffsetScore, activity_of, powers_of
+from tracemerge.align.devices import Inventory, TracedDevice, described, joined, number_of, same
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import take, with_columns
 from tracemerge.model.errors import ONE_RUN, Caveat, TracemergeError

@@ -1,14 +1,160 @@
-"""Regress readings on activity at a given offset. Kernels' powers are unknown, so each class gets its own."""
+"""What a trace says was running, as occupancy over time."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from math import log
 
 import numpy as np
+import pandas as pd
 
-from tracemerge.align.correlation.activity import Activity
-from tracemerge.align.correlation.power import PowerSeries
-from tracemerge.model.columns.tables import Floats
-from tracemerge.response import Response
+from tracemerge.model.capture import Capture
+from tracemerge.model.columns.intervals import binned_occupancy, union
+from tracemerge.model.columns.tables import WORK, Floats, codes_of, concat, group_ids, table
+from tracemerge.response import Response, Signal, candidates, sharpest
+from tracemerge.response.signal import liveliest
+
+_COLUMNS = ["start_ns", "end_ns", "name", "shape"]
+_SAMPLED = 200_000  # intervals enough to see where a long trace varies
+_PARTS = 16  # of a stretch, in that sample
+
+
+@dataclass(frozen=True)
+class Activity:
+    rows: pd.DataFrame  # _COLUMNS
+    window: tuple[int, int]  # within it, nothing else ran
+    is_work: bool  # device work adds to idle power; a host's ranges may draw less than the gaps between them
+    margin_ns: int = 0  # at each end of the window, where it is only assumed that nothing ran
+
+    @property
+    def seconds(self) -> float:
+        return (self.window[1] - self.window[0]) / 1e9
+
+    @property
+    def tight(self) -> "Activity":
+        """Without the assumption, as for a trace of a few steps from the middle of a run."""
+        return replace(self, window=(self.window[0] + self.margin_ns, self.window[1] - self.margin_ns + 1), margin_ns=0)
+
+    def liveliest(self, seconds: float, within: tuple[int, int] | None = None) -> "Activity":
+        """The stretch of at most this length in which the mix of work changes most. It bounds all later costs."""
+        since, until = self.window
+        length = round(seconds * 1e9)
+        if until - since > length and within and within[0] < until and since < within[1]:
+            since, until = max(since, within[0]), min(until, within[1])
+        if until - since > length:
+            sample = replace(self, rows=self._sample(), window=(since, until))
+            shares = sample.occupancy(seconds / _PARTS, 8)
+            # The middle half is sought, so that a change has readings on both sides.
+            middle = liveliest(np.abs(np.diff(shares, axis=0)).sum(axis=1), _PARTS // 2)
+            since = min(since + max(middle.start - _PARTS // 4, 0) * length // _PARTS, until - length)
+            until = since + length
+        if (since, until) == self.window:
+            return self
+        inside = (self.rows.end_ns.to_numpy() > since) & (self.rows.start_ns.to_numpy() < until)
+        return replace(self, rows=self.rows[inside], window=(since, until), margin_ns=0)
+
+    def _sample(self) -> pd.DataFrame:
+        if len(self.rows) <= _SAMPLED:
+            return self.rows
+        return self.rows.iloc[np.sort(np.random.default_rng(0).integers(len(self.rows), size=_SAMPLED))]
+
+    def occupancy(self, step_s: float, most: int) -> Floats:
+        """Bins by classes of work. The classes with the most time come first, and the last holds the rest."""
+        bins = max(int(np.ceil(self.seconds / step_s)), 1)
+        start, end = (
+            np.clip((self.rows[edge].to_numpy() - self.window[0]) / (step_s * 1e9), 0, bins) for edge in _COLUMNS[:2]
+        )
+        kind = group_ids(codes_of(self.rows.name), self.rows["shape"].to_numpy())[0]
+        rank = np.argsort(np.argsort(-np.bincount(kind, end - start, 1), kind="stable"))
+        column, columns = np.minimum(rank, most - 1)[kind], min(len(rank), most)
+        return binned_occupancy(start, end, column, 0, 1, (bins, columns))
+
+
+def activity_of(parts: Sequence[tuple[Capture, Collection[int]]]) -> Activity:
+    """The work on some devices of each capture. Captures with no work give their regions and host-timed kernels."""
+    is_work = any(len(capture.work) for capture, _ in parts)
+    frames = [_work(capture, devices) if is_work else _ranges(capture) for capture, devices in parts]
+    fullest = max(range(len(parts)), key=lambda number: len(frames[number]))
+    capture, rows = parts[fullest][0], frames[fullest]
+    first, last = int(rows.start_ns.min()), int(rows.end_ns.max())
+    # A file that does not say when tracing was on is taken to hold the work's beginning and end.
+    margin = min(max((last - first) // 4, 10**8), 2 * 10**9)
+    since, until = capture.window or (first - margin, last + margin)
+    return Activity(concat(frames), (min(since, first), max(until, last + 1)), is_work, 0 if capture.window else margin)
+
+
+def _work(capture: Capture, devices: Collection[int]) -> pd.DataFrame:
+    chosen = np.isin(capture.work.device.to_numpy(), list(devices))
+    return capture.work[_COLUMNS] if chosen.all() else capture.work.loc[chosen, _COLUMNS]
+
+
+def _requests(requests: pd.DataFrame) -> pd.DataFrame:
+    """Give the times in which any request was in flight, and those in which any waited for its first token."""
+    timed = requests[requests.timed]
+    start, first_token_ns = timed.start_ns.to_numpy(), (timed.first_token_s.fillna(0).to_numpy() * 1e9).astype(np.int64)
+    spans = {"in flight": union(start, timed.end_ns.to_numpy()), "waiting": union(start, start + first_token_ns)}
+    frames = [table(WORK, start_ns=since, end_ns=until, name=name) for name, (since, until) in spans.items()]
+    return concat(frames)[_COLUMNS]
+
+
+def _ranges(capture: Capture) -> pd.DataFrame:
+    if len(capture.requests):
+        return _requests(capture.requests)
+    timed = capture.ranges.role.isin(["region", "kernel"])
+    return (capture.ranges[timed] if timed.any() else capture.ranges).assign(shape=0)[_COLUMNS]
+
+
+_FASTEST_S = 0.01  # faster series are averaged down
+# Smoothing that any sensor may have beyond the table, and that must not be taken for a skew.
+_SLOW = (Response(lag_s=0.2, delay_sd_s=0.02), Response(window_s=1.0, delay_sd_s=0.05))
+
+
+@dataclass(frozen=True)
+class PowerSeries:
+    origin_ns: int
+    times: Floats  # seconds from the origin
+    watts: Floats
+    period_s: float
+    responses: tuple[Response, ...]  # the likeliest first
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.origin_ns + round(self.times[0] * 1e9), self.origin_ns + round(self.times[-1] * 1e9)
+
+
+def powers_of(capture: Capture, ids: Collection[str], within: tuple[int, int] | None = None) -> dict[str, PowerSeries]:
+    """Return the usable series by sensor id. `within` keeps a day's recording from costing a day's work."""
+    readings, found = capture.readings, {}
+    if within:
+        times = readings.time_ns.to_numpy()
+        readings = readings[(times >= within[0]) & (times <= within[1])]
+    for sensor in capture.sensors:
+        if sensor.id not in ids or not len(own := readings[readings.sensor == sensor.id]):
+            continue
+        origin_ns = int(own.time_ns.min())
+        if (signal := sharpest(own, origin_ns)) and len(signal.times) >= 2:
+            responses = candidates(sensor, next((capture.devices[n] for n in sensor.devices), None), signal)
+            found[sensor.id] = _power(origin_ns, signal, _widened(responses))
+    return found
+
+
+def _widened(responses: list[Response]) -> list[Response]:
+    first = responses[0]
+    if first.sharp:  # readings of unknown age may all have about the same one
+        delay_s = first.sharp.delay_s + first.grid_s / 2
+        return [*responses, replace(first.sharp, delay_s=delay_s, delay_sd_s=first.delay_sd_s)]
+    return responses if len(responses) > 1 else [first, *_SLOW]
+
+
+def _power(origin_ns: int, signal: Signal, responses: list[Response]) -> PowerSeries:
+    times, watts, period = signal.times, signal.watts, signal.period_s
+    mean_s = 0 if signal.opens is None else period
+    if 1 < (group := int(_FASTEST_S / period)) <= len(times) / 2:
+        times, watts = times[group - 1 :: group], watts[: len(watts) // group * group].reshape(-1, group)
+        watts, mean_s, period = np.mean(watts, axis=1), mean_s + (group - 1) * period, group * period
+    return PowerSeries(
+        origin_ns, times, watts, period, tuple(replace(r, window_s=r.window_s + mean_s) for r in responses)
+    )
+
 
 _READINGS, _BINS = 3000, 30_000  # of one comparison
 _STRETCHES = 20
