@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 import tracemerge
-from tracemerge.recorder.markers.build import flags
+from tracemerge.recorder.markers import flags
 
 
 def settled(recording, start_ns, end_ns, signal="power_sample"):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tracemerge.formats.marks import read_marks
 from tracemerge.recorder import markers
-from tracemerge.recorder.markers.build import flags
+from tracemerge.recorder.markers import flags
 
 PAIRS, ROUNDS = 1_000_000, 5
 # Each prints microseconds per pair, with the loop, the opening of the files and their growth.

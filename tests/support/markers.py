@@ -15,7 +15,6 @@ from unittest.mock import patch
 from tests.support import ROOT, environment
 from tracemerge.formats.marks import read_marks
 from tracemerge.recorder import markers
-from tracemerge.recorder.markers import build
 
 EXAMPLES = ROOT / "examples"
 COMPILERS = {".c": "gcc", ".cpp": "g++", ".f90": "gfortran"}
@@ -35,7 +34,7 @@ def own_cache():
 @cache
 def flags():
     with patch.dict(os.environ, own_cache()):
-        return build.flags()
+        return markers.flags()
 
 
 def loaded():

@@ -5,19 +5,24 @@ import math
 import os
 import time
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from torch import distributed
 
 from tracemerge.api.record import Devices, record
-from tracemerge.callbacks import ranks
 from tracemerge.formats import journal
 from tracemerge.model.errors import TracemergeError
+from tracemerge.model.hardware import canonical_bus, canonical_uuid
 from tracemerge.model.power import Floats
+from tracemerge.recorder import selection
 from tracemerge.recorder.live import LiveEnergy
 from tracemerge.recorder.markers import regions
+from tracemerge.recorder.sensors.base import Gpu
 
 _LEAST_S = 1  # of steps behind one figure: some sensors give a mean over a second
 _OVERDUE_NS = 10**10  # a step's readings are no longer awaited after this
@@ -96,7 +101,7 @@ class StepMeter:
         self._since_ns, self._in_step = None, False
 
     def resume(self) -> None:
-        ranks.wait()
+        wait()
         self._part.close()
         self._since_ns = time.time_ns()
 
@@ -111,7 +116,7 @@ class StepMeter:
         if last:
             self._finish_work()
             self._note_own_gpus()  # again, since the sampler notes what the environment says of a rank
-        shares = ranks.gathered(self._share(last))
+        shares = gathered(self._share(last))
         count = min(len(share.seconds) for share in shares)
         seconds = shares[0].seconds[:count]
         ready = count and (last or seconds.sum() >= _LEAST_S)
@@ -150,7 +155,7 @@ class StepMeter:
 
     def _finish_work(self) -> None:
         """Wait for the GPU, and extend the latest step over the work that it had left in the queue."""
-        ranks.wait()
+        wait()
         if self._waiting and self._waiting[-1].end_ns == self._since_ns and not self._in_step:
             self._since_ns = time.time_ns()
             self._waiting[-1] = self._waiting[-1]._replace(end_ns=self._since_ns)
@@ -160,11 +165,11 @@ class StepMeter:
         self._update()
         if not (self._live and self.path):
             return
-        self._live.gpus = ranks.own_gpus(self._live.notes.get("devices", {}))
+        self._live.gpus = own_gpus(self._live.notes.get("devices", {}))
         pid = str(os.getpid())
         with suppress(OSError), closing(journal.Writer(self.path)) as writer:  # another user may be recording
             writer.note(pids={gpu: {pid: True} for gpu in self._live.gpus})
-            if (rank := ranks.number()) is not None:
+            if (rank := number()) is not None:
                 writer.note(processes={pid: {"rank": rank}})
 
     def _update(self, until_ns: int = 0) -> None:
@@ -194,3 +199,42 @@ class StepMeter:
             share.total_j[host, sensor] = joules[:, 1]
             share.gpus.update((host, gpu) for gpu in gpus)
         return share
+
+
+Value = TypeVar("Value")
+
+
+def number() -> int | None:
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+
+
+def gathered(own: Value) -> list[Value]:
+    """Exchange a value with all ranks, each of which must make this call."""
+    if number() is None:
+        return [own]
+    values = [own] * distributed.get_world_size()
+    distributed.all_gather_object(values, own)
+    return values
+
+
+def _used() -> list[int]:
+    if not torch.cuda.is_initialized():
+        return []
+    return [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
+
+
+def wait() -> None:
+    for gpu in _used():
+        torch.cuda.synchronize(gpu)
+
+
+def own_gpus(recorded: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Pick from a journal's devices those on which this process holds memory, or failing that those that it sees."""
+    names = set()
+    for gpu in map(torch.cuda.get_device_properties, _used()):
+        names.add(canonical_uuid(str(getattr(gpu, "uuid", ""))))
+        if hasattr(gpu, "pci_bus_id"):
+            names.add(canonical_bus(f"{gpu.pci_domain_id:x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
+    gpus = [Gpu(**{key: value for key, value in facts.items() if key != "profile"}) for facts in recorded.values()]
+    used = [gpu for gpu in gpus if {gpu.uuid, gpu.pci_bus_id} & (names - {None})]
+    return [gpu.id for gpu in used or selection.visible(sorted(gpus, key=lambda gpu: gpu.index), os.environ)]

@@ -95,7 +95,7 @@ class SweepRecord:
         return found
 
 
-def filled(words: list[str], values: Mapping[str, str]) -> list[str]:
+def fill_in(words: list[str], values: Mapping[str, str]) -> list[str]:
     """Put values where their {NAME} stands in a command."""
     return [re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), word) for word in words]
 

@@ -1,8 +1,12 @@
 """The sampling loop: one thread for each family of sensors, so that one that hangs stops no other."""
 
 import ctypes
+import json
 import math
 import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +20,7 @@ from tracemerge import text
 from tracemerge.formats import journal, launcher, profile
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import processes, selection
+from tracemerge.recorder.rank_locks import RankLocks
 from tracemerge.recorder.sensors import probe
 from tracemerge.recorder.sensors.base import LiveSensor, Poll, Readings
 from tracemerge.recorder.settings import Settings
@@ -129,8 +134,8 @@ class _SamplingThread(threading.Thread):
     def _read(self, task: _ScheduledPoll) -> None:
         sensor = task.sensor
         try:
-            for signal, time_ns, value in task.poll.read():
-                self._journal.add(sensor.id, signal, time_ns, value)
+            for name, time_ns, value in task.poll.read():
+                self._journal.add(sensor.id, name, time_ns, value)
         except Exception as problem:  # whatever a driver raises, the other sensors go on
             since_ns, names = self._failing.setdefault(sensor.id, (time.time_ns(), {}))
             if task.poll.name not in names:
@@ -181,3 +186,65 @@ def _journal_notes(sensor: LiveSensor) -> dict[str, Any]:
             sensor.warn("profile_ignored", str(problem))
         notes["devices"] = {sensor.id: device}
     return notes
+
+
+_EXIT_S = 15
+# A scheduler sends these to every process of a job. The sampler ends with the ranks instead.
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class RemoteSampler:
+    def __init__(self, path: Path, settings: Settings, locks: RankLocks | None) -> None:
+        self._locks = locks
+        request = json.dumps([str(path), asdict(settings), locks and str(locks.name)])
+        # Our own search path, since this package may not be installed.
+        code = f"import sys; sys.path[:] = {[*map(str, sys.path)]!a}; from {__name__} import serve; serve()"
+        # It holds none of our streams, for which a launcher would wait.
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", code, request],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        with self._process.stdout as replies:
+            line = replies.readline()
+        reply = json.loads(line) if line else f"The sampler crashed with status {self._process.wait()} while probing."
+        if isinstance(reply, str):
+            self._process.communicate()
+            raise TracemergeError(reply)
+        self.started = SamplerStatus(*reply)
+
+    def stop(self) -> None:
+        if self._locks:
+            self._locks.release_rank()
+            self._locks.wait_for_samplers()
+        assert self._process.stdin
+        # A byte as well as the end of the pipe, which forked workers may hold open.
+        with suppress(BrokenPipeError), self._process.stdin as orders:
+            orders.write(b"\n")
+        try:
+            self._process.wait(_EXIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+
+def serve() -> None:
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    path, fields, shared = json.loads(sys.argv[1])
+    settings, locks = Settings(**fields), RankLocks(Path(shared)) if shared else None
+    with os.fdopen(os.dup(1), "w") as replies:
+        os.dup2(2, 1)  # vendors' libraries print
+        try:
+            sampler = Sampler(Path(path), settings, locks.claim) if locks else Sampler(Path(path), settings)
+        except (TracemergeError, OSError) as problem:
+            print(json.dumps(str(problem)), file=replies)
+            return
+        print(json.dumps(sampler.started), file=replies)
+    if sampler.threads:  # there are none if other ranks have claimed every sensor
+        waiting = threading.Thread(target=locks.wait_for_ranks if locks else lambda: os.read(0, 1), daemon=True)
+        waiting.start()
+        waiting.join(settings.duration_s)
+        sampler.stop()

@@ -18,8 +18,7 @@ from tracemerge.formats.atomic import replacing
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import naming, processes
 from tracemerge.recorder.rank_locks import LATE_RANK_S, RankLocks, name_for
-from tracemerge.recorder.sampler import Sampler
-from tracemerge.recorder.sampler_process import RemoteSampler
+from tracemerge.recorder.sampler import RemoteSampler, Sampler
 from tracemerge.recorder.settings import Settings
 
 DEFAULT_NAME = "power.parquet"

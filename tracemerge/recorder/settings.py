@@ -25,11 +25,11 @@ class Settings:
             if value is not None and not (math.isfinite(value) and value >= least):
                 raise TracemergeError(f"--{name} {value:g} is out of range. Give seconds, at least {least:g}.")
 
-    def every(self, default_s: float) -> float:
+    def power_period_s(self, default_s: float) -> float:
         """Return the polling period for a signal of power or energy."""
         return self.interval_s or default_s
 
     @property
-    def state_s(self) -> float:
+    def state_period_s(self) -> float:
         """The period for temperature, clocks and the like, which cost more to read and change slowly."""
         return min(max(self.interval_s or 0.25, 0.1), 60)

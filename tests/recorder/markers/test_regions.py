@@ -96,7 +96,7 @@ def test_one_object_may_be_entered_again_and_by_many_threads(marks):
 
 
 def test_names_outlast_their_cache(marks, monkeypatch):
-    monkeypatch.setattr("tracemerge.recorder.markers.store._CACHED_NAMES", 3)
+    monkeypatch.setattr("tracemerge.recorder.markers.regions._CACHED_NAMES", 3)
     names = [f"step {number % 7}" for number in range(30)]
     for name in names:
         with tracemerge.region(name):

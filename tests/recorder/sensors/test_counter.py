@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracemerge.recorder.sensors.base import LiveSensor
-from tracemerge.recorder.sensors.energy_counter import EnergyCounter
+from tracemerge.recorder.sensors.base import EnergyCounter, LiveSensor
 
 
 def totals(raw, range_j, step_s=0.05):

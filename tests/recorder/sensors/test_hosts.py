@@ -12,7 +12,7 @@ from tests.support.files import uuid
 from tests.support.folders import lay_out
 from tests.support.gpus import Gpus
 from tests.support.reading import read
-from tracemerge.recorder.sensors import cray, rapl, sysfs
+from tracemerge.recorder.sensors import sysfs
 from tracemerge.recorder.settings import Settings
 
 LAPTOP = {
@@ -86,7 +86,7 @@ def test_each_package_has_its_own_memory_and_temperature():
     for chip, package in (3, 1), (4, 0):
         files = {"name": "coretemp", "temp1_label": f"Package id {package}", "temp1_input": 50_000 + 9000 * package}
         lay_out(sysfs.path(f"class/hwmon/hwmon{chip}"), {**files, "temp2_label": "Core 0", "temp2_input": 1000})
-    meters = rapl.probe(Settings()).sensors
+    meters = sysfs.probe_rapl(Settings()).sensors
     assert [(meter.id, meter.inside, polled(meter).get("temperature")) for meter in meters] == [
         ("rapl:package-0", None, 50),
         ("rapl:package-0:dram", None, None),
@@ -97,7 +97,7 @@ def test_each_package_has_its_own_memory_and_temperature():
 
 def test_a_second_packages_platform_zone_is_not_another_cpu():
     powercap({f"intel-rapl:{n}": (name, 1) for n, name in enumerate(("package-0", "psys", "package-1", "psys-1"))})
-    assert {meter.id: (meter.kind, meter.inside) for meter in rapl.probe(Settings()).sensors} == {
+    assert {meter.id: (meter.kind, meter.inside) for meter in sysfs.probe_rapl(Settings()).sensors} == {
         "rapl:psys": ("node", None),
         "rapl:package-0": ("cpu", "rapl:psys"),
         "rapl:package-1": ("cpu", "rapl:psys"),
@@ -117,13 +117,13 @@ def test_amds_dies_repeat_their_package_and_its_core_zone_is_one_core(vendor, ex
     )
     for n in range(4):
         powercap({f"intel-rapl:{n}": (f"package-{n // 2}-die-{n % 2}", 1), f"intel-rapl:{n}:0": ("core", 1)})
-    assert [meter.id.removeprefix("rapl:") for meter in rapl.probe(Settings()).sensors] == expected
+    assert [meter.id.removeprefix("rapl:") for meter in sysfs.probe_rapl(Settings()).sensors] == expected
 
 
 def test_a_wrap_with_no_known_range_is_a_gap():
     zone = sysfs.path("class/powercap/intel-rapl:0")
     lay_out(zone, {"name": "package-0", "energy_uj": 4_000_000_000})
-    (meter,) = rapl.probe(Settings()).sensors
+    (meter,) = sysfs.probe_rapl(Settings()).sensors
     found = [polled(meter)]
     for count in 10_000, 2_010_000:
         lay_out(zone, {"energy_uj": count})
@@ -133,21 +133,21 @@ def test_a_wrap_with_no_known_range_is_a_gap():
 
 
 def test_counters_that_only_root_may_read(monkeypatch):
-    def refuse(file, read=sysfs.text):
+    def refuse(file, read=sysfs._read):
         if file.name == "energy_uj":
             raise PermissionError
         return read(file)
 
     powercap(LAPTOP)
-    monkeypatch.setattr(sysfs, "text", refuse)  # tests may run as root
-    found = rapl.probe(Settings())
+    monkeypatch.setattr(sysfs, "_read", refuse)  # tests may run as root
+    found = sysfs.probe_rapl(Settings())
     assert not found.sensors
     assert ["chmod a+r" in reason for reason in found.missing] == [True]
 
 
 def test_cray_gives_one_reading_a_scan_and_notices_a_restart():
     pm_counters(0, node=5000, capped=1, overshoot=1)
-    (meter,) = cray.probe(Settings()).sensors
+    (meter,) = sysfs.probe_cray(Settings()).sensors
     assert [polled(meter), polled(meter)] == [{"energy": 5000, "power": 900}, {}]
     for scan, startup, joules, expected in (1, 1, 5090, 5090), (2, 2, 5100, None), (3, 2, 5190, 5180):
         pm_counters(scan, startup, node=joules)

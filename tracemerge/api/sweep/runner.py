@@ -83,7 +83,7 @@ class Runner:
         options = [f"--output={folder}/", *(f"--tag={name}={value}" for name, value in tags.items())]
         options += [f"--device={device}" for device in self._changer.devices]
         recorder = [sys.executable, "-P", "-m", "tracemerge", "record", *options, "--"]
-        line = [*sweep.filled(plan.launcher, marks), *recorder, *sweep.filled(plan.command, marks)]
+        line = [*sweep.fill_in(plan.launcher, marks), *recorder, *sweep.fill_in(plan.command, marks)]
         variables = os.environ | {sweep.VARIABLE: "1"}
         variables |= {one.name: values[one.name] for one in plan.factors() if one.through == "environment"}
         try:

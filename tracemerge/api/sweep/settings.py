@@ -11,9 +11,7 @@ from tracemerge.api.sweep.verify import agrees
 from tracemerge.formats import sweep
 from tracemerge.formats.sweep import SweepPlan, SweepRecord
 from tracemerge.model.errors import TracemergeError
-from tracemerge.recorder.control import controls_for
-from tracemerge.recorder.control.base import Control, Refused
-from tracemerge.recorder.control.site import SiteCommands
+from tracemerge.recorder.control import Control, Refused, SiteCommands, controls_for
 
 
 class SettingChanger:

@@ -19,6 +19,6 @@ def flags(
     Example:
       cc app.c $(tracemerge flags)
     """
-    from tracemerge.recorder.markers import build
+    from tracemerge.recorder import markers
 
-    print(shlex.join(build.flags(into)))
+    print(shlex.join(markers.flags(into)))

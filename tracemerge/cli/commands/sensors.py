@@ -17,7 +17,7 @@ def sensors(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fal
     Example:
       tracemerge sensors
     """
-    from tracemerge.recorder.list_sensors import list_sensors
+    from tracemerge.recorder.sensors import list_sensors
 
     found = list_sensors()
     if as_json:

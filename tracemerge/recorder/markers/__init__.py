@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tracemerge.formats import marks
+from tracemerge.formats.atomic import replacing
 from tracemerge.model.errors import TracemergeError
 
 _KOKKOS_VARIABLES = ("KOKKOS_TOOLS_LIBS", "KOKKOS_PROFILE_LIBRARY")
@@ -21,7 +22,6 @@ def environment(
     variables = {marks.ENV: _prepared(folder)}
     if not kokkos:
         return variables
-    from tracemerge.recorder.markers.build import library
 
     connector = str(library())
     for name in _KOKKOS_VARIABLES:
@@ -38,9 +38,8 @@ def environment(
 def activate(folder: Path | str) -> None:
     """Send the markers of this process, and of those that it starts, to the folder until `deactivate`. Calls nest."""
     from tracemerge.recorder.markers import regions
-    from tracemerge.recorder.markers.store import Store
 
-    regions.stores.append(Store(_prepared(folder)))
+    regions.stores.append(regions.Store(_prepared(folder)))
     _announce(regions.stores[-1].folder)
 
 
@@ -71,3 +70,34 @@ def _announce(folder: str | None) -> None:
         os.environ.pop(marks.ENV, None)
     with suppress(OSError):
         ctypes.CDLL("libtracemerge.so", os.RTLD_NOLOAD).tracemerge_restart()
+
+
+SOURCE = Path(__file__).parent / "c"
+LIBRARY, HEADER = "libtracemerge.so", "tracemerge.h"
+
+
+def library() -> Path:
+    """Return the library in this user's cache, building it if need be."""
+    from tracemerge.recorder.compiler import compiled  # programs that only mark regions need none of its imports
+
+    return compiled(SOURCE, LIBRARY, "marker", "tracemerge flags")
+
+
+def flags(into: Path | None = None) -> list[str]:
+    """Return the flags that compile and link a program with markers. `into` first copies the library there."""
+    import shutil
+
+    built = library()
+    include, folder = SOURCE, built.parent
+    if into:
+        try:
+            into.mkdir(parents=True, exist_ok=True)
+            for path in (built, SOURCE / HEADER):
+                # Replaced, not overwritten: a running program may have the old one mapped.
+                with replacing(into / path.name) as partial:
+                    shutil.copy(path, partial)
+        except OSError as problem:
+            raise TracemergeError(f"Cannot write to {into} ({problem.strerror}). Name another folder.") from None
+        include = folder = into.absolute()
+    # nvcc rejects -Wl, but every compiler takes -Xlinker.
+    return [f"-I{include}", f"-L{folder}", "-Xlinker", "-rpath", "-Xlinker", str(folder), "-ltracemerge"]

@@ -12,8 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from tracemerge.model.hardware import UNSUPPORTED, canonical_bus
-from tracemerge.recorder.sensors.base import Gpu, LiveSensor, Poll, ProbeResult, Readings, timed
-from tracemerge.recorder.sensors.energy_counter import EnergyCounter
+from tracemerge.recorder.sensors.base import EnergyCounter, Gpu, LiveSensor, Poll, ProbeResult, Readings, timed_poll
 from tracemerge.recorder.settings import Settings
 
 _COUNTER_S = 0.02
@@ -133,12 +132,12 @@ def _sensor(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor:
     silent_die = not powered and "MI250" in gpu.name and _optional(smi.amdsmi_get_power_info, handle)
     if first and 0 < first[0] < UNSUPPORTED[-1] and not silent_die:
         counter = EnergyCounter(sensor, 2**32 * first[1])
-        sensor.polls.append(timed("energy", min(settings.every(_COUNTER_S), _SLOWEST_S), energy))
+        sensor.polls.append(timed_poll("energy", min(settings.power_period_s(_COUNTER_S), _SLOWEST_S), energy))
     if powered:
-        sensor.polls.append(Poll("power", settings.every(_POWER_S if sensor.polls else _COUNTER_S), power))
+        sensor.polls.append(Poll("power", settings.power_period_s(_POWER_S if sensor.polls else _COUNTER_S), power))
     if not sensor.polls:
         sensor.kind, sensor.covers = None, ()
-    sensor.polls += _state(smi, handle, settings.state_s)
+    sensor.polls += _state(smi, handle, settings.state_period_s)
     sensor.pids = lambda: [
         process["pid"] if isinstance(process, dict) else process.value
         for process in smi.amdsmi_get_gpu_process_list(handle)
@@ -176,10 +175,10 @@ def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
     places = smi.AmdSmiTemperatureType.JUNCTION, smi.AmdSmiTemperatureType.EDGE
     place = next((place for place in places if _optional(temperature, place)), places[0])
     polls = [
-        timed("temperature", period_s, partial(temperature, place)),
-        timed("core_clock", period_s, partial(clock, smi.AmdSmiClkType.GFX), 1e6),
-        timed("memory_clock", 4 * period_s, partial(clock, smi.AmdSmiClkType.MEM), 1e6),
-        timed("power_limit", 4 * period_s, limit),
+        timed_poll("temperature", period_s, partial(temperature, place)),
+        timed_poll("core_clock", period_s, partial(clock, smi.AmdSmiClkType.GFX), 1e6),
+        timed_poll("memory_clock", 4 * period_s, partial(clock, smi.AmdSmiClkType.MEM), 1e6),
+        timed_poll("power_limit", 4 * period_s, limit),
         Poll("utilization", period_s, utilization),
     ]
     return [poll for poll in polls if _optional(poll.read)]

@@ -10,8 +10,7 @@ from typing import Any
 import pynvml as nvml
 
 from tracemerge.model.hardware import canonical_bus
-from tracemerge.recorder.sensors.base import Gpu, LiveSensor, Poll, ProbeResult, Readings, timed
-from tracemerge.recorder.sensors.energy_counter import EnergyCounter
+from tracemerge.recorder.sensors.base import EnergyCounter, Gpu, LiveSensor, Poll, ProbeResult, Readings, timed_poll
 from tracemerge.recorder.settings import Settings
 
 _DRAIN_S = 0.5  # the buffer holds about 2.4 s
@@ -70,7 +69,7 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
         sensor.polls.append(Poll("power_sample", _DRAIN_S, buffer.drain))
         sensor.delay_s = 0.3 if quick else 1.2
         if power and not settings.interval_s:
-            power.period_s, buffer.fallback = settings.state_s, power
+            power.period_s, buffer.fallback = settings.state_period_s, power
     else:
         sensor.delay_s = 0.4 if quick and power and power.name == "power_instant" else 1.2
     if power:
@@ -78,16 +77,18 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
     module = _module(handle, sensor, settings) if re.search(_SUPERCHIP, name) else None
     if _optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle) is not None:
         counted = module or sensor
-        counter, period_s = EnergyCounter(counted, None), _COUNTER_S if counted.polls else settings.every(0.1)
+        counter, period_s = EnergyCounter(counted, None), _COUNTER_S if counted.polls else settings.power_period_s(0.1)
         counted.polls.append(
-            timed("energy", period_s, lambda: counter.update(nvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3))
+            timed_poll(
+                "energy", period_s, lambda: counter.update(nvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
+            )
         )
     if not sensor.polls:
         sensor.kind = None
         sensor.warn("no_sensor", f"{sensor.label} does not report its power, so it is not measured. Use another GPU.")
-    sensor.polls += _state(handle, settings.state_s)
+    sensor.polls += _state(handle, settings.state_period_s)
     if settings.activity:
-        _add_activity(sensor, handle, max(settings.every(_ACTIVITY_S), 0.11))
+        _add_activity(sensor, handle, max(settings.power_period_s(_ACTIVITY_S), 0.11))
     # Under MIG only root may list the whole GPU's processes.
     sensor.pids = lambda: [
         process.pid
@@ -103,7 +104,7 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
 def _module(handle: Any, gpu: LiveSensor, settings: Settings) -> LiveSensor:
     """Make the sensor of a GH200's module, which holds the CPU and memory too. NVML's energy counter is this one's."""
     read = partial(_instant, handle, _MODULE_SCOPE)
-    polls = [timed("power_instant", settings.every(0.1), read, 1e-3)] if _optional(read) else []
+    polls = [timed_poll("power_instant", settings.power_period_s(0.1), read, 1e-3)] if _optional(read) else []
     return LiveSensor(f"module:{gpu.id}", f"{gpu.name} module", "node", polls, delay_s=0.4)
 
 
@@ -137,7 +138,7 @@ def _power(handle: Any, settings: Settings) -> Poll | None:
     # Whether the older call gives a mean depends on the chip and the driver.
     for signal, call in (("power_instant", _instant), ("power", nvml.nvmlDeviceGetPowerUsage)):
         if _optional(call, handle) is not None:
-            return timed(signal, settings.every(_POLL_S), partial(call, handle), 1e-3)
+            return timed_poll(signal, settings.power_period_s(_POLL_S), partial(call, handle), 1e-3)
     return None
 
 
@@ -200,11 +201,11 @@ def _state(handle: Any, period_s: float) -> list[Poll]:
     temperature = _newest(("TemperatureV", "Temperature"), handle, nvml.NVML_TEMPERATURE_GPU)
     reasons = _newest(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"), handle)
     polls = [
-        timed("temperature", period_s, temperature),
-        timed("core_clock", period_s, partial(clock, nvml.NVML_CLOCK_SM), 1e6),
-        timed("memory_clock", 4 * period_s, partial(clock, nvml.NVML_CLOCK_MEM), 1e6),
-        timed("power_limit", 4 * period_s, partial(nvml.nvmlDeviceGetEnforcedPowerLimit, handle), 1e-3),
-        timed("throttle_reasons", period_s, reasons),
+        timed_poll("temperature", period_s, temperature),
+        timed_poll("core_clock", period_s, partial(clock, nvml.NVML_CLOCK_SM), 1e6),
+        timed_poll("memory_clock", 4 * period_s, partial(clock, nvml.NVML_CLOCK_MEM), 1e6),
+        timed_poll("power_limit", 4 * period_s, partial(nvml.nvmlDeviceGetEnforcedPowerLimit, handle), 1e-3),
+        timed_poll("throttle_reasons", period_s, reasons),
         Poll("utilization", period_s, utilization),
     ]
     return [poll for poll in polls if _optional(poll.read)]

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from tracemerge.model.errors import TracemergeError
@@ -36,7 +36,7 @@ class PulseKernel:
     def __init__(self, driver: "_Driver", device: ctypes.c_int, label: str) -> None:
         self._call, self._label = driver, label
         module, self._kernel, units = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
-        driver("cuModuleLoadData", ctypes.byref(module), files(__name__).joinpath("burn.ptx").read_bytes())
+        driver("cuModuleLoadData", ctypes.byref(module), Path(__file__).with_name("burn.ptx").read_bytes())
         driver("cuModuleGetFunction", ctypes.byref(self._kernel), module, b"burn")
         driver("cuDeviceGetAttribute", ctypes.byref(units), _MULTIPROCESSOR_COUNT, device)
         # All blocks start at once, and half of the GPU stays clear of the power cap, which would bend the pulses.
