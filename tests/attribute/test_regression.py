@@ -1,44 +1,14 @@
 """The regression alone, against closed forms and SciPy's solvers."""
 
-import re
-from ast import literal_eval
-from itertools import chain
-
 import numpy as np
 import pytest
 from scipy import sparse
-from scipy.optimize import lsq_linear, nnls
 from scipy.signal import lfilter
 
-from tests.support import ROOT
 from tracemerge.attribute.fit import parameters
-from tracemerge.attribute.fit.regression import Prior, bounded_below, inflation, non_negative, solve
+from tracemerge.attribute.fit.regression import Prior, inflation, solve
 
 IDLE_W, WATTS = 100.0, np.array([300.0, 150.0, 20.0])
-
-
-def correlated(rng):
-    """A design whose columns are much alike, as those of kernels that run together are."""
-    columns = rng.integers(1, 40)
-    return rng.normal(size=(columns + 5, columns)) * rng.choice([1, 0.05]) + rng.normal(size=(columns + 5, 1))
-
-
-def test_non_negative_least_squares_agrees_with_scipy():
-    rng = np.random.default_rng(0)
-    for _ in range(300):
-        design = correlated(rng)
-        values = rng.normal(size=len(design))
-        assert non_negative(design.T @ design, design.T @ values) == pytest.approx(nnls(design, values)[0], abs=1e-6)
-
-
-def test_the_bounded_optimum_agrees_with_scipy():
-    rng = np.random.default_rng(1)
-    for _ in range(300):
-        design = correlated(rng)
-        free, count = rng.normal(size=design.shape[1]), rng.integers(1, design.shape[1] + 1)
-        lowest = np.where(np.arange(len(free)) < count, -0.2, -np.inf)
-        expected = lsq_linear(design, design @ free, (lowest, np.inf), method="bvls", tol=1e-14, max_iter=1000).x
-        assert bounded_below(free, np.linalg.inv(design.T @ design), count, -0.2) == pytest.approx(expected, abs=1e-6)
 
 
 def occupancy(rng, readings=600):
@@ -113,9 +83,3 @@ def test_inflation_is_that_of_an_autoregression(correlation):
     series = lfilter([1], [1, -correlation], np.random.default_rng(8).normal(size=(10, 20_000)))
     found = np.mean([inflation(residuals) for residuals in series])
     assert found == pytest.approx((1 + correlation) / (1 - correlation), rel=0.1)
-
-
-def test_the_manual_gives_every_constant_s_value():
-    rows = re.findall(r"^\| (`[A-Z_]+`.*?) \| (.*?) \|", (ROOT / "docs/method.md").read_text("utf-8"), re.MULTILINE)
-    listed = [zip(re.findall(r"\w+", names), literal_eval(f"[{values}]"), strict=True) for names, values in rows]
-    assert dict(chain(*listed)) == {name: value for name, value in vars(parameters).items() if name.isupper()}

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from tracemerge.model.columns.tables import Floats
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.response.filter import Response, SensorFilter
 from tracemerge.response.signal import Signal
 
@@ -35,8 +36,8 @@ class _Problem:
     def residuals(self, delay_s: float, lag_s: float, window_s: float) -> Floats:
         seen = self._regressors(SensorFilter(self.signal, Response(delay_s, lag_s, window_s)))
         design = np.column_stack([seen, np.ones(len(seen))]) * self.weights[:, None]
-        watts, normal = self.signal.watts * self.weights, design.T @ design
-        left: Floats = watts - design @ np.linalg.solve(normal + 1e-6 * np.eye(len(normal)), design.T @ watts)
+        watts, vague = self.signal.watts * self.weights, Gaussian.independent(np.zeros(design.shape[1]), 1e3)
+        left: Floats = watts - design @ vague.regressed(design, watts).mean
         return left
 
     def error(self, at: Floats) -> float:
@@ -90,7 +91,7 @@ def _with_errors(problem: _Problem, at: Floats) -> Identified:
         return problem.residuals(at[0] + delay_s, *(at[1:] * np.exp(stretch)))
 
     slopes = np.array([(moved(*step) - moved(*-step)) / 2 for step in np.diag(_NUDGES)])
-    inverse = np.linalg.inv(slopes @ slopes.T + 1e-12 * np.eye(2))
+    inverse = Gaussian.independent(np.zeros(2), 1e6).regressed(slopes.T, left).covariance
     block = np.arange(len(left)) * _BLOCKS // len(left)
     pulls = inverse @ np.array([np.bincount(block, slope * left) for slope in slopes])
     correlation = float(np.clip(left[1:] @ left[:-1] / (left @ left + 1e-12), 0, 0.9))

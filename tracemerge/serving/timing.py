@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracemerge.attribute.fit.regression import bounded_below
 from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Floats, Ints
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.serving import parameters
 from tracemerge.serving.traffic import Traffic, open_in, summed
 
@@ -56,7 +56,7 @@ def estimate(traffic: Traffic) -> Timing:
     margin_s = np.fmin(traffic.gap[rows], step_s) / 2
     since, until = (np.searchsorted(traffic.first, at[rows] + margin_s) for at in (traffic.first, traffic.last))
 
-    prior, expected = _priors(traffic, terms, rows, per_step, step_s)
+    prior = _prior(traffic, terms, rows, per_step, step_s)
     # Requests that decode together share their errors, so they count as one.
     together = np.maximum(batch * len(rows) / len(traffic), 1)
 
@@ -67,9 +67,8 @@ def estimate(traffic: Traffic) -> Timing:
         for _ in range(parameters.ROUNDS):
             stalls = np.column_stack([summed(term * kept, since, until) for term in terms.T])
             design, weights = np.column_stack([stalls, per_step * steps[:, None]]), huber / (sd**2 * together)
-            covariance = np.linalg.inv(prior.T @ prior + design.T @ (design * weights[:, None]))
-            values = covariance @ (prior.T @ expected + design.T @ (weights * duration))
-            values = bounded_below(values, covariance, _PREFILL_TERMS, 0)
+            posterior = prior.regressed(design, duration, weights)
+            values = posterior.likeliest_above(0, _PREFILL_TERMS)
             curve_s = np.maximum(terms @ values[:_PREFILL_TERMS], 1e-9)
             kept = np.minimum(longest_s / curve_s, 1)
             if len(rows) > 2 * len(values):
@@ -79,7 +78,7 @@ def estimate(traffic: Traffic) -> Timing:
                 huber = np.minimum(1, parameters.HUBER_SD * sd / np.maximum(np.abs(residuals), 1e-12))
                 if (squares := summed((curve_s * kept) ** 2, since, until).sum()) > 0:
                     scatter = float(np.clip(np.sqrt(huber @ residuals**2 / squares), *parameters.SCATTER))
-        variance = np.einsum("ij,jk,ik->i", terms, covariance[:_PREFILL_TERMS, :_PREFILL_TERMS], terms)
+        variance = np.einsum("ij,jk,ik->i", terms, posterior.covariance[:_PREFILL_TERMS, :_PREFILL_TERMS], terms)
         sd_s = np.hypot(np.sqrt(np.maximum(variance, 0)), parameters.CURVE_SD * curve_s) * kept
         return float(sd.sum()), Timing(curve_s * kept, sd_s, scatter, values[_PREFILL_TERMS:], step_s / 10)
 
@@ -106,8 +105,8 @@ def _while_decoding(traffic: Traffic, rows: Ints) -> tuple[Floats, Floats]:
     return batch, context
 
 
-def _priors(traffic: Traffic, terms: Floats, rows: Ints, per_step: Floats, step_s: float) -> tuple[Floats, Floats]:
-    """Give what is known beforehand as observations of unit variance: their design, and their values."""
+def _prior(traffic: Traffic, terms: Floats, rows: Ints, per_step: Floats, step_s: float) -> Gaussian:
+    """Gather what the first tokens and the gaps between tokens say of the coefficients."""
     found: list[tuple[Floats, float, float]] = []  # row of the design, value, standard deviation
     no_prefill, no_step = np.zeros(_PREFILL_TERMS), np.zeros(per_step.shape[1])
 
@@ -134,4 +133,4 @@ def _priors(traffic: Traffic, terms: Floats, rows: Ints, per_step: Floats, step_
         mean_s = float(np.average(gap[plain], weights=traffic.steps[rows][plain]))
         found.append((row, mean_s, parameters.GAP_SD * mean_s / np.sqrt(plain.mean())))
     design, values, sds = map(np.array, zip(*found, strict=True))
-    return design / sds[:, None], values / sds
+    return Gaussian.least_squares(design / sds[:, None], values / sds)

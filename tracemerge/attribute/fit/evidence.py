@@ -6,8 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from tracemerge.attribute.fit.classes import Columns, Load
-from tracemerge.attribute.fit.regression import Posterior, Prior, bounded_below, gram_of
+from tracemerge.attribute.fit.regression import Posterior, Prior, gram_of
 from tracemerge.model.columns.tables import NONE, Floats
+from tracemerge.model.gaussian import Gaussian
 
 
 def with_evidence(prior: Prior, load: Load, columns: Columns) -> Prior:
@@ -39,18 +40,20 @@ def reweighed(posterior: Posterior, prior: Prior, watts: Floats, changes: Floats
     response: what one standard deviation does to the readings.
     """
     design, weights = posterior.design, posterior.weights / posterior.inflation
-    mean = np.append(prior.mean(), np.zeros(len(posterior.drift)))
-    residual_w, weighted = watts - design @ mean, changes * weights
+    before = Gaussian(
+        np.append(prior.gaussian().mean, np.zeros(len(posterior.drift))), precision=posterior.prior_precision
+    )
+    residual_w, weighted = watts - design @ before.mean, changes * weights
     # The response's errors are marginalised by Woodbury's identity.
     cross, inner = design.T @ weighted.T, np.linalg.inv(np.eye(len(changes)) + weighted @ changes.T)
-    covariance = np.linalg.inv(gram_of(weights, design) - cross @ inner @ cross.T + posterior.prior_precision)
-    values = mean + covariance @ (design.T @ (weights * residual_w) - cross @ inner @ (weighted @ residual_w))
-    values, idle = bounded_below(values, covariance, len(prior.name), prior.least_excess_w), len(posterior.coefficients)
+    score = design.T @ (weights * residual_w) - cross @ inner @ (weighted @ residual_w)
+    after = before.updated(gram_of(weights, design) - cross @ inner @ cross.T, score)
+    values, idle = after.likeliest_above(prior.least_excess_w, len(prior.name)), len(posterior.coefficients)
     return replace(
         posterior,
         coefficients=values[:idle],
         idle_w=max(float(values[idle]), 0.0),
         drift=values[idle + 1 :],
-        covariance=covariance,
+        covariance=after.covariance,
         has_all_errors=True,
     )

@@ -16,6 +16,7 @@ from tracemerge.attribute.fit.covariance import ErrorModel, indicator
 from tracemerge.attribute.fit.regression import Posterior, inflation
 from tracemerge.model.columns.intervals import binned_occupancy
 from tracemerge.model.columns.tables import NONE, Floats, Ints, group_ids, take
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.response import Response
 from tracemerge.response.signal import FEW_READINGS
 
@@ -68,7 +69,7 @@ class InducedModel:
         for effect in self.effects:
             net_s = caused - gradient @ effect.absorbed
             # How far each row still hangs on the belief. A replay's covariance may have no inverse.
-            kept = np.linalg.inv(np.eye(len(self.prior)) + belief.covariance @ effect.information)
+            kept = Gaussian(belief.watts, belief.covariance).kept_after(effect.information)
             kept_s, watts = net_s @ kept, kept @ (belief.watts + belief.covariance @ effect.pull)
             # A fit that leans on short bursts gives a row more or less of the after-effects than it drew. The whole
             # cost is right even so, and the induced part alone is off by that much.
@@ -128,7 +129,7 @@ def fit_induced(model: PowerModel, load: Load, errors: ErrorModel) -> InducedMod
     for rows, by_lag in _lagged_occupancy(model, load, sources):
         for regression, columns in zip(regressions, by_lag, strict=True):
             regression.add(rows, columns)
-    effects = tuple(regression.solve(np.linalg.inv(prior)) for regression in regressions)
+    effects = tuple(regression.solve(Gaussian(np.zeros(sources.count), prior)) for regression in regressions)
     member, first = group_ids(sources.of_class, load.name)
     pools, belief = (member, sources.of_class[first], name_sd_w), Belief(np.zeros(sources.count), prior, prior)
     return InducedModel(errors, sources.of_class, prior, belief, pools, effects)
@@ -177,12 +178,12 @@ class _Regression:
         self._pull += self._residuals[rows] @ weighted
         self._longest = max(self._longest, (rows, columns), key=lambda block: len(block[1]))
 
-    def solve(self, precision: Floats) -> AfterEffect:
+    def solve(self, prior: Gaussian) -> AfterEffect:
         """Solve twice: the fit took the after-effect for slow noise, so the noise is estimated again without it."""
         posterior, (rows, columns) = self._posterior, self._longest
         absorbed, scale = posterior.covariance @ self._cross, np.sqrt(posterior.weights[rows])
         gram, before = self._gram - self._cross.T @ absorbed, self._residuals[rows] * scale
-        watts = np.linalg.solve(gram + precision * posterior.inflation, self._pull)
+        watts = prior.updated(gram / posterior.inflation, self._pull / posterior.inflation).mean
         after = before - (columns @ watts - posterior.design[rows] @ (absorbed @ watts)) * scale
         noise = posterior.inflation * inflation(after) / inflation(before) * (after @ after + 1) / (before @ before + 1)
         occupied = np.maximum(posterior.weights @ posterior.design, 1e-30)[: self._columns, None]

@@ -12,6 +12,7 @@ from scipy import sparse
 from tracemerge.attribute.fit import parameters
 from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.tables import Floats, Ints
+from tracemerge.model.gaussian import Gaussian, non_negative
 
 _DENSE_CELLS = 1 << 21
 
@@ -32,17 +33,15 @@ class Prior:
     evidence_w: Floats | float = 0
     evidence_covariance: Floats | float = 0
 
-    def mean(self) -> Floats:
-        columns_w = np.full(len(self.name), self.mean_excess_w) * (1 - self.evidence_share) + self.evidence_w
-        return np.concatenate([columns_w, np.zeros(self.shapes), [self.idle_w]])
-
-    def precision(self) -> Floats:
-        """Invert the covariance: a column varies about its name, a name about all, and all about the mean."""
+    def gaussian(self) -> Gaussian:
+        """Build it: a column varies about its name, a name about all, and all about the mean."""
         shared = (self.name[:, None] == self.name) + 1.0
         covariance = parameters.CLASS_SD_W**2 * np.eye(len(self.name)) + parameters.NAME_SD_W**2 * shared
         factor = np.full(len(self.name), self.scale) * (1 - self.evidence_share)
         covariance = covariance * np.outer(factor, factor) + self.evidence_covariance
-        return _extended(np.linalg.inv(covariance), np.append(np.ones(self.shapes), self.idle_sd_w**-2))
+        mean = np.full(len(self.name), self.mean_excess_w) * (1 - self.evidence_share) + self.evidence_w
+        others = np.append(np.zeros(self.shapes), self.idle_w), np.append(np.ones(self.shapes), self.idle_sd_w)
+        return Gaussian(mean, covariance).joined(Gaussian.independent(*others))
 
 
 @dataclass(frozen=True)
@@ -71,17 +70,20 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
     idle, drifts = matrix.shape[1], knots.shape[1]  # the idle power's position, and the number of knots
     steady = sparse.csr_array(sparse.hstack([matrix, sparse.csr_array(np.ones((len(watts), 1)))], format="csr"))
     del matrix  # the largest thing that a long run's fit holds
-    mean, steady_precision = np.append(prior.mean(), np.zeros(drifts)), prior.precision()
+    steady_prior = prior.gaussian()
     drifting = np.repeat([True, False, True], [len(prior.name), prior.shapes, 1])
     guess_w = max(parameters.NOISE_GUESS * (prior.idle_w + prior.mean_excess_w), 1e-3)
     level_w, drift_sd, next_weights = watts, parameters.DRIFT_SD[0], np.full(len(watts), guess_w**-2)
-    left_w = watts - steady @ prior.mean()
+    left_w = watts - steady @ steady_prior.mean
     for _ in range(parameters.ROUNDS):
         weights = next_weights
         drift = sparse.csr_array(sparse.diags_array(level_w) @ knots)
-        precision, gram = _extended(steady_precision, np.full(drifts, drift_sd**-2)), gram_of(weights, steady, drift)
-        covariance = np.linalg.inv(gram + precision)
-        values = mean + covariance @ np.append(steady.T @ (weights * left_w), drift.T @ (weights * left_w))
+        before, gram = (
+            steady_prior.joined(Gaussian.independent(np.zeros(drifts), drift_sd)),
+            gram_of(weights, steady, drift),
+        )
+        after = before.updated(gram, np.append(steady.T @ (weights * left_w), drift.T @ (weights * left_w)))
+        values, covariance = after.mean, after.covariance
         residuals = watts - steady @ values[: idle + 1] - drift @ values[idle + 1 :]
         level_w = np.maximum(steady @ (values[: idle + 1] * drifting), 0)
         freedom = max(len(watts) - float(np.sum(covariance * gram)), 0)
@@ -89,17 +91,13 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
         huber = np.minimum(1, parameters.HUBER_SD * np.sqrt(variance) / np.maximum(np.abs(residuals), 1e-12))
         next_weights = huber / variance
         drift_sd = float(np.clip(np.sqrt((values**2 + np.diag(covariance))[idle + 1 :].mean()), *parameters.DRIFT_SD))
-    values = bounded_below(values, covariance, len(prior.name), prior.least_excess_w)
+    values = after.likeliest_above(prior.least_excess_w, len(prior.name))
     unknowns = values[:idle], max(float(values[idle]), 0.0), values[idle + 1 :]
     noise_w = float(np.sqrt(variance.mean())) if len(watts) else guess_w
     design = sparse.csr_array(sparse.hstack([steady, drift], format="csr"))
-    return Posterior(*unknowns, design, weights, covariance, precision, inflation(residuals * weights**0.5), noise_w)
-
-
-def _extended(matrix: Floats, diagonal: Floats) -> Floats:
-    whole = np.diag(np.append(np.zeros(len(matrix)), diagonal))
-    whole[: len(matrix), : len(matrix)] = matrix
-    return whole
+    return Posterior(
+        *unknowns, design, weights, covariance, before.precision, inflation(residuals * weights**0.5), noise_w
+    )
 
 
 def gram_of(weights: Floats, *parts: sparse.csr_array) -> Floats:
@@ -142,26 +140,3 @@ def inflation(residuals: Floats) -> float:
             break
         total += 2 * pair / power
     return total
-
-
-def bounded_below(values: Floats, covariance: Floats, count: int, least: float) -> Floats:
-    """Find a Gaussian's likeliest point whose first `count` values are at least `least`, by solving the dual."""
-    multipliers = non_negative(covariance[:count, :count], least - values[:count])
-    return np.asarray(values + covariance[:, :count] @ multipliers)
-
-
-def non_negative(normal: Floats, target: Floats) -> Floats:
-    """Minimise ½xᵀAx − bᵀx over x ≥ 0, for a positive definite A, by block principal pivoting.
-
-    This is `scipy.optimize.nnls` on the normal equations, without an import that would slow every small merge.
-    """
-    free, fewest, tolerance = np.zeros(len(target), bool), np.inf, 1e-10 * np.abs(target).max(initial=0)
-    for _ in range(100 * len(target) + 1):  # only rounding errors could make it cycle
-        x = np.zeros(len(target))
-        x[free] = np.linalg.solve(normal[np.ix_(free, free)], target[free])
-        if not len(wrong := np.flatnonzero(np.where(free, x < 0, target - normal @ x > tolerance))):
-            break
-        # Exchanging all is fast. Once that stops helping, exchanging only the last is sure to end.
-        free[wrong if len(wrong) < fewest else wrong[-1]] ^= True
-        fewest = min(fewest, len(wrong))
-    return np.maximum(x, 0)

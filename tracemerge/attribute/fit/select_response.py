@@ -10,6 +10,7 @@ from tracemerge.attribute.fit.classes import Load, pool_classes
 from tracemerge.attribute.fit.design import build_design
 from tracemerge.attribute.fit.regression import Prior
 from tracemerge.model.columns.tables import Flags, Floats
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.response import Response, SensorFilter, Signal
 from tracemerge.response.signal import FEW_READINGS, liveliest
 
@@ -29,7 +30,7 @@ class _Excerpt:
         columns = pool_classes(part, parameters.EXCERPT_BUDGETS)
         self._design = build_design(part, columns, prior.scale, parameters.EXCERPT_SHAPED)
         prior = replace(prior, name=columns.name, shapes=self._design.shapes.shape[1])
-        self._mean, self._precision = prior.mean(), prior.precision()
+        self._prior = prior.gaussian()
         self._watts = self._signal.watts[self._usable]
         self._noise_w = max(0.02 * float(self._watts.mean()), 1e-3)
         self.evidence = min(parameters.EVIDENCE, (len(self._watts) - columns.count) / 3)
@@ -37,9 +38,11 @@ class _Excerpt:
     def residuals(self, response: Response) -> Floats:
         """Fit with this response. The last residual is the prior's penalty, so that absurd powers excuse nothing."""
         design = self._design.dense(SensorFilter(self._signal, response))[self._usable]
-        left = self._watts - design @ self._mean
-        change = np.linalg.solve(design.T @ design + self._precision * self._noise_w**2, design.T @ left)
-        return np.append(left - design @ change, self._noise_w * np.sqrt(change @ self._precision @ change))
+        fitted = self._prior.regressed(design, self._watts, self._noise_w**-2).mean
+        change = fitted - self._prior.mean
+        return np.append(
+            self._watts - design @ fitted, self._noise_w * np.sqrt(change @ self._prior.precision @ change)
+        )
 
     def squares(self, residuals: Floats) -> float:
         """Sum the squares, with a floor: differences well below the sensor's precision are no evidence."""
@@ -67,13 +70,13 @@ def select_response(signal: Signal, load: Load, known: Sequence[Response], usabl
 def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
     """Minimise the cost over the delay and the smoothing, by Gauss-Newton. `known` and its errors are the prior."""
     at, residuals = np.zeros(2), excerpt.residuals(known)
-    cost, curvature = excerpt.cost(residuals), np.eye(2)
+    cost, prior = excerpt.cost(residuals), Gaussian.independent(np.zeros(2), 1)
     for _ in range(parameters.REFINEMENTS):
         nudged = [excerpt.residuals(known.varied(*(at + nudge))) for nudge in np.eye(2) * 0.05]
         slopes = (np.array(nudged) - residuals) / 0.05
         weight = excerpt.evidence / excerpt.squares(residuals)
-        curvature = np.eye(2) + weight * slopes @ slopes.T
-        step = -np.linalg.solve(curvature, at + weight * slopes @ residuals)
+        linearised = prior.regressed(slopes.T, at @ slopes - residuals, weight)
+        step = linearised.mean - at
         step /= max(1.0, float(np.abs(step).max()) / 2)
         trial = excerpt.residuals(known.varied(*(at + step)))
         gain = cost - excerpt.cost(trial) - float((at + step) @ (at + step)) / 2
@@ -85,5 +88,5 @@ def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
         np.array([known.delay_sd_s, known.shape_sd]),
         (parameters.LEAST_DELAY_SD_S, parameters.LEAST_SHAPE_SD),
     )
-    after = np.maximum(before * np.sqrt(np.diag(np.linalg.inv(curvature))), np.minimum(before, least))
+    after = np.maximum(before * linearised.sd, np.minimum(before, least))
     return cost, replace(known.varied(*at), delay_sd_s=float(after[0]), shape_sd=float(after[1]))
