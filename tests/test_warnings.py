@@ -7,7 +7,6 @@ import resource
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import tracemerge
 from tests.support import FIXTURES, ROOT, codes, printed, said, summary
@@ -24,7 +23,7 @@ from tests.support.simulation import simulate
 from tests.support.tables import capture
 from tracemerge.formats import sweep
 from tracemerge.model.capture import Capture, Clock
-from tracemerge.model.codes import LOSSES, NOTES, OMISSIONS, Code
+from tracemerge.model.codes import LOSSES, OMISSIONS, WARNINGS
 
 PAIR = (("a", 0.5, 400), ("b", 0.501, 100))  # name, first start and watts of two kernels that always alternate
 
@@ -41,14 +40,28 @@ def expected_texts(node):
         yield from expected_texts(child)
 
 
+def reads_warnings(node):
+    """Whether a statement looks at what the product warned of: through a helper, a result, or the printed code."""
+    return re.search(
+        r"codes\(|said\(|levels\(|doubts\(|compare\.json|warning|caveat|\.code\b|'code'|\[\w+\]'", ast.unparse(node)
+    )
+
+
 def test_some_test_expects_each_warning():
     expected = set()
     for path in ROOT.glob("tests/**/test_*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            is_look_up = isinstance(node, ast.Assign) and ast.unparse(node.value).startswith("said(")
-            for part in [node] if isinstance(node, ast.Assert) or is_look_up else getattr(node, "decorator_list", ()):
-                expected.update(expected_texts(part))
-    assert sorted(set(get_args(Code)) - expected) == []
+        for test in ast.parse(path.read_text(encoding="utf-8")).body:
+            statements = [node for node in ast.walk(test) if isinstance(node, ast.Assert | ast.Assign)]
+            if checks := [node for node in statements if reads_warnings(node)]:
+                for part in [*checks, *getattr(test, "decorator_list", ())]:
+                    expected.update(expected_texts(part))
+    assert sorted(set(WARNINGS) - expected) == []
+
+
+def test_every_warning_in_the_source_is_registered():
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tracemerge/**/*.py"))
+    given = set(re.findall(r'Caveat\(\s*"(\w+)"', source))
+    assert len(given) > 50 and given <= set(WARNINGS)
 
 
 def test_a_stored_warning_is_its_code_message_and_level():
@@ -170,9 +183,8 @@ def test_a_result_of_the_first_release_gets_its_levels_from_its_codes():
     assert levels(tracemerge.load("old")) == {"gap": "warning", "power_cap": "note"}
 
 
-def test_the_manual_marks_the_notes_and_none_of_them_hides_a_loss():
-    manual = (ROOT / "docs" / "warnings.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"`(\w+)`\*?†", manual)) == NOTES and not NOTES & (LOSSES | OMISSIONS)
+def test_no_note_hides_a_loss():
+    assert {WARNINGS[code].level for code in LOSSES | OMISSIONS} == {"warning"}
 
 
 def test_spans_are_a_warning_only_if_nothing_shows_that_regions_wait():

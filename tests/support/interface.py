@@ -20,7 +20,7 @@ from tests.support import FIXTURES, printed, run
 from tests.support.gpus import Gpus
 from tests.support.programs import repetition, solver
 from tracemerge.cli.app import app
-from tracemerge.model.codes import Code
+from tracemerge.model.codes import WARNINGS
 
 
 def parameters(label, function):
@@ -70,7 +70,7 @@ def of_python():
             yield from parameters(name, getattr(tracemerge, name))
     yield from attributes("measure()", typing.get_type_hints(tracemerge.measure)["return"])
     yield from attributes("record()", *typing.get_args(typing.get_type_hints(tracemerge.record)["return"]))
-    yield from (f"warning {code}" for code in typing.get_args(Code))
+    yield from (f"warning {code}" for code in WARNINGS)
     header = next(Path(tracemerge.__file__).parent.rglob("tracemerge.h")).read_text()
     yield from (f"c {name}" for name in re.findall(r"void (tracemerge_\w+\([^)]*\));", header))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracemerge.model.codes import NOTES, Code, Level
+from tracemerge.model.codes import INCIDENTAL, WARNINGS, Code, Effect, Level
 
 ONE_RUN = (
     "Power and trace must come from one run:\n"
@@ -55,7 +55,7 @@ class Caveat:
 
     def __post_init__(self) -> None:
         if self.level not in ("warning", "note"):  # it was not given, or an earlier release did not store it
-            object.__setattr__(self, "level", "note" if self.code in NOTES else "warning")
+            object.__setattr__(self, "level", WARNINGS[self.code].level if self.code in WARNINGS else "warning")
 
     def stored(self) -> dict[str, str]:
         """Return the warning as every stored format holds it."""
@@ -71,3 +71,13 @@ def by_code(warnings: Iterable[Caveat]) -> dict[Code, list[str]]:
     for caveat in warnings:
         messages.setdefault(caveat.code, []).append(caveat.message)
     return messages
+
+
+def effects(warnings: Iterable[Caveat]) -> list[str]:
+    """Say in a clause each how these warnings bear on the figures, the gravest first."""
+    codes = {caveat.code for caveat in warnings}
+    effect_of = {code: WARNINGS[code].effect if code in WARNINGS else None for code in codes}
+    clauses = [effect.value for effect in Effect if effect in effect_of.values()]
+    if any(effect is None and code not in INCIDENTAL for code, effect in effect_of.items()):
+        clauses.append("tracemerge gave other warnings")
+    return clauses
