@@ -7,12 +7,15 @@ from pathlib import Path
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import sqlite_utils
 
 import tracemerge
+from tests.support import DEMO, FIXTURES
 from tests.support.files import EPOCH_NS, PID, Nsys, uuid
 from tests.support.programs import COOL_J, HOT_J, IDLE_J, STEPS, solver
 from tracemerge.export import calls
 from tracemerge.export.arrow import path_text
+from tracemerge.model.schema import TABLES
 
 
 def query(sql, folder="out"):
@@ -97,3 +100,26 @@ def test_warnings_reach_every_form_and_missing_is_null():
     label = pq.read_schema(folder / "parquet/kernels.parquet").metadata[b"tracemerge_result"]
     assert json.loads(label)["warnings"] == ["no_power"]
     assert query("select energy_j from kernels union select energy_j from calls", folder) == [(None,)]
+
+
+def test_sqlite_has_keys_and_finds_kernels_by_a_word_of_their_name():
+    result = tracemerge.merge(*DEMO, output="out")
+    database = sqlite_utils.Database("out/tables.sqlite")
+    assert [row["name"] for row in database["kernels"].search("tensor")] == ["tensor_mma"]
+    assert (database["kernels"].pks, database["regions"].count) == (["name"], len(result.regions))
+    assert {(key.column, key.other_table) for key in database["region_kernels"].foreign_keys} == {
+        ("path", "regions"),
+        ("name", "kernels"),
+    }
+    assert database.execute("pragma foreign_key_check").fetchall() == []
+
+
+@pytest.mark.parametrize("stored", ["result-1", "result-1-served"])
+def test_a_result_of_an_earlier_release_has_today_s_columns_and_all_of_its_own(stored):
+    result = tracemerge.load(FIXTURES / "formats" / stored)
+    for name, table in TABLES.items():
+        rows, file = getattr(result, name), FIXTURES / "formats" / stored / f"parquet/{name}.parquet"
+        assert dict(rows.dtypes) == {column: one.dtype for column, one in table.columns.items()}
+        if file.exists():
+            numbers = pd.read_parquet(file).select_dtypes("number")
+            pd.testing.assert_frame_equal(rows[numbers.columns], numbers, check_dtype=False, check_index_type=False)

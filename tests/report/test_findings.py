@@ -55,7 +55,7 @@ def test_equal_ranks_are_no_finding():
 
 def test_throttling_and_waiting_in_a_library():
     result = tracemerge.merge(*training(steps=4))
-    waits = pd.DataFrame({"by": ["library"], "name": "MPI", "idle_j": 50.0})
+    waits = result.groups[:1].assign(by="library", name="MPI", idle_j=50.0)
     result = replace(result, groups=pd.concat([result.groups, waits]))
     assert numbers(about(result, "waiting in MPI"))[0] == 50
     for capped_s, words in ((1.1, "at its power cap"), (0.0, "throttled")):

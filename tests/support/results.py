@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from tests.support import FIXTURES
-from tracemerge.formats.result import TABLES
 from tracemerge.model.errors import Caveat
+from tracemerge.model.schema import TABLES
 
 STORED = FIXTURES / "formats" / "result-1"  # of programs.solver, with --step step --skip 1 --work tokens=1000
 

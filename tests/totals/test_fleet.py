@@ -8,9 +8,9 @@ from tests.support import row
 from tests.support.fleet import joules, recording, trace
 from tests.support.reading import read
 from tracemerge.align import align
-from tracemerge.formats.result import TABLES
 from tracemerge.model.errors import Caveat
 from tracemerge.model.options import AlignOptions, UnitOptions
+from tracemerge.model.schema import TABLES
 from tracemerge.totals.combine import HostSum, combine
 from tracemerge.totals.host import attribute
 from tracemerge.totals.warnings import fleet

@@ -1,16 +1,15 @@
 """Energy by module, family and shape."""
 
 import math
-import re
 
 import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, printed, row
+from tests.support import FIXTURES, row
 from tests.support.files import Nsys
 from tests.support.profilers import event, kineto
-from tests.support.results import STORED, numbers
+from tests.support.results import STORED
 from tests.support.simulation import IDLE_W, simulate
 from tracemerge.align import names
 from tracemerge.model.operators import flop, inputs_text
@@ -54,19 +53,6 @@ def test_a_real_model_s_families_operators_and_flop(gpt):
     assert first.flop_j == pytest.approx(first.energy_j / first.flop) and first.flop_low_j < first.flop_j
     page = (gpt.folder / "report.html").read_text()
     assert all(f'id="table-{name}"' in page for name in ("families", "classes", "modules", "shapes"))
-
-
-def test_the_manual_quotes_what_the_example_prints(gpt):
-    def words(line):
-        return tuple(re.sub(r"(?<![\w\[,])\d[\d.,]*|\?", " ", line).split())
-
-    shown = {words(line): numbers(line) for line in printed("report", gpt.folder).splitlines()[::-1]}
-    page = (FIXTURES.parent / "docs/training.md").read_text(encoding="utf-8")
-    quoted = "".join(re.findall(r"^```text\n(.*?)^```", page, re.MULTILINE | re.DOTALL)).splitlines()
-    assert len(quoted) > 15
-    for line in quoted:
-        before_bounds = numbers(line.partition("±")[0])
-        assert shown[words(line)][: len(before_bounds)] == pytest.approx(before_bounds, rel=0.15, abs=1), line
 
 
 FORMS = {

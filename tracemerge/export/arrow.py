@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tracemerge.formats.result import PATH_COLUMNS
+from tracemerge.model.schema import TABLES
 
+_PATHS = {name for table in TABLES.values() for name, column in table.columns.items() if column.kind == "path"}
 _LONE_ARROW = re.compile(r"(?<![^ ])\\*>(?![^ ])")
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _FIGURE = re.compile(r"_(j|s|w|hz|ratio|uncertainty)$|^count$")
@@ -22,14 +23,14 @@ def path_text(path: Sequence[str]) -> str | None:
 
 
 def arrow(frame: pd.DataFrame) -> pa.Table:
-    """Convert a table to Arrow. A column gets its usual type even where this run leaves it empty."""
+    """Convert a table that has no schema, such as a comparison's. A column gets its usual type even if it is empty."""
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     for number, field in enumerate(table.schema):
         if pa.types.is_list(field.type) and pa.types.is_null(field.type.value_type):
             kind = pa.list_(pa.string())
         elif not pa.types.is_null(field.type):
             continue
-        elif field.name in (*PATH_COLUMNS, "devices"):
+        elif field.name in (*_PATHS, "devices"):
             kind = pa.list_(pa.string())
         else:
             kind = pa.float64() if _FIGURE.search(field.name) else pa.string()
@@ -38,9 +39,10 @@ def arrow(frame: pd.DataFrame) -> pa.Table:
 
 
 def flattened(table: pa.Table) -> pa.Table:
+    """Turn each list into text: a path as by `path_text`, and other names with commas between them."""
     for number, field in enumerate(table.schema):
         if pa.types.is_list(field.type):
-            join: Callable[[Sequence[str]], str | None] = path_text if field.name in PATH_COLUMNS else ", ".join
+            join: Callable[[Sequence[str]], str | None] = path_text if field.name in _PATHS else ", ".join
             texts = [join(names) if names else None for names in table[number].to_pylist()]
             table = table.set_column(number, field.name, pa.array(texts, pa.string()))
     return table

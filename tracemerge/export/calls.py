@@ -13,16 +13,15 @@ from tracemerge.export import arrow, sqlite
 from tracemerge.formats import result as stored
 from tracemerge.model.columns.tables import NONE, Ints, codes_of, take
 from tracemerge.model.result import Detail
+from tracemerge.model.schema.files import CALLS
 from tracemerge.model.timeline import Timeline
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
-_FIGURES = ("time_s", "energy_j", "low_j", "high_j", "idle_j")
+_NARROW = ("pid", "rank", "stream")
+# The table is large, so its text is dictionary-encoded and its small ids take 32 bits.
 SCHEMA = pa.schema(
-    {"host": _TEXT, "pid": pa.int32(), "rank": pa.int32(), "tid": pa.int64(), "device": _TEXT, "stream": pa.int32()}
-    | dict.fromkeys(("kind", "name", "full_name", "path", "operator"), _TEXT)
-    | dict.fromkeys(("start_ns", "end_ns"), pa.int64())
-    | dict.fromkeys(_FIGURES, pa.float64())
-    | dict.fromkeys(("by_class", "sharing"), pa.bool_())
+    (name, _TEXT if column.kind == "text" else pa.int32() if name in _NARROW else column.arrow_type)
+    for name, column in CALLS.columns.items()
 )
 _RANGE_KINDS = {"kernel": "host_kernel"}  # a sum over kernels must not count one as both work and range
 _ROWS_AT_ONCE = 1 << 19
@@ -56,7 +55,7 @@ def join(parts: Path, folder: Path, forms: Collection[str]) -> None:
     if "csv" in forms:
         arrow.write_csv(_read(folder / stored.CALLS), folder / stored.CSV / "calls.csv")
     if "sqlite" in forms:
-        sqlite.add("calls", SCHEMA, _read(folder / stored.CALLS), folder / stored.DATABASE)
+        sqlite.add(CALLS, _read(folder / stored.CALLS), folder / stored.DATABASE)
 
 
 def _read(folder: Path) -> Iterator[pa.Table]:

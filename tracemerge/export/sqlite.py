@@ -1,32 +1,26 @@
-"""Flat tables as one SQLite database, with keys and views. ADBC fills it by columns."""
+"""A result's tables as one SQLite database that browses well, as in Datasette.
+
+sqlite-utils makes its tables, keys, indexes, views and full-text search from the schema. ADBC fills it by columns.
+"""
 
 import errno
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import adbc_driver_sqlite.dbapi as adbc
 import pyarrow as pa
+from sqlite_utils import Database
 
 from tracemerge.formats.result import FORMAT
+from tracemerge.model.schema import TABLES
+from tracemerge.model.schema.table import Table
 
-_KEYS = {
-    "about": ("key",),
-    "sensors": ("host", "id"),
-    "regions": ("path",),
-    "kernels": ("name",),
-    "processes": ("host", "pid"),
-    "process_regions": ("host", "pid", "path"),
-    "region_kernels": ("path", "name"),
-    "groups": ("by", "name"),
-    "modules": ("path",),
-    "shapes": ("name", "inputs"),
-    "steps": ("step",),
-    "per_unit": ("unit",),
-    "batches": ("most",),
-    "runs": ("host", "sensor", "run"),
-}
+_TYPES = {"number": "REAL", "integer": "INTEGER", "boolean": "INTEGER"}  # all else is text
+# The file is published only once it is whole, so it needs neither a journal on disk nor syncing.
+_PRAGMAS = ("pragma journal_mode = memory", "pragma synchronous = off")
 _VIEWS = {
     "region_costs": """
         select path, calls, time_s, energy_j + coalesce(idle_j, 0) as cost_j, energy_j, low_j, high_j, idle_j, resolved
@@ -42,52 +36,61 @@ _VIEWS = {
 }
 
 
-def write(tables: Mapping[str, pa.Table], path: Path) -> None:
-    with _schema_editor(path) as database:
+def write(tables: Mapping[Table[Any], pa.Table], path: Path) -> None:
+    """Make the database from each table's rows, which must hold no lists."""
+    with _opened(path) as database:
         database.execute(f"pragma user_version = {FORMAT}")
-        for name, table in tables.items():
-            _create(database, name, table.schema)
+        for table in sorted(tables, key=lambda table: table.name != "regions"):  # the others refer to it
+            _create(database, table)
         for name, query in _VIEWS.items():
-            database.execute(f"create view {name} as {query.strip()}")
-    _fill(path, tables.items())
+            database.create_view(name, query.strip())
+    _fill(path, ((table.name, rows) for table, rows in tables.items()))
+    with _opened(path) as database:
+        for table, rows in tables.items():
+            if len(rows):
+                _index(database, table)
 
 
-def add(name: str, schema: pa.Schema, parts: Iterable[pa.Table], path: Path) -> None:
+def add(table: Table[Any], parts: Iterable[pa.Table], path: Path) -> None:
     """Add a table that is too large to hold at once."""
-    with _schema_editor(path) as database:
-        _create(database, name, schema)
-    _fill(path, ((name, part) for part in parts))
+    with _opened(path) as database:
+        _create(database, table)
+    _fill(path, ((table.name, part) for part in parts))
 
 
 @contextmanager
-def _schema_editor(path: Path) -> Iterator[sqlite3.Connection]:
+def _opened(path: Path) -> Iterator[Database]:
     with _as_os_error(), closing(sqlite3.connect(path)) as connection:
-        # The file is published only once it is whole, so it needs neither a journal on disk nor syncing.
-        connection.executescript("pragma journal_mode = memory; pragma synchronous = off")
-        yield connection
+        connection.executescript(";".join(_PRAGMAS))
+        yield Database(connection, execute_plugins=False)
         connection.commit()
 
 
-def _create(database: sqlite3.Connection, name: str, schema: pa.Schema) -> None:
-    refers = dict.fromkeys(("path", "region", "resolved_in"), " references regions(path)")
-    refers |= {"regions": {"path": ""}, "region_kernels": {"name": " references kernels(name)"}}.get(name, {})
-    parts = [f'"{field.name}" {_affinity(field.type)}{refers.get(field.name, "")}' for field in schema]
-    if name in _KEYS:
-        parts.append('primary key ("{}")'.format('", "'.join(_KEYS[name])))
-    database.execute(f"create table {name} ({', '.join(parts)})")
+def _create(database: Database, table: Table[Any]) -> None:
+    columns = table.columns.values()
+    database.create_table(
+        table.name,
+        {one.name: _TYPES.get(one.kind, "TEXT") for one in columns},
+        pk=(table.key if len(table.key) > 1 else table.key[0]) if table.key else None,
+        foreign_keys=[(one.name, one.refers_to, TABLES[one.refers_to].key[0]) for one in columns if one.refers_to],
+    )
 
 
-def _affinity(kind: pa.DataType) -> str:
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return "INTEGER"
-    return "REAL" if pa.types.is_floating(kind) else "TEXT"
+def _index(database: Database, table: Table[Any]) -> None:
+    """Index the columns by which Datasette finds a row's related rows, and the names that people search for."""
+    stored = database.table(table.name)
+    for column in table.columns.values():
+        if column.refers_to and (column.name,) != table.key[:1]:
+            stored.create_index([column.name])
+    if table.searched:
+        stored.enable_fts(table.searched)
 
 
 def _fill(path: Path, parts: Iterable[tuple[str, pa.Table]]) -> None:
     with _as_os_error(), adbc.connect(path.resolve().as_uri(), autocommit=True) as connection:
         with connection.cursor() as cursor:
-            for pragma in ("journal_mode = memory", "synchronous = off"):
-                cursor.execute(f"pragma {pragma}").fetchall()
+            for pragma in _PRAGMAS:
+                cursor.execute(pragma).fetchall()
         for name, part in parts:
             if len(part):
                 with connection.cursor() as cursor:

@@ -1,4 +1,4 @@
-"""Where a result's files lie in its folder, and how they are read back. docs/formats.md describes them."""
+"""Where a result's files lie in its folder, and how they are read back. docs/reference/outputs.md describes them."""
 
 import json
 from dataclasses import fields
@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
+from tracemerge.model.schema import TABLES
+from tracemerge.model.schema.table import Table
 from tracemerge.model.timeline import Input
 
 FORMAT = 1
@@ -20,62 +22,32 @@ TRACE = "trace.pftrace"
 DATABASE = "tables.sqlite"
 PARQUET, CSV, PLOTS = "parquet", "csv", "plots"
 CALLS = f"{PARQUET}/calls"  # a folder, with one file for each host
-TABLES = tuple(field.name for field in fields(Result) if field.type is pd.DataFrame)
-PATH_COLUMNS = ("path", "region", "resolved_in")  # each holds tuples of names
 _AGAIN = "Copy the whole folder again, or merge the inputs into a new one."
-_NEEDED = {"sensors": "measured_j", "regions": "path", "kernels": "name"}
-# Tables that older results lack, and the summary's key that came with each.
-_LATER = {"modules": "modules", "shapes": "shapes", "requests": "batches", "batches": "batches"}
 
 
 def read(folder: Path) -> Result:
+    """Open the result in a folder, whichever release stored it."""
     summary = _summary(folder)
-    stored = [name for name in TABLES if name not in _LATER or _LATER[name] in summary]
-    tables: dict[str, Any] = {name: _table(folder / PARQUET / f"{name}.parquet") for name in stored}
     try:
-        for name, column in _NEEDED.items():
-            if column not in tables[name] or len(tables[name]) != len(summary[name]):
-                raise TracemergeError(f"The table of {name} in {folder} does not match its summary. {_AGAIN}")
-        _add_later_columns(tables)
+        tables: dict[str, Any] = {name: _table(folder, table, summary) for name, table in TABLES.items()}
+        about: Any = {"merge": {"versions": {"tracemerge": summary.get("version")}}, **summary["about"]}
         return Result(
             **tables,
             basis=summary["basis"],
             start_ns=int(summary["start_unix_ns"]),
             end_ns=int(summary["end_unix_ns"]),
-            inputs=tuple(_built(Input, row) for row in summary["inputs"]),
-            about={"merge": {"versions": {"tracemerge": summary.get("version")}}, **summary["about"]},
-            warnings=tuple(_built(Caveat, row) for row in summary["warnings"]),
+            inputs=tuple(_from_row(Input, row) for row in summary["inputs"]),
+            about=about,
+            warnings=tuple(_from_row(Caveat, row) for row in summary["warnings"]),
+            id=summary.get("id"),
         )
     except (KeyError, TypeError, ValueError) as problem:
         raise TracemergeError(f"{folder / SUMMARY} is incomplete ({problem}). {_AGAIN}") from None
 
 
-def _add_later_columns(tables: dict[str, pd.DataFrame]) -> None:
-    """Give a result of an earlier release the columns and tables that it lacks."""
-    for rows in tables.values():
-        if "resolved" in rows and "resolved_by" not in rows:
-            rows["resolved_by"] = pd.Series("run", rows.index, str).where(rows.resolved)
-    for rows in (tables["kernels"], tables["regions"]):
-        if "induced_j" not in rows:
-            rows[["induced_j", "induced_low_j", "induced_high_j"]] = float("nan")
-            rows["induced_reason"] = pd.Series("earlier_release", rows.index, str)
-    for name in ("tokens", "per_token_j"):
-        tables["groups"][name] = tables["groups"].get(name, float("nan"))
-    for name in ("replayed_j", "replayed_measured_j", "power_cap_w"):
-        tables["sensors"][name] = tables["sensors"].get(name, float("nan"))
-    tables["sensors"]["driver"] = tables["sensors"].get("driver")
-    for name in ("utilization_mean", "utilization_peak", *(f"temperature_{at}_c" for at in ("start", "mean", "peak"))):
-        tables["sensors"][name] = tables["sensors"].get(name, float("nan"))
-    for name in ("utilization", "temperature_c"):
-        tables["power"][name] = tables["power"].get(name, float("nan"))
-    groups, steps = tables["groups"], tables["steps"]
-    if "launches" not in groups:  # its `calls` were launches, for operators too
-        groups["launches"] = groups.calls.where(groups.by != "library", 0)
-    steps["between_j"] = steps.get("between_j", float("nan"))
-    figures = groups.iloc[:0].drop(columns=["by", "idle_j", "tokens", "per_token_j"])
-    tables.setdefault("modules", figures.assign(path=pd.Series(dtype=object), module="", self_j=0.0, backward_j=0.0))
-    per_flop = dict.fromkeys(("flop", "flop_j", "flop_low_j", "flop_high_j"), 0.0)
-    tables.setdefault("shapes", figures.drop(columns="launches").assign(inputs="", **per_flop))
+def read_id(folder: Path) -> str | None:
+    """Read the id of the result that a folder holds now."""
+    return _summary(folder).get("id")
 
 
 def read_calls(folder: Path, columns: list[str] | None = None) -> pd.DataFrame:
@@ -107,7 +79,7 @@ def _summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def _built(kind: Any, row: dict[str, Any]) -> Any:
+def _from_row(kind: Any, row: dict[str, Any]) -> Any:
     """Build a dataclass from the keys that it knows. Later versions may add others within a format."""
     return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row})
 
@@ -120,14 +92,19 @@ def _parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
         raise TracemergeError(f"Cannot read {path}: {getattr(problem, 'strerror', 0) or problem}. {_AGAIN}") from None
 
 
-def _table(path: Path) -> pd.DataFrame:
-    table = _parquet(path)
-    frame: pd.DataFrame = table.to_pandas(use_threads=False)
-    # Arrow gives arrays for tuples, and NaN for None.
-    for column in (table.schema.pandas_metadata or {}).get("columns", ()):
-        if column["numpy_type"] == "object" and (name := column["name"]) in frame:
-            values = table[name].to_pylist()
-            if name in PATH_COLUMNS:
-                values = [None if names is None else tuple(names) for names in values]
+def _table(folder: Path, table: Table[Any], summary: dict[str, Any]) -> pd.DataFrame:
+    """Read one table, and check that it belongs with the summary."""
+    path = folder / PARQUET / f"{table.name}.parquet"
+    if table.added_with and table.added_with not in summary:
+        return table.empty()
+    stored = _parquet(path)
+    is_whole = table.summary == "all" and table.name in summary
+    if not set(table.key) <= set(stored.column_names) or (is_whole and len(stored) != len(summary[table.name])):
+        raise TracemergeError(f"The table of {table.name} in {folder} does not match its summary. {_AGAIN}")
+    frame: pd.DataFrame = stored.to_pandas(use_threads=False)
+    for name, column in table.columns.items():
+        if name in frame and column.kind in ("path", "list"):  # Arrow gives arrays for these
+            convert = tuple if column.kind == "path" else list
+            values = [None if names is None else convert(names) for names in stored[name].to_pylist()]
             frame[name] = pd.Series(values, dtype=object)
-    return frame
+    return table.from_stored(frame)

@@ -7,7 +7,17 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from tracemerge.model.columns.tables import CALLS, COUNTERS, RANGES, READINGS, REQUESTS, WORK, table
+from tracemerge.model.columns.tables import (
+    CALLS,
+    COUNTERS,
+    GPU_METRICS,
+    LAUNCH_SHAPES,
+    RANGES,
+    READINGS,
+    REQUESTS,
+    WORK,
+    table,
+)
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.replay import Replay
@@ -53,12 +63,15 @@ class Capture:
     processes: Mapping[int, Process] = field(default_factory=dict)
     threads: Mapping[tuple[int, int], str] = field(default_factory=dict)  # names by (pid, tid)
     work: pd.DataFrame = field(default_factory=lambda: table(WORK))
+    launch_shapes: pd.DataFrame = field(default_factory=lambda: table(LAUNCH_SHAPES))
+    gpu_metrics: pd.DataFrame = field(default_factory=lambda: table(GPU_METRICS))
     ranges: pd.DataFrame = field(default_factory=lambda: table(RANGES))
     calls: pd.DataFrame = field(default_factory=lambda: table(CALLS))
     readings: pd.DataFrame = field(default_factory=lambda: table(READINGS))
     counters: pd.DataFrame = field(default_factory=lambda: table(COUNTERS))
     replay: Replay | None = None  # evidence on kernels' powers, which belongs to no host and no clock
     requests: pd.DataFrame = field(default_factory=lambda: table(REQUESTS))
+    world_size: int = 0  # how many ranks the job had, if the file says
     # JSON values that are fit to publish, such as a recording's `command` and `tags`. Never the environment.
     about: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[Caveat, ...] = ()

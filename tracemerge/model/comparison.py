@@ -1,4 +1,4 @@
-"""What several runs say together. docs/experiments.md defines every column."""
+"""What several runs say together. docs/reference/outputs.md defines every column."""
 
 import math
 import re

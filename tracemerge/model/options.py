@@ -1,11 +1,16 @@
 """The choices that a merge takes, by the stage that reads them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
+from pathlib import PurePath
+from typing import TypeVar
 
+from tracemerge import text
 from tracemerge.model.errors import TracemergeError
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -72,3 +77,23 @@ class OutputOptions:
             raise TracemergeError("--window ends before it starts. Write it as START:END, in seconds.")
         if unknown := self.calls - {"csv", "sqlite"}:
             raise TracemergeError(f"--calls-as takes csv or sqlite, not {min(unknown)}.")
+
+
+def is_named(source: str, name: str) -> bool:
+    """Say whether a name in an option is this file's path, or the end of it."""
+    parts = PurePath(name).parts
+    return name == source or (bool(parts) and PurePath(source).parts[-len(parts) :] == parts)
+
+
+def given_for(source: str, given: Mapping[str, Value]) -> Value | None:
+    """Look up the value that an option gives for this file by name. The longest name that fits wins."""
+    names = [name for name in given if name and is_named(source, name)]
+    return given[max(names, key=len)] if names else None
+
+
+def require_known(option: str, names: Iterable[str], sources: Iterable[str]) -> None:
+    """Refuse an option that names a file which is not among the inputs."""
+    known = sorted(set(sources))
+    for name in names:
+        if name and not any(is_named(source, name) for source in known):
+            raise TracemergeError(f"{option} names {name}, which is not an input. Name one of: {text.listed(known)}.")

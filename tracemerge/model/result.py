@@ -1,4 +1,4 @@
-"""What attribution finds. docs/results.md defines every column. A missing figure is NaN here and null in files."""
+"""What a merge finds. model/schema describes every table and column."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,25 +7,11 @@ from typing import Any
 import pandas as pd
 
 from tracemerge.model.errors import Caveat
+from tracemerge.model.schema import TABLES
+from tracemerge.model.schema.table import RegionPath as RegionPath
 from tracemerge.model.timeline import Input
 
 REPEATED = "run"  # the region that holds each run of `record --repeat`
-
-RegionPath = tuple[str, ...]  # names from the root down
-
-REQUEST_COLUMNS = {
-    "source": "string", "request": "int64", "id": "string", "start_ns": "Int64", "time_s": "float64",
-    "first_token_s": "float64", "input_tokens": "Int64", "output_tokens": "Int64", "concurrency": "float64",
-    "failed": "bool", "energy_j": "float64", "low_j": "float64", "high_j": "float64",
-    "prefill_j": "float64", "decode_j": "float64", "cost_j": "float64",
-}  # fmt: skip
-BATCH_COLUMNS = {"least": "int64", "most": "int64"} | dict.fromkeys(
-    ("batch", "time_s", "tokens", "energy_j", "per_token_j", "per_token_low_j", "per_token_high_j"), "float64"
-)
-
-
-def _empty(columns: Mapping[str, str]) -> pd.DataFrame:
-    return pd.DataFrame(columns=list(columns)).astype(columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,29 +32,29 @@ class Detail:
     requests: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
-@dataclass(frozen=True, eq=False)  # by identity, since DataFrames have no truth value
+@dataclass(frozen=True, eq=False, kw_only=True)  # equal by identity, since DataFrames have no truth value
 class Tables:
-    """Paths are tuples of names. Tables of energy have `calls`, `time_s`, `energy_j` and its bounds."""
+    """What one host's totals and a whole result have in common. A table that is not given is empty."""
 
-    sensors: pd.DataFrame
-    regions: pd.DataFrame  # by `path`; depth first, the costliest sibling first
-    kernels: pd.DataFrame  # by `name`; the costliest first
-    processes: pd.DataFrame  # by `host` and `pid`
-    process_regions: pd.DataFrame  # by `host`, `pid` and `path`
-    region_kernels: pd.DataFrame  # by innermost `path` and kernel `name`
-    groups: pd.DataFrame  # by `by` (kind, family, module, operator, library or full_name) and `name`
-    steps: pd.DataFrame  # by `step`
-    runs: pd.DataFrame  # by `host`, `sensor` and `run` of the recorded program
-    power: pd.DataFrame  # for plots: Detail.power, thinned, with `host`
-    spans: pd.DataFrame  # for plots: the longest calls of regions
     basis: str  # what the regions' energy rests on: launches, spans or none
-    start_ns: int
+    start_ns: int  # of the traced time, or else of the recorded
     end_ns: int
     inputs: tuple[Input, ...]
-    about: Mapping[str, Any]
+    about: Mapping[str, Any]  # as schema.about.About describes it
     warnings: tuple[Caveat, ...]
-    modules: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)  # by `path`; depth first, as first called
-    shapes: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)  # by operator's `name` and `inputs`
+    sensors: pd.DataFrame = field(default_factory=pd.DataFrame)
+    regions: pd.DataFrame = field(default_factory=pd.DataFrame)
+    kernels: pd.DataFrame = field(default_factory=pd.DataFrame)
+    processes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    process_regions: pd.DataFrame = field(default_factory=pd.DataFrame)
+    region_kernels: pd.DataFrame = field(default_factory=pd.DataFrame)
+    groups: pd.DataFrame = field(default_factory=pd.DataFrame)
+    modules: pd.DataFrame = field(default_factory=pd.DataFrame)
+    shapes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    steps: pd.DataFrame = field(default_factory=pd.DataFrame)
+    runs: pd.DataFrame = field(default_factory=pd.DataFrame)
+    power: pd.DataFrame = field(default_factory=pd.DataFrame)
+    spans: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +73,7 @@ class Served:
     follows: bool  # the counted ones' power does
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class HostTotals(Tables):
     """One host's totals. In place of bounds, rows carry errors that add up across hosts: `variance_j2`, which
     averages out; `shared_j`, a standard deviation that does not; and `unmeasured_s`, time with no readings.
@@ -95,17 +81,22 @@ class HostTotals(Tables):
 
     stepped: pd.DataFrame  # one row: all steps that were not skipped
     phase_steps: pd.DataFrame  # an inference server's steps, by `host`, `pid` and `name`
-    served: Served | None = field(default=None, kw_only=True)
+    served: Served | None = None
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Result(Tables):
-    """One run, summed over its processes and hosts."""
+    """One run, summed over its processes and hosts. Each table has exactly the columns and types of its schema."""
 
-    per_unit: pd.DataFrame  # work plus idle by `unit`: per step, per token
-    counters: pd.DataFrame = field(default_factory=pd.DataFrame)  # hardware counters beside energy
-    requests: pd.DataFrame = field(default_factory=lambda: _empty(REQUEST_COLUMNS), kw_only=True)  # in the log's order
-    batches: pd.DataFrame = field(default_factory=lambda: _empty(BATCH_COLUMNS), kw_only=True)  # decode by batch size
+    per_unit: pd.DataFrame = field(default_factory=pd.DataFrame)
+    counters: pd.DataFrame = field(default_factory=pd.DataFrame)
+    requests: pd.DataFrame = field(default_factory=pd.DataFrame)
+    batches: pd.DataFrame = field(default_factory=pd.DataFrame)
+    id: str | None = None  # tells it from any other result that is merged into the same folder
+
+    def __post_init__(self) -> None:
+        for name, table in TABLES.items():
+            object.__setattr__(self, name, table.conformed(getattr(self, name)))
 
 
 def work_plus_idle(rows: pd.DataFrame) -> "pd.Series[float]":

@@ -10,12 +10,12 @@ import pandas as pd
 
 from tracemerge.model.capture import Process
 from tracemerge.model.columns.intervals import union
-from tracemerge.model.columns.tables import Ints
+from tracemerge.model.columns.tables import GPU_METRICS, LAUNCH_SHAPES, Ints, table
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.replay import Replay
 
-# How a file was put on the common clock. These texts are stored, and docs/alignment.md defines them.
+# How a file was put on the common clock. These texts are stored, and docs/method.md defines them.
 Method = Literal[
     "stated", "clock pairs", "timezone", "given", "zone by correlation", "zone by overlap", "correlation", "own clock",
     "untimed",
@@ -77,6 +77,8 @@ class Timeline:
     clock_uncertainty_ns: Mapping[str, int]  # by sensor id: of its readings against the traces
     about: Mapping[str, Any]
     warnings: tuple[Caveat, ...]
+    launch_shapes: pd.DataFrame = field(default_factory=lambda: table(LAUNCH_SHAPES))
+    gpu_metrics: pd.DataFrame = field(default_factory=lambda: table(GPU_METRICS))  # sorted by device, and then by time
     replays: tuple[Replay, ...] = ()  # their sites have a `short_name`
     delay_ns: Mapping[str, int] = field(default_factory=dict)  # by sensor id: found beyond its assumed response
     neighbours: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # untraced processes, by device's label

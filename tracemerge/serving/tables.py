@@ -11,7 +11,8 @@ from tracemerge import text
 from tracemerge.attribute.bounds import half_width, interval
 from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
-from tracemerge.model.result import BATCH_COLUMNS, REQUEST_COLUMNS, Result, Served
+from tracemerge.model.result import Result, Served
+from tracemerge.model.schema.serving import BATCHES, REQUESTS
 from tracemerge.serving import parameters
 
 
@@ -85,8 +86,8 @@ def _requests(served: Served) -> pd.DataFrame:
         "time_s": ((log.end_ns - log.start_ns) / 1e9).where(log.timed),
         "cost_j": joules.energy_j * (1 + served.idle_j / max(joules.energy_j.sum(), 1e-30)),
     }
-    rows = pd.DataFrame({name: columns.get(name, log.get(name)) for name in REQUEST_COLUMNS}, copy=False)
-    return rows.astype(REQUEST_COLUMNS)
+    rows = pd.DataFrame({name: columns.get(name, log.get(name)) for name in REQUESTS.columns}, copy=False)
+    return REQUESTS.conformed(rows)
 
 
 def _unseparated(requests: pd.DataFrame) -> int:
@@ -119,7 +120,7 @@ def _batches(rows: pd.DataFrame) -> pd.DataFrame:
     low, high = interval(energy, Z95 * rows.sd_j.to_numpy())
     each = {"per_token_j": energy / tokens, "per_token_low_j": low / tokens, "per_token_high_j": high / tokens}
     rows = rows.assign(least=most // 2 + 1, most=most, **each)
-    return rows[list(BATCH_COLUMNS)].astype(BATCH_COLUMNS).reset_index(drop=True)
+    return rows[list(BATCHES.columns)].reset_index(drop=True)
 
 
 def _caveats(served: Served, requests: pd.DataFrame) -> Iterator[Caveat]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,6 @@ from tracemerge.totals.induced import with_induced
 from tracemerge.totals.regions import WEIGHT, common_region
 from tracemerge.totals.warnings import host as caveats
 
-_FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j", "resolved"]
 _SUMMED = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
 _SUMMED |= {"modules": ["path"], "shapes": ["name", "inputs"]}
 
@@ -55,7 +55,7 @@ def added(hosts: Sequence[HostTotals]) -> HostTotals:
     tables |= {name: _summed(tables[name], keys) for name, keys in _SUMMED.items()}
     tables["kernels"]["region"] = regions
     tables["steps"] = steps.by_step(tables["steps"])
-    about = {key: value for host in hosts for key, value in host.about.items()}
+    about: Any = {key: value for host in hosts for key, value in host.about.items()}
     if failed := [host.about["exit_code"] for host in hosts if host.about.get("exit_code")]:
         about["exit_code"] = failed[0]
     bases = {host.basis for host in hosts}
@@ -78,7 +78,7 @@ def combine(
     rows = added(hosts)
 
     def bounded(table: str, *keys: str) -> pd.DataFrame:
-        return _leading(with_bounds(_summed(getattr(rows, table), keys), peak_w), [*keys, *_FIGURES])
+        return with_bounds(_summed(getattr(rows, table), keys), peak_w)
 
     sensors = rows.sensors
     peak_w = float(np.nan_to_num(sensors.peak_w[sensors.primary].max()))
@@ -97,13 +97,13 @@ def combine(
     found = caveats.unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum(), remedy)
     result = Result(
         sensors=sensors,
-        regions=_leading(regions, ["path", "name", *_FIGURES, "self_j", "idle_j", "host_s"]),
-        kernels=_leading(kernels, ["name", "kind"]),
+        regions=regions,
+        kernels=kernels,
         processes=bounded("processes", "host", "pid"),
         process_regions=process_regions,
         region_kernels=_costliest_first(bounded("region_kernels", "path", "name")),
         groups=phases.with_tokens(groups, rows.phase_steps),
-        modules=_in_tree_order(_leading(bounded("modules", "path"), ["path", "name", "module"])),
+        modules=_in_tree_order(bounded("modules", "path")),
         shapes=_per_flop(_costliest_first(bounded("shapes", "name", "inputs"))),
         steps=by_step,
         per_unit=steps.per_unit(rows, by_step, units, peak_w),
@@ -190,7 +190,3 @@ def _resolved_in(paths: pd.Series, is_resolved: pd.Series, resolved: set[RegionP
         for path, fine in zip(paths, is_resolved, strict=True)
     ]
     return pd.Series(groups, paths.index, dtype=object)
-
-
-def _leading(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
-    return rows[[*columns, *(name for name in rows.columns if name not in columns)]]

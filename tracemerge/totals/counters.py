@@ -16,9 +16,10 @@ import scipy  # loads its parts on first use
 from tracemerge import text
 from tracemerge.model.codes import Code
 from tracemerge.model.columns.tables import NONE
-from tracemerge.model.counter_metrics import COLUMNS, DURATION, FLOPS
+from tracemerge.model.counter_metrics import DURATION, FLOPS
 from tracemerge.model.errors import Caveat
 from tracemerge.model.result import RegionPath, Result
+from tracemerge.model.schema.energy import COUNTERS
 
 _METRIC = ["metric", "unit"]
 _FIGURES = ["calls", "time_s", "energy_j", "low_j", "high_j"]
@@ -41,12 +42,12 @@ def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Cav
             f"None of the kernels with counters{example} is in the trace, so there are no counters beside energy. "
             "Merge a device trace and a counter pass of the same program."
         )
-        return pd.DataFrame(columns=list(COLUMNS)).astype(COLUMNS), [Caveat("counters_unmatched", message)]
+        return COUNTERS.empty(), [Caveat("counters_unmatched", message)]
 
     pairs = _pairs(cells, known)
     by_kernel, kernel_parts = _by_kernel(pairs, cells, kernels)
     frames = [by_kernel.assign(by="kernel"), _by_region(pairs, cells, result).assign(by="region")]
-    table = pd.concat([frame[list(COLUMNS)].astype(COLUMNS) for frame in frames], ignore_index=True)
+    table = pd.concat([COUNTERS.conformed(frame[list(COUNTERS.columns)]) for frame in frames], ignore_index=True)
     return table, list(_caveats(kernel_parts, result.kernels[result.kernels.kind.isin(["kernel", "graph"])]))
 
 

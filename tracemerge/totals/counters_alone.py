@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from tracemerge.model.counter_metrics import COLUMNS, DURATION
+from tracemerge.model.counter_metrics import DURATION
+from tracemerge.model.schema.energy import COUNTERS
 from tracemerge.totals.counters import is_count, with_flops
 
 
@@ -25,4 +26,4 @@ def summed(counters: pd.DataFrame) -> pd.DataFrame:
     table = table.assign(profiled=table.calls, coverage=1.0).sort_values(
         ["by", "seconds"], ascending=[True, False], kind="stable"
     )
-    return table.reindex(columns=list(COLUMNS)).astype(COLUMNS).reset_index(drop=True)
+    return COUNTERS.conformed(table.drop(columns=["weighted", "seconds"])).reset_index(drop=True)

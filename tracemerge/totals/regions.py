@@ -13,11 +13,13 @@ from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
 from tracemerge.model.columns.blocks import summed
 from tracemerge.model.columns.tables import NONE, Floats, Ints, codes_of, group_ids, totals_by
+from tracemerge.model.schema.energy import REGIONS
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import induced
 
 WEIGHT = "weight_"  # a column `x` holds a sum over time, and `weight_x` that time, until hosts are combined
-_NAMES = {"core_clock": "core_clock_hz"}
+# The signals that are averaged over each region's work, and their columns.
+_SIGNALS = {"core_clock": "core_clock_hz"} | {name: name for name in REGIONS.columns if name.startswith("activity_")}
 
 
 def descendants(parent: Ints) -> sparse.csr_array:
@@ -81,9 +83,7 @@ def _signal_sums(assigned: HostEnergy, tree: sparse.csr_array) -> dict[str, Floa
     paths = tree.shape[0]
     for part in assigned.by_item.sensors if paths else ():
         channel = part.channel
-        for name in (
-            name for name in channel.readings.signal.unique() if name.startswith("activity_") or name in _NAMES
-        ):
+        for name in (name for name in channel.readings.signal.unique() if name in _SIGNALS):
             times, values = channel.series(name)
             if len(times) < 2:
                 continue
@@ -91,7 +91,7 @@ def _signal_sums(assigned: HostEnergy, tree: sparse.csr_array) -> dict[str, Floa
             times = np.concatenate([times[:1], (times[1:] + times[:-1]) / 2, times[-1:]])
             area = np.append(0, np.cumsum(values * np.diff(times)))
             amounts = summed(partial(_integrals, assigned, channel, times, area, paths), part.items, part.measured_s)
-            column = _NAMES.get(name, name)
+            column = _SIGNALS[name]
             for key, amount in zip((column, WEIGHT + column), amounts, strict=True):
                 found[key] = found.get(key, 0) + tree @ amount
     return found

@@ -10,17 +10,10 @@ from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
 from tracemerge.model.columns.intervals import covered_until
 from tracemerge.model.columns.tables import Floats
 from tracemerge.model.power import PowerSteps
+from tracemerge.model.schema.sensors import RUNS, SENSORS
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import state
 
-COLUMNS = [
-    *("id", "host", "kind", "name", "devices", "inside", "primary", "signal", "gain_uncertainty"),
-    *("measured_j", "attributed_j", "idle_j", "untraced_j", "foreign_j", "integral_j", "counter_j", "program_j"),
-    "in_trace_j",
-    *("recorded_s", "traced_s", "program_s", "gap_s", "power_capped_s", "throttled_s", "peak_w", "idle_w", "noise_w"),
-    *("period_s", "delay_s", "delay_sd_s", "lag_s", "window_s", "response_origin", "counter_ratio"),
-    *("busy_clock_hz", "frozen_s", "replayed_j", "replayed_measured_j", *state.COLUMNS, "driver", "power_cap_w"),
-]
 _GAIN_UNCERTAINTY = {"nvidia": 0.05}
 
 
@@ -40,8 +33,8 @@ def sensors_and_runs(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataF
         cells = _Cells(edges, joules, np.append(0, np.cumsum(joules)))
         runs.append(_runs(timeline, channel, cells))
         rows.append(_row(timeline, assigned, channel, cells, runs[-1]))
-    runs = runs or [pd.DataFrame(columns=["host", "sensor", "run", "time_s", "energy_j"])]
-    return pd.DataFrame(rows, columns=COLUMNS).astype({"primary": bool}), pd.concat(runs, ignore_index=True)
+    runs = runs or [RUNS.empty()]
+    return SENSORS.conformed(pd.DataFrame(rows)), pd.concat(runs, ignore_index=True)
 
 
 def _runs(timeline: Timeline, channel: Channel, cells: _Cells) -> pd.DataFrame:

@@ -14,14 +14,12 @@ from tracemerge.model.columns.tables import NONE, Flags, Ints, codes_of, named, 
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals, repeats, work_plus_idle
+from tracemerge.model.schema.energy import PER_UNIT, STEPS
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import regions
 
-_COLUMNS = {"step": "int64", "time_s": "float64", "energy_j": "float64", "idle_j": "float64", "skipped": "bool"}
-_COLUMNS |= {"between_j": "float64"}
 _UPLOAD = r"(?i).*(HtoD|H2D|HOST_?TO_?DEVICE)"  # the next step's data
 _MOST_CANDIDATES = 8
-_UNIT_COLUMNS = ["unit", "count", "energy_j", "low_j", "high_j", "idle_j", "time_s", "spread_j"]
 
 
 def steps(
@@ -30,14 +28,14 @@ def steps(
     """Sum each step over processes. The second table totals the steps that count, or with no steps all work."""
     if units.step is None:
         whole = assigned.by_bundle.totals(np.zeros(len(assigned.bundles), np.int8), 1)
-        return pd.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS), whole
+        return STEPS.empty(), whole
     found = timeline.ranges[_matching(timeline.ranges, units.step)].join(detail.ranges[["first_ns", "last_ns"]])
     found = found.sort_values(["start_ns", "end_ns"], ascending=[True, False])
     lives = found.groupby("pid").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
     # A cohort of processes runs side by side and steps together. Later ones count on, after their own warm-up.
     lives["cohort"] = overlap_groups(lives.start_ns.to_numpy(), lives.end_ns.to_numpy())
     item_j, counts = assigned.by_item.energy_j(), np.zeros(len(assigned.pid), bool)
-    frames = [pd.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS).assign(cohort=0)]
+    frames = [STEPS.empty().assign(cohort=0)]
     for pid, own in found.groupby("pid"):
         outermost = own[own.start_ns >= own.end_ns.cummax().shift(fill_value=0)]
         # A step ends when both its range and its work have, and the next one begins there.
@@ -145,14 +143,14 @@ def by_step(rows: pd.DataFrame) -> pd.DataFrame:
     """Join the ranks' rows of each step: their energies add, and the slowest gives its time."""
     grouped = rows.groupby("step")
     sums = grouped[["energy_j", "idle_j", "between_j"]].sum(min_count=1)
-    return sums.assign(time_s=grouped.time_s.max(), skipped=grouped.skipped.any()).reset_index()[list(_COLUMNS)]
+    return sums.assign(time_s=grouped.time_s.max(), skipped=grouped.skipped.any()).reset_index()
 
 
 def per_unit(rows: HostTotals, steps: pd.DataFrame, units: UnitOptions, peak_w: float) -> pd.DataFrame:
     counted = rows.stepped.sum(min_count=1).to_frame().T
     if units.step is None:
         if not units.work:
-            return pd.DataFrame(columns=_UNIT_COLUMNS)
+            return PER_UNIT.empty()
         counts, spread = {unit: amount * repeats(rows) for unit, amount in units.work.items()}, np.nan
         counted, idle, seconds = _whole_run(counted, rows)
     else:
@@ -167,7 +165,9 @@ def per_unit(rows: HostTotals, steps: pd.DataFrame, units: UnitOptions, peak_w: 
         spread = float(work_plus_idle(kept).std()) * len(kept)
     total = with_bounds(counted.assign(energy_j=work_plus_idle(counted.assign(idle_j=idle))), peak_w).iloc[0]
     figures = np.array([total.energy_j, total.low_j, total.high_j, idle, seconds, spread], float)
-    return pd.DataFrame([(unit, count, *figures / count) for unit, count in counts.items()], columns=_UNIT_COLUMNS)
+    return pd.DataFrame(
+        [(unit, count, *figures / count) for unit, count in counts.items()], columns=list(PER_UNIT.columns)
+    )
 
 
 def _whole_run(work: pd.DataFrame, rows: HostTotals) -> tuple[pd.DataFrame, float, float]:

@@ -103,16 +103,9 @@ def test_times_are_known_as_utc(demo):
 
 
 def test_the_manuals_queries_give_the_tables_figures(demo):
-    page = (ROOT / "docs" / "perfetto.md").read_text(encoding="utf-8")
-    kernels, regions, waits, peaks = (demo.query(sql) for sql in re.findall(r"```sql\n(.*?)```", page, re.DOTALL))
+    page = (ROOT / "docs/reference/outputs.md").read_text(encoding="utf-8")
+    kernels, regions, *_ = (demo.query(sql) for sql in re.findall(r"```sql\n(.*?)```", page, re.DOTALL))
     top = demo.result.kernels.iloc[0]
     assert (kernels[0]["name"], kernels[0]["calls"]) == (top["name"], top.calls)
     assert kernels[0]["joules"] == pytest.approx(top.energy_j)
     assert regions[0]["joules"] == pytest.approx(demo.result.regions.energy_j.max())
-    longest = demo.stored(
-        f"select max(k.start - r.start) from {KERNELS} join CUPTI_ACTIVITY_KIND_RUNTIME r using (correlationId)"
-    )
-    assert waits[0]["longest_ms"] == pytest.approx(longest[0][0] / 1e6)
-    assert peaks[0]["peak_w"] == pytest.approx(
-        pd.read_parquet(DEMO[1]).query("signal == 'power_sample'").value.max(), rel=0.01
-    )

@@ -60,7 +60,8 @@ def _assign(timeline: Timeline, channel: Channel, shared: Flags, refit: Refit | 
     alone = sensor_energy(channel, load, None if isinstance(rows, slice) else rows.astype(np.int32))
     if refit is None:
         return alone
-    classes = work[["short_name", "shape"]].iloc[alone.items[first]].assign(sharing=shared[rows][first])
+    classes = work[["name", "short_name", "shape", "kind"]].iloc[alone.items[first]].assign(sharing=shared[rows][first])
+    classes = classes.merge(timeline.launch_shapes.drop_duplicates(["name", "shape"]), "left", ["name", "shape"])
     return refit(alone, load, classes)
 
 

@@ -50,6 +50,28 @@ RANGES: Schema = {
     "sequence": ("int64", NONE),  # autograd's number, which a forward operator shares with its backward node
     "inputs": ("category", ""),  # an operator's, as model.operators writes them
 }
+# How kernels were launched: one row for each distinct `name` and `shape` of work. What the trace does not say is NaN.
+LAUNCH_SHAPES: Schema = {
+    "name": ("category", None),
+    "shape": ("int64", None),
+    "symbol": ("category", ""),  # a kernel's mangled name
+    "blocks": ("float64", np.nan),  # in the grid
+    "threads": ("float64", np.nan),  # in one block
+    "registers": ("float64", np.nan),  # of one thread
+    "shared_bytes": ("float64", np.nan),  # of one block, static and dynamic
+    "bytes": ("float64", np.nan),  # that a copy or a memset moves
+}
+# A profiler's samples of how busy a GPU's units were. Each describes the time from `time_ns` to its device's next one.
+# All but the clock are shares of the peak, from 0 to 1, and NaN where the trace lacks them.
+GPU_METRICS: Schema = {
+    "time_ns": ("int64", None),
+    "device": ("int16", 0),  # position in `devices`
+    "clock_hz": ("float32", np.nan),  # of the multiprocessors
+    "active": ("float32", np.nan),  # multiprocessors with a resident warp
+    "issue": ("float32", np.nan),  # instructions issued
+    "tensor": ("float32", np.nan),  # tensor cores
+    "memory": ("float32", np.nan),  # the bandwidth of device memory, reading and writing together
+}
 # Calls into the GPU's runtime or driver.
 CALLS: Schema = {**_SPAN, "pid": ("int32", 0), "tid": ("int64", 0), "correlation": ("int64", NONE)}
 # Values in SI units. Power signals: power_sample, power_instant, power_average, power (of unknown sort), and

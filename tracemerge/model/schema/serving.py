@@ -1,0 +1,46 @@
+"""The tables of an inference server's requests."""
+
+from dataclasses import dataclass
+
+from tracemerge.model.schema.table import Table, column
+
+
+@dataclass(frozen=True)
+class RequestRow:
+    """One row for each request to an inference server, in the order of its log."""
+
+    source: str = column("The log")
+    request: int = column("The position in it, from 0")
+    id: str | None = column("The request's id, if it has one")
+    start_ns: int | None = column("When it was sent, in Unix time")
+    time_s: float = column("The time to its last token")
+    first_token_s: float = column("The time to its first token")
+    input_tokens: int | None = column("As the log says")
+    output_tokens: int | None = column("As the log says")
+    concurrency: float = column("The mean number of requests in flight while it was, itself included")
+    failed: bool = column("As the log says. A request that failed before its first token has no energy")
+    energy_j: float = column("Its part of all that the GPUs drew while they worked for it")
+    low_j: float = column("The lower end of its 95% interval")
+    high_j: float = column("The upper end")
+    prefill_j: float = column("The part of `energy_j` for its prompt")
+    decode_j: float = column("The part for its answer")
+    cost_j: float = column("`energy_j` plus a part of the idle energy, in proportion")
+
+
+@dataclass(frozen=True)
+class BatchRow:
+    """A server's decoding, by the number of requests that decoded at once."""
+
+    least: int = column("The fewest requests in this row's batches")
+    most: int = column("The most")
+    batch: float = column("Their mean")
+    time_s: float = column("The time spent on such batches")
+    tokens: float = column("The tokens that they gave, estimated from the steps' times")
+    energy_j: float = column("Their energy")
+    per_token_j: float = column("`energy_j` over `tokens`")
+    per_token_low_j: float = column("The lower end of its 95% interval")
+    per_token_high_j: float = column("The upper end")
+
+
+REQUESTS = Table("requests", RequestRow, summary="none", added_with="batches")
+BATCHES = Table("batches", BatchRow, ("most",), added_with="batches")
