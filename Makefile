@@ -50,14 +50,18 @@ replay-gpu:
 ablation: $(VENV)/.developing
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.ablation
 
-lint: docs
+lint: $(VENV)/.developing
+	$(BIN)/mkdocs build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The manual as a site. A broken link, or a page that mkdocs.yml does not list, fails the build.
+# Writes the reference pages from the code, renews the output that the guides quote, and builds the manual as a site.
+# A broken link, or a page that mkdocs.yml does not list, fails the build.
 docs: $(VENV)/.developing
+	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m scripts.quotes
 	$(BIN)/mkdocs build
 	@echo 'To read and search it: $(BIN)/mkdocs serve'
 

@@ -27,6 +27,7 @@ nav:
       - guides/measure-a-server.md
       - guides/publish-figures.md
   - Reference:
+      - reference/commands.md
       - reference/python.md
       - reference/columns.md
       - reference/warnings.md
@@ -36,4 +37,4 @@ nav:
       - reference/formats.md
       - reference/glossary.md
   - Explanation: [method.md, validation.md, architecture.md]
-  - Project: [contributing.md]
+  - Project: [changelog.md, contributing.md, benchmarks.md]

@@ -1,49 +1,65 @@
-"""The manual's examples run, its flags exist and its links lead somewhere."""
+"""The manual's commands run and print what it quotes, and all that it names exists."""
 
 import json
-import lzma
 import re
-import shlex
-import shutil
 import subprocess
 import sys
-from pathlib import Path
-from typing import get_args
 
 import pytest
 from typer.main import get_command
 
-from tests.support import COMMAND, DEMO, FIXTURES, ROOT, environment, printed
+from scripts import quotes, reference
+from tests.support import DEMO, ROOT, printed
 from tests.support.browser import chromium, served
-from tests.support.gpus import Gpus
-from tests.support.results import numbers
+from tracemerge.attribute.fit import parameters
 from tracemerge.cli.app import app
-from tracemerge.model import codes
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 COMMANDS = get_command(app(None)).commands
 
 
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    return [code for language, code in found if language in languages]
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
 def command_lines(text):
-    """What follows each `tracemerge`, up to a comment or the program that it runs."""
-    for line in re.findall(r"(?:^|\s)tracemerge ([a-z]+\b.*)", text.replace("\\\n", " "), re.MULTILINE):
-        yield re.split(r"\s+#| -- |\)|;", line)[0]
+    """What follows each `tracemerge`, up to a comment, the end of the code, or the program that it runs."""
+    for line in re.findall(r"(?:^|[\s`(])tracemerge ([a-z]+\b.*)", text.replace("\\\n", " "), re.MULTILINE):
+        yield re.split(r"\s+#| -- |[);`]", line)[0]
 
 
-def shell_lines():
-    return [line for page in PAGES for code in blocks(page, "", "sh", "bash") for line in command_lines(code)]
+@pytest.mark.parametrize("page", quotes.PAGES, ids=lambda page: page.stem)
+def test_a_guide_runs_and_prints_what_it_quotes(page):
+    assert quotes.BLOCK.search(text_of(page)), "a guide must give something to go on with that needs no GPU"
+    old, new = text_of(page).splitlines(), quotes.refreshed(text_of(page)).splitlines()
+    stale = [(quoted, now) for quoted, now in zip(old, new, strict=False) if not quotes.agree(quoted, now)]
+    assert stale[:3] == [] and len(old) == len(new), "run `make docs`, and check the prose around what it changes"
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    (tmp_path / "fixtures").symlink_to(FIXTURES)
-    (tmp_path / "run.sqlite").write_bytes(lzma.decompress(DEMO[0].read_bytes()))
-    shutil.copy(DEMO[1], tmp_path)
+def test_a_quote_follows_a_new_layout():
+    output = "Total: 12 J\n\nNotes\n\nKernel  Share  Joules\ngemm  80%  9\n\nWrote it."
+    quote = "Total: 10 J\n\nKernel  Joules\ngemm  7\ncopy  3\n"
+    assert quotes.requote(quote, output) == "Total: 12 J\n…\nKernel  Share  Joules\ngemm  80%  9\n"
+    with pytest.raises(quotes.LostExcerptError):
+        quotes.requote("Hosts by their median\n", output)
+
+
+def test_a_quote_may_differ_only_in_spacing_and_rounding():
+    assert quotes.agree("fp32   1,379 ± 14  0.2", "fp32 1,380 ± 15 0.3")
+    assert not quotes.agree("fp32 1,379", "fp32 1,479")
+    assert not quotes.agree("fp32 1,379", "fp64 1,379")
+
+
+def test_a_command_that_fails_fails_its_guide():
+    for command in ("tracemerge inspect absent.parquet", "cat absent.parquet"):
+        with pytest.raises(RuntimeError, match=r"failed:\n.*absent"):
+            quotes.refreshed(f"```console\n$ {command}\n```\n")
+
+
+@pytest.mark.parametrize("page", reference.PAGES, ids=lambda page: page.stem)
+def test_a_generated_page_is_current(page):
+    assert text_of(page).splitlines() == reference.rendered(page).splitlines(), "run `make docs`"
 
 
 def test_every_command_s_help_has_an_example():
@@ -51,94 +67,47 @@ def test_every_command_s_help_has_an_example():
 
 
 def test_documented_flags_exist():
-    lines = [*shell_lines(), *(line for command in COMMANDS.values() for line in command_lines(command.help))]
+    code = [found for page in PAGES for found in re.findall(r"(?s)```sh\n.*?```|`tracemerge [^`]+`", text_of(page))]
+    lines = list(command_lines("\n".join(code)))
     assert len(lines) > 30
     for line in lines:
         name, *words = re.sub("'[^']*'", "", line).split()
         known = {flag for parameter in COMMANDS[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
-        assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known, line
+        assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known | {"--help"}, line
 
 
-def test_examples_that_need_only_the_fixtures_run(checkout):
-    lines = sorted(set(shell_lines()), key=lambda line: (not line.startswith("merge"), line))
-    ran = 0
-    for line in lines:
-        name, *words = shlex.split(line)
-        files = [word for word in words if re.fullmatch(r"[\w/.-]+(/|\.[a-z]+)", word) and not word.endswith(".md")]
-        inputs = [file for file in files if words[words.index(file) - 1] != "-o"]
-        usable = line.count("fixtures/") or (inputs and all(Path(file).exists() for file in inputs))
-        if name in ("merge", "inspect", "report") and usable and not re.search("--(step|ranks|omnistat|offset)", line):
-            # The shell expands the line, whose output is taken here rather than in a file.
-            expanded = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {line.partition(' > ')[0]}"], text=True)
-            assert printed(*expanded.splitlines()), line
-            ran += 1
-    assert ran >= 5
-
-
-def test_the_python_examples_run(checkout):
-    examples = blocks(ROOT / "docs/reference/python.md", "python")
-    for example in examples:
-        exec(example, {})
-    assert Path("flame.pdf").exists()
-
-
-@pytest.mark.long
-def test_the_tutorial_runs_and_prints_what_it_quotes(checkout):
-    page, gpus = ROOT / "docs/guides/find-what-costs-most.md", Gpus()
-    before, after = (shlex.join(gpus.load(watts, 0.4)) for watts in (500, 200))
-    Path("app").write_text(f'#!/bin/sh\nif [ "$1" ]; then {after}; else {before}; fi\n')
-    Path("app").chmod(0o755)
-    script = "\n".join([f'tracemerge() {{ {shlex.join(COMMAND)} "$@"; }}', *blocks(page, "sh")])
-    shown = subprocess.check_output(["bash", "-ec", script], env=environment(**gpus.env), text=True)
-    for example in blocks(page, "python"):
-        exec(example, {})
-
-    def words(line):
-        return tuple(re.sub(r"(?<!\w)\d[\d.,]*", "#", line).split())
-
-    figures = {words(line): numbers(line) for line in reversed(shown.splitlines())}
-    for line in "".join(blocks(page, "text")).splitlines():
-        assert figures.get(words(line)) == pytest.approx(numbers(line), rel=0.03, abs=3), line
-    assert "Kernels: 8,906" in shown and "B uses less energy than A" in shown
-    picojoules = re.findall(r"(fp\d+)_flop.* ([\d.]+) [±(].* pJ/flop", shown.partition("Counters by region")[0])
-    assert {name: float(value) for name, value in picojoules} == pytest.approx({"fp32": 8.6, "fp64": 20}, rel=0.02)
+def test_the_method_names_constants_that_exist():
+    named = set(re.findall(r"\b[A-Z]{2,}(?:_[A-Z]+)+\b|\bEVIDENCE\b", text_of(DOCS / "method.md")))
+    assert len(named) > 5 and named <= set(vars(parameters))
 
 
 def test_the_architecture_page_names_files_and_functions_that_exist():
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    named = re.findall(r"`([\w/]+(?:\.py|/))`(?: \(`(\w+)`\))?", page)
+    named = re.findall(r"`([\w/]+(?:\.py|/))`(?: \(`(\w+)`\))?", text_of(DOCS / "architecture.md"))
     assert len(named) > 20
     for file, function in named:
-        (path,) = [path for path in (ROOT / "tracemerge" / file, ROOT / file) if path.exists()]
-        assert not function or f"def {function}(" in path.read_text(encoding="utf-8"), function
+        paths = [path for path in (ROOT / "tracemerge" / file, ROOT / file) if path.exists()]
+        assert paths, file
+        assert not function or f"def {function}(" in text_of(paths[0]), function
 
 
 def test_every_key_of_inspect_is_documented():
     found = [json.loads(printed("inspect", file, "--json")) for file in DEMO]
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/inputs.md").read_text(encoding="utf-8")))
+    documented = set(re.findall(r"`(\w+)`", text_of(DOCS / "reference/outputs.md").partition("## inspect")[2]))
     assert {key for one in (found[0], found[0]["gpus"][0], found[1]["series"][0]) for key in one} <= documented
 
 
-def test_the_site_loads_nothing_from_elsewhere_and_can_be_searched(tmp_path):
+def test_the_site_has_no_broken_link_loads_nothing_from_elsewhere_and_can_be_searched(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--quiet", "-d", tmp_path / "site"], cwd=ROOT, check=True)
     with served(tmp_path / "site") as home, chromium(home) as browser:
         page, asked = browser.new_page(), []
         page.on("request", lambda request: asked.append(request.url))
         page.goto(home)
         page.goto(f"{home}search.html?q=journal")
-        page.wait_for_selector("#mkdocs-search-results a[href*=glossary]")
+        page.wait_for_selector("#mkdocs-search-results a[href*=formats]")
     assert asked and [url for url in asked if not url.startswith(home)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text_of(page))
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_every_warning_is_explained():
-    _, by_topic = (ROOT / "docs/reference/warnings.md").read_text(encoding="utf-8").split("\n## ", 1)
-    cells = re.findall(r"^\| (`.*?) \|", by_topic, re.MULTILINE)
-    listed = re.findall(r"`(\w+)`(\*?)", " ".join(cells))
-    assert sorted(code for code, _ in listed) == sorted(get_args(codes.Code))
-    assert {code for code, marked in listed if marked} == codes.INCIDENTAL
