@@ -12,8 +12,8 @@ from tests.support.profilers import event, kineto
 from tests.support.results import STORED
 from tests.support.simulation import IDLE_W, simulate
 from tracemerge.align import names
+from tracemerge.attribute.families import families
 from tracemerge.model.operators import flop, inputs_text
-from tracemerge.totals.families import families
 
 
 def grouped(result, by):

@@ -37,29 +37,30 @@ def calibrations(timeline: Timeline) -> Iterator[Calibration]:
         if truth is None and not timeline.work.device.isin(channel.devices).any():
             continue
         device = timeline.devices[channel.devices[0]] if channel.devices else Device()
-        found = (_signal(timeline, channel, truth, device, name) for name in (*POWER_SIGNALS, "energy"))
+        found = (_measure_signal(timeline, channel, truth, device, name) for name in (*POWER_SIGNALS, "energy"))
         known = device.uuid or (channel.sensor.id if channel.sensor.id.startswith("GPU-") else None)
         yield Calibration(channel.sensor.id, known, device.name, device.driver, tuple(filter(None, found)))
 
 
-def _signal(
+def _measure_signal(
     timeline: Timeline, channel: Channel, truth: Channel | None, device: Device, name: str
 ) -> MeasuredResponse | None:
+    """Measure the response of one of a sensor's signals, against the meter `truth` or else against the work."""
     signal = sharpest(channel.readings[channel.readings.signal == name], channel.origin_ns)
     if signal is None or (name == "energy" and device.vendor == "nvidia"):  # polling that counter makes it read high
         return None
     true = truth and sharpest(truth.readings, channel.origin_ns)
-    traced = _traced(timeline, channel)
+    traced = _traced_span(timeline, channel)
     span = (true.times[0], true.times[-1]) if true else traced
     if span is None or (part := _excerpt(signal, span)) is None:
         return None
     gain: tuple[float | None, float | None] = None, None
     if true:
-        fitted = _widened(identify(part, _meter_regressors(true)), signal)
+        fitted = _widen_if_sparse(identify(part, _meter_regressors(true)), signal)
         gain = _gain(part, true, fitted.response)
         fitted = _from_launch(fitted, timeline, channel, true, traced)
     else:
-        fitted = _widened(identify(part, _work_regressors(timeline, channel, part)), signal)
+        fitted = _widen_if_sparse(identify(part, _work_regressors(timeline, channel, part)), signal)
     # Against a long mean, the shape within calls hardly matters.
     square = bool(true) or fitted.response.window_s > _MEMORY_S / 2 or bool((timeline.work.name == PULSE).all())
     least_delay_sd_s, least_shape_sd = _PULSES_SD if square else _PROGRAM_SD
@@ -75,14 +76,19 @@ def _signal(
         name,
         len(part.times),
         signal.period_s,
-        *(response.delay_s, response.lag_s, response.window_s, response.delay_sd_s, response.shape_sd),
-        fitted.residual_w,
-        *gain,
-        _rejection(replace(fitted, response=response), signal, device, table, bool(traced)),
+        delay_s=response.delay_s,
+        lag_s=response.lag_s,
+        window_s=response.window_s,
+        delay_sd_s=response.delay_sd_s,
+        shape_sd=response.shape_sd,
+        residual_w=fitted.residual_w,
+        gain=gain[0],
+        gain_sd=gain[1],
+        unfit=_rejection(replace(fitted, response=response), signal, device, table, bool(traced)),
     )
 
 
-def _widened(fitted: Identified, signal: Signal) -> Identified:
+def _widen_if_sparse(fitted: Identified, signal: Signal) -> Identified:
     """Widen the errors if only an edge or two pass between readings: those fit many responses equally well."""
     response = fitted.response
     if fitted.support >= _LEAST_SUPPORT or response.memory_s >= signal.period_s:
@@ -91,7 +97,7 @@ def _widened(fitted: Identified, signal: Signal) -> Identified:
     return replace(fitted, response=replace(response, delay_sd_s=delay_sd_s, shape_sd=max(response.shape_sd, 1)))
 
 
-def _traced(timeline: Timeline, channel: Channel) -> _Span | None:
+def _traced_span(timeline: Timeline, channel: Channel) -> _Span | None:
     windows = timeline.windows[timeline.windows.device.isin(channel.devices)]
     if not len(windows):
         return None
@@ -119,7 +125,7 @@ def _work_regressors(timeline: Timeline, channel: Channel, signal: Signal) -> Re
     rank = np.argsort(np.argsort(-np.bincount(class_id, end - start), kind="stable"))
     column = np.minimum(rank[class_id], _MOST_CLASSES)
     if len(start) > _MOST_INTERVALS:
-        start, end, column = _coalesced(start, end, column)
+        start, end, column = _coalesce(start, end, column)
     knots = np.linspace(signal.times[0], signal.times[-1], int(min(np.ptp(signal.times) / _KNOT_S, 10)) + 2)
     hats = np.column_stack([np.interp(signal.times, knots, row) for row in np.eye(len(knots))[1:]])
 
@@ -130,7 +136,7 @@ def _work_regressors(timeline: Timeline, channel: Channel, signal: Signal) -> Re
     return regressors
 
 
-def _coalesced(start: Floats, end: Floats, column: Floats) -> tuple[Floats, Floats, Floats]:
+def _coalesce(start: Floats, end: Floats, column: Floats) -> tuple[Floats, Floats, Floats]:
     """Join a class's calls within two milliseconds into one, which no sensor can tell from them."""
     group, first = group_ids(column, (start / FASTEST_S).astype(np.int64))
     length = np.bincount(group, end - start)

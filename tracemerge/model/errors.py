@@ -63,10 +63,12 @@ class Caveat:
 
 
 def at_level(warnings: Iterable[Caveat], level: Level) -> list[Caveat]:
+    """Select the warnings, or the notes."""
     return [caveat for caveat in warnings if caveat.level == level]
 
 
 def by_code(warnings: Iterable[Caveat]) -> dict[Code, list[str]]:
+    """Gather the messages of each code."""
     messages: dict[Code, list[str]] = {}
     for caveat in warnings:
         messages.setdefault(caveat.code, []).append(caveat.message)

@@ -21,7 +21,7 @@ def standard_deviations(traffic: Traffic, times: Timing, schedule: Schedule, cel
     decode_w = cells.energy_j[schedule.is_decode].sum() / max(lengths[schedule.is_decode].sum(), 1e-30)
     mixing_j = parameters.MIXING_SD * np.abs(prefill_j - decode_w * schedule.divide(lengths * shared)[0])
     single_j = times.scatter * np.hypot(prefill_j, parameters.LEAST_PROMPT * prefill_j.mean())
-    latency_j = parameters.LATENCY_SD_S * decode_w * (prefill_j == 0)
+    latency_j = np.where(prefill_j == 0, parameters.LATENCY_SD_S * decode_w, 0)
     moved_j, all_moved_j = _with_other_times(traffic, times, schedule, cells.energy_j)
     each = (
         moved_j / Z95,
@@ -29,7 +29,7 @@ def standard_deviations(traffic: Traffic, times: Timing, schedule: Schedule, cel
         mixing_j,
         latency_j,
         parameters.DECODE_SD * decode_j,
-        parameters.UNSTREAMED_SD * (prefill_j + decode_j) * ~traffic.streamed,
+        np.where(traffic.streamed, 0, parameters.UNSTREAMED_SD * (prefill_j + decode_j)),
         np.add(*schedule.divide(cells.sd_j)),
         np.add(*schedule.divide(cells.misfit_j)) * parameters.MISFIT_SD,
     )

@@ -48,7 +48,7 @@ class CellEnergy:
         self.foreign_j += float(part.split.foreign_j.sum())
 
 
-def serving(channels: Sequence[Channel], traffic: Traffic) -> tuple[list[Channel], bool]:
+def serving_sensors(channels: Sequence[Channel], traffic: Traffic) -> tuple[list[Channel], bool]:
     """Choose the sensors whose power rises with the requests. If none clearly does, return all, and False."""
     start, end = union(traffic.ready, traffic.last)
     levels = []
@@ -96,7 +96,7 @@ def cell_energy(channels: Sequence[Channel], traffic: Traffic, schedule: Schedul
             cells, windows = busy[rows], (start[end > start], end[end > start])
             load, interval = _load(edges[cells] + lead_s, edges[cells + 1] + lead_s, kind[rows], is_decode, windows)
             if channel.signal.overlaps(load.start, load.end):
-                part = _fitted(channel, load)
+                part = _fit_near(channel, load)
                 measured_s = np.diff(np.clip(edges[[cells, cells + 1]] + lead_s, *part.split.edges[[0, -1]]), axis=0)[0]
                 found.add(part, load, cells, interval, measured_s)
                 unread_s[rows] -= measured_s
@@ -123,11 +123,22 @@ def _load(
     opens = np.append(True, (np.diff(kind) != 0) | (start[1:] > end[:-1]))
     class_id, first = group_ids(kind[opens])
     name, device = is_decode[kind[opens][first]].astype(np.int64), np.zeros(len(class_id), np.int8)
-    load = Load(start[opens], end[np.roll(opens, -1)], device, 1, class_id, name, name * 0, windows, are_calls=False)
+    load = Load(
+        start[opens],
+        end[np.roll(opens, -1)],
+        device=device,
+        devices=1,
+        class_id=class_id,
+        name=name,
+        region=np.zeros_like(name),
+        windows=windows,
+        are_calls=False,
+    )
     return load, np.cumsum(opens) - 1
 
 
-def _fitted(channel: Channel, load: Load) -> SensorEnergy:
+def _fit_near(channel: Channel, load: Load) -> SensorEnergy:
+    """Fit only the readings around this part of the load."""
     margin_s = parameters.MARGIN_S + 3 * channel.signal.period_s
     first, stop = np.searchsorted(channel.signal.times, [load.windows[0][0] - margin_s, load.windows[1][-1] + margin_s])
     near = replace(channel, signal=channel.signal.part(slice(max(first - 2, 0), stop + 2)))

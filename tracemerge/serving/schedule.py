@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracemerge.model.columns.tables import Flags, Floats, Ints
-from tracemerge.serving.traffic import Traffic, open_in, summed
+from tracemerge.serving.traffic import Traffic, open_in, sum_cells
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Claim:
 
     def divide(self, values: Floats) -> Floats:
         each = np.divide(values, self.count, out=np.zeros(len(values)), where=self.count > 0)
-        return summed(each, self.since, self.until)
+        return sum_cells(each, self.since, self.until)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Schedule:
 
     def while_in_flight(self, values: Floats) -> Floats:
         """Sum for each request the whole of the cells' values while it was in flight."""
-        return summed(values, self.wait.since, self.decode.until)
+        return sum_cells(values, self.wait.since, self.decode.until)
 
     def divide(self, values: Floats) -> tuple[Floats, Floats]:
         """Give each request its part of the cells' values, as prefill and as decode."""

@@ -1,8 +1,7 @@
 """Sum the hosts' parts of the requests' energy, and make the result's tables from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -16,13 +15,8 @@ from tracemerge.model.schema.serving import BATCHES, REQUESTS
 from tracemerge.serving import parameters
 
 
-def added(hosts: Sequence[Served | None]) -> Served | None:
-    """Sum hosts that answered the same requests. They share a schedule, and so their standard deviations add."""
-    found = [host for host in hosts if host]
-    return reduce(_sum, found) if found else None
-
-
-def _sum(one: Served, other: Served) -> Served:
+def add_served(one: Served, other: Served) -> Served:
+    """Add up hosts that answered the same requests. They share a schedule, and so their standard deviations add."""
     if one.follows != other.follows:  # such as the host of the client
         kept, apart = (one, other) if one.follows else (other, one)
         return replace(kept, left_out=(*kept.left_out, *apart.sensors, *apart.left_out))
@@ -40,17 +34,15 @@ def _sum(one: Served, other: Served) -> Served:
     )
 
 
-def with_requests(result: Result, served: Served | None) -> Result:
+def with_requests(result: Result, served: Served) -> Result:
     """Add `requests`, `batches`, the rows of `per_unit` and the warnings about them. The user's own units stand."""
-    if served is None:
-        return result
     requests = _requests(served)
     units = _units(served, requests)
     own = [rows for rows in (result.per_unit, units[~units.unit.isin(result.per_unit.unit)]) if len(rows)]
     return replace(
         result,
         requests=requests,
-        batches=result.batches if _unseparated(requests) else _batches(served.batches),
+        batches=result.batches if _count_without_phases(requests) else _batches(served.batches),
         per_unit=pd.concat(own, ignore_index=True) if own else result.per_unit,
         warnings=(*result.warnings, *_caveats(served, requests)),
     )
@@ -65,11 +57,11 @@ def _out_of_step(stretches: pd.DataFrame) -> bool:
     return bool(np.abs(shares - shares.mean(axis=0)).sum(axis=1).mean() > parameters.OUT_OF_STEP / 2)
 
 
-def figures(served: Served) -> pd.DataFrame:
+def request_figures(served: Served) -> pd.DataFrame:
     """Give each request its `energy_j`, `low_j`, `high_j`, `prefill_j` and `decode_j`."""
     log, parts, replicas = served.log, served.requests, _out_of_step(served.stretches)
     energy = (parts.prefill_j + parts.decode_j).to_numpy()
-    sd = np.hypot(parts.sd_j.to_numpy(), parameters.REPLICA_SD * replicas * energy)
+    sd = np.hypot(parts.sd_j.to_numpy(), parameters.REPLICA_SD * energy if replicas else 0)
     low, high = interval(energy, Z95 * sd, parts.missing_j.to_numpy())
     separate = (log.first_token_s.notna() | (log.output_tokens <= 1)) & (not replicas)
     phases = parts[["prefill_j", "decode_j"]].where(separate, axis=0)
@@ -77,7 +69,7 @@ def figures(served: Served) -> pd.DataFrame:
 
 
 def _requests(served: Served) -> pd.DataFrame:
-    log, joules = served.log, figures(served)
+    log, joules = served.log, request_figures(served)
     columns = dict(joules.items()) | {
         "source": log.source,
         "request": log.groupby("source", observed=True).cumcount(),
@@ -90,10 +82,10 @@ def _requests(served: Served) -> pd.DataFrame:
     return REQUESTS.conformed(rows)
 
 
-def _unseparated(requests: pd.DataFrame) -> int:
+def _count_without_phases(requests: pd.DataFrame) -> int:
     """Count the requests whose prefill is not told from their decode, unless they hardly matter."""
     energy_j = requests.energy_j[requests.prefill_j.isna()]
-    return int(energy_j.count()) * bool(energy_j.sum() > parameters.NOTABLE * requests.energy_j.sum())
+    return int(energy_j.count()) if energy_j.sum() > parameters.NOTABLE * requests.energy_j.sum() else 0
 
 
 def _units(served: Served, requests: pd.DataFrame) -> pd.DataFrame:
@@ -101,7 +93,8 @@ def _units(served: Served, requests: pd.DataFrame) -> pd.DataFrame:
     counted, phases = requests.energy_j.notna(), served.phases.loc[["both", "prefill", "decode"]]
     tokens = requests.loc[counted, ["input_tokens", "output_tokens"]].astype(float)
     count = np.array([counted.sum(), *tokens.sum().where(tokens.isna().mean() <= parameters.NOTABLE)], float)
-    count[1:] *= not _unseparated(requests)
+    if _count_without_phases(requests):
+        count[1:] = 0
     work = phases.energy_j.to_numpy()
     idle = served.idle_j * work / max(work[0], 1e-30)
     low, high = interval(work + idle, half_width(phases), phases.missing_j.to_numpy())
@@ -145,7 +138,7 @@ def _caveats(served: Served, requests: pd.DataFrame) -> Iterator[Caveat]:
             "not say which, so all GPUs' energy is shared among all requests, with wide bounds, and prefill is not "
             "told from decode. Merge each replica's own log with a recording of its GPUs.",
         )
-    elif unstreamed := _unseparated(requests):
+    elif unstreamed := _count_without_phases(requests):
         yield Caveat(
             "phases_unresolved",
             f"The log has no time to first token for {text.count(unstreamed, 'request')}, so prefill cannot be told "

@@ -15,7 +15,7 @@ from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Floats, Ints
 from tracemerge.model.gaussian import Gaussian
 from tracemerge.serving import parameters
-from tracemerge.serving.traffic import Traffic, open_in, summed
+from tracemerge.serving.traffic import Traffic, open_in, sum_cells
 
 _PREFILL_TERMS = 1 + len(parameters.PROMPT_KNEES)
 
@@ -65,7 +65,7 @@ def estimate(traffic: Traffic) -> Timing:
         sd = np.sqrt(duration * np.median(duration)) * parameters.DURATION_SD if len(rows) else duration
         kept, huber, scatter = np.ones(len(traffic)), np.ones(len(rows)), parameters.SCATTER[1]
         for _ in range(parameters.ROUNDS):
-            stalls = np.column_stack([summed(term * kept, since, until) for term in terms.T])
+            stalls = np.column_stack([sum_cells(term * kept, since, until) for term in terms.T])
             design, weights = np.column_stack([stalls, per_step * steps[:, None]]), huber / (sd**2 * together)
             posterior = prior.regressed(design, duration, weights)
             values = posterior.likeliest_above(0, _PREFILL_TERMS)
@@ -76,7 +76,7 @@ def estimate(traffic: Traffic) -> Timing:
                 sd *= np.sqrt(np.mean(huber * (residuals / sd) ** 2))
                 sd = np.maximum(sd, parameters.LEAST_DURATION_SD * duration)
                 huber = np.minimum(1, parameters.HUBER_SD * sd / np.maximum(np.abs(residuals), 1e-12))
-                if (squares := summed((curve_s * kept) ** 2, since, until).sum()) > 0:
+                if (squares := sum_cells((curve_s * kept) ** 2, since, until).sum()) > 0:
                     scatter = float(np.clip(np.sqrt(huber @ residuals**2 / squares), *parameters.SCATTER))
         variance = np.einsum("ij,jk,ik->i", terms, posterior.covariance[:_PREFILL_TERMS, :_PREFILL_TERMS], terms)
         sd_s = np.hypot(np.sqrt(np.maximum(variance, 0)), parameters.CURVE_SD * curve_s) * kept
@@ -98,7 +98,7 @@ def _while_decoding(traffic: Traffic, rows: Ints) -> tuple[Floats, Floats]:
     edges = np.union1d(traffic.first, traffic.last)
     since, until, lengths = np.searchsorted(edges, traffic.first), np.searchsorted(edges, traffic.last), np.diff(edges)
     batch, context = (
-        summed(open_in(since, until, len(lengths), weights) * lengths, since[rows], until[rows])
+        sum_cells(open_in(since, until, len(lengths), weights) * lengths, since[rows], until[rows])
         / (traffic.last - traffic.first)[rows]
         for weights in (None, traffic.prompt + traffic.decoded / 2)
     )

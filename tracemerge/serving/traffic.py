@@ -32,10 +32,11 @@ class Traffic:
 
 
 def traffic_of(log: pd.DataFrame) -> Traffic:
+    """Take the requests that have times, and fill in what the log does not say of them."""
     rows = np.flatnonzero(log.timed)
     origin_ns = int(log.start_ns.to_numpy()[rows].min())
     start, last = ((log[edge].to_numpy()[rows] - origin_ns) / 1e9 for edge in ("start_ns", "end_ns"))
-    prompt, output = (_filled(log[count].to_numpy()[rows]) for count in ("input_tokens", "output_tokens"))
+    prompt, output = (_or_typical(log[count].to_numpy()[rows]) for count in ("input_tokens", "output_tokens"))
     decoded, gaps = np.maximum(output - 1, 0), log.gaps.to_numpy()[rows]
     ready = np.clip(start + np.nan_to_num(log.queue_s.to_numpy()[rows]), start, last)
     first = start + log.first_token_s.to_numpy()[rows]
@@ -49,10 +50,22 @@ def traffic_of(log: pd.DataFrame) -> Traffic:
     columns = ready, first, last, streamed, prompt, decoded, np.where(gaps > 0, gaps, decoded)
     ready, first, last, streamed, prompt, decoded, steps = (column[order] for column in columns)
     gap = log.gap_s.to_numpy()[rows[order]]
-    return Traffic(rows[order], origin_ns, ready, first, last, streamed, prompt, decoded, steps, gap, windows)
+    return Traffic(
+        rows=rows[order],
+        origin_ns=origin_ns,
+        ready=ready,
+        first=first,
+        last=last,
+        streamed=streamed,
+        prompt=prompt,
+        decoded=decoded,
+        steps=steps,
+        gap=gap,
+        windows=windows,
+    )
 
 
-def _filled(counts: Floats) -> Floats:
+def _or_typical(counts: Floats) -> Floats:
     """Take a request whose tokens were not counted for a typical one."""
     known = ~np.isnan(counts)
     return np.where(known, counts, np.median(counts[known]) if known.any() else 1)
@@ -63,7 +76,7 @@ def open_in(since: Ints, until: Ints, cells: int, weights: Floats | None = None)
     return np.cumsum(np.bincount(since, weights, cells + 1) - np.bincount(until, weights, cells + 1))[:-1]
 
 
-def summed(values: Floats, since: Ints, until: Ints) -> Floats:
+def sum_cells(values: Floats, since: Ints, until: Ints) -> Floats:
     """Sum the cells of each interval."""
     so_far = np.append(0, np.cumsum(values))
     return np.asarray(so_far[until] - so_far[since])

@@ -1,1 +1,1 @@
-"""Sum assigned energy into the rows of a result."""
+"""Sum attributed energy into the tables of a result: first for each host (host.py), then over hosts (combine.py)."""

@@ -1,4 +1,4 @@
-"""Compute the figures of each single call and range, and power over time."""
+"""Compute the figures of each single call and range, and power over time; and thin both to what a plot can show."""
 
 from typing import Any
 
@@ -12,18 +12,27 @@ from tracemerge.model.columns.blocks import blocks
 from tracemerge.model.columns.tables import NEVER, NONE, Floats, take
 from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
-from tracemerge.totals.regions import idle
+from tracemerge.totals.regions import idle, path_column
+
+_POINTS, _SPANS = 12_000, 5_000  # the most that one host keeps for plots
+_STATE = {"utilization": "utilization", "temperature": "temperature_c"}  # signals, and their columns
 
 
 def detail(timeline: Timeline, assigned: HostEnergy, regions: pd.DataFrame, kernels: pd.DataFrame) -> Detail:
+    """Give every call and range its figures. `regions` and `kernels` are the host's totals, which bound the ranges."""
     energy = assigned.by_item.energy_j()
     work = _work(assigned, energy if assigned.basis == "launches" else np.zeros(0))
     return Detail(work, _ranges(timeline, assigned, energy, regions, kernels), _power(assigned))
 
 
 def _work(assigned: HostEnergy, energy: Floats) -> pd.DataFrame:
+    """Bound each piece of device work, whose joules are `energy`."""
     parts, by_class = assigned.by_item.sensors if len(energy) else (), np.zeros(len(energy), bool)
-    half = assigned.by_item.joined(np.add, [part.half_widths() for part in parts]) if parts else np.zeros(len(energy))
+    half = (
+        assigned.by_item.join_sensors(np.add, [part.half_widths() for part in parts])
+        if parts
+        else np.zeros(len(energy))
+    )
     for part in parts:
         by_class[part.items] = part.measured_s < part.response.memory_s + part.channel.signal.period_s
     low, high = np.empty(len(energy)), half
@@ -36,6 +45,7 @@ def _work(assigned: HostEnergy, energy: Floats) -> pd.DataFrame:
 def _ranges(
     timeline: Timeline, assigned: HostEnergy, item_j: Floats, regions: pd.DataFrame, kernels: pd.DataFrame
 ) -> pd.DataFrame:
+    """Sum the work launched in each range and its children. A range is as sure, relatively, as its region's total."""
     ranges, work = timeline.ranges, timeline.work
     parent, path = ranges.parent.to_numpy(), ranges.path.to_numpy()
     is_region, is_kernel = (ranges.role == "region").to_numpy(), (ranges.role == "kernel").to_numpy()
@@ -43,7 +53,7 @@ def _ranges(
     order = np.argsort(-depth, kind="stable")
     levels = [rows[parent[rows] != NONE] for rows in np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)]
 
-    def gathered(join: np.ufunc, values: NDArray[Any], empty: Any) -> NDArray[Any]:
+    def roll_up(join: np.ufunc, values: NDArray[Any], empty: Any) -> NDArray[Any]:
         """Join items' values into their ranges, and from there into the parents, the deepest first."""
         joined = np.full(len(ranges) + 1, empty, values.dtype)
         join.at(joined, assigned.range, values)
@@ -51,29 +61,29 @@ def _ranges(
             join.at(joined, parent[rows], joined[rows])
         return joined[:-1]
 
-    time = gathered(np.add, assigned.by_item.time_s, 0)
-    energy = gathered(np.add, np.nan_to_num(item_j) if np.isnan(item_j.sum()) else item_j, 0)
-    unmeasured = (gathered(np.add, assigned.by_item.measured_s, 0) == 0) & (time > 0)
+    time = roll_up(np.add, assigned.by_item.time_s, 0)
+    energy = roll_up(np.add, np.nan_to_num(item_j) if np.isnan(item_j.sum()) else item_j, 0)
+    unmeasured = (roll_up(np.add, assigned.by_item.measured_s, 0) == 0) & (time > 0)
     has_energy = is_region | (is_kernel & (assigned.basis == "spans"))
     energy[unmeasured | ~has_energy | (not assigned.by_item.sensors)] = np.nan
 
-    by_name = pd.Series(_relative(kernels), kernels.name).reindex(ranges.folded.cat.categories).to_numpy()
-    relative = np.where(is_region, take(_relative(regions), path), by_name[ranges.folded.cat.codes])
+    by_name = pd.Series(_relative_half_width(kernels), kernels.name).reindex(ranges.folded.cat.categories).to_numpy()
+    relative = np.where(is_region, take(_relative_half_width(regions), path), by_name[ranges.folded.cat.codes])
     half = energy * relative
-    repeated = ~is_region | (take(regions.calls.to_numpy(), path) > 1)
+    repeated = ~is_region | (take(regions.calls.to_numpy(), path) > 1)  # a region's only call is as sure as the region
     for part in assigned.by_item.sensors:
-        half = np.maximum(half, repeated * part.call_half_width(energy, time, relative))
+        half = np.where(repeated, np.maximum(half, part.call_half_width(energy, time, relative)), half)
     low, high = interval(energy, half)
     first = last = np.full(len(ranges), NONE)
     if assigned.basis == "launches":
-        last = gathered(np.maximum, work.end_ns.to_numpy(), NONE)
-        first = np.where(last == NONE, NONE, gathered(np.minimum, work.start_ns.to_numpy(), NEVER))
+        last = roll_up(np.maximum, work.end_ns.to_numpy(), NONE)
+        first = np.where(last == NONE, NONE, roll_up(np.minimum, work.start_ns.to_numpy(), NEVER))
     idle_j = np.where(is_region, idle(assigned, ranges), np.nan)
     figures = {"energy_j": energy, "low_j": low, "high_j": high, "idle_j": idle_j, "time_s": time}
     return pd.DataFrame(figures | {"first_ns": first, "last_ns": last})
 
 
-def _relative(rows: pd.DataFrame) -> Floats:
+def _relative_half_width(rows: pd.DataFrame) -> Floats:
     return np.asarray(half_width(rows) / np.maximum(rows.energy_j.to_numpy(float), 1e-30))
 
 
@@ -91,3 +101,36 @@ def _power(assigned: HostEnergy) -> pd.DataFrame:
         }
         frames.append(pd.DataFrame(columns))
     return pd.concat(frames[1:] or frames, ignore_index=True).astype({"sensor": "category"})
+
+
+def plotted_power(timeline: Timeline, detail: Detail, wanted: bool) -> pd.DataFrame:
+    """Thin the power around the traced time. Neighbours are averaged, so the area under the line is kept."""
+    start, end = timeline.span
+    margin = (end - start) // 20
+    rows = detail.power[detail.power.time_ns.between(start - margin, end + margin) & wanted]
+    sensor = rows.groupby("sensor", observed=True)
+    stride = -(-sensor.time_ns.transform("size") * sensor.ngroups // _POINTS)
+    bins = rows.groupby([rows.sensor, (sensor.cumcount() // stride).rename("bin")], observed=True)
+    thinned = bins.agg({"time_ns": "first", "measured_w": "mean", "reconstructed_w": "mean"}).reset_index()
+    thinned = thinned.drop(columns="bin").astype({"sensor": str}).assign(host=timeline.host)
+    return thinned.assign(**{column: _signal_at(timeline, signal, thinned) for signal, column in _STATE.items()})
+
+
+def _signal_at(timeline: Timeline, signal: str, points: pd.DataFrame) -> np.ndarray:
+    """Interpolate each sensor's readings of a signal to its points. NaN where it has none."""
+    values, readings = np.full(len(points), np.nan), timeline.readings
+    for sensor, rows in readings[readings.signal == signal].sort_values("time_ns").groupby("sensor", observed=True):
+        own = (points.sensor == sensor).to_numpy()
+        values[own] = np.interp(points.time_ns[own], rows.time_ns, rows.value)
+    return values
+
+
+def plotted_spans(timeline: Timeline, detail: Detail, wanted: bool) -> pd.DataFrame:
+    """List the longest calls of regions: when they were open, and from `first_ns` to `last_ns` when their work ran."""
+    ranges = timeline.ranges[["pid", "tid", "path", "start_ns", "end_ns"]].join(detail.ranges)
+    ranges = ranges[(timeline.ranges.role == "region") & wanted]
+    length = np.maximum(
+        ranges.end_ns - ranges.start_ns, np.where(ranges.last_ns == NONE, 0, ranges.last_ns - ranges.first_ns)
+    )
+    kept = ranges.iloc[np.sort(np.argsort(-np.asarray(length), kind="stable")[:_SPANS])].reset_index(drop=True)
+    return kept.assign(host=timeline.host, path=path_column(timeline, kept.path.to_numpy()))

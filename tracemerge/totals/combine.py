@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,23 @@ from tracemerge.attribute.bounds import with_bounds
 from tracemerge.model.columns.tables import NONE, group_ids
 from tracemerge.model.errors import Caveat
 from tracemerge.model.options import UnitOptions
-from tracemerge.model.result import HostTotals, RegionPath, Result, work_plus_idle
-from tracemerge.serving import tables as requests
+from tracemerge.model.result import HostTotals, RegionPath, Result, Served, work_plus_idle
 from tracemerge.totals import phases, steps
 from tracemerge.totals.induced import with_induced
 from tracemerge.totals.regions import WEIGHT, common_region
-from tracemerge.totals.warnings import host as caveats
+from tracemerge.totals.warnings.host import unresolved
 
-_SUMMED = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
-_SUMMED |= {"modules": ["path"], "shapes": ["name", "inputs"]}
+# The tables whose rows add up over hosts, and the columns that tell their rows apart.
+_KEYS = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
+_KEYS |= {"modules": ["path"], "shapes": ["name", "inputs"]}
 
 
 class HostSum:
-    """Sums hosts' rows as they arrive, so that few are held. The order of the sums never depends on their arrival."""
+    """Sums hosts' rows as they arrive, so that few are held at once.
+
+    Hosts are summed in blocks of neighbouring numbers, and the blocks likewise, so that rounding never depends on which
+    host finished first.
+    """
 
     _AT_ONCE = 32
 
@@ -42,17 +47,17 @@ class HostSum:
             if len(members) < min(self._AT_ONCE, count - block * self._AT_ONCE):
                 return
             found = [one for _, one in sorted(self._waiting.pop((count, block)).items()) if one]
-            number, rows, count = block, added(found) if found else None, -(-count // self._AT_ONCE)
+            number, rows, count = block, sum_hosts(found) if found else None, -(-count // self._AT_ONCE)
         self.rows = rows
 
 
-def added(hosts: Sequence[HostTotals]) -> HostTotals:
+def sum_hosts(hosts: Sequence[HostTotals]) -> HostTotals:
     """Sum several hosts' rows into those of one."""
     if len(hosts) == 1:
         return hosts[0]
-    tables = {field.name: _stacked(hosts, field.name) for field in fields(HostTotals) if field.type is pd.DataFrame}
+    tables = {field.name: _stack(hosts, field.name) for field in fields(HostTotals) if field.type is pd.DataFrame}
     regions = tables["kernels"].groupby("name", sort=False).region.agg(common_region).to_numpy()
-    tables |= {name: _summed(tables[name], keys) for name, keys in _SUMMED.items()}
+    tables |= {name: _sum_by(tables[name], keys) for name, keys in _KEYS.items()}
     tables["kernels"]["region"] = regions
     tables["steps"] = steps.by_step(tables["steps"])
     about: Any = {key: value for host in hosts for key, value in host.about.items()}
@@ -61,7 +66,7 @@ def added(hosts: Sequence[HostTotals]) -> HostTotals:
     bases = {host.basis for host in hosts}
     return HostTotals(
         **tables,
-        served=requests.added([host.served for host in hosts]),
+        served=_sum_served([host.served for host in hosts if host.served]),
         basis=next(basis for basis in ("launches", "spans", "none") if basis in bases),
         start_ns=min(host.start_ns for host in hosts),
         end_ns=max(host.end_ns for host in hosts),
@@ -75,36 +80,38 @@ def combine(
     hosts: Sequence[HostTotals], units: UnitOptions, warnings: Sequence[Caveat] = (), remedy: str = ""
 ) -> Result:
     """Sum the hosts, give every row its bounds, and sort the tables. `remedy` is for unresolved rows."""
-    rows = added(hosts)
+    rows = sum_hosts(hosts)
 
-    def bounded(table: str, *keys: str) -> pd.DataFrame:
-        return with_bounds(_summed(getattr(rows, table), keys), peak_w)
+    def with_its_bounds(table: str, *keys: str) -> pd.DataFrame:
+        return with_bounds(_sum_by(getattr(rows, table), keys), peak_w)
 
     sensors = rows.sensors
     peak_w = float(np.nan_to_num(sensors.peak_w[sensors.primary].max()))
-    process_regions = bounded("process_regions", "host", "pid", "path")
-    regions = _over_processes(_means(with_induced(bounded("regions", "path"), rows.basis)), process_regions)
+    process_regions = with_its_bounds("process_regions", "host", "pid", "path")
+    regions = _with_spread(_with_means(with_induced(with_its_bounds("regions", "path"), rows.basis)), process_regions)
     regions.insert(1, "name", pd.Series([path[-1] for path in regions.path], dtype=str))
     regions = _depth_first(regions)
 
-    kernels = _costliest_first(with_induced(bounded("kernels", "name"), rows.basis))
+    kernels = _costliest_first(with_induced(with_its_bounds("kernels", "name"), rows.basis))
     resolved = set(regions.path[regions.resolved])
     regions["resolved_in"] = _resolved_in(regions.path, regions.resolved, resolved)
     kernels["resolved_in"] = _resolved_in(kernels.region, kernels.resolved, resolved)
 
-    groups = _costliest_first(bounded("groups", "by", "name")).sort_values("by", kind="stable", ignore_index=True)
+    groups = _costliest_first(with_its_bounds("groups", "by", "name")).sort_values(
+        "by", kind="stable", ignore_index=True
+    )
     by_step = steps.by_step(rows.steps)
-    found = caveats.unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum(), remedy)
+    found = unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum(), remedy)
     result = Result(
         sensors=sensors,
         regions=regions,
         kernels=kernels,
-        processes=bounded("processes", "host", "pid"),
+        processes=with_its_bounds("processes", "host", "pid"),
         process_regions=process_regions,
-        region_kernels=_costliest_first(bounded("region_kernels", "path", "name")),
+        region_kernels=_costliest_first(with_its_bounds("region_kernels", "path", "name")),
         groups=phases.with_tokens(groups, rows.phase_steps),
-        modules=_in_tree_order(bounded("modules", "path")),
-        shapes=_per_flop(_costliest_first(bounded("shapes", "name", "inputs"))),
+        modules=_in_tree_order(with_its_bounds("modules", "path")),
+        shapes=_with_energy_per_flop(_costliest_first(with_its_bounds("shapes", "name", "inputs"))),
         steps=by_step,
         per_unit=steps.per_unit(rows, by_step, units, peak_w),
         runs=rows.runs,
@@ -117,15 +124,27 @@ def combine(
         about=rows.about,
         warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
     )
-    return requests.with_requests(result, rows.served)
+    if rows.served is None:
+        return result
+    from tracemerge.serving.tables import with_requests  # most merges need not load this
+
+    return with_requests(result, rows.served)
 
 
-def _stacked(hosts: Sequence[HostTotals], table: str) -> pd.DataFrame:
+def _sum_served(hosts: Sequence[Served]) -> Served | None:
+    if not hosts:
+        return None
+    from tracemerge.serving.tables import add_served
+
+    return reduce(add_served, hosts)
+
+
+def _stack(hosts: Sequence[HostTotals], table: str) -> pd.DataFrame:
     frames: list[pd.DataFrame] = [getattr(host, table) for host in hosts]
     return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
 
 
-def _summed(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+def _sum_by(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     """Sum rows with equal keys. Numbers stay missing only where every host lacks them. Text is the first host's."""
     ids, first = group_ids(*(rows[key].fillna("").to_numpy() for key in keys))
     if len(first) == len(rows):
@@ -134,14 +153,15 @@ def _summed(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     return rows.iloc[first].reset_index(drop=True).assign(**{str(name): sums[name] for name in sums})
 
 
-def _means(regions: pd.DataFrame) -> pd.DataFrame:
+def _with_means(regions: pd.DataFrame) -> pd.DataFrame:
+    """Divide each signal's integral by the time that it covers."""
     weights = [name for name in regions.columns if name.startswith(WEIGHT)]
     for weight in weights:
         regions[weight.removeprefix(WEIGHT)] /= regions[weight].where(regions[weight] > 0)
     return regions.drop(columns=weights)
 
 
-def _over_processes(regions: pd.DataFrame, by_process: pd.DataFrame) -> pd.DataFrame:
+def _with_spread(regions: pd.DataFrame, by_process: pd.DataFrame) -> pd.DataFrame:
     """Add how a region's work plus idle varies over the processes that have it."""
     of_host = by_process.pid == NONE  # a range of the whole host is no process, beside those that it holds
     by_process = by_process[~of_host | of_host.groupby(by_process.path.to_numpy(), sort=False).transform("all")]
@@ -156,6 +176,7 @@ def _costliest_first(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _depth_first(regions: pd.DataFrame) -> pd.DataFrame:
+    """Put each region's children below it, the costliest sibling first."""
     cost = work_plus_idle(regions)
     ranked = regions.assign(cost=cost).sort_values(["cost", "time_s", "host_s", "name"], ascending=[False] * 3 + [True])
     children: dict[RegionPath, list[tuple[int, RegionPath]]] = {}
@@ -176,7 +197,7 @@ def _in_tree_order(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.iloc[sorted(range(len(rows)), key=keys.__getitem__)].reset_index(drop=True)
 
 
-def _per_flop(shapes: pd.DataFrame) -> pd.DataFrame:
+def _with_energy_per_flop(shapes: pd.DataFrame) -> pd.DataFrame:
     flop = shapes.flop.where(shapes.unmeasured_s == 0)
     return shapes.assign(
         flop_j=shapes.energy_j / flop, flop_low_j=shapes.low_j / flop, flop_high_j=shapes.high_j / flop

@@ -31,7 +31,10 @@ _NOTABLE, _DIFFERENT = 0.02, 0.1
 
 
 def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Caveat]]:
-    """`counters` is a COUNTERS table, with each launch's `name` and `path` as the result would write them."""
+    """Make the result's table of counters, and its warnings.
+
+    `counters` is a capture's table of them, with each launch's `name` and `path` as the result would write them.
+    """
     kernels = result.kernels[result.kernels.kind == "kernel"]
     cells = _cells(result)
     samples = _samples(counters, cells)
@@ -52,16 +55,16 @@ def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Cav
 
 
 def _cells(result: Result) -> pd.DataFrame:
-    """Copies are cells too, though they never have counters."""
+    """List the result's cells. Copies are listed too: they have no counters, but count in a region's time."""
     cells = result.region_kernels if result.basis == "launches" else result.kernels.assign(path=result.kernels.region)
     return cells[["path", "name", *_FIGURES]].reset_index(drop=True).rename_axis("cell")
 
 
 def _by_kernel(pairs: pd.DataFrame, cells: pd.DataFrame, kernels: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows, and their parts. Cells that the counter pass does not tell apart are judged as one."""
+    """Make the kernels' rows, with their parts. Cells that the counter pass cannot tell apart are pooled."""
     rest = pairs[~pairs.own].groupby(["name", *_METRIC])
     pooled = rest[["mean", "mean_s", "seen", "error", "borrowed"]].first().join(rest[_FIGURES].sum(min_count=1))
-    parts = _estimated(pd.concat([pairs[pairs.own], pooled.reset_index()], ignore_index=True))
+    parts = _scale_to_run(pd.concat([pairs[pairs.own], pooled.reset_index()], ignore_index=True))
     parts["row"] = pd.Index(kernels.name).get_indexer(pd.Index(parts.name))
     held = cells.groupby("name")[["low_j", "high_j"]].sum().add_prefix("cells_")
     no_path = pd.Series([()] * len(kernels), kernels.index, dtype=object)
@@ -69,26 +72,27 @@ def _by_kernel(pairs: pd.DataFrame, cells: pd.DataFrame, kernels: pd.DataFrame) 
 
 
 def _by_region(pairs: pd.DataFrame, cells: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """Make the regions' rows, each from the cells in it and in its children."""
     numbers = {path: number for number, path in enumerate(result.regions.path)}
     inside = [(cell, numbers[path[:n]]) for cell, path in enumerate(cells.path) for n in range(1, len(path) + 1)]
     holders = pd.DataFrame(inside, columns=["cell", "row"], dtype=np.int64)
-    parts = _estimated(pairs).merge(holders)
-    parts["seen"] *= parts.own
+    parts = _scale_to_run(pairs).merge(holders)
+    parts["seen"] = parts.seen.where(parts.own, 0)
     is_kernel = cells.name.isin(result.kernels.name[result.kernels.kind == "kernel"])
-    held = holders.join(cells.assign(calls=cells.calls * is_kernel), on="cell").groupby("row")[_FIGURES].sum()
+    held = holders.join(cells.assign(calls=cells.calls.where(is_kernel, 0)), on="cell").groupby("row")[_FIGURES].sum()
     if result.basis != "launches":  # a span holds more than its kernels, so its bounds say nothing of theirs
         held[["low_j", "high_j"]] = np.nan
     return _totals(parts, result.regions.assign(calls=held.calls, cells_low_j=held.low_j, cells_high_j=held.high_j))
 
 
 def _samples(counters: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
-    """Each value with its launch's `name`, `cell` (or NONE) and duration."""
+    """List every counter's value, with its launch's `name`, `cell` (or NONE) and duration."""
     launches = counters.drop_duplicates("launch").set_index("launch")
     durations = counters[counters.metric == DURATION].set_index("launch").value
     launches = pd.DataFrame(
         {
             "name": launches.name.astype(str),
-            "cell": _matched(launches, cells),
+            "cell": _cell_of_each(launches, cells),
             "seconds": durations.reindex(launches.index),
         }
     )
@@ -96,6 +100,7 @@ def _samples(counters: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def is_count(metric: pd.Series) -> pd.Series:
+    """Flag the metrics that add up over launches. The others are rates or settings."""
     return metric.str.endswith(".sum") | metric.isin(FLOPS)
 
 
@@ -106,10 +111,11 @@ def with_flops(counters: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([values, *_flops(values)], ignore_index=True)
 
 
-def _matched(launches: pd.DataFrame, cells: pd.DataFrame) -> list[int]:
-    """Nsight Compute lists one thread's ranges by domain, so a path may lack its start, have more, or be reordered.
+def _cell_of_each(launches: pd.DataFrame, cells: pd.DataFrame) -> list[int]:
+    """Find the cell that each profiled launch belongs to, or NONE.
 
-    A launch in no range matches no cell: it may be a helper thread's, whose path the trace continues.
+    Nsight Compute lists one thread's ranges by domain, so its path may lack the start, have more, or be reordered.
+    A launch in no range gets no cell, since it may come from a helper thread, whose path the trace continues.
     """
     regions = {name for path in cells.path for name in path}
     exact = {key: cell for cell, key in enumerate(zip(cells.name, cells.path, strict=True)) if key[1]}
@@ -142,7 +148,11 @@ def _flops(values: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 
 def _pairs(cells: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
-    """Each cell and metric with the launches that stand for it: its own, else its kernel's stray ones, else any."""
+    """Give each cell and metric the mean of the profiled launches that best stand for it.
+
+    Those are the cell's own launches. Failing that, they are its kernel's launches that belong to no cell, and failing
+    those, all launches of its kernel.
+    """
 
     def means(rows: pd.DataFrame, key: str) -> pd.DataFrame:
         grouped = rows.groupby([key, *_METRIC], as_index=False)
@@ -161,12 +171,13 @@ def _pairs(cells: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
         cells.merge(means(samples, "name")).assign(own=False, borrowed=True),
     ]
     pairs = pd.concat(found).drop_duplicates(["cell", *_METRIC], ignore_index=True)
-    # Stray launches that can stand for only one cell are its own.
+    # If launches that belong to no cell can stand for only one, they are its own.
     pairs["own"] |= ~pairs.borrowed & ~pairs.duplicated(["name", *_METRIC, "own"], keep=False)
     return pairs
 
 
-def _estimated(parts: pd.DataFrame) -> pd.DataFrame:
+def _scale_to_run(parts: pd.DataFrame) -> pd.DataFrame:
+    """Scale each part's mean count to the energy run, by launches and by time, with bounds that hold both."""
     profiled_s = parts.mean_s * parts.calls
     slower = profiled_s > _UNLIKE * parts.time_s + _OVERHEAD_S * parts.calls
     by_launch = parts["mean"] * parts.calls

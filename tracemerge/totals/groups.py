@@ -7,11 +7,11 @@ import pandas as pd
 from scipy import sparse
 
 from tracemerge.attribute.assign.energy import HostEnergy
+from tracemerge.attribute.families import families
 from tracemerge.model.columns.intervals import union
 from tracemerge.model.columns.tables import NONE, Ints, coded, codes_of, group_ids, named, take
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import models, regions
-from tracemerge.totals.families import families
 
 _KINDS = ("compute", "communication", "copy")
 
@@ -22,7 +22,7 @@ def _identities(timeline: Timeline, pids: Ints) -> dict[str, Any]:
 
 
 def _work(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
-    """Give the bundles of device work, of which spans have none."""
+    """Return the bundles if they are of device work. With no device trace, return an empty table of work."""
     return assigned.bundles if assigned.basis == "launches" else timeline.work
 
 
@@ -34,6 +34,7 @@ def _totals(assigned: HostEnergy, group: Ints, groups: int) -> pd.DataFrame:
 
 
 def processes(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
+    """Sum each process's work, and the idle energy of its devices."""
     group, first = group_ids(assigned.bundles.pid.to_numpy())
     pids, names = (
         assigned.bundles.pid.to_numpy()[first],
@@ -69,6 +70,7 @@ def process_regions(timeline: Timeline, assigned: HostEnergy, opened: pd.DataFra
 
 
 def region_kernels(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
+    """Sum each kernel within each innermost region."""
     work = _work(timeline, assigned)
     group, first = group_ids(work.path.to_numpy(), codes_of(work.short_name))
     rows = _totals(assigned, group, len(first))
@@ -77,13 +79,23 @@ def region_kernels(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
 
 
 def groups(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
+    """Sum the work by kind, family, operator, full name and module class, and the idle energy by library."""
     work, ranges = _work(timeline, assigned), timeline.ranges
     name, names = codes_of(ranges.folded), ranges.folded.cat.categories
     operator = pd.Series(coded(take(name, work.operator.to_numpy()), names))
     family = families(work, operator)
-    kind = np.where(work.kind.isin(["copy", "memset"]), 2, (family == "communication").astype(np.int8))
-    labels = {"kind": coded(kind, _KINDS), "family": family, "operator": operator, "full_name": work.name.array}
-    frames = {by: _grouped(assigned, by, pd.Series(one).cat.remove_unused_categories()) for by, one in labels.items()}
+    kind = np.select(
+        [work.kind.isin(["copy", "memset"]), family == "communication"], ["copy", "communication"], "compute"
+    )
+    labels = {
+        "kind": pd.Categorical(kind, _KINDS),
+        "family": family,
+        "operator": operator,
+        "full_name": work.name.array,
+    }
+    frames = {
+        by: _sum_by_label(assigned, by, pd.Series(one).cat.remove_unused_categories()) for by, one in labels.items()
+    }
     calls = np.bincount(name[models.operator_calls(timeline)], minlength=len(names))
     frames["operator"]["calls"] = calls[names.get_indexer(pd.Index(frames["operator"].name))]
     return pd.concat(
@@ -91,7 +103,7 @@ def groups(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     )
 
 
-def _grouped(assigned: HostEnergy, by: str, labels: pd.Series) -> pd.DataFrame:
+def _sum_by_label(assigned: HostEnergy, by: str, labels: pd.Series) -> pd.DataFrame:
     codes, names = codes_of(labels).astype(np.int32), labels.cat.categories
     rows = _totals(assigned, codes, len(names))
     return rows.assign(by=by, name=names, idle_j=np.nan, launches=rows.calls)

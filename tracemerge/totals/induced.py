@@ -10,11 +10,12 @@ from tracemerge.attribute.fit import parameters
 from tracemerge.model.columns.tables import Ints
 from tracemerge.model.confidence import Z95
 
-# Until all hosts are summed, a row carries these, which add. InducedModel.of explains the first five.
+# Until all hosts are summed, a row carries these, which add. InducedModel.of_rows explains the first five.
 _SUMS = [
     f"induced_{name}"
     for name in ("sum_j", "variance_j2", "shared_j", "left_j", "prior_j", "doubted_s", "unfitted_s", "throttled_s")
 ]
+_DOUBTED, _UNFITTED, _THROTTLED = 5, 6, 7  # the positions of the last three: times for which there is no figure
 
 
 def sums(energy: ItemEnergy, group: Ints, groups: int, members: sparse.csr_array | None = None) -> pd.DataFrame:
@@ -23,14 +24,15 @@ def sums(energy: ItemEnergy, group: Ints, groups: int, members: sparse.csr_array
     for part in energy.sensors:
         fractions = part.fractions(group, groups, members)
         time_s = part.errors.class_time
-        rows[:, -3] += fractions @ time_s * part.errors.doubt_j.any()
+        if part.errors.doubt_j.any():
+            rows[:, _DOUBTED] += fractions @ time_s
         # A controller that holds the power down makes up for what work draws, and that would pass for an after-effect.
         if part.channel.throttled_s(THROTTLED, part.working) > parameters.THROTTLED_SHARE * time_s.sum():
-            rows[:, -1] += fractions @ time_s
+            rows[:, _THROTTLED] += fractions @ time_s
         elif part.induced:
-            rows[:, :-3] += part.induced.of(fractions)
+            rows[:, :_DOUBTED] += part.induced.of_rows(fractions)
         else:
-            rows[:, -2] += fractions @ time_s
+            rows[:, _UNFITTED] += fractions @ time_s
     return pd.DataFrame(rows, columns=_SUMS)
 
 

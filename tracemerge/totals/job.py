@@ -15,8 +15,8 @@ from tracemerge.model.result import Result
 _GAP_PERIODS = 5
 
 
-def counted(sensors: pd.DataFrame) -> pd.DataFrame:
-    """Select the sensors that add up within their kind."""
+def additive_sensors(sensors: pd.DataFrame) -> pd.DataFrame:
+    """Select the sensors whose energies may be added within their kind, since none of them includes another."""
     kinds = dict(zip(zip(sensors.host.fillna(""), sensors.id, strict=True), sensors.kind, strict=True))
     outer = [kinds.get(key) for key in zip(sensors.host.fillna(""), sensors.inside, strict=True)]
     return sensors[sensors.primary | ((sensors.kind != outer) & (sensors.kind != "gpu"))]
@@ -26,13 +26,13 @@ def interval_energies(
     result: Result, intervals: Sequence[Interval], powers: Iterable[tuple[str | None, pd.DataFrame]]
 ) -> tuple[list[dict[str, Any]], list[Caveat]]:
     """Integrate each host's `Detail.power` over each interval, and sum by kind of sensor."""
-    sensors, parts = counted(result.sensors), []
+    sensors, parts = additive_sensors(result.sensors), []
     edges = np.array([[_relative_s(result, end) for end in (one.start_s, one.end_s)] for one in intervals])
     for host, power in powers:
         for sensor in sensors[sensors.host.fillna("") == (host or "")].to_dict("records"):
             own = power[power.sensor == sensor["id"]]
             seconds = (own.time_ns.to_numpy() - result.start_ns) / 1e9
-            figures = _integrated(seconds, own.measured_w.to_numpy(), sensor, edges)
+            figures = _integrate(seconds, own.measured_w.to_numpy(), sensor, edges)
             parts.append(figures.assign(interval=range(len(edges)), kind=sensor["kind"], primary=sensor["primary"]))
     if not parts:
         return [], [
@@ -59,7 +59,7 @@ def _relative_s(result: Result, seconds: float) -> float:
     return seconds - result.start_ns / 1e9 if seconds * 1e9 > EARLIEST_UNIX_NS else seconds
 
 
-def _integrated(times: np.ndarray, watts: np.ndarray, sensor: Any, edges: np.ndarray) -> pd.DataFrame:
+def _integrate(times: np.ndarray, watts: np.ndarray, sensor: Any, edges: np.ndarray) -> pd.DataFrame:
     """Sum one sensor's readings, each of which holds until the next. A long silence counts as not measured."""
     times = np.append(times, times[-1:] + sensor["period_s"])
     lengths = np.diff(times)
@@ -77,7 +77,7 @@ def _integrated(times: np.ndarray, watts: np.ndarray, sensor: Any, edges: np.nda
 
 def against_accounting(result: Result, slurm: Accounting) -> dict[str, Any]:
     """Account for the scheduler's energy in parts that add up to it. Slurm counts whole nodes, for the whole job."""
-    sensors = counted(result.sensors)
+    sensors = additive_sensors(result.sensors)
     sensors = sensors.assign(host=sensors.host.fillna(""))
     by_kind = sensors.pivot_table("measured_j", "host", "kind", "sum").reindex(columns=["gpu", "cpu", "memory", "node"])
     inside_j = by_kind.drop(columns="node").sum(axis=1)

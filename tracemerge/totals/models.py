@@ -12,11 +12,11 @@ from tracemerge.totals.regions import descendants
 
 
 def _column(assigned: HostEnergy, name: str, absent: int) -> Ints:
-    """Give a column of the bundles of device work, which those of spans lack."""
+    """Return a column of the bundles. With no device trace there is no such column, and every value is `absent`."""
     return assigned.bundles[name].to_numpy() if name in assigned.bundles else np.full(len(assigned.bundles), absent)
 
 
-def _summed(assigned: HostEnergy, members: sparse.csr_array) -> pd.DataFrame:
+def _sum_instances(assigned: HostEnergy, members: sparse.csr_array) -> pd.DataFrame:
     """Sum energy and launches by row of `members`, whose columns are the module instances."""
     module, count = _column(assigned, "module", NONE).astype(np.int32), members.shape[1]
     launches = members @ np.bincount(module + 1, assigned.bundles.calls, count + 1)[1:]
@@ -31,7 +31,7 @@ def instances(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
         np.bincount(module + 1, joules * counted, len(modules) + 1)[1:]
         for counted in (1, _column(assigned, "backward", 0))
     )
-    rows = _summed(assigned, tree)
+    rows = _sum_instances(assigned, tree)
     return rows.assign(
         path=pd.Series(path_names(modules), dtype=object),
         name=modules.name.astype(str),
@@ -47,7 +47,7 @@ def classes(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     modules = timeline.modules
     kind, names = codes_of(modules.kind).astype(np.int32), modules.kind.cat.categories
     own = sparse.csr_array((np.ones(len(kind)), (kind, np.arange(len(kind)))), (len(names), len(kind)))
-    rows = _summed(assigned, sparse.csr_array((own @ descendants(modules.parent.to_numpy())).sign()))
+    rows = _sum_instances(assigned, sparse.csr_array((own @ descendants(modules.parent.to_numpy())).sign()))
     calls = np.bincount(kind, modules.calls, len(names)).astype(np.int64)
     return rows.assign(by="module", name=names, calls=calls, idle_j=np.nan)
 

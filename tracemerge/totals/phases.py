@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.assign.energy import HostEnergy
-from tracemerge.model.columns.tables import NONE, codes_of, take
+from tracemerge.model.columns.tables import NONE, codes_of, take, totals_by
 from tracemerge.model.timeline import Timeline
 
 PHASES = ("prefill", "decode", "mixed")
@@ -14,13 +14,13 @@ _STAGES = {"EXTEND": 0, "DECODE": 1, "VERIFY": 1, "DRAFT": 1, "MIXED": 2}  # SGL
 _SAME_STEPS = 0.95  # processes that have this share of their steps in common run one model together
 
 
-def _parsed(names: pd.Index) -> pd.DataFrame:
+def _parse_names(names: pd.Index) -> pd.DataFrame:
     """Give each name's `phase`, a position in PHASES or NONE, and its `tokens`, or NaN if it does not say."""
     text = pd.Series(names, dtype=str)
     text = text[text.str.startswith(("execute_", "step["))]
     prefill, decode = (text.str.extract(_VLLM)[group].astype(float) for group in (0, 1))
     stage, batch, stated = (text.str.extract(_SGLANG)[group] for group in (0, 1, 2))
-    of_vllm = (prefill > 0) + 2.0 * (decode > 0) - 1
+    of_vllm = pd.Series(np.select([(prefill > 0) & (decode > 0), decode > 0, prefill > 0], [2, 1, 0], NONE), text.index)
     phase = stage.map(_STAGES).astype(float).fillna(of_vllm)
     tokens = (prefill + decode).fillna(stated.astype(float)).fillna(batch.astype(float).where(stage == "DECODE"))
     found = pd.DataFrame({"phase": phase, "tokens": tokens}).reindex(range(len(names)))
@@ -30,7 +30,7 @@ def _parsed(names: pd.Index) -> pd.DataFrame:
 def phases(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return rows for `groups`, and the steps of each process by name: their `phase`, `calls` and `tokens`."""
     ranges, names = timeline.ranges, timeline.ranges.name.cat.categories
-    parsed, name = _parsed(names), codes_of(ranges.name)
+    parsed, name = _parse_names(names), codes_of(ranges.name)
     phase = np.where(ranges.role == "region", parsed.phase.to_numpy()[name], NONE)
     calls = pd.DataFrame({"pid": ranges.pid, "code": name})[phase != NONE].groupby(["pid", "code"]).size()
     steps = calls.rename("calls").reset_index().join(parsed, on="code")
@@ -38,12 +38,13 @@ def phases(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataFrame, pd.D
     if not len(steps):
         return pd.DataFrame(), steps
     counts = np.bincount(phase + 1, minlength=len(PHASES) + 1)[1:]
+    # A range inside a step has that step's phase.
     above, parent = ranges.parent.to_numpy().copy(), ranges.parent.to_numpy()
     while len(inside := np.flatnonzero((phase == NONE) & (above != NONE))):
         phase[inside], above[inside] = phase[above[inside]], parent[above[inside]]
     group = take(phase, assigned.range)
     rows = assigned.by_item.totals(group, len(PHASES)).assign(by="phase", name=PHASES, calls=counts, idle_j=np.nan)
-    launches = np.bincount(group + 1, minlength=len(PHASES) + 1)[1:] * (assigned.basis == "launches")
+    launches = totals_by(group, len(PHASES)) if assigned.basis == "launches" else 0
     return rows.assign(launches=launches)[counts > 0], steps
 
 

@@ -12,21 +12,24 @@ from tracemerge.model.columns.tables import Floats
 from tracemerge.model.power import PowerSteps
 from tracemerge.model.schema.sensors import RUNS, SENSORS
 from tracemerge.model.timeline import Timeline
-from tracemerge.totals import state
 
 _GAIN_UNCERTAINTY = {"nvidia": 0.05}
 
 
 class _Cells(NamedTuple):
+    """A sensor's energy in the stretch of time that each of its readings stands for."""
+
     edges: Floats
     joules: Floats
     so_far: Floats  # at each edge
 
     def during(self, spans: Floats) -> Floats:
+        """Sum the energy in each span, which is a row of start and end."""
         return np.asarray(np.diff(np.interp(spans, self.edges, self.so_far))[:, 0])
 
 
 def sensors_and_runs(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Make one host's tables `sensors` and `runs`."""
     rows, runs = [], []
     for channel in assigned.channels:
         edges, joules = assigned.cells(channel)
@@ -79,7 +82,7 @@ def _row(
         "gap_s": (gap_end - gap_start).sum(),
         "power_capped_s": channel.throttled_s(POWER_CAP, working),
         "throttled_s": channel.throttled_s(THROTTLED, working),
-        **state.state(channel, _headline_spans(timeline, channel, fitted, edges)),
+        **_state(channel, _headline_spans(timeline, channel, fitted, edges)),
         "busy_clock_hz": _busy_clock(channel),
         "power_cap_w": np.median(caps_w) if len(caps_w := channel.series("power_limit")[1]) else np.nan,
         "peak_w": signal.watts.max(),
@@ -105,11 +108,12 @@ def _headline_spans(
 def _split(fitted: SensorEnergy, has_idle: bool) -> dict[str, float]:
     """Sum the parts of the sensor's energy. Between spans nothing says that the device was idle: that is untraced."""
     split, between = fitted.split, float(fitted.split.idle_j.sum())
+    idle_j, unknown_j = (between, 0.0) if has_idle else (0.0, between)
     return fitted.diagnostics | {
         "attributed_j": split.work_j.sum(),
-        "idle_j": between * has_idle,
-        "untraced_j": split.untraced_j.sum() + between * (not has_idle),
-        "foreign_j": split.foreign_j.sum() + between * (not has_idle),
+        "idle_j": idle_j,
+        "untraced_j": split.untraced_j.sum() + unknown_j,
+        "foreign_j": split.foreign_j.sum() + unknown_j,
         "traced_s": np.diff(covered_until(*split.windows, split.edges[[0, -1]]))[0],
         "idle_w": fitted.diagnostics["idle_w"] if has_idle else np.nan,
     }
@@ -133,3 +137,26 @@ def _busy_clock(channel: Channel) -> float:
     times, hertz = channel.series("core_clock")
     watts = np.interp(times, channel.signal.times, channel.signal.watts)
     return float(np.median(hertz[watts >= (watts.min() + watts.max()) / 2])) if len(times) else np.nan
+
+
+def _state(channel: Channel, spans: tuple[Floats, Floats]) -> dict[str, float]:
+    """Summarise the GPU's utilisation and temperature within disjoint spans of the channel's time."""
+    _, used_mean, used_peak = _first_mean_peak(*channel.series("utilization"), spans)
+    start_c, mean_c, peak_c = _first_mean_peak(*channel.series("temperature"), spans)
+    return {
+        "utilization_mean": used_mean,
+        "utilization_peak": used_peak,
+        "temperature_start_c": start_c,
+        "temperature_mean_c": mean_c,
+        "temperature_peak_c": peak_c,
+    }
+
+
+def _first_mean_peak(times: Floats, values: Floats, spans: tuple[Floats, Floats]) -> tuple[float, float, float]:
+    """Return the first value, the mean and the peak. Each reading stands for the time that is nearest to it."""
+    if len(times):
+        reach = max(float(np.median(np.diff(times))), 1e-3) if len(times) > 1 else 1.0
+        edges = np.concatenate([times[:1] - reach, (times[1:] + times[:-1]) / 2, times[-1:] + reach])
+        if (within := (weights := np.diff(covered_until(*spans, edges))) > 1e-9).any():
+            return values[within][0], float(np.average(values, weights=weights)), values[within].max()
+    return np.nan, np.nan, np.nan

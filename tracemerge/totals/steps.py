@@ -29,7 +29,7 @@ def steps(
     if units.step is None:
         whole = assigned.by_bundle.totals(np.zeros(len(assigned.bundles), np.int8), 1)
         return STEPS.empty(), whole
-    found = timeline.ranges[_matching(timeline.ranges, units.step)].join(detail.ranges[["first_ns", "last_ns"]])
+    found = timeline.ranges[_is_step(timeline.ranges, units.step)].join(detail.ranges[["first_ns", "last_ns"]])
     found = found.sort_values(["start_ns", "end_ns"], ascending=[True, False])
     lives = found.groupby("pid").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
     # A cohort of processes runs side by side and steps together. Later ones count on, after their own warm-up.
@@ -116,7 +116,7 @@ def _traced_ns(timeline: Timeline, times: Ints) -> Ints:
     return times - covered_until(end[:-1], start[1:], times).astype(np.int64)
 
 
-def _matching(ranges: pd.DataFrame, pattern: str) -> Flags:
+def _is_step(ranges: pd.DataFrame, pattern: str) -> Flags:
     """Flag the regions that are steps. Brackets are text, as in Lightning's names, unless nothing matches so."""
     for glob in (pattern.replace("[", "[[]"), pattern):
         matches = regex(translate(glob)).match
@@ -147,6 +147,7 @@ def by_step(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def per_unit(rows: HostTotals, steps: pd.DataFrame, units: UnitOptions, peak_w: float) -> pd.DataFrame:
+    """Divide the cost of the steps that count, or else of the whole run, by each unit of work."""
     counted = rows.stepped.sum(min_count=1).to_frame().T
     if units.step is None:
         if not units.work:

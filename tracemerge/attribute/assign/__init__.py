@@ -18,19 +18,8 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
     if len(work):
         basis, by_item = "launches", device_work.assign(timeline, primary, sharing, refit)
         items = with_columns(work, sharing=sharing, inputs=take(codes_of(ranges.inputs), work.operator.to_numpy()))
-        keys = [
-            "name",
-            "short_name",
-            "kind",
-            "label",
-            "path",
-            "pid",
-            "device",
-            "sharing",
-            "module",
-            "backward",
-            "inputs",
-        ]
+        keys = ["name", "short_name", "kind", "label", "path", "pid", "device", "sharing"]
+        keys += ["module", "backward", "inputs"]
     else:
         kind = primary[0].sensor.kind if primary else "gpu"
         basis = "spans" if len(segments.range) else "none"
@@ -40,6 +29,17 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
     columns = (items[key] for key in keys)
     bundle, first = group_ids(*(codes_of(c) if c.dtype == "category" else c.to_numpy() for c in columns))
     bundles = items.iloc[first].reset_index(drop=True).assign(calls=totals_by(bundle, len(first)))
-    by_bundle = by_item.bundled(bundle, len(first))
-    owners = (items[column].to_numpy() for column in ("range", "path", "pid", "start_ns"))
-    return HostEnergy(basis, channels, by_item, by_bundle, bundles, sharing, by_kind, segment_path, *owners)
+    return HostEnergy(
+        basis=basis,
+        channels=channels,
+        by_item=by_item,
+        by_bundle=by_item.sum_bundles(bundle, len(first)),
+        bundles=bundles,
+        sharing=sharing,
+        by_kind=by_kind,
+        segment_path=segment_path,
+        range=items["range"].to_numpy(),
+        path=items.path.to_numpy(),
+        pid=items.pid.to_numpy(),
+        start_ns=items.start_ns.to_numpy(),
+    )

@@ -56,7 +56,16 @@ def _assign(timeline: Timeline, channel: Channel, shared: Flags, refit: Refit | 
     traced = timeline.windows[timeline.windows.device.isin(channel.devices)]
     windows = union(channel.seconds(traced.start_ns), channel.seconds(traced.end_ns))
     device = take(position, work.device.to_numpy()[rows])
-    load = Load(start, end, device, len(channel.devices), class_id, name[first], path[first], windows)
+    load = Load(
+        start,
+        end,
+        device=device,
+        devices=len(channel.devices),
+        class_id=class_id,
+        name=name[first],
+        region=path[first],
+        windows=windows,
+    )
     alone = sensor_energy(channel, load, None if isinstance(rows, slice) else rows.astype(np.int32))
     if refit is None:
         return alone

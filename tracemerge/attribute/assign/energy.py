@@ -67,7 +67,7 @@ class SensorEnergy:
         repeated = totals_by(self.class_id, len(variance)) > 1
 
         def half(own: Ints, energy_j: Floats, measured_s: Floats) -> Floats:
-            return self.call_half_width(energy_j, measured_s * repeated[own], relative[own])
+            return self.call_half_width(energy_j, np.where(repeated[own], measured_s, 0), relative[own])
 
         return mapped(half, self.class_id, self.energy_j, self.measured_s)
 
@@ -107,13 +107,25 @@ def sensor_energy(
     frozen_s = float(np.diff(model.edges) @ model.idle.frozen)
     diagnostics = {"idle_w": model.posterior.idle_w, "noise_w": model.posterior.noise_w, "frozen_s": frozen_s}
     working = load.busy if load.is_work else load.windows
-    figures = energy_j, measured_s, split, errors, model.response, diagnostics, working
     if load.evidence:
         induced = induced and induced.with_evidence(model.posterior, load.evidence, errors)
     elif traced:
         induced = fit_induced(model, load, errors)
     items = np.arange(len(energy_j), dtype=np.int32) if items is None else items
-    return SensorEnergy(channel, items, load.class_id, *figures, induced=induced, misfit=misfit)
+    return SensorEnergy(
+        channel=channel,
+        items=items,
+        class_id=load.class_id,
+        energy_j=energy_j,
+        measured_s=measured_s,
+        split=split,
+        errors=errors,
+        response=model.response,
+        diagnostics=diagnostics,
+        working=working,
+        induced=induced,
+        misfit=misfit,
+    )
 
 
 def _misfit(channel: Channel, model: PowerModel, load: Load) -> Misfit | None:
@@ -133,16 +145,16 @@ class ItemEnergy:
 
     def energy_j(self) -> Floats:
         """Sum each item's energy. It is NaN where no reading covers the item."""
-        energy = self.joined(np.add, [part.energy_j for part in self.sensors])
+        energy = self.join_sensors(np.add, [part.energy_j for part in self.sensors])
         unmeasured = (self.measured_s == 0) & ((self.time_s > 0) | (not self.sensors))
         return np.where(unmeasured, np.nan, energy) if unmeasured.any() else energy
 
     @cached_property
     def measured_s(self) -> Floats:
         """By item: the time that the recording covers."""
-        return self.joined(np.maximum, [part.measured_s for part in self.sensors])
+        return self.join_sensors(np.maximum, [part.measured_s for part in self.sensors])
 
-    def joined(self, join: np.ufunc, by_sensor: Sequence[Floats]) -> Floats:
+    def join_sensors(self, join: np.ufunc, by_sensor: Sequence[Floats]) -> Floats:
         """Sum each sensor's values by item, and join the sensors. Where nothing is to sum, nothing is copied."""
         items = len(self.time_s)
 
@@ -152,8 +164,8 @@ class ItemEnergy:
 
         return reduce(join, map(by_item, self.sensors, by_sensor)) if self.sensors else np.zeros(items)
 
-    def bundled(self, bundle: Ints, bundles: int) -> "ItemEnergy":
-        """Sum each bundle of items into one item, so that tables need not go through millions."""
+    def sum_bundles(self, bundle: Ints, bundles: int) -> "ItemEnergy":
+        """Sum each bundle into one item. A bundle is the items that no table tells apart, often millions."""
         parts = []
         for part in self.sensors:
             own = take(bundle, part.items)
@@ -209,6 +221,7 @@ class HostEnergy:
     start_ns: Ints
 
     def of_channel(self, channel: Channel) -> SensorEnergy | None:
+        """Find the fit of one sensor, if anything ran under it."""
         parts = (part for energy in (self.by_item, *self.by_kind.values()) for part in energy.sensors)
         return next((part for part in parts if part.channel is channel), None)
 

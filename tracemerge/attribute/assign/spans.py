@@ -92,6 +92,7 @@ def _shares(cell: Ints, pid: Ints) -> Floats:
 
 
 def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorEnergy | None:
+    """Fit one sensor. The time in which one set of spans is open is a class."""
     ranges = timeline.ranges
     items = np.flatnonzero(_draws_on(timeline, channel, ranges.pid.to_numpy()[segments.range]))
     start, end = channel.seconds(segments.start_ns[items]), channel.seconds(segments.end_ns[items])
@@ -116,8 +117,17 @@ def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorE
     length = pd.Series(until - since)
     atypical = (length > 1.5 * length.groupby([name, path]).transform("quantile", 0.8)).to_numpy()
     class_id, first = group_ids(name, path, own_classes(until - since, channel.resolution_s, atypical))
-    device, windows = np.zeros(len(cells), np.int8), (edges[:1], edges[-1:])
-    load = Load(since, until, device, 1, class_id, name[first], path[first], windows, is_work=False)
+    load = Load(
+        since,
+        until,
+        device=np.zeros(len(cells), np.int8),
+        devices=1,
+        class_id=class_id,
+        name=name[first],
+        region=path[first],
+        windows=(edges[:1], edges[-1:]),
+        is_work=False,
+    )
     found = sensor_energy(channel, load, items[piece])
     energy_j, measured_s = found.energy_j[interval] * share, found.measured_s[interval]
     return replace(found, class_id=class_id[interval], energy_j=energy_j, measured_s=measured_s, share=share)

@@ -79,6 +79,7 @@ def fit_power(signal: Signal, candidates: Sequence[Response], load: Load) -> Pow
 
 
 def _fit_once(signal: Signal, candidates: Sequence[Response], load: Load) -> PowerModel:
+    """Choose the response, find the idle power under it, and regress the readings on the load."""
     columns = pool_classes(load, parameters.COLUMN_BUDGETS)
     idle = estimate_idle(signal, candidates[0], load)
     response = select_response(signal, load, candidates, idle.usable, _prior(signal, load, columns, idle))
@@ -98,10 +99,21 @@ def _fit_once(signal: Signal, candidates: Sequence[Response], load: Load) -> Pow
         changes -= matrix @ posterior.coefficients
         posterior = reweighed(posterior, prior, signal.watts[usable], changes[:, usable])
     coefficients, drift = posterior.coefficients, knots @ posterior.drift
-    level_w = matrix @ (coefficients * (np.arange(len(coefficients)) < columns.count)) + posterior.idle_w
+    level_w = matrix @ np.append(coefficients[: columns.count], np.zeros(prior.shapes)) + posterior.idle_w
     steady_w = matrix @ coefficients + posterior.idle_w
     residual_w = np.where(idle.ignored, 0, signal.watts - steady_w - level_w * drift)
-    return PowerModel(signal, response, edges, design, idle, prior, posterior, 1 + drift, steady_w, residual_w)
+    return PowerModel(
+        signal=signal,
+        response=response,
+        edges=edges,
+        design=design,
+        idle=idle,
+        prior=prior,
+        posterior=posterior,
+        gain=1 + drift,
+        steady_w=steady_w,
+        residual_w=residual_w,
+    )
 
 
 def _prior(signal: Signal, load: Load, columns: Columns, idle: IdleEstimate) -> Prior:
@@ -111,11 +123,13 @@ def _prior(signal: Signal, load: Load, columns: Columns, idle: IdleEstimate) -> 
     below_idle_w = (parameters.BELOW_IDLE * idle.watts + 2 * idle.sd_w) / load.devices if load.is_work else np.inf
     peak_w = max(float(np.quantile(signal.watts, 0.999)), parameters.PEAK_OVER_IDLE * idle.watts, 1.0)
     scale = peak_w / float(np.clip(peak_w, *parameters.TYPICAL_PEAK_W))
+    if idle.usable.sum() < FEW_READINGS:
+        scale = max(scale, parameters.FEW_READINGS_SCALE)
     return Prior(
         columns.name,
         idle.watts,
         idle.sd_w,
         mean_excess_w=max(mean_w - idle.watts, 0) / load.devices,
         least_excess_w=-min(idle.watts, below_idle_w),
-        scale=max(scale, parameters.FEW_READINGS_SCALE * (idle.usable.sum() < FEW_READINGS)),
+        scale=scale,
     )

@@ -1,6 +1,6 @@
 """Sort what ran under one sensor into classes of one unknown power each, and classes into the fit's columns."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 import numpy as np
@@ -39,6 +39,7 @@ class Load:
 
     start: Floats
     end: Floats
+    _: KW_ONLY
     device: Ints  # 0 to `devices` - 1
     devices: int
     class_id: Ints
@@ -51,6 +52,7 @@ class Load:
 
     @cached_property
     def busy(self) -> tuple[Floats, Floats]:
+        """When anything ran, as disjoint intervals."""
         return union(self.start, self.end)
 
     @cached_property

@@ -13,6 +13,8 @@ from tracemerge.response import Response, SensorFilter, Signal
 
 @dataclass(frozen=True)
 class IdleEstimate:
+    """The power with nothing running, and which readings can be fitted."""
+
     watts: float
     sd_w: float
     untraced: Flags  # readings that may show load from outside the trace

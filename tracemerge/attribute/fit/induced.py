@@ -57,7 +57,7 @@ class InducedModel:
     pools: tuple[Ints, Ints, float]  # as in ErrorModel, for the names that share a source
     effects: tuple[AfterEffect, ...]  # for each of INDUCED_LAGS_S
 
-    def of(self, fractions: sparse.csr_array) -> Floats:
+    def of_rows(self, fractions: sparse.csr_array) -> Floats:
         """Compute five figures for rows that each hold these fractions of each class's time.
 
         They are the induced joules; their variance from noise; their shared standard deviation; the part of that which
@@ -71,8 +71,9 @@ class InducedModel:
             # How far each row still hangs on the belief. A replay's covariance may have no inverse.
             kept = Gaussian(belief.watts, belief.covariance).kept_after(effect.information)
             kept_s, watts = net_s @ kept, kept @ (belief.watts + belief.covariance @ effect.pull)
-            # A fit that leans on short bursts gives a row more or less of the after-effects than it drew. The whole
-            # cost is right even so, and the induced part alone is off by that much.
+            # With a replay, `energy_j` rests on short bursts, which show little after-effect. So it may hold more or
+            # less of the after-effects than the row really drew. That cancels in `energy_j + induced_j`, and is an
+            # error of `induced_j` alone.
             due_s = caused - gradient[:, : len(effect.received)] @ effect.received
             misplaced_s = due_s / (1 - parameters.INDUCED_IN_BURST) - net_s
             spreads = (
@@ -80,7 +81,10 @@ class InducedModel:
                 (kept_s, belief.covariance),
                 (kept_s, belief.assumed),
                 (net_s, self.prior),
-                (misplaced_s * belief.from_long_bursts, kept @ belief.covariance + np.outer(watts, watts)),
+                (
+                    misplaced_s if belief.from_long_bursts else np.zeros_like(net_s),
+                    kept @ belief.covariance + np.outer(watts, watts),
+                ),
             )
             variances = (np.sum(seconds @ spread * seconds, 1) for seconds, spread in spreads)
             figures.append([net_s @ watts, *variances])

@@ -44,37 +44,35 @@ LOWEST_QUANTILE = 0.01  # of the readings: the most that is idle beside another 
 # The response (select_response.py, retime.py)
 EVIDENCE = 40  # the independent readings that a run counts as, since a periodic program repeats its errors; judgement
 FIRST_LOG_ODDS = 4.0  # in favour of the likeliest known response; judgement
-MEASURED_LOG_ODDS = 20.0  # the same if it was measured; raised when a slow first step passed for a lag of 240 ms
+MEASURED_LOG_ODDS = 20.0  # the same if it was measured; high, since a slow first step can pass for a long lag
 HOPELESS_LOG_ODDS, REFINEMENTS = 25.0, 8  # candidates this far behind are not refined; Gauss-Newton steps; size
 LEAST_DELAY_SD_S, LEAST_SHAPE_SD = 7e-4, 0.03  # what refinement leaves uncertain at least; judgement
+# The size of the fit that chooses the response
 EXCERPT_READINGS, EXCERPT_CALLS, EXCERPT_BUDGETS, EXCERPT_SHAPED = 1500, 50_000, (40, 20, 10), 12  # size
-RETIMINGS, RETIMED_NOISE = 4, 0.85  # each must shrink the noise to this share; size, judgement
+RETIMINGS, RETIMED_NOISE = 4, 0.85  # rounds, each of which must shrink the noise to this share; size, judgement
 RETIMED_READINGS, PHASE_READINGS = 60, 41  # the fewest to retime, and how many share a phase; judgement
 PHASE_GAIN, RETIMED_DELAY_SD_S = 8.0, 2e-3  # the drop in χ² for a local phase, and the error left; judgement
 
 # Bounds (covariance.py; their floor is in model/confidence.py)
 OUTLIER_SD = 8  # a residual past this widens the bounds of the calls that get it; judgement
 
-# Induced energy (induced.py, ../tables/induced.py)
+# Induced energy (induced.py, totals/induced.py)
 INDUCED_LAGS_S = (0.1, 0.22)  # how long an after-effect may last; judgement: either side of one H100's 0.15 s
 INDUCED_SD_W = (27.0, 15.0)  # of a name's after-effect, and of a source about its name; judgement: that H100's is 50 W
 INDUCED_BUDGETS = (24, 12, 6)  # sources, as COLUMN_BUDGETS; size
 INDUCED_PERIOD_S = 0.25  # readings further apart show no after-effect; judgement
-INDUCED_LEFT, INDUCED_NEGLIGIBLE = 0.5, 0.002  # the most left to the prior: of its spread, or of the energy; judgement
+INDUCED_LEFT = 0.5  # a row gets no figure if the readings leave more than this share of the prior's spread; judgement
+INDUCED_NEGLIGIBLE = 0.002  # unless what they leave is under this share of the row's energy; judgement
 INDUCED_IN_BURST = 0.2  # the part of an after-effect that builds up within a short burst; from INDUCED_LAGS_S
 
-# The check of the fit (check.py). All are judgement, set between the misfits of clean and of spoiled real captures.
+# The check of the fit (check.py). All are judgement. MISFIT_* and MISTIMED_* lie between clean and spoiled captures.
 CHECK_S, CHECK_READINGS = 1.0, 30  # the least length of a stretch
 THROTTLED_SHARE = 0.1  # of the work under lowered clocks, from which more is tolerated and no induced energy given
 CHECK_AGE = 1.5  # how many times the squared residuals that unknown ages explain are allowed for
 MISFIT_SIZE = (0.03, 0.06)  # residuals over the peak power that are mild, and large
 MISFIT_SHARE = (0.1, 0.4, 0.75)  # of a stretch's variation: mild; failing in two stretches running; failing in one
-MISTIMED_SHARE, MISTIMED_S = (
-    0.35,
-    0.002,
-)  # of the residuals that a shift explains; its least size past the delay's error
-FLAT, IDLE_OF_LIMIT, UNUSED_S = (
-    0.05,
-    0.3,
-    2.0,
-)  # an idle GPU's range and level of power; the work that it must have missed
+MISTIMED_SHARE = 0.35  # of the residuals, which a shift in time must explain
+MISTIMED_S = 0.002  # the least size of that shift, beyond twice the delay's error
+FLAT = 0.05  # the most that an idle GPU's power varies, relatively
+IDLE_OF_LIMIT = 0.3  # the most that it draws, over its power limit
+UNUSED_S = 2.0  # how much work must have run while its utilisation was 0

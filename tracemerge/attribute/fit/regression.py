@@ -46,6 +46,8 @@ class Prior:
 
 @dataclass(frozen=True)
 class Posterior:
+    """The solution, and all that is needed to say how sure it is."""
+
     coefficients: Floats
     idle_w: float
     drift: Floats
@@ -92,11 +94,16 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
         next_weights = huber / variance
         drift_sd = float(np.clip(np.sqrt((values**2 + np.diag(covariance))[idle + 1 :].mean()), *parameters.DRIFT_SD))
     values = after.likeliest_above(prior.least_excess_w, len(prior.name))
-    unknowns = values[:idle], max(float(values[idle]), 0.0), values[idle + 1 :]
-    noise_w = float(np.sqrt(variance.mean())) if len(watts) else guess_w
-    design = sparse.csr_array(sparse.hstack([steady, drift], format="csr"))
     return Posterior(
-        *unknowns, design, weights, covariance, before.precision, inflation(residuals * weights**0.5), noise_w
+        coefficients=values[:idle],
+        idle_w=max(float(values[idle]), 0.0),
+        drift=values[idle + 1 :],
+        design=sparse.csr_array(sparse.hstack([steady, drift], format="csr")),
+        weights=weights,
+        covariance=covariance,
+        prior_precision=before.precision,
+        inflation=inflation(residuals * weights**0.5),
+        noise_w=float(np.sqrt(variance.mean())) if len(watts) else guess_w,
     )
 
 

@@ -60,7 +60,8 @@ def select_response(signal: Signal, load: Load, known: Sequence[Response], usabl
         # Nothing tells the candidates apart, so one that was not measured may be off by its whole length.
         doubt_s = 0 if measured or len(known) == 1 else first.memory_s / 2
         return replace(first, delay_sd_s=float(np.hypot(first.delay_sd_s, doubt_s)))
-    odds = (np.arange(len(known)) > 0) * (parameters.MEASURED_LOG_ODDS if measured else parameters.FIRST_LOG_ODDS)
+    odds = np.full(len(known), parameters.MEASURED_LOG_ODDS if measured else parameters.FIRST_LOG_ODDS)
+    odds[0] = 0  # the others start behind the likeliest
     costs = odds + [excerpt.cost(excerpt.residuals(response)) for response in known]
     leading = (n for n in np.argsort(costs, kind="stable")[:2] if costs[n] < costs.min() + parameters.HOPELESS_LOG_ODDS)
     refined = {n: _refine(excerpt, known[n]) for n in sorted({0, *map(int, leading)})}

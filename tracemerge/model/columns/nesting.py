@@ -33,6 +33,7 @@ class Nesting:
             moving = moving[at[moving] != NONE]
 
     def parents(self) -> Ints:
+        """Give each interval the innermost one that holds it, or NONE."""
         parents = np.empty_like(self._parent)
         parents[self._order] = take(self._order, self._parent)
         return parents

@@ -181,6 +181,7 @@ def distinct(column: pd.Series) -> list[Any]:
 
 
 def codes_of(column: pd.Series) -> Ints:
+    """Return each row's position among a categorical's values, or NONE where it is missing."""
     return np.asarray(column.array.codes)
 
 
@@ -204,6 +205,7 @@ def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 
 def by_start(rows: pd.DataFrame) -> pd.DataFrame:
+    """Sort rows by `start_ns`, with no copy if they already are."""
     if rows.start_ns.is_monotonic_increasing:
         return rows
     return rows.take(np.argsort(rows.start_ns.to_numpy(), kind="stable")).reset_index(drop=True)

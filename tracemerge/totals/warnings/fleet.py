@@ -25,6 +25,7 @@ class Presence:
 
 
 def missing(hosts: Sequence[Presence]) -> Iterator[Caveat]:
+    """Warn of ranks with no trace, and of hosts that have only power or only a trace."""
     yield from _missing_ranks(hosts)
     fullest = "launches" if any(host.basis == "launches" for host in hosts) else "spans"
     untraced = [host.host for host in hosts if host.basis != fullest]

@@ -1,34 +1,40 @@
 """Warnings about one host's figures: what was not measured, what the regions rest on, and each sensor's faults."""
 
 from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.attribute.assign.energy import HostEnergy
+from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
 from tracemerge.model.columns.tables import NONE
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import COUNTER_SLACK
+from tracemerge.model.schema.sensors import SENSORS, SensorRow
 from tracemerge.model.timeline import Timeline
 from tracemerge.response.signal import FEW_READINGS
-from tracemerge.totals.warnings import misfit, spans
 
 _NOTABLE = 0.02  # of the time or the energy
 _TELLING = 0.1  # of the energy: less that is unresolved changes no decision
+_LONG_S = 5  # a region this long dwarfs the work that it may leave queued
+_MOST = 0.9  # of the regions, of their time, or of the power's variance
+_BASIS = "Each region gets the energy drawn while it was open, idle included"
 
 
-def of_host(timeline: Timeline, assigned: HostEnergy, sensors: pd.DataFrame) -> Iterator[Caveat]:
+def host_warnings(timeline: Timeline, assigned: HostEnergy, sensors: pd.DataFrame) -> Iterator[Caveat]:
+    """Give every warning that one host's attribution calls for."""
     yield from _coverage(timeline, assigned)
     yield from _basis(timeline, assigned)
     yield from (caveat for part in assigned.by_item.sensors for caveat in part.warnings)
-    for part in assigned.by_item.sensors if assigned.basis == "launches" else ():
-        yield from misfit.of_sensor(part, timeline.host)
-    for sensor in sensors.itertuples():
+    if assigned.basis == "launches":
+        for part in assigned.by_item.sensors:
+            yield from _misfit(part, timeline.host)
+    for sensor in SENSORS.rows(sensors):
         yield from _sensor(sensor, assigned.basis)
 
 
 def _coverage(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
+    """Warn of work that no sensor measured."""
     where = f" on {timeline.host}" if timeline.host else ""
     usable = {channel.sensor.id for channel in assigned.channels}
     if dead := [sensor.id for sensor in timeline.sensors if sensor.id not in usable]:
@@ -55,6 +61,7 @@ def _coverage(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
 
 
 def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
+    """Warn where the link from work to regions, or from power to work, rests on an assumption."""
     seconds, bundles = assigned.by_bundle.time_s, assigned.bundles
     if timeline.replays and assigned.basis != "launches" and assigned.channels:
         message = (
@@ -62,7 +69,7 @@ def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
         )
         yield Caveat("replay_unused", message, "untraced")
     if assigned.basis == "spans" and assigned.channels:
-        yield spans.caveat(timeline, assigned)
+        yield _spans(timeline, assigned)
     if assigned.basis != "launches" and (timeline.ranges.role == "launch").any():
         yield Caveat(
             "launch_times",
@@ -87,7 +94,8 @@ def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
         )
 
 
-def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
+def _sensor(sensor: SensorRow, basis: str) -> Iterator[Caveat]:
+    """Warn of one sensor's gaps and faults, and of what slowed its GPU."""
     name = f"{sensor.id} on {sensor.host}" if sensor.host else sensor.id
     if sensor.gap_s:
         yield Caveat(
@@ -137,6 +145,7 @@ def _sensor(sensor: Any, basis: str) -> Iterator[Caveat]:
 
 
 def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, attributed_j: float, remedy: str) -> Iterator[Caveat]:
+    """Warn if regions or kernels with a notable part of the whole run's energy are unresolved."""
     for noun, rows, energy in (("region", regions, regions.self_j), ("kernel", kernels, kernels.energy_j)):
         loose = ~rows.resolved & (energy > 0)
         if not energy[loose].sum() > _NOTABLE * attributed_j:
@@ -152,3 +161,74 @@ def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, attributed_j: float
             + (remedy or "Run longer, repeat some more often than others, or loop one alone for a few seconds."),
             level="warning" if energy[loose].sum() > _TELLING * attributed_j else "note",
         )
+
+
+def _misfit(part: SensorEnergy, host: str | None) -> Iterator[Caveat]:
+    """Warn where a sensor's readings are not those of the traced work alone, and say what is the likeliest cause."""
+    channel, misfit = part.channel, part.misfit
+    name = f"{channel.sensor.id} on {host}" if host else channel.sensor.id
+    if others := channel.neighbours:
+        yield Caveat(
+            "other_process",
+            f"The recording saw {text.listed(others, 3)} on {name}, which no trace shows. What that drew during "
+            "your kernels is in their figures, so their bounds are wide, and power between them above the lowest "
+            "readings is untraced. Trace it too, or run alone.",
+        )
+    elif misfit and misfit.cause == "idle":
+        yield Caveat(
+            "unexplained_power",
+            f"{name} looks idle while the trace shows work, so no figure of it is resolved. It is likely another GPU "
+            "than the traced one. Record every GPU, or name the right one with --device-map.",
+            misfit.cause,
+        )
+    elif misfit:
+        since, until, seconds = misfit.during
+        where = f"for {text.seconds(seconds)}, between {since:.1f} and {until:.1f} s after the first work"
+        off, way = text.rounded(misfit.residual_w, misfit.residual_w / 5), "late" if misfit.late_s > 0 else "early"
+        why = (
+            "Likely the files are of different runs or GPUs, another process shares the GPU, or a clock stepped. "
+            "Record and trace one run, alone on its GPU."
+        )
+        if misfit.cause == "clock":
+            why = (
+                f"There the readings look about {text.seconds(abs(misfit.late_s))} {way}, "
+                "so likely a clock stepped or drifted. Record with `tracemerge record` on the traced host, and have "
+                "the time service slew the clock."
+            )
+        yield Caveat(
+            "unexplained_power",
+            f"The trace does not explain the readings of {name} {where}: they are {off} W "
+            f"off. Work in that time has wide bounds. {why}",
+            misfit.cause,
+        )
+
+
+def _spans(timeline: Timeline, assigned: HostEnergy) -> Caveat:
+    """With no device trace, give a note if something shows that regions wait for their work, and else a warning."""
+    gpus = [part for part in assigned.by_item.sensors if part.channel.sensor.kind == "gpu"]
+    ranges = timeline.ranges[timeline.ranges.role.isin(["region", "kernel"])]
+    waited = timeline.about.get("fenced")
+    if not gpus:
+        reason = "No GPU's energy is divided."
+    elif waited or (ranges.role == "kernel").any():
+        reason = "The markers waited for the GPU."
+    elif (ranges.end_ns - ranges.start_ns >= _LONG_S * 1e9).mean() >= _MOST:
+        reason = "They last seconds, so work that one leaves queued for the next should be a small part of it."
+    elif waited is None and all(map(_follows_spans, gpus)):
+        reason = "The power changes where they do, as it does when they wait for the GPU."
+    else:
+        return Caveat(
+            "spans",
+            f"{_BASIS}. Nothing shows that these regions wait for the GPU, and one that does not leaves its energy to "
+            "a later one. Wait at both ends, as `region(name, wait=torch.cuda.synchronize)` does, or add a "
+            "profiler's trace.",
+        )
+    return Caveat("spans", f"{_BASIS}. {reason}", level="note")
+
+
+def _follows_spans(part: SensorEnergy) -> bool:
+    """Say whether the sensor can tell the spans apart, and one power for each explains the readings."""
+    signal, (start, end) = part.channel.signal, part.working
+    watts = signal.watts[(signal.times >= start[0]) & (signal.times <= end[-1])]
+    seen = part.measured_s[part.measured_s >= part.channel.resolution_s].sum() >= _MOST * part.measured_s.sum()
+    return bool(seen and len(watts) and part.diagnostics["noise_w"] ** 2 < (1 - _MOST) * np.var(watts))
