@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.columns.tables import Floats
-from tracemerge.model.confidence import FLOOR, RESOLVED, Z95
+from tracemerge.model.confidence import FLOOR, RESOLVED, Z95, is_resolved
 
 ERRORS = ["variance_j2", "shared_j"]
 RUN_SD = "run_sd_j"  # where a replay was used: the standard deviation without it
@@ -36,7 +36,7 @@ def with_bounds(rows: pd.DataFrame, peak_w: float) -> pd.DataFrame:
     """
     energy, half = rows.energy_j.to_numpy(float), half_width(rows)
     low, high = interval(energy, half, rows.unmeasured_s.to_numpy(float) * peak_w)
-    resolved = (high - low) / 2 <= RESOLVED * energy
+    resolved = is_resolved(energy, low, high)
     sd, shared = np.where(np.isnan(energy), np.nan, np.array([half / Z95, rows.shared_j], float))
     by_replay = Z95 * rows[RUN_SD].to_numpy(float) > RESOLVED * energy if RUN_SD in rows else False
     resolved_by = pd.Series(np.where(resolved & by_replay, "replay", "run"), rows.index, str).where(resolved)

@@ -16,6 +16,18 @@ def _launches_from_calls(groups: pd.DataFrame) -> "pd.Series[int]":
     return groups.calls.where(groups.by != "library", 0)
 
 
+class HasCost:
+    """A row that has idle energy beside its work's."""
+
+    energy_j: float
+    idle_j: float
+
+    @property
+    def cost_j(self) -> float:
+        """Work plus idle, where the idle energy is known."""
+        return self.energy_j if math.isnan(self.idle_j) else self.energy_j + self.idle_j
+
+
 @dataclass(frozen=True)
 class EnergyRow:
     """The columns that every table of energy has. Do not add bounds up: a parent is often tighter than its parts."""
@@ -76,7 +88,7 @@ class KernelRow(InducedRow):
 
 
 @dataclass(frozen=True)
-class RegionRow(InducedRow):
+class RegionRow(InducedRow, HasCost):
     """One row for each region, depth first. A region has the work that was launched in it or in its children."""
 
     path: RegionPath = column("The regions' names from the root down")
@@ -102,7 +114,7 @@ class RegionRow(InducedRow):
 
 
 @dataclass(frozen=True)
-class ProcessRow(EnergyRow):
+class ProcessRow(EnergyRow, HasCost):
     """One row for each process. `calls` counts its kernels and copies."""
 
     host: str | None = column("The host's name")
@@ -113,7 +125,7 @@ class ProcessRow(EnergyRow):
 
 
 @dataclass(frozen=True)
-class ProcessRegionRow(EnergyRow):
+class ProcessRegionRow(EnergyRow, HasCost):
     """One row for each region in each process."""
 
     host: str | None = column("As in `processes`")
@@ -174,7 +186,7 @@ class ShapeRow(EnergyRow):
 
 
 @dataclass(frozen=True)
-class StepRow:
+class StepRow(HasCost):
     """One row for each step that `--step` matches. Over ranks, energies add and the slowest gives the time."""
 
     step: int = column("Its number, from 0")
