@@ -58,11 +58,23 @@ def checked(capture: Capture) -> Capture:
         capture,
         window=window if window and bounds[0] <= window[0] <= window[1] <= bounds[1] else None,
         work=with_columns(work, name=names),
+        launch_shapes=_with_symbols(capture.launch_shapes),
         ranges=ranges,
         calls=calls,
         readings=readings,
         warnings=(*capture.warnings, *caveats, *mangled),
     )
+
+
+def _with_symbols(shapes: pd.DataFrame) -> pd.DataFrame:
+    """Name launch shapes as their work is named, each once, and keep a name that was mangled as the `symbol`."""
+    if not len(shapes):
+        return shapes
+    shapes = _named(shapes)
+    written = shapes.name.astype(str).str.replace(r"\.kd$| \[clone \.kd\]$", "", regex=True)
+    symbols = shapes.symbol.astype(str).mask(written.str.startswith("_Z"), written)
+    shapes = shapes.assign(name=demangled(shapes.name, "")[0], symbol=symbols.astype("category"))
+    return shapes.drop_duplicates(["name", "shape"], ignore_index=True)
 
 
 def require_within_limits(part: object, source: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tracemerge.model.columns.tables import NONE, UNNAMED, Ints, coded, group_ids
+from tracemerge.model.columns.tables import LAUNCH_SHAPES, NONE, UNNAMED, Ints, coded, codes_of, group_ids, table
 
 SHAPE_WEIGHTS = (2053, 2053 * 1_000_003, 2053 * 998_244_353, 1, 37, 1031)  # no launch overflows 64 bits
 
@@ -40,6 +40,19 @@ def numbers_in(texts: Any, pattern: str, absent: int = NONE) -> Ints:
 def launch_shape(*extents: Ints) -> Ints:
     """Give one number for a grid's and a block's x, y and z. Replay matches on it, so every reader must use it."""
     return np.asarray(sum(weight * np.asarray(x, np.int64) for weight, x in zip(SHAPE_WEIGHTS, extents, strict=True)))
+
+
+def launch_shapes(work: pd.DataFrame, **facts: Any) -> pd.DataFrame:
+    """Make the table LAUNCH_SHAPES from columns of it that have a value for each row of `work`.
+
+    Each is averaged over the rows of one name and shape, since transfers of one shape differ a little in size. A
+    negative value is unknown, and so is a 0 where none is possible.
+    """
+    group, first = group_ids(codes_of(work.name), work["shape"].to_numpy())
+    known = pd.DataFrame({name: np.asarray(values, float) for name, values in facts.items()})
+    known = known.where(known >= [0 if name == "shared_bytes" else 1 for name in facts])
+    means = {str(name): column for name, column in known.groupby(group).mean().items()}
+    return table(LAUNCH_SHAPES, name=work.name.array[first], shape=work["shape"].to_numpy()[first], **means)
 
 
 def transfer_shape(size_bytes: Ints) -> Ints:

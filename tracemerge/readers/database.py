@@ -1,5 +1,6 @@
 """Read-only access to a profiler's SQLite file: small look-ups, and bulk reads into columns."""
 
+import json
 import shlex
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from adbc_driver_sqlite import dbapi
 from numpy.typing import NDArray
 
 from tracemerge.model.columns.blocks import blocks, in_threads
+from tracemerge.model.columns.tables import Ints
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.source import Source, require_rows
 
@@ -37,6 +39,20 @@ class Database:
         """Return every row of a small table, or none if the table or a column is not there."""
         return self.rows(f"select {', '.join(columns)} from {table}") if set(columns) <= self.columns(table) else []
 
+    def rows_at(self, table: str, positions: Ints, expressions: Sequence[str]) -> list[Any]:
+        """Evaluate SQL expressions for a few rows of a large table, given by their ascending positions in it."""
+        count, low, high = self._extent(table)
+        if count == high + 1 - low:
+            ids = positions + low
+        else:  # rows were deleted
+            ids = self.arrays(f"select rowid id from {table} order by rowid")["id"][positions]
+        wanted = "rowid in (select value from json_each(?))"
+        return self.rows(f"select {', '.join(expressions)} from {table} where {wanted}", json.dumps(ids.tolist()))
+
+    def _extent(self, table: str) -> list[int]:
+        """Return a table's number of rows, and its lowest and highest rowid. Each is quick only when asked alone."""
+        return [self.rows(f"select {one} from {table}")[0][0] or 0 for one in ("count(*)", "min(rowid)", "max(rowid)")]
+
     def arrow(self, sql: str) -> pa.Table:
         """Read in bulk. Types come from the first rows, so the query must COALESCE columns that can be null."""
         with dbapi.connect(self._uri) as connection, connection.cursor() as cursor:
@@ -48,9 +64,7 @@ class Database:
         """Read whole tables end to end, on all cores. `selected` gives each table's SQL expression for each column."""
         queries, total = [], 0
         for table, expressions in selected.items():
-            count, low, high = (
-                self.rows(f"select {one} from {table}")[0][0] or 0 for one in ("count(*)", "min(rowid)", "max(rowid)")
-            )
+            count, low, high = self._extent(table)
             total += count
             wanted = ", ".join(f"{sql} {name}" for sql, name in zip(expressions, dtypes, strict=True))
             edges = [low + (high + 1 - low) * block.start // max(count, 1) for block in blocks(count)]

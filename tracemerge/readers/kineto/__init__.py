@@ -10,7 +10,7 @@ import pandas as pd
 
 from tracemerge import text
 from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Clock, Process
-from tracemerge.model.columns.tables import CALLS, RANGES, WORK, Ints, concat, table, take
+from tracemerge.model.columns.tables import CALLS, LAUNCH_SHAPES, RANGES, WORK, Ints, concat, table, take
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
@@ -31,7 +31,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    events = Events([table(WORK)], [table(RANGES)], [table(CALLS)])
+    events = Events([table(WORK)], [table(LAUNCH_SHAPES)], [table(RANGES)], [table(CALLS)])
     with source.path.open("rb") as file:
         stream = EventStream(file, source.name)
         for part in stream.mapped(Events.of):
@@ -50,7 +50,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     work["pid"] = _launchers(work, calls, ranges)
     devices, work["device"] = _devices(stream.outside, work, calls)
     pids = {int(pid) for rows in (work, ranges, calls) for pid in rows.pid.unique()}
-    rank = (_member(stream.outside, "distributedInfo", dict) or {}).get("rank")
+    rank, size = map((_member(stream.outside, "distributedInfo", dict) or {}).get, ("rank", "world_size"))
     first_ns = min(int(rows.start_ns.min()) for rows in (work, ranges, calls) if len(rows))
     starts, ends = [start for start, _ in events.windows], [end for _, end in events.windows]
     capture = Capture(
@@ -63,6 +63,8 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         processes={pid: Process(events.processes.get(pid), rank if isinstance(rank, int) else None) for pid in pids},
         threads={key: name for key, name in events.threads.items() if key[0] in pids and not name.startswith("stream")},
         work=work,
+        launch_shapes=concat(events.shapes),
+        world_size=size if isinstance(size, int) else 0,
         ranges=ranges,
         calls=calls,
         warnings=tuple(_caveats(source.name, stream, events.untimed)),

@@ -1,5 +1,6 @@
 """From parsed events to a capture's tables. Times are still relative to the trace's base."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ _LATEST_US = 4 * 10**15
 @dataclass
 class Events:
     work: list[pd.DataFrame] = field(default_factory=list)  # `device` is the profiler's number
+    shapes: list[pd.DataFrame] = field(default_factory=list)
     ranges: list[pd.DataFrame] = field(default_factory=list)
     calls: list[pd.DataFrame] = field(default_factory=list)
     windows: list[tuple[int, int]] = field(default_factory=list)
@@ -54,10 +56,13 @@ class Events:
                 chosen = block.take(rows)
                 span = {"start_ns": start[rows], "end_ns": (start + length)[rows]}
                 parts.append(build(chosen, category[rows], columns.decoded(chosen.field("name")), span))
+                if build is _work:
+                    own.shapes.append(_shapes(chosen, parts[-1]))
         return own
 
     def add(self, later: "Events") -> None:
         self.work += later.work
+        self.shapes += later.shapes
         self.ranges += later.ranges
         self.calls += later.calls
         self.windows += later.windows
@@ -97,6 +102,13 @@ def _work(
         shape=np.where(kind == "kernel", launch, columns.transfer_shape(_argument(events, "bytes", 0))),
         correlation=_argument(events, "correlation", NONE),
     )
+
+
+def _shapes(events: pa.StructArray, work: pd.DataFrame) -> pd.DataFrame:
+    blocks, threads = (math.prod(_extent(events, key, axis) for axis in range(3)) for key in ("grid", "block"))
+    keys = {"registers": "registers per thread", "shared_bytes": "shared memory", "bytes": "bytes"}
+    others = {name: _argument(events, key, NONE) for name, key in keys.items()}
+    return columns.launch_shapes(work, blocks=blocks, threads=threads, **others)
 
 
 def _ranges(

@@ -21,6 +21,7 @@ DOCUMENT_BYTES = 1 << 17  # Arrow refuses a JSON document of over a megabyte
 _MICROSECONDS = pa.decimal128(38, 20)  # a float would lose the nanoseconds of a Unix time
 _ARGUMENTS = pa.struct(
     [(key, pa.int64()) for key in ("device", "correlation", "bytes", "Sequence number")]
+    + [(key, pa.int64()) for key in ("registers per thread", "shared memory")]
     + [(key, pa.list_(pa.int64())) for key in ("grid", "block")]
     + [(key, pa.list_(pa.binary())) for key in ("Input type", "Concrete Inputs")]
     + [(key, pa.binary()) for key in ("name", "sizes_text")]
@@ -32,10 +33,12 @@ _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')  # PyTorch 1.8 wrote a
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"\w+"\s*:)(?=\{[^{}]*?"(?:ph|args)"\s*:)')
 # A column has one type, so a key that holds text in some events and numbers in others is renamed in the former.
 _TEXT_ARGUMENT = re.compile(
-    rb'"(device|correlation|bytes|block|Sequence number|Input type|Concrete Inputs)"(?=\s*:\s*")'
+    rb'"(device|correlation|bytes|block|Sequence number|Input type|Concrete Inputs|shared memory|registers per thread)"'
+    rb'(?=\s*:\s*")'
 )
 _WHOLE_NUMBER = re.compile(
-    rb'("(?:device|correlation|bytes|pid|tid|Sequence number)"\s*:\s*)(?:"(\d{1,18})"|(-?\d{1,18})\.0+(?=\s*[,}]))'
+    rb'("(?:device|correlation|bytes|pid|tid|Sequence number|shared memory|registers per thread)"\s*:\s*)'
+    rb'(?:"(\d{1,18})"|(-?\d{1,18})\.0+(?=\s*[,}]))'
 )
 _EXTENTS = re.compile(rb'"(?:grid|block)"\s*:\s*\[[\d\s.,"]*\]')
 _NOT_FINITE = re.compile(rb'":\s*-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')

@@ -23,11 +23,12 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     with database(source) as db:
         session = target.session(db)
         strings = dict(db.select("StringIds", "id", "value"))
-        work = events.work(db, strings, session.shift_ns)
+        work, shapes = events.work(db, strings, session.shift_ns)
         calls = events.calls(db, strings, session.shift_ns)
         ranges, unclosed = events.ranges(db, session, source.name)
         ranges = concat([ranges, events.mpi_calls(db, strings, session.shift_ns)])
         devices, work = target.devices(db, work)
+        metrics = power.gpu_metrics(db, session.shift_ns)
         devices, sensors, readings = power.readings(db, devices, session.shift_ns)
         if not (len(work) or len(ranges) or len(calls) or len(readings)):
             raise TracemergeError(
@@ -46,6 +47,8 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             processes=target.processes(db, pids),
             threads=target.threads(db, pids),
             work=work,
+            launch_shapes=shapes,
+            gpu_metrics=metrics,
             ranges=ranges,
             calls=calls,
             readings=readings,

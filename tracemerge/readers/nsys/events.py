@@ -1,5 +1,6 @@
 """An export's GPU work, API calls and NVTX ranges."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,19 +11,22 @@ from tracemerge import text
 from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.tables import (
     CALLS,
+    LAUNCH_SHAPES,
     NONE,
     RANGES,
     UNNAMED,
     WORK,
     coded,
+    codes_of,
     compact,
+    concat,
     group_ids,
     named,
     table,
     take,
 )
 from tracemerge.model.errors import Caveat
-from tracemerge.readers.columns import SHAPE_WEIGHTS, decoded, looked_up, transfer_shape
+from tracemerge.readers.columns import SHAPE_WEIGHTS, decoded, launch_shapes, looked_up, transfer_shape
 from tracemerge.readers.database import Database, numbers
 from tracemerge.readers.nsys.target import ID_BITS, ID_MASK, Session
 
@@ -35,11 +39,21 @@ _LIBRARY_DOMAINS = r"(?i)(nccl|mpi|cccl|ucx|nvshmem|openshmem|cublas(lt)?|cudnn|
 _LIBRARY_CALLS = r"(nccl[A-Z]|MPI_)"  # for exports that lack their domains' names
 _MPI_TABLES = tuple(f"MPI_{kind}_EVENTS" for kind in ("P2P", "COLLECTIVES", "START_WAIT", "OTHER", "RMA"))
 _EXTENTS = ("gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ")
+_LAUNCH = {
+    "symbol": "mangledName",
+    "blocks": "gridX * gridY * gridZ",
+    "threads": "blockX * blockY * blockZ",
+    "registers": "registersPerThread",
+    "shared_bytes": "staticSharedMemory + dynamicSharedMemory",
+}
 _OPEN = -(2**62)
 
 
-def work(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.DataFrame:
-    """Read kernels, copies, memsets and graphs, in order of start. `device` is still the process's ordinal."""
+def work(db: Database, strings: Mapping[int, str], shift_ns: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Read kernels, copies, memsets and graphs in order of start, and their launch shapes.
+
+    `device` is still the process's own CUDA ordinal.
+    """
     grid = " + ".join(f"{name} * {weight}" for name, weight in zip(_EXTENTS, SHAPE_WEIGHTS, strict=True))
     graph = "graphId" if "graphId" in db.columns(f"{_PREFIX}GRAPH_TRACE") else "0"
     own = ("KERNEL", "demangledName", grid), ("MEMCPY", "copyKind", "bytes"), ("MEMSET", "0", "bytes")
@@ -53,14 +67,36 @@ def work(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.DataFram
     code, first = group_ids(rows["name"])
     number, kind = np.divmod(rows["name"][first], len(_KINDS))
     kernels = np.append(first[kind > 0], len(code))[0]  # they come first
-    rows["shape"][kernels:], rows["name"] = transfer_shape(rows["shape"][kernels:]), code
+    names = [_name(_KINDS[one], own, strings) for one, own in zip(kind.tolist(), number.tolist(), strict=True)]
+    sizes = rows["shape"][kernels:].copy()
+    rows["shape"][kernels:], rows["name"] = transfer_shape(sizes), code
+    launches = pd.DataFrame({"name": coded(code, names), "shape": rows["shape"]}, copy=False)
+    shapes = concat([_kernel_shapes(db, launches[:kernels], strings), launch_shapes(launches[kernels:], bytes=sizes)])
+    del launches
     order = np.argsort(rows["start_ns"], kind="stable")
     for column in rows:  # one at a time, so that the table is never held twice
         rows[column] = take(rows[column], order)
     rows |= {column: compact(rows[column]) for column in ("device", "stream", "pid")}
-    names = [_name(_KINDS[one], own, strings) for one, own in zip(kind.tolist(), number.tolist(), strict=True)]
     code = rows.pop("name")
-    return table(WORK, **rows, name=coded(code, names), kind=coded(code, [_KINDS[one] for one in kind]))
+    return table(WORK, **rows, name=coded(code, names), kind=coded(code, [_KINDS[one] for one in kind])), shapes
+
+
+def _kernel_shapes(db: Database, kernels: pd.DataFrame, strings: Mapping[int, str]) -> pd.DataFrame:
+    """Look up one launch of each name and shape. `kernels` are in the order of their table."""
+    if not len(kernels):
+        return table(LAUNCH_SHAPES)
+    first = group_ids(codes_of(kernels.name), kernels["shape"].to_numpy())[1]
+    present = db.columns(f"{_PREFIX}KERNEL")
+    wanted = {name: sql for name, sql in _LAUNCH.items() if present.issuperset(re.findall(r"\w+", sql))}
+    found = pd.DataFrame(db.rows_at(f"{_PREFIX}KERNEL", first, list(wanted.values())), columns=list(wanted))
+    if "symbol" in found:
+        found["symbol"] = [str(strings.get(number) or "") for number in found.symbol]
+    return table(
+        LAUNCH_SHAPES,
+        name=kernels.name.array[first],
+        shape=kernels["shape"].to_numpy()[first],
+        **{name: found[name] for name in wanted},
+    )
 
 
 def _events(

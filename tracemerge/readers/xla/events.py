@@ -1,8 +1,10 @@
 """Turn the events of XLA's profiler into a capture."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from tracemerge.model.columns.tables import (
     RANGES,
     WORK,
     Flags,
+    Ints,
     Schema,
     coded,
     codes_of,
@@ -42,6 +45,7 @@ EVENTS: Schema = {
 GPU_PLANE, HOST_PLANE = re.compile(r"/device:GPU:(\d{1,4})\b"), re.compile("/host:CPU")
 STREAM = "Stream #"  # a GPU's other lines repeat the same time as programs, operations and steps
 DETAILS = ("kernel_details", "memcpy_details", "Memset_details", "memset_details")
+_SIZE = r"\b(?:size|num_bytes):(\d{1,18})"
 _PROGRAM = r"PjitFunction\(|.*:XLA GPU module$"
 # A trace does not say which annotations are the user's. These are the runtime's, with all that lies inside them.
 _RUNTIME = (
@@ -76,6 +80,7 @@ def capture(
     numbers, device = np.unique(on_gpu.gpu.to_numpy(), return_inverse=True)
     amd = bool(named(calls.name, "hip").any()) or any(re.search("AMD|Instinct|Radeon", one) for one in models.values())
     users = (pid,) if pid else ()
+    work = _work(on_gpu.assign(device=device), pid)
     return replace(
         known,
         devices=tuple(
@@ -84,7 +89,8 @@ def capture(
         ),
         processes={pid: Process()},
         threads={(pid, tid): threads[line] for line, tid in lines.items() if threads.get(line)},
-        work=_work(on_gpu.assign(device=device), pid),
+        work=work,
+        launch_shapes=_shapes(work, on_gpu.details.array),
         ranges=ranges.assign(name=ranges.name.cat.remove_unused_categories()),
         calls=calls.assign(name=calls.name.cat.remove_unused_categories()),
         warnings=(*known.warnings, *_without_scopes(on_gpu, known.source)),
@@ -109,12 +115,8 @@ def _work(events: pd.DataFrame, pid: int) -> pd.DataFrame:
     name, details = (events[column].cat.remove_unused_categories() for column in ("name", "details"))
     prefixes = {"copy": "(?i)memcpy(2d|3d)?[hdp]|memcpyOther", "memset": r"Memset\b", "graph": "CudaGraph:"}
     kind = np.select([named(name, prefix) for prefix in prefixes.values()], [1, 2, 3], 0)
-    extents = (
-        columns.numbers_in(details.array, rf"\b{key}:(?:\d+,){{{axis}}}(\d{{1,18}})", 0)
-        for key in ("grid", "block")
-        for axis in range(3)
-    )
-    size = columns.numbers_in(details.array, r"\b(?:size|num_bytes):(\d{1,18})", 0)
+    launch = columns.launch_shape(*_extents(details.array, "grid"), *_extents(details.array, "block"))
+    size = columns.numbers_in(details.array, _SIZE, 0)
     return table(
         WORK,
         start_ns=events.start_ns,
@@ -124,9 +126,27 @@ def _work(events: pd.DataFrame, pid: int) -> pd.DataFrame:
         device=events.device,
         pid=pid,
         stream=events.line,
-        shape=np.where(kind == 0, columns.launch_shape(*extents), columns.transfer_shape(size)),
+        shape=np.where(kind == 0, launch, columns.transfer_shape(size)),
         correlation=events.correlation,
         scope=events.scope.cat.remove_unused_categories().array,
+    )
+
+
+def _extents(details: Any, key: str) -> list[Ints]:
+    return [columns.numbers_in(details, rf"\b{key}:(?:\d+,){{{axis}}}(\d{{1,18}})", 0) for axis in range(3)]
+
+
+def _shapes(work: pd.DataFrame, details: Any) -> pd.DataFrame:
+    registers, static, dynamic = (
+        columns.numbers_in(details, rf"\b{key}:(\d{{1,18}})") for key in ("regs", "static_shared", "dynamic_shared")
+    )
+    return columns.launch_shapes(
+        work,
+        blocks=math.prod(_extents(details, "grid")),
+        threads=math.prod(_extents(details, "block")),
+        registers=registers,
+        shared_bytes=static + dynamic,
+        bytes=columns.numbers_in(details, _SIZE),
     )
 
 
