@@ -1,0 +1,65 @@
+"""Run one program's steps: python -m benchmarks.programs.run MODULE.NAME SECONDS [GATE]
+
+The steps after the warm-up are marked for `nsys --capture-range cudaProfilerApi`. With a GATE, the program loads its
+libraries, leaves the GPU alone until that file exists, and removes it when it is done. See capture.py.
+"""
+
+import ctypes
+import os
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+from cupy.cuda import nvtx, runtime
+
+
+def load(name):
+    """Import a program, and return the function that builds its step."""
+    module, _, function = name.partition(".")
+    if module == "kokkos":
+        return lambda: getattr(ctypes.CDLL(os.environ["KOKKOS_PROGRAMS"]), function)
+    build = getattr(import_module(f"{__package__}.{module}"), function)
+    if "torch" not in sys.modules:
+        return build
+    import timm  # noqa: F401  # these take seconds, which should pass before the gate
+    import torch
+    import transformers.generation.utils
+    import transformers.modeling_utils  # noqa: F401
+
+    def on_gpu():
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            return build()
+
+    return on_gpu
+
+
+def repeat(step, seconds):
+    """Run steps for so long, at least one, and count them."""
+    end, count = time.monotonic() + seconds, 0
+    while not count or time.monotonic() < end:
+        nvtx.RangePush("step")
+        step()
+        runtime.deviceSynchronize()
+        nvtx.RangePop()
+        count += 1
+    return count
+
+
+def main(name, seconds, gate=None):
+    build = load(name)
+    while gate and not Path(gate).exists():
+        time.sleep(0.02)
+    step = build()
+    repeat(step, 0)
+    repeat(step, min(0.4, float(seconds)))
+    runtime.profilerStart()
+    print(name, repeat(step, float(seconds)), "steps", flush=True)
+    runtime.profilerStop()
+    if gate:
+        Path(gate).unlink()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
