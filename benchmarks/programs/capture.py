@@ -24,7 +24,7 @@ PROGRAMS = [
 ]
 NSYS = [
     *("nsys", "profile", "-t", "cuda,nvtx", "-s", "none", "--cpuctxsw", "none", "--cuda-graph-trace", "node"),
-    *("--capture-range", "cudaProfilerApi", "--capture-range-end", "stop", "-f", "true"),
+    *("--capture-range", "cudaProfilerApi", "--capture-range-end", "stop", "-f", "true", "-e", "OPERATORS=1"),
 ]
 METRICS = ["--gpu-metrics-devices", "0", "--gpu-metrics-frequency", "20000"]
 IDLE_S = 0.3  # recorded after the work, so that the idle power shows

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 import time
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -47,6 +48,13 @@ def repeat(step, seconds):
     return count
 
 
+def operator_ranges():
+    """With OPERATORS in the environment, give each PyTorch operator an NVTX range that states its inputs' sizes."""
+    if os.environ.get("OPERATORS") and "torch" in sys.modules:
+        return sys.modules["torch"].autograd.profiler.emit_nvtx(record_shapes=True)
+    return nullcontext()
+
+
 def main(name, seconds, gate=None):
     build = load(name)
     while gate and not Path(gate).exists():
@@ -55,7 +63,8 @@ def main(name, seconds, gate=None):
     repeat(step, 0)
     repeat(step, min(0.4, float(seconds)))
     runtime.profilerStart()
-    print(name, repeat(step, float(seconds)), "steps", flush=True)
+    with operator_ranges():
+        print(name, repeat(step, float(seconds)), "steps", flush=True)
     runtime.profilerStop()
     if gate:
         Path(gate).unlink()

@@ -51,3 +51,9 @@ def flop(operator: str, inputs: str) -> float:
     except (LookupError, ValueError, ArithmeticError):  # another version's signature
         pass
     return math.nan
+
+
+def elements(inputs: str) -> float:
+    """Count the elements of one call's input tensors."""
+    sizes = re.findall(r"\[([\d,]+)\]", inputs)
+    return float(sum(math.prod(int(side) for side in size.split(",") if side) for size in sizes))
