@@ -17,6 +17,8 @@ from uv import find_uv_bin
 from tests.support import DEMO, ROOT, row
 from tests.support.gpus import Gpus
 from tests.support.reading import read
+from tracemerge import __version__
+from tracemerge.version import exact_version
 
 pytestmark = pytest.mark.long
 
@@ -64,7 +66,7 @@ def test_the_wheel_holds_the_whole_package_and_the_sdist_adds_the_manual(built):
     with zipfile.ZipFile(built.wheel) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == package
         assert any(name.endswith("/LICENSE") for name in wheel.namelist())
-    assert built.wheel.name.endswith("-py3-none-any.whl")
+    assert built.wheel.name == f"tracemerge-{__version__}-py3-none-any.whl"
     with tarfile.open(built.sdist) as sdist:
         held = {member.name.partition("/")[2] for member in sdist if member.isfile() and "egg-info" not in member.name}
     manual = {name for name in built.files if name.startswith(("docs/", "examples/"))}
@@ -99,6 +101,7 @@ def test_each_way_of_installing_records_and_merges(built):
     gpus = Gpus(watts=200, noise_w=0)
     for source in built.wheel, built.sdist, f"git+{built.repository.as_uri()}":
         env = install(source) | gpus.env | {"OPENBLAS_NUM_THREADS": "1"}
+        assert call("tracemerge", "--version", env=env).stdout == f"tracemerge {exact_version()}\n"
         if source == built.wheel:
             check_without_a_compiler(env)
         env["PATH"] += os.pathsep + os.environ["PATH"]
@@ -110,5 +113,5 @@ def test_each_way_of_installing_records_and_merges(built):
         call("tracemerge", "merge", "power.parquet", "-o", "out", env=env)
         assert row(json.loads(Path("out/summary.json").read_text())["regions"], "step")["calls"] == 3
         for asset in "page.css", "page.js":
-            lines = (ROOT / "tracemerge/writers/html/assets" / asset).read_text().splitlines()
+            lines = next((ROOT / "tracemerge").rglob(asset)).read_text().splitlines()
             assert max(lines, key=len) in Path("out/report.html").read_text()

@@ -4,30 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tracemerge.api.compare import DifferenceReport as DifferenceReport
     from tracemerge.api.compare import compare as compare
-    from tracemerge.api.diff import diff as diff
+    from tracemerge.api.compare import diff as diff
+    from tracemerge.api.measure import Measurement as Measurement
     from tracemerge.api.measure import measure as measure
+    from tracemerge.api.merge import merge as merge
+    from tracemerge.api.record import Recording as Recording
     from tracemerge.api.record import record as record
+    from tracemerge.api.record_command import RecordedCommand as RecordedCommand
+    from tracemerge.api.record_command import record_command as record_command
     from tracemerge.api.report import Report as Report
     from tracemerge.api.report import load as load
+    from tracemerge.model.comparison import Comparison as Comparison
     from tracemerge.model.errors import Caveat as Caveat
     from tracemerge.model.errors import TracemergeError as TracemergeError
-    from tracemerge.pipeline import merge as merge
     from tracemerge.recorder.markers.regions import region as region
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Public name -> its module. Loaded on first use, since programs import this package only to mark regions.
 _PUBLIC = {
     "Caveat": "model.errors",
+    "Comparison": "model.comparison",
+    "DifferenceReport": "api.compare",
+    "Measurement": "api.measure",
+    "RecordedCommand": "api.record_command",
+    "Recording": "api.record",
     "Report": "api.report",
     "TracemergeError": "model.errors",
     "compare": "api.compare",
-    "diff": "api.diff",
+    "diff": "api.compare",
     "load": "api.report",
     "measure": "api.measure",
-    "merge": "pipeline",
+    "merge": "api.merge",
     "record": "api.record",
+    "record_command": "api.record_command",
     "region": "recorder.markers.regions",
 }
 __all__ = list(_PUBLIC)

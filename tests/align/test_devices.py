@@ -10,7 +10,7 @@ from tests.support.captures import aligned, gpu, meter, power, program, refused,
 from tests.support.files import EPOCH_NS, uuid
 from tests.support.simulation import simulate
 from tracemerge.model.capture import Clock, Process
-from tracemerge.model.columns.tables import concat
+from tracemerge.model.columns.tables import GPU_METRICS, LAUNCH_SHAPES, concat, table
 from tracemerge.model.errors import ONE_RUN
 from tracemerge.model.hardware import Device, Sensor
 
@@ -144,3 +144,22 @@ def test_the_device_map_overrides(key, value):
 def test_the_device_map_overrides_a_uuid_and_must_name_a_measured_gpu():
     assert indices(aligned(trace(RUN, device=gpu(5)), power(RUN), device_map={uuid(5): "0"})) == [0]
     assert f"GPU 0 ({uuid(0)})" in refused(rank(RUN, 0), power(RUN), device_map={"0": "7"})
+
+
+def test_gpu_metrics_follow_their_trace_s_clock_and_devices_and_count_once():
+    def sampled(source, pid, seconds, active, own):
+        """A trace that sampled GPUs 2 and 1 ten times a second, and ran on GPU 1 alone."""
+        times = np.tile(EPOCH_NS + np.arange(*np.multiply(seconds, 10)) * 10**8, 2)
+        metrics = table(GPU_METRICS, time_ns=times, device=np.repeat([0, 1], len(times) // 2), active=active)
+        shapes = table(LAUNCH_SHAPES, name=["gemm", own], shape=[0, 0], blocks=132)
+        plain = trace(program(), source, pid=pid, devices=(gpu(2), gpu(1)), gpu_metrics=metrics, launch_shapes=shapes)
+        return replace(plain, work=plain.work.assign(device=np.int16(1)))
+
+    traces = sampled("a", 7, (0, 3), 0.25, "copy"), sampled("b", 8, (2, 8), 0.5, "spin")
+    later = power(program(1), program(), origin_ns=EPOCH_NS + 10**9)
+    timeline = aligned(*traces, later, offsets={"a": 1, "b": 1})
+    metrics = timeline.gpu_metrics
+    assert set(metrics.device) == set(timeline.work.device) == {1}
+    assert list(metrics.time_ns) == list(EPOCH_NS + np.arange(10, 90) * 10**8)
+    assert list(metrics.active) == [0.25] * 20 + [0.5] * 60
+    assert list(timeline.launch_shapes.name) == ["gemm", "copy", "spin"]

@@ -29,6 +29,29 @@ def test_a_result_reopens_whole(wanted):
     assert repr(loaded) == repr(merged)
 
 
+def test_a_result_never_reads_the_files_of_another_that_took_its_folder():
+    first = tracemerge.merge(*solver(), output="out")
+    loaded = tracemerge.load("out")
+    assert tracemerge.merge("node0.sqlite", "node0.parquet", output="out").id == first.id
+    assert first.calls().energy_j.sum() == loaded.calls().energy_j.sum()  # as when a notebook's cell is run again
+
+    second = tracemerge.merge(*solver(scale=2), output="out")  # the same names and times, with other power
+    for stale in first, loaded:
+        with pytest.raises(TracemergeError, match="no longer holds this result"):
+            stale.calls()
+    assert second.calls().query("kind == 'kernel'").energy_j.sum() == pytest.approx(second.kernels.energy_j.sum())
+    first.save_paper("paper")
+    assert not Path("paper/reproduce.sh").exists() and "out/" not in Path("paper/inputs.sha256").read_text()
+
+
+def test_a_result_with_no_id_notices_that_it_was_replaced():
+    shutil.copytree(STORED, "copy")
+    old = tracemerge.load("copy")
+    edited(start_unix_ns=old.start_ns + 1)
+    with pytest.raises(TracemergeError, match="no longer holds this result"):
+        old.calls()
+
+
 def test_format_1_still_opens_and_prints():
     result = tracemerge.load(STORED)
     assert list(result.regions.path) == [("step",), ("step", "solve"), ("step", "halo")]

@@ -15,6 +15,7 @@ from tests.support.folders import executable, listing
 from tests.support.gpus import Gpus
 from tests.support.processes import recorder, until
 from tests.support.reading import read, series
+from tests.support.replay import CudaGpu
 
 # Stands in for nsys: runs the program, and exports one kernel that lasts as long.
 NSYS = f"""#!{sys.executable}
@@ -155,6 +156,31 @@ def test_profile_goes_from_program_to_report(nsys):
     done = run("record", "--profile", "nsys", "--", *gpus.load(300, 0.5), env=gpus.env | nsys)
     assert (done.stdout, "stencil" in done.stderr) == ("", True)
     assert Path("power.merged/summary.json").exists()
+
+
+def test_python_goes_from_program_to_report(nsys, monkeypatch):
+    gpus, said = Gpus().install(monkeypatch), []
+    monkeypatch.setenv("PATH", nsys["PATH"])
+    done = tracemerge.record_command(gpus.load(300, 0.5), "run.parquet", profile="nsys", tags={"n": 4}, say=said.append)
+    assert (done.path, done.exit_code, done.replay, done.problems) == (Path("run.parquet"), 0, None, ())
+    assert [trace.parent.name for trace in done.traces] == ["run.trace"]
+    assert (list(done.report.kernels.name), done.report.about["tags"]) == (["stencil"], {"n": "4"})
+    assert done.report.folder == Path("run.merged").absolute()
+    assert said[0].startswith("GPU 0")
+    failed = tracemerge.record_command(["sh", "-c", "exit 3"], tail=0, say=said.append)
+    assert (failed.exit_code, failed.report) == (3, None)
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_replay_that_measures_nothing_neither_removes_nor_merges_an_earlier_one(nsys, monkeypatch, force):
+    gpu, said = CudaGpu().install(monkeypatch), []
+    monkeypatch.setenv("PATH", nsys["PATH"])
+    Path("power.replay.parquet").write_text("an hour of replay")
+    done = tracemerge.record_command(gpu.load(300, 0.2), profile="nsys", replay=True, force=force, say=said.append)
+    assert Path("power.replay.parquet").read_text() == "an hour of replay"
+    assert done.replay is None and done.problems[0].startswith("Nothing was measured")
+    assert {given.format for given in done.report.inputs} == {"nsys", "recording"}
+    assert any("so this replay is power.replay.2.parquet" in line for line in said) != force
 
 
 def test_the_csv_cannot_take_the_recording_s_place():

@@ -17,12 +17,12 @@ from tests.support import environment, run, said
 from tests.support.fleet import job
 from tests.support.results import assert_same
 from tracemerge.model.errors import TracemergeError
-from tracemerge.pipeline.parallel import dask as cluster
+from tracemerge.pipeline import dask as cluster
 
 # The first task to have written its calls dies before it writes its trace.
 DIE_ONCE = """
 import os, signal
-from tracemerge.writers import perfetto
+from tracemerge.export import perfetto
 def write_part(*arguments, real=perfetto.write_part):
     try:
         os.mkdir("died")
@@ -72,10 +72,13 @@ def test_a_cluster_gives_the_local_result_until_nothing_is_left_of_it(tmp_path_f
         assert_same(local, tracemerge.load("killed"))
         client.close()
 
-        with cluster.connected(file, Path("/not/shared")) as pool, pytest.raises(TracemergeError, match="cannot see"):
+        with cluster.connect(file, Path("/not/shared")) as pool, pytest.raises(TracemergeError, match="cannot see"):
             list(pool.run([cluster.Task(int, 0)]))
-        with monkeypatch.context() as patch, pytest.raises(TracemergeError, match="not 99"):
-            patch.setattr(cluster, "__version__", "99")
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(TracemergeError, match=r"has tracemerge .*\+\w{12}, not .*\+0ther"),
+        ):
+            patch.setattr(cluster, "exact_version", lambda: f"{tracemerge.__version__}+0ther")
             tracemerge.merge("job", output="out", scheduler=file)
         assert not Path("out").exists()
 
@@ -86,7 +89,7 @@ def test_a_cluster_gives_the_local_result_until_nothing_is_left_of_it(tmp_path_f
             patch.setattr(cluster, "NO_WORKER_TIMEOUT_S", 0)
             tracemerge.merge("job", scheduler=file)
 
-        with cluster.connected(file, Path.cwd()) as pool, pytest.raises(TracemergeError, match="that it still runs"):
+        with cluster.connect(file, Path.cwd()) as pool, pytest.raises(TracemergeError, match="that it still runs"):
             scheduler.kill()
             list(pool.run([cluster.Task(int, 0)]))
 

@@ -16,10 +16,10 @@ from tests.support.profilers import Proto, event, kineto, rocprofv3
 from tracemerge import readers
 from tracemerge.export import perfetto
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.options import AlignOptions, OutputOptions, ReadOptions, UnitOptions
+from tracemerge.model.options import AlignOptions
 from tracemerge.pipeline.discover import find_hosts
-from tracemerge.pipeline.parallel.tasks import InProcess
-from tracemerge.pipeline.per_host import MergePlan
+from tracemerge.pipeline.plan import MergeOptions, MergePlan
+from tracemerge.pipeline.pools import InProcess
 
 
 @pytest.fixture
@@ -33,9 +33,7 @@ def reads(monkeypatch):
 def files_by_host(folder="job", **options):
     groups = readers.find_groups([Path(folder)])[0]
     Path(".scratch").mkdir(exist_ok=True)
-    plan = MergePlan(
-        ReadOptions(), AlignOptions(**options), UnitOptions(), OutputOptions(), Path.cwd(), Path(".scratch"), False
-    )
+    plan = MergePlan(MergeOptions(align=AlignOptions(**options)), Path.cwd(), Path(".scratch"))
     hosts, _ = find_hosts(groups, plan, InProcess(), [])
     return {host.name: [Path(given.source).name for given in host.inputs] for host in hosts}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.folders import lay_out
-from tracemerge.pipeline.parallel import memory
+from tracemerge.pipeline.pools import memory_budget
 
 
 @pytest.mark.parametrize(
@@ -15,4 +15,4 @@ from tracemerge.pipeline.parallel import memory
 def test_the_budget_follows_the_control_group(group, limits, expected, tmp_path):
     files = {"proc/meminfo": "MemAvailable:  10 kB", "proc/self/cgroup": group}
     lay_out(tmp_path, files | {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()})
-    assert memory.budget(tmp_path) == expected
+    assert memory_budget(tmp_path) == expected

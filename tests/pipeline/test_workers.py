@@ -16,8 +16,8 @@ from tests.support.folders import executable
 from tests.support.processes import is_running, until
 from tests.support.results import assert_same
 from tracemerge.model.errors import TracemergeError
-from tracemerge.pipeline.parallel import local
-from tracemerge.pipeline.parallel.tasks import DIED, Task, outcomes
+from tracemerge.pipeline import pools
+from tracemerge.pipeline.pools import DIED, Task, run_tasks
 
 
 def test_processes_give_the_result_of_one():
@@ -30,19 +30,19 @@ def test_processes_give_the_result_of_one():
 
 
 def test_one_host_starts_no_process(monkeypatch):
-    monkeypatch.delattr(local, "_Worker")
+    monkeypatch.delattr(pools, "_Worker")
     assert len(tracemerge.merge(*job(1), jobs=8).kernels) == 1
 
 
 def test_the_budget_limits_the_processes_and_a_death_costs_one_task():
     gigabyte = 1 << 30
-    with closing(local.Workers(jobs=2, budget=3 * gigabyte)) as pool:
+    with closing(pools.Workers(jobs=2, budget=3 * gigabyte)) as pool:
         for each, processes in ((9 * gigabyte, 1), (2 * gigabyte, 1), (gigabyte, 2)):
             assert len(set(dict(pool.run([Task(os.getpid, each)] * 4)).values())) == processes
         dies = partial(signal.raise_signal, signal.SIGKILL)
         dies_once = partial(exec, "import os\nif not os.path.exists('died'): os.mkdir('died'); os._exit(1)", {})
         tasks = [Task(work, 0) for work in (dies_once, dies, partial(abs, -2))]
-        assert dict(outcomes(pool, tasks)) == {0: None, 1: DIED, 2: 2}
+        assert dict(run_tasks(pool, tasks)) == {0: None, 1: DIED, 2: 2}
 
 
 def test_ctrl_c_leaves_no_output_and_no_process(tmp_path):

@@ -17,7 +17,7 @@ from tests.support.programs import repetition, solver
 from tests.support.simulation import IDLE_W, schedule, simulate
 from tracemerge.formats import marks
 from tracemerge.readers import nsys
-from tracemerge.study.difference import compared
+from tracemerge.study.difference import changes
 
 SAME_GPU = np.ones((1, 2))
 
@@ -34,7 +34,7 @@ def test_unchanged_rows_are_rarely_called_different_and_a_change_of_5_percent_is
         paths = [(str(number // 5),) for number in range(5000)]
         return pd.DataFrame(figures | dict(kernel[["sd_j", "shared_sd_j", "resolved"]]) | {"path": paths})
 
-    same, more, less = (compared(side(1), side(factor), SAME_GPU, 0.05).verdict for factor in (1, 1.05, 0.95))
+    same, more, less = (changes(side(1), side(factor), SAME_GPU, 0.05).verdict for factor in (1, 1.05, 0.95))
     wrong, found = (same != "cannot tell").mean(), min((more == "more").mean(), (less == "less").mean())
     print(f"called different {wrong:.1%}, found {found:.1%}")
     assert wrong <= 0.06

@@ -21,7 +21,7 @@ from tracemerge.cli import main
 from tracemerge.model.errors import Caveat
 from tracemerge.report.study import compare
 from tracemerge.report.text import markdown
-from tracemerge.study import gate
+from tracemerge.study.difference import Gate
 
 
 def stepping(folder, number, steps=10, watts=400, step_s=0.3, gpus=(0,), host="node0", region="step", **about):
@@ -42,7 +42,7 @@ def stepping(folder, number, steps=10, watts=400, step_s=0.3, gpus=(0,), host="n
 
 
 def passes(found, fail_above=2, budget_j=None):
-    return all(outcome.passes for outcome in gate.outcomes(found, fail_above, budget_j))
+    return all(finding.passes for finding in Gate(fail_above, budget_j).judge(found))
 
 
 def failed_gate(capsys, *arguments):

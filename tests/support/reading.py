@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tracemerge.model.options import AlignOptions, ReadOptions
+from tracemerge.model.options import ReadOptions
 from tracemerge.pipeline.discover import read_hosts
+from tracemerge.pipeline.plan import MergeOptions
 from tracemerge.readers import read_file
 
 
@@ -15,7 +16,7 @@ def read(path="power.parquet"):
 
 
 def read_paths(*paths):
-    hosts, warnings = read_hosts(map(Path, paths), ReadOptions(), AlignOptions())
+    hosts, warnings = read_hosts(map(Path, paths), MergeOptions())
     return [capture for captures in hosts.values() for capture in captures], warnings
 
 

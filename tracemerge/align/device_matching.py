@@ -13,7 +13,7 @@ from tracemerge.align.clocks.evidence import best_at
 from tracemerge.align.correlation import OffsetRegression, OffsetScore, activity_of, powers_of
 from tracemerge.align.devices import Inventory, TracedDevice, described, joined, number_of, same
 from tracemerge.model.capture import Capture
-from tracemerge.model.columns.tables import take, with_columns
+from tracemerge.model.columns.tables import NONE, Ints, take, with_columns
 from tracemerge.model.errors import ONE_RUN, Caveat, TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.response import Response
@@ -47,7 +47,7 @@ def match(captures: Sequence[Capture], inventory: Inventory, traced: Sequence[Tr
         chosen |= {gpu.parts: gpu.candidates[0] for gpu in open_}
 
     devices = list(inventory.devices)
-    numbers = [np.zeros(max(len(capture.devices), 1), np.int16) for capture in captures]
+    numbers = [np.full(max(len(capture.devices), 1), NONE, np.int16) for capture in captures]
     for gpu in traced:
         if (position := chosen.get(gpu.parts)) is None:
             position = len(devices)
@@ -55,11 +55,17 @@ def match(captures: Sequence[Capture], inventory: Inventory, traced: Sequence[Tr
         devices[position] = joined(devices[position], gpu.device)
         for at, number in gpu.parts:
             numbers[at][number] = position
-    placed = [
-        replace(capture, work=with_columns(capture.work, device=take(own, capture.work.device.to_numpy())))
-        for capture, own in zip(captures, numbers, strict=True)
-    ]
+    placed = [_with_devices_at(capture, own) for capture, own in zip(captures, numbers, strict=True)]
     return MatchedDevices(placed, tuple(devices), warnings)
+
+
+def _with_devices_at(capture: Capture, positions: Ints) -> Capture:
+    """Renumber a capture's devices. The metrics of a device that has no position, since it ran no work, are dropped."""
+    work, metrics = (
+        with_columns(rows, device=take(positions, rows.device.to_numpy()))
+        for rows in (capture.work, capture.gpu_metrics)
+    )
+    return replace(capture, work=work, gpu_metrics=metrics[metrics.device != NONE])
 
 
 def _require_measured(captures: Sequence[Capture], inventory: Inventory, traced: Sequence[TracedDevice]) -> None:

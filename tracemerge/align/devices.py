@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from tracemerge import text
-from tracemerge.align import file_options
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
+from tracemerge.model.options import is_named
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _is_traced(key: str, source: str, device: Device) -> bool:
     """Whether [FILE:]DEVICE names this device. Both a path and a bus may hold colons."""
     cuts = [("", key), *((key[:at], key[at + 1 :]) for at, letter in enumerate(key) if letter == ":")]
     return any(
-        (not file or file_options.is_named(source, file)) and (name == number_of(device) or _names(name, device))
+        (not file or is_named(source, file)) and (name == number_of(device) or _names(name, device))
         for file, name in cuts
     )
 

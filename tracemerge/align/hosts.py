@@ -8,20 +8,19 @@ from pathlib import PurePath
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.align import file_options
 from tracemerge.align.devices import require_mapped
 from tracemerge.model.capture import Capture, Clock, overlap_ns
 from tracemerge.model.columns.tables import concat
 from tracemerge.model.errors import ONE_RUN, TracemergeError
-from tracemerge.model.options import AlignOptions
+from tracemerge.model.options import AlignOptions, given_for, require_known
 
 _ADDRESS = re.compile(r"[\d.]+|.*:.*")
 
 
 def by_host(captures: Sequence[Capture], options: AlignOptions) -> dict[str | None, list[Capture]]:
     sources = [capture.source for capture in captures]
-    file_options.require_known("--host", options.hosts, sources)
-    file_options.require_known("--offset", options.offsets, sources)
+    require_known("--host", options.hosts, sources)
+    require_known("--offset", options.offsets, sources)
     logs = [capture for capture in captures if len(capture.requests)]
     timed = [capture for capture in captures if not is_timeless(capture) and not len(capture.requests)]
     require_mapped(timed, options.device_map)
@@ -44,7 +43,7 @@ def is_timeless(capture: Capture) -> bool:
 
 
 def _hosts(captures: Sequence[Capture], options: AlignOptions) -> list[str | None]:
-    given = [file_options.given_for(capture.source, options.hosts) for capture in captures]
+    given = [given_for(capture.source, options.hosts) for capture in captures]
     stated = [chosen or capture.host or None for chosen, capture in zip(given, captures, strict=True)]
     # A GPU's UUID outranks the host's name, which differs inside a container. The meter's name is the likelier.
     by_trust = sorted(range(len(captures)), key=lambda n: (given[n] is not None, bool(captures[n].sensors)))
@@ -133,7 +132,7 @@ def clock_for_all(log: Capture, hosts: dict[str | None, list[Capture]], options:
     kind = log.clock.kind
     if kind != "monotonic":
         return log.clock
-    given, found = file_options.given_for(log.source, options.hosts), {}
+    given, found = given_for(log.source, options.hosts), {}
     for host, captures in hosts.items():
         for capture, pair in ((c, pair) for c in captures for pair in c.clock.pairs[:1] if kind in pair):
             covers = overlap_ns(log.traced_span, capture.measured_span, pair["realtime"] - pair[kind]) > 0

@@ -10,7 +10,7 @@ from tracemerge import text
 from tracemerge.align.devices import Inventory
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import covered_until, union
-from tracemerge.model.columns.tables import READINGS, coded, codes_of, concat, table
+from tracemerge.model.columns.tables import GPU_METRICS, READINGS, coded, codes_of, concat, table
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import POWER_SIGNALS, Sensor
 
@@ -64,6 +64,23 @@ def join(captures: Sequence[Capture], inventory: Inventory, traced: Span | None)
             origins[entry.sensor.id] = [one.capture for one in kept if one.signal == _signals(kept)[0]]
             warnings += _disagreement(captures, entry.sensor, series)
     return JoinedSensors(tuple(entry.sensor for entry in sensors), concat(tables), origins, tuple(warnings))
+
+
+def join_gpu_metrics(captures: Sequence[Capture]) -> pd.DataFrame:
+    """Join the traces' samples of GPU metrics, by device and then by time.
+
+    The traces of several ranks may each sample one GPU. The fullest then counts, and the others only outside its time.
+    """
+    series = [rows for capture in captures for _, rows in capture.gpu_metrics.groupby("device")]
+    kept, covered = [table(GPU_METRICS)], list[tuple[int, int, int]]()
+    for rows in sorted(series, key=len, reverse=True):
+        device, first_ns, last_ns = rows.device.iloc[0], rows.time_ns.min(), rows.time_ns.max()
+        for other_device, start_ns, end_ns in covered:
+            if other_device == device:
+                rows = rows[~rows.time_ns.between(start_ns, end_ns)]
+        kept.append(rows)
+        covered.append((device, first_ns, last_ns))
+    return concat(kept).sort_values(["device", "time_ns"], ignore_index=True)
 
 
 def _shared_sensors(captures: Sequence[Capture], inventory: Inventory) -> list[_SharedSensor]:

@@ -1,1 +1,1 @@
-"""The calls that commands and notebooks share. Only this package joins the stages."""
+"""The calls that commands and notebooks share. They check their arguments, and leave the work to the packages below."""

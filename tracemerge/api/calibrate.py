@@ -19,6 +19,7 @@ from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.timeline import Timeline
 from tracemerge.pipeline.discover import read_hosts
+from tracemerge.pipeline.plan import MergeOptions
 from tracemerge.recorder import pulses
 from tracemerge.recorder.selection import select
 from tracemerge.recorder.sensors import probe
@@ -39,18 +40,22 @@ def calibrate(
     offset: Mapping[str, float] | None = None,
     timezone: str | None = None,
     reading: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
-    progress: Callable[[str], None] = lambda step: None,
+    progress: Callable[[str], None] = lambda stage: None,
 ) -> list[Calibration]:
-    """Calibrate from one run's files; or, with none, by driving each GPU with pulses, whose files `output` keeps."""
+    """Measure each GPU's sensor from one run's files or, with no inputs, by driving the GPU with pulses of work.
+
+    `output` is a folder in which to keep the pulses' times and their recording.
+    """
     if inputs:
         if device or output:
             raise TracemergeError("--device and -o are for driving a GPU, not for calibrating from files. Drop them.")
         progress("Fitting")
-        found = _fitted([Path(given) for given in inputs], reading, AlignOptions(offset or {}, timezone))
+        aligning = AlignOptions(offsets=offset or {}, timezone=timezone)
+        found = _fit([Path(given) for given in inputs], MergeOptions(read=reading, align=aligning))
     else:
         if not _DURATIONS_S[0] <= duration <= _DURATIONS_S[1]:
             raise TracemergeError(f"--duration {duration:g} is out of range. Give 3 to 600 seconds.")
-        gpus, found = _gpus(device or "visible"), []
+        gpus, found = _gpus_to_drive(device or "visible"), []
         with ExitStack() as stack:
             if output:
                 folder = stack.enter_context(staged(Path(output), "calibrate"))
@@ -58,24 +63,24 @@ def calibrate(
                 folder = Path(stack.enter_context(TemporaryDirectory()))
             for gpu in gpus:
                 progress(f"Driving GPU {gpu.index} for {text.seconds(duration)}")
-                files = _driven(gpu, duration, folder)
-                found += _fitted(files, ReadOptions(), AlignOptions())
-    return [_saved(calibration) if save else calibration for calibration in found]
+                found += _fit(_drive_with_pulses(gpu, duration, folder), MergeOptions())
+    return [_save_profile(calibration) if save else calibration for calibration in found]
 
 
-def _gpus(wanted: str) -> list[Gpu]:
+def _gpus_to_drive(wanted: str) -> list[Gpu]:
     families = probe(Settings())
-    meters = [meter for family in families for meter in family.sensors]
-    if not any(meter.gpu and meter.gpu.vendor == "nvidia" for meter in meters):
+    sensors = [sensor for family in families for sensor in family.sensors]
+    if not any(sensor.gpu and sensor.gpu.vendor == "nvidia" for sensor in sensors):
         raise TracemergeError(" ".join(["The pulses need an NVIDIA GPU.", *families[0].missing, _FROM_FILES]))
-    gpus = [meter.gpu for meter in select(meters, [wanted]) if meter.gpu]
+    gpus = [sensor.gpu for sensor in select(sensors, [wanted]) if sensor.gpu]
     for gpu in gpus:
         if gpu.vendor != "nvidia" or gpu.aliases:
             raise TracemergeError(f"The pulses need a whole NVIDIA GPU, which GPU {gpu.index} is not. {_FROM_FILES}")
     return gpus
 
 
-def _driven(gpu: Gpu, duration_s: float, folder: Path) -> list[Path]:
+def _drive_with_pulses(gpu: Gpu, duration_s: float, folder: Path) -> list[Path]:
+    """Record a GPU under a train of pulses. Return the recording, and a table of the pulses' times."""
     power, table = folder / f"gpu{gpu.index}-power.parquet", folder / f"gpu{gpu.index}-pulses.csv"
     with pulses.pulse_kernel(gpu) as kernel:
         kernel.pulse(_WAKE_S)  # brings the clocks up
@@ -86,12 +91,12 @@ def _driven(gpu: Gpu, duration_s: float, folder: Path) -> list[Path]:
     return [power, table]
 
 
-def _fitted(paths: list[Path], reading: ReadOptions, options: AlignOptions) -> list[Calibration]:
-    hosts, unread = read_hosts(paths, reading, options)
+def _fit(paths: list[Path], options: MergeOptions) -> list[Calibration]:
+    hosts, unread = read_hosts(paths, options)
     found: list[Calibration] = []
     for host, own in hosts.items():
-        timeline = align(host, own, options, trust_delay=False)
-        found += [_qualified(one, timeline, unread) for one in calibrations(timeline) if one.signals]
+        timeline = align(host, own, options.align, trust_delay=False)
+        found += [_with_doubts(one, timeline, unread) for one in calibrations(timeline) if one.signals]
     if not found:
         raise TracemergeError(
             f"{', '.join(map(str, paths))}: there is nothing to calibrate. It takes at least 40 readings of a GPU's "
@@ -100,16 +105,16 @@ def _fitted(paths: list[Path], reading: ReadOptions, options: AlignOptions) -> l
     return found
 
 
-def _qualified(calibration: Calibration, timeline: Timeline, unread: list[Caveat]) -> Calibration:
+def _with_doubts(calibration: Calibration, timeline: Timeline, unread: list[Caveat]) -> Calibration:
+    """Add the inputs' warnings, and mark the signals as unfit if a clock was placed by assuming their delay."""
     signals = calibration.signals
-    # Such a clock was set by assuming the very delay that is wanted here.
     if any(given.offset_is_fitted for given in timeline.inputs):
         reason = "the files' clocks were matched by their contents, which hides the delay; use `tracemerge record`"
         signals = tuple(replace(signal, unfit=reason) for signal in signals)
     return replace(calibration, signals=signals, warnings=(*unread, *timeline.warnings))
 
 
-def _saved(calibration: Calibration) -> Calibration:
+def _save_profile(calibration: Calibration) -> Calibration:
     """Save the profile. Signals that were not measured well this time keep what an earlier calibration found."""
     fit = {signal.signal: asdict(signal) for signal in calibration.signals if not signal.unfit}
     if not fit or not calibration.device:

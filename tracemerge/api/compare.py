@@ -1,39 +1,117 @@
-"""Find the best setting of one or more sweeps."""
+"""`diff` and `compare`, which set runs against each other. The package `study` does the work."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
 
-import pandas as pd
-
-from tracemerge.align import align
 from tracemerge.api import arguments
-from tracemerge.api.find_runs import Given, Progress, add_new, per_unit, results
+from tracemerge.export import metrics
 from tracemerge.export.folder import staged
-from tracemerge.formats import sweep as sweep_record
-from tracemerge.model.comparison import CROSS, RUN, Comparison, PerUnit, run_table
-from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.options import AlignOptions, ReadOptions, UnitOptions
+from tracemerge.formats import sweep as stored_sweep
+from tracemerge.model.comparison import Comparison, Difference, PerUnit
+from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
-from tracemerge.pipeline.discover import read_hosts
-from tracemerge.readers import recording
-from tracemerge.readers.checks import require_within_limits
-from tracemerge.readers.source import opened
-from tracemerge.readers.sweeps import frontier, table
-from tracemerge.report.study import compare as writer
-from tracemerge.study import costs, runs, sweep, units
-from tracemerge.study.runs import Doubts
-from tracemerge.totals.host import attribute
+from tracemerge.readers.sweeps import frontier
+from tracemerge.report.html import notebook
+from tracemerge.report.study import compare as comparison_writer
+from tracemerge.report.study import diff as difference_writer
+from tracemerge.report.text import terminal
+from tracemerge.study import costs
+from tracemerge.study.difference import difference
+from tracemerge.study.find_runs import Given, Results, find_results
+from tracemerge.study.optimum import comparison
+from tracemerge.study.series import read_sweeps
 
 
-class _Series(NamedTuple):
-    runs: pd.DataFrame
-    by: str
-    warnings: list[Caveat]
-    doubts: Doubts
-    results: Mapping[str, Result]  # by source; other tools' files give none
+@dataclass(frozen=True, repr=False, eq=False)
+class DifferenceReport(Difference):
+    """What `diff` found: B against A. It prints as the terminal's summary, and shows as a report in a notebook.
+
+    Attributes:
+        rows: A DataFrame of changes, each with its bounds and its `verdict`: the total, then regions, then kernels.
+        runs: A DataFrame of each run's total, with its `side` and its `source`.
+        sources: The sources of A's runs, and those of B's.
+        warnings: What to know before using the figures, each as a `Caveat`.
+        per: The unit that every figure is for, or None for a whole run.
+        covers: The time that the totals are for, such as "traced" or "steps".
+        unlike: The ways in which the sides differ, so that no change can be declared.
+        incomplete: The codes of the warnings by which B's total is incomplete or disturbed.
+        renamed: The names in A and in B of the regions that were taken for one.
+    """
+
+    def metrics(self) -> dict[str, float]:
+        """Give the changes of the total and of the outer regions to an experiment tracker.
+
+        Returns:
+            A flat dictionary for `wandb.log` or `mlflow.log_metrics`, without the figures that are missing.
+        """
+        return metrics.flat(metrics.of_difference(self))
+
+    def __repr__(self) -> str:
+        return terminal.as_text(terminal.Screen(difference_writer.sections(self)))
+
+    def _repr_html_(self) -> str:
+        return notebook.fragment(difference_writer.sections(self))
+
+
+def diff(
+    a: Given | Sequence[Given],
+    b: Given | Sequence[Given],
+    *,
+    per: str | None = None,
+    step: str | None = None,
+    skip: int = 0,
+    work: Mapping[str, float | str] | None = None,
+    output: str | PathLike[str] | None = None,
+    paper: str | PathLike[str] | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> DifferenceReport:
+    """Test whether B's energy differs from A's.
+
+    Args:
+        a: The runs before the change: a result, a recording, a folder of them, a glob, or a list of these. A run that
+            is given twice counts once.
+        b: The runs after the change, in the same forms.
+        per: The unit to compare per: "step", a unit of work, or "run" for runs that are each the same whole job.
+        step: A glob for the ranges that are steps, in runs that are not merged yet. With per="step", by default "step".
+        skip: The number of warm-up steps to leave out in those runs.
+        work: The amount of each unit of work in one step, or else in a run. "{NAME}" takes it from each run's tag.
+        output: The folder for the HTML, Markdown, JSON and CSV. Without it, nothing is written.
+        paper: The folder for a paper's plots, tables, methods and hashes.
+        progress: Called with the name of each stage as it begins.
+
+    Returns:
+        The change of the total, of each region and of each kernel, with 95% bounds and verdicts.
+    """
+    arguments.check_types(diff, locals())
+    unit = PerUnit(per, step, skip, arguments.mapping("work", work, str, '{"tokens": 4096}'))
+    before, warnings_a = find_results(_side("a", a), unit, progress)
+    after, warnings_b = (before, []) if b is a else find_results(_side("b", b), unit, progress)
+    found = DifferenceReport(**vars(difference(before, after, per)))
+    found = replace(found, warnings=(*warnings_a, *warnings_b, *found.warnings))
+    if output is not None:
+        with staged(Path(output), "diff") as stage:
+            difference_writer.write(found, stage)
+    if paper is not None:
+        from tracemerge.api.paper import as_command, write
+        from tracemerge.report.paper.diff import of
+
+        progress("Drawing")
+        used = {f"A: {source}": before[source] for source in found.sources[0]}
+        used |= {f"B: {source}": after[source] for source in found.sources[1]}
+        command = as_command("diff", [a, b], per=per, step=step, skip=skip or None, work=work)
+        write(paper, of(found, list(used.values()), difference_writer.TOP), used, command)
+    return found
+
+
+def _side(name: str, given: Given | Iterable[Given]) -> list[Given]:
+    runs = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for run in runs:
+        if not isinstance(run, str | PathLike | Result):
+            raise TracemergeError(f"{name}= takes a result, a path or a glob, or a list of these, not {run!r}.")
+    return runs
 
 
 def compare(
@@ -43,7 +121,7 @@ def compare(
     alpha: float = 1,
     beta: float = 1,
     max_slowdown: float | None = None,
-    baseline: str | None = None,
+    baseline: str | float | None = None,
     per_node: bool = False,
     per: str | None = None,
     step: str | None = None,
@@ -51,9 +129,9 @@ def compare(
     work: Mapping[str, float | str] | None = None,
     output: str | PathLike[str] | None = None,
     paper: str | PathLike[str] | None = None,
-    progress: Progress = lambda step: None,
+    progress: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:
-    """Find the best setting of a sweep. Return an object with `runs`, `settings`, `optima` and `warnings`.
+    """Find the best setting of a sweep.
 
     Args:
         *sweeps: Sweeps, tables of runs, tagged recordings or results. Each sweep or table is one series, and single
@@ -73,136 +151,78 @@ def compare(
         output: The folder for the page, the plots and the tables. Without it, nothing is written.
         paper: The folder for a paper's plots, tables, methods and hashes.
         progress: Called with the name of each stage as it begins.
+
+    Returns:
+        Each setting's time and energy, and the best settings with those that cannot be told from them.
     """
+    arguments.check_types(compare, locals())
     if not sweeps:
         raise TracemergeError("There is nothing to compare. Name a sweep's folder, tagged recordings or a table.")
     if not (0 <= alpha <= 10 and 0 <= beta <= 10 and alpha + beta > 0 and (max_slowdown or 0) >= 0):
         raise TracemergeError("--alpha and --beta take 0 to 10, not both 0, and --max-slowdown cannot be negative.")
-    found = _all_series(sweeps, by, region, per_unit(per, step, skip, work), progress)
-    rows = pd.concat([series.runs for series in found], ignore_index=True)
-    if per_node and (uncounted := rows.series[rows.hosts.isna() & rows.failed.isna()]).size:
-        raise TracemergeError(
-            f"{uncounted.iloc[0]} does not say how many nodes ran. Divide it yourself, and leave out --per-node."
-        )
-    if per_node:
-        rows[["gpu_j", "gpu_sd_j", "node_j"]] = rows[["gpu_j", "gpu_sd_j", "node_j"]].div(rows.hosts, axis=0)
-    warnings = [caveat for series in found for caveat in series.warnings]
-    doubts = {name: unlike for series in found for name, unlike in series.doubts.items()}
-    parts = str(baseline).split(",", found[0].by.count(CROSS))
-    value = None if baseline is None else CROSS.join(part.rpartition("=")[2] for part in parts)
-    comparison = sweep.comparison(rows, found[0].by, region, (alpha, beta), max_slowdown, value, warnings, per, doubts)
+    given = [item if isinstance(item, Result) else arguments.path(item) for item in sweeps]
+    unit = PerUnit(per, step, skip, arguments.mapping("work", work, str, '{"tokens": 4096}'))
+    series = read_sweeps(given, by, region, unit, progress)
+    found = comparison(
+        series,
+        exponents=(alpha, beta),
+        max_slowdown=max_slowdown,
+        baseline=None if baseline is None else str(baseline),
+        per_node=per_node,
+        region=region,
+        per=per,
+    )
     if output is not None:
         progress("Drawing")
-        with staged(Path(output), "compare") as folder:
-            writer.write(comparison, folder)
+        with staged(Path(output), "compare") as stage:
+            comparison_writer.write(found, stage)
     if paper is not None:
+        from tracemerge.api.paper import as_command, write
+        from tracemerge.report.paper.compare import of
+
         progress("Drawing")
+        results = {source: result for sweep in series for source, result in sweep.results.items()}
+        used = [results[source] for source in found.runs.source[found.runs.failed.isna()].unique() if source in results]
+        covers = sorted({costs.time_covered(result, per) for result in used})
         choices = {"by": by, "region": region, "max_slowdown": max_slowdown, "baseline": baseline, "per_node": per_node}
         choices |= {"per": per, "step": step, "skip": skip or None}
-        exponents = {} if alpha == beta == 1 else {"alpha": alpha, "beta": beta}
-        _write_paper(paper, comparison, found, sweeps, {**choices, **exponents, "work": work})
-    return comparison
-
-
-def _write_paper(
-    folder: str | PathLike[str],
-    comparison: Comparison,
-    found: Sequence[_Series],
-    sweeps: Sequence[Given],
-    keywords: Mapping[str, object],
-) -> None:
-    from tracemerge.api import paper
-    from tracemerge.report.paper.compare import of
-
-    every = {source: result for series in found for source, result in series.results.items()}
-    counted = [
-        every[source] for source in comparison.runs.source[comparison.runs.failed.isna()].unique() if source in every
-    ]
-    others: list[Path] = []
-    for path in (Path(given) for given in sweeps if not isinstance(given, Result)):
-        steps = frontier.steps(path) if path.is_dir() else []
-        others += [file for step in steps for file in (*sorted(step.folder.glob("*.txt")), *step.exports)]
-        others += [file for file in (path, path / sweep_record.FILE) if file.is_file() and str(file) not in every]
-    covers = sorted({units.covers(result, comparison.per) for result in counted})
-    contents = of(comparison, counted, covers, bool(keywords["per_node"]))
-    paper.write(folder, contents, every, paper.command("compare", sweeps, **keywords), others)
-
-
-def _all_series(
-    sweeps: Sequence[Given], by: str | None, region: str | None, per: PerUnit, progress: Progress
-) -> list[_Series]:
-    found: list[_Series] = []
-    tagged: dict[str, dict[str, Result]] = {}
-    singles: dict[str, Result] = {}
-    unread: list[Caveat] = []
-    paths = {path.resolve(): path for path in arguments.paths(one for one in sweeps if not isinstance(one, Result))}
-    given = {f"result {number}": one for number, one in enumerate(sweeps, 1) if isinstance(one, Result)}
-    add_new(singles, {source: units.with_work(result, per.work, source) for source, result in given.items()})
-    for path in paths.values():
-        foreign = _frontier(path, progress) if path.is_dir() else _table(path, by)
-        if foreign and region:
-            raise TracemergeError(f"{path} has only whole runs, so --region cannot apply. Leave it out.")
-        if foreign and per.unit not in (None, RUN):
-            raise TracemergeError(f"{path} does not count steps or work. Divide it yourself, and leave out --per.")
-        if foreign:
-            found.append(foreign)
-            continue
-        own, caveats = results(path, per, progress)
-        unread += caveats
-        if (path / sweep_record.FILE).exists():
-            unread += sweep_record.load(path).left_out()
-        if len(own) > 1:
-            tagged[str(path)] = own
-        else:
-            add_new(singles, own)
-    for series, own in (tagged | ({"runs": singles} if singles else {})).items():
-        tag = by.replace(",", CROSS, 1) if by else runs.varying_tag(own)
-        rows, doubts = runs.runs(own, series, tag, region, per.unit)
-        found.append(_Series(rows, tag, [*unread, *costs.inherited(own.items())], doubts, own))
-        unread = []
+        if not alpha == beta == 1:
+            choices |= {"alpha": alpha, "beta": beta}
+        command = as_command("compare", sweeps, **choices, work=work)
+        write(paper, of(found, used, covers, per_node), results, command, _other_files(given, results))
     return found
 
 
-def _table(path: Path, by: str | None) -> _Series | None:
-    if not path.is_file():
-        return None
-    with opened(path) as source:
-        if recording.recognises(source):
-            return None
-        if not table.recognises(source):
-            raise TracemergeError(
-                f"{path} is neither a recording nor a table of runs. A table has a header such as mhz,time_s,energy_j."
-            )
-        rows, name, warnings = table.read(source, str(path), by)
-    require_within_limits(rows, str(path))
-    return _Series(rows, name, list(warnings), {}, {})
+def _other_files(given: Sequence[Path | Result], results: Results) -> list[Path]:
+    """List the files that a comparison read beside its results' inputs: tables, sweeps' records and Frontier's."""
+    files: list[Path] = []
+    for path in (item for item in given if isinstance(item, Path)):
+        for step in frontier.steps(path) if path.is_dir() else []:
+            files += [*sorted(step.folder.glob("*.txt")), *step.exports]
+        files += [file for file in (path, path / stored_sweep.FILE) if file.is_file() and str(file) not in results]
+    return files
 
 
-def _frontier(root: Path, progress: Progress) -> _Series | None:
-    rows, warnings = [], []
-    for step in frontier.steps(root):
-        progress(f"Reading {step.folder}")
-        row: dict[str, object] = {"series": str(root), "setting": step.mhz, "source": str(step.folder)}
-        row |= {"failed": step.failed, "time_s": step.time_s, "node_j": step.node_j, "hosts": step.nodes}
-        if step.exports and not step.failed:
-            try:
-                row["gpu_j"] = _gpu_energy(step)
-            except TracemergeError as problem:
-                warnings.append(Caveat("unreadable_file", f"{step.folder} has no GPU energy. {problem}"))
-        rows.append(row)
-    return _Series(run_table(pd.DataFrame(rows)), "mhz", warnings, {}, {}) if rows else None
-
-
-def _gpu_energy(step: frontier.Step) -> float:
-    """Estimate GPU energy as mean power times the run's time, since Omnistat's exports have a coarse grid."""
-    watts = 0.0
-    for host, captures in read_hosts(step.exports, ReadOptions(), AlignOptions())[0].items():
-        timeline = align(host, captures, AlignOptions())
-        start, end = timeline.span
-        if step.unix_ns:
-            start, end = max(start, step.unix_ns[0]), min(end, step.unix_ns[1])
-        if start >= end:
-            raise TracemergeError("Its Omnistat export is of another time than its Cray counters. Export it again.")
-        sensors = attribute(replace(timeline, about={"runs": [[start, end]]}), UnitOptions(), False)[0].sensors
-        watts += (sensors.program_j / sensors.program_s)[sensors.primary].sum()
-    return watts * (step.time_s or 0)
+def compare_sweep(
+    record: stored_sweep.SweepRecord, folder: Path, progress: Callable[[str], None]
+) -> tuple[Comparison, Path]:
+    """Compare a sweep's runs as its plan says. Return the comparison, and the folder of its page and plots."""
+    plan, left_out = record.plan, record.left_out()
+    if not any(run.state == stored_sweep.DONE for run in record.runs):
+        raise TracemergeError(f"No run counts. {left_out[0].message} {folder / stored_sweep.FILE} lists them all.")
+    found = compare(
+        folder,
+        by=",".join(factor.name for factor in plan.factors()),
+        region=plan.region,
+        max_slowdown=plan.max_slowdown,
+        per=plan.per,
+        step=plan.step,
+        skip=plan.skip,
+        work=plan.work,
+        progress=progress,
+    )
+    found = replace(found, warnings=tuple(dict.fromkeys((*left_out, *found.warnings))))
+    output = Path(os.path.relpath(f"{folder.resolve()}.compared"))
+    with staged(output, "compare") as stage:
+        comparison_writer.write(found, stage)
+    return found, output

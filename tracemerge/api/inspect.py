@@ -15,9 +15,10 @@ from tracemerge.readers import read_file
 
 
 def inspect(path: Path, options: ReadOptions) -> dict[str, Any]:
+    """Return what `tracemerge inspect --json` prints: the file's format, events, GPUs, readings and warnings."""
     captures = read_file(path, options)
     kernels = [_kernels(capture) for capture in captures]
-    firsts = [_unix(c, int(rows.start_ns.min())) for c, rows in zip(captures, kernels, strict=True) if len(rows)]
+    firsts = [_unix_ns(c, int(rows.start_ns.min())) for c, rows in zip(captures, kernels, strict=True) if len(rows)]
     return {
         "format": captures[0].format,
         "hosts": sorted({capture.host for capture in captures if capture.host}),
@@ -48,12 +49,14 @@ def _kernel_powers(capture: Capture) -> KernelPowers | None:
 
 
 def _kernels(capture: Capture) -> pd.DataFrame:
+    """Select the kernels that a GPU timed, or failing those the ones that the host timed."""
     if len(capture.work):
         return capture.work[capture.work.kind.isin(["kernel", "interval"])]
     return capture.ranges[capture.ranges.role.isin(["kernel", "launch"])]
 
 
-def _unix(capture: Capture, time_ns: int) -> int | None:
+def _unix_ns(capture: Capture, time_ns: int) -> int | None:
+    """Convert a time of the file to Unix time, if the file says how."""
     clock = capture.clock
     if clock.kind == "unix":
         return time_ns
@@ -69,6 +72,7 @@ def _gpus(capture: Capture) -> list[dict[str, Any]]:
 
 
 def _series(capture: Capture) -> list[dict[str, Any]]:
+    """Describe each signal of each sensor. Those of power or energy come with their joules."""
     found = []
     readings = capture.readings.dropna(subset="value").sort_values("time_ns", kind="stable")
     for (sensor, signal), rows in readings.groupby(["sensor", "signal"], observed=True):

@@ -11,18 +11,20 @@ from pathlib import Path
 from scipy.special import stdtrit
 
 from tracemerge import text
+from tracemerge.api import arguments
+from tracemerge.api.merge import merge
 from tracemerge.api.record import Devices, record
 from tracemerge.export import metrics
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
-from tracemerge.pipeline import merge
 from tracemerge.recorder.markers.regions import region
 from tracemerge.report.html import notebook
 from tracemerge.report.text.blocks import Line, warning_lines
 
 Call = Callable[[], object]
 _FIRST_ROUND_S, _WARM_UP_S = 1.5, 0.4
-_PARTS, _FEWEST_PARTS = "abcdefghij", 3  # letters, since merge folds numbers out of names
+# A round is timed in parts, whose scatter widens the bounds. Letters name them, since a merge folds numbers away.
+_PARTS, _FEWEST_PARTS = "abcdefghij", 3
 _LOOP = "measured loop"
 _NO_WAIT = (
     "Nothing waited for the GPU, so this is right only if the callable does. Otherwise pass wait=, a function that "
@@ -33,18 +35,32 @@ _ABOUT_REGIONS = ("spans", "unresolved_regions")  # the caller never sees the re
 
 @dataclass(frozen=True)
 class Measurement:
-    """One call's energy, idle power included, with 95% bounds that leave out the sensor's gain error."""
+    """What `measure` found. It prints as one line and its warnings, and shows so in a notebook.
+
+    Attributes:
+        energy_j: The energy of one call, idle power included.
+        low_j: Its lower 95% bound. The bounds leave out the sensor's gain error.
+        high_j: Its upper bound.
+        time_s: The time of one call.
+        power_w: The mean power during the calls.
+        calls: The number of calls that the figures rest on.
+        warnings: What to know before using the figures, each as a `Caveat`.
+    """
 
     energy_j: float
     low_j: float
     high_j: float
     time_s: float
     power_w: float
-    calls: int  # that the figures rest on
+    calls: int
     warnings: tuple[Caveat, ...]
 
     def metrics(self) -> dict[str, float]:
-        """Return the figures as a flat dictionary."""
+        """Give the figures to an experiment tracker.
+
+        Returns:
+            A flat dictionary for `wandb.log` or `mlflow.log_metrics`.
+        """
         figures = metrics.of_row(self, (), ("energy_j", "low_j", "high_j", "time_s", "power_w", "calls"))
         return metrics.flat([*figures, (("warnings",), len(self.warnings))])
 
@@ -62,7 +78,7 @@ class Measurement:
 def measure(
     function: Call, wait: Call | None = None, *, precision: float = 0.02, max_s: float = 30, devices: Devices = None
 ) -> Measurement:
-    """Loop a callable alone on the GPU, and return the energy of one call.
+    """Find the energy of one call of a function, by looping it alone on the GPU in rounds of growing length.
 
     Args:
         function: What to measure. It is called many times, with no arguments.
@@ -70,31 +86,36 @@ def measure(
         precision: The relative half-width of the bounds at which to stop. They are never tighter than 0.01.
         max_s: No further round starts that would end after this many seconds.
         devices: The GPUs to measure, as in `record`.
+
+    Returns:
+        The energy of one call with its bounds, and its time and power.
     """
     if not callable(function):
         raise TracemergeError("measure needs something to call, as in measure(lambda: a @ b).")
+    arguments.check_types(measure, locals())
     if not precision > 0:
         raise TracemergeError(f"precision={precision} is out of range. Give a fraction, such as 0.02.")
     deadline = time.monotonic() + max_s
     function()  # it may compile, or be the first to use the GPU
-    wait = wait or _known_wait()
-    call_s, round_s = _seconds_each(function, wait), _FIRST_ROUND_S
+    wait = wait or _framework_wait()
+    call_s, round_s = _time_one_call(function, wait), _FIRST_ROUND_S
     while True:
         began = time.monotonic()
-        found = _round(function, wait, call_s, round_s, devices)
-        reached, took_s = (found.high_j - found.low_j) / 2 / found.energy_j, time.monotonic() - began
-        if reached <= precision or time.monotonic() + 2 * took_s > deadline:
+        found = _measure_round(function, wait, call_s, round_s, devices)
+        half_width, took_s = (found.high_j - found.low_j) / 2 / found.energy_j, time.monotonic() - began
+        if half_width <= precision or time.monotonic() + 2 * took_s > deadline:
             break
         call_s, round_s = found.time_s, 2 * max(round_s, found.time_s * found.calls)
     caveats = [] if wait else [Caveat("no_wait", _NO_WAIT)]
-    if not reached <= precision:
+    if not half_width <= precision:
         remedy = "Raise max_s, or keep other work off the GPU. Bounds are never tighter than ±1%."
-        message = f"Time ran out with bounds of ±{reached:.1%}, not ±{precision:.1%}. {remedy}"
+        message = f"Time ran out with bounds of ±{half_width:.1%}, not ±{precision:.1%}. {remedy}"
         caveats.insert(0, Caveat("imprecise", message))
     return replace(found, warnings=(*caveats, *found.warnings))
 
 
-def _known_wait() -> Call | None:
+def _framework_wait() -> Call | None:
+    """Find the function that waits for the GPU in PyTorch or CuPy, if the program uses one of them."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and torch.cuda.is_initialized():
         used = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
@@ -107,7 +128,8 @@ def _loop(function: Call, calls: int) -> None:
         function()
 
 
-def _seconds_each(function: Call, wait: Call | None) -> float:
+def _time_one_call(function: Call, wait: Call | None) -> float:
+    """Estimate a call's seconds, from a loop that is doubled until it can be timed."""
     finish, calls = wait or (lambda: None), 1
     while True:
         finish()
@@ -119,7 +141,8 @@ def _seconds_each(function: Call, wait: Call | None) -> float:
         calls *= 2
 
 
-def _round(function: Call, wait: Call | None, call_s: float, round_s: float, devices: Devices) -> Measurement:
+def _measure_round(function: Call, wait: Call | None, call_s: float, round_s: float, devices: Devices) -> Measurement:
+    """Record a loop of about `round_s` seconds, and merge it."""
     parts = _PARTS[: max(_FEWEST_PARTS, int(round_s / call_s))]
     calls = max(1, round(round_s / len(parts) / call_s))
     with tempfile.TemporaryDirectory(prefix="tracemerge-measure-") as folder:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tracemerge.api import arguments
 from tracemerge.model.errors import TracemergeError
 from tracemerge.recorder import markers
 from tracemerge.recorder.session import RecordingSession
@@ -24,18 +26,27 @@ Devices = str | int | Sequence[str | int] | None
 
 @dataclass(frozen=True)
 class Recording:
-    path: Path  # it can be merged at any time, and is Parquet once the recording has ended
+    """A recording, as `record` yields it. `merge` takes it in place of a path.
+
+    Attributes:
+        path: Its file. That can be merged at any time, and is Parquet once the recording has ended.
+    """
+
+    path: Path
     _start_ns: int = field(default=0, repr=False, compare=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def energy_j(self, wait: bool = True) -> float:
-        """Return the joules that the recorded GPUs have drawn since the recording began, idle power included.
+        """Measure the energy so far, while the recording runs.
 
         Args:
             wait: Whether to wait for the readings up to this moment, which arrive twice a second. Otherwise the
                 figure ends at the latest reading.
+
+        Returns:
+            The joules that the recorded GPUs have drawn since the recording began, idle power included.
         """
         now_ns = time.time_ns()
         self._live.update(now_ns if wait else 0)
@@ -63,8 +74,6 @@ def record(
 ) -> Iterator[Recording]:
     """Record power, and this program's regions, while a `with` block runs.
 
-    It yields an object whose `path` merges, and whose `energy_j()` gives the joules so far.
-
     Args:
         output: The file to write, or a folder that a job's ranks share. By default, power.parquet.
         devices: The GPUs, each by index, UUID or PCI address, or "visible". By default, all.
@@ -73,10 +82,13 @@ def record(
         tags: Labels that `compare` can group runs by.
         activity: Whether to add SM, tensor and memory activity, which needs Hopper or later.
         force: Whether to replace an existing file, instead of taking the next free name.
+
+    Returns:
+        A context manager, which gives the `Recording`.
     """
-    names = [devices] if isinstance(devices, str | int) else devices or ()
-    settings = Settings(tuple(map(str, names)), interval, tail, activity=activity)
-    about = {"tags": {str(key): str(value) for key, value in (tags or {}).items()}}
+    arguments.check_types(record, locals())
+    settings = Settings(device_names(devices), interval_s=interval, tail_s=tail, activity=activity)
+    about = {"tags": arguments.mapping("tags", tags, str, '{"mhz": 900}')}
     session = RecordingSession(output, settings, about, force=force)
     owner, path = os.getpid(), session.path.absolute()
     markers.activate(session.marks)
@@ -88,3 +100,11 @@ def record(
             session.run_ended()
             markers.deactivate()
             session.finish()
+
+
+def device_names(devices: Devices) -> tuple[str, ...]:
+    """Write GPUs as --device takes them."""
+    if devices is None:
+        return ()
+    given = [devices] if isinstance(devices, str | Integral) else devices
+    return tuple(arguments.several("devices", given, str, "[0, 1]"))

@@ -3,8 +3,8 @@
 import html
 import io
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from tracemerge.api import arguments
-from tracemerge.export import metrics
 from tracemerge.export.calls import SCHEMA
 from tracemerge.export.folder import staged
 from tracemerge.formats import result as stored
@@ -29,21 +28,42 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report(Result):
-    """One run's result. Its tables, such as `regions` and `kernels`, are DataFrames: see docs/python.md."""
+    """One run's result. It prints as the terminal's summary, and a notebook shows it as the whole report.
 
-    folder: Path | None = None  # where it is stored, if it is
+    It is equal only to itself. To compare two, use `diff` or their tables.
+
+    Attributes:
+        kernels: A DataFrame, as are `regions`, `sensors` and the other tables that the manual's page of columns
+            describes. Paths are tuples of names, and a missing figure is NaN.
+        warnings: What to know before using the figures, each as a `Caveat`.
+        inputs: The input files, each with its `source`, `format`, `host` and `sha256`, and how its clock was placed.
+        about: What else is known of the run, such as its `command` and its `tags`.
+        basis: What the regions' energy rests on: "launches", "spans" or "none".
+        start_ns: The start of the traced time, or else of the recorded, in Unix nanoseconds.
+        end_ns: Its end.
+        id: Tells it from other results. Merging the same files in the same way gives the same id.
+        folder: Where it is stored, or None.
+    """
 
     def calls(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """Read the table of every single kernel, copy and range from the result's folder.
+        """Read the table of single calls from the result's folder, as long as no other merge has replaced it there.
 
         Args:
             columns: The columns to read, since the table can be large. By default, all.
+
+        Returns:
+            A row for each kernel, copy and range. Its paths are text, such as "step > forward".
         """
         if self.folder is None:
             raise TracemergeError("Single calls are kept only on disk. Merge again with output= naming a folder.")
-        wanted = None if columns is None else arguments.several("columns", columns, '["name", "energy_j"]')
+        wanted = None if columns is None else arguments.several("columns", columns, str, '["name", "energy_j"]')
         if unknown := [name for name in wanted or () if name not in SCHEMA.names]:
             raise TracemergeError(f"Calls have no column {unknown[0]!r}. Choose from: {', '.join(SCHEMA.names)}.")
+        if not stored.is_in_its_folder(self):
+            raise TracemergeError(
+                f"{self.folder} no longer holds this result, and so not its calls: another merge has replaced it, or "
+                "it was moved. Merge again, with a different output= for each run."
+            )
         return stored.read_calls(self.folder, wanted)
 
     @property
@@ -52,58 +72,77 @@ class Report(Result):
         return plots.available(self)
 
     def plot(self, name: str = "timeline") -> "Figure":
-        """Draw one plot as a matplotlib figure, which a notebook shows and whose `savefig` writes a file.
+        """Draw one plot.
 
         Args:
             name: One of the names in `plots`.
+
+        Returns:
+            A matplotlib figure, which a notebook shows and whose `savefig` writes a file.
         """
+        arguments.check_types(Report.plot, locals())
         figure = plots.plot(self, name)
         # A notebook knows how to show a figure only once pyplot has been used.
         figure._repr_png_ = partial(_png, figure)  # type: ignore[attr-defined]
         return figure
 
     def save_plots(self, folder: str | PathLike[str], form: str = "svg") -> list[Path]:
-        """Save every plot, and return the files.
+        """Save every plot, with any warnings in a few words below it.
 
         Args:
             folder: Where to write them.
-            form: "svg", "pdf" or "png".
+            form: "svg", "pdf" or "png". Only SVG shows scripts that matplotlib's font lacks.
+
+        Returns:
+            The files that were written.
         """
+        arguments.check_types(Report.save_plots, locals())
         if form not in plots.FORMS:
             raise TracemergeError(f"Plots are saved as svg, pdf or png, not {form}.")
-        if not (names := [f"{name}.{form}" for name in self.plots]):
+        if not (names := self.plots):
             raise TracemergeError("This result has nothing to plot. Merge a recording together with a trace.")
         with staged(Path(folder), f"{form} plots") as stage:
             for name in names:
-                plots.save(plots.plot(self, Path(name).stem), stage / name, self.warnings)
-        return [Path(folder, name) for name in names]
+                plots.save(plots.plot(self, name), stage / f"{name}.{form}", self.warnings)
+        return [Path(folder, f"{name}.{form}") for name in names]
 
     def save_paper(self, folder: str | PathLike[str], top: int = RowFilter.top) -> None:
-        """Write the plots, tables, methods and hashes for a paper: see docs/paper.md.
+        """Write the plots, LaTeX tables, methods and hashes for a paper.
 
         Args:
             folder: Where to write them.
             top: The number of regions and of kernels to show, up to 24.
         """
+        arguments.check_types(Report.save_paper, locals())
         from tracemerge.api import paper
         from tracemerge.report.paper import report
 
-        source = os.path.relpath(self.folder) if self.folder else None
-        command = paper.command("report", [source], top=top, **self.about.get("factors", {}))
+        source = os.path.relpath(self.folder) if self.folder and stored.is_in_its_folder(self) else None
+        command = paper.as_command("report", [source], top=top, **self.about.get("factors", {}))
         paper.write(folder, report.of(self, RowFilter(top).top), {source or "result": self}, command)
 
     def markdown(self, top: int = RowFilter.top, depth: int = RowFilter.depth, match: str | None = None) -> str:
-        """Return the summary as Markdown.
+        """Write the summary as Markdown.
 
         Args:
             top: The number of regions and of kernels to show.
             depth: The levels of regions to show.
             match: Show only names that hold this text, in any case.
+
+        Returns:
+            The text, as for a pull request.
         """
+        arguments.check_types(Report.markdown, locals())
         return markdown.render(self, top, depth, match)
 
     def metrics(self) -> dict[str, float]:
-        """Return the main figures as a flat dictionary, for `wandb.log` or `mlflow.log_metrics`."""
+        """Give the main figures to an experiment tracker.
+
+        Returns:
+            A flat dictionary for `wandb.log` or `mlflow.log_metrics`, without the figures that are missing.
+        """
+        from tracemerge.export import metrics
+
         return metrics.flat(metrics.of_result(self))
 
     def __repr__(self) -> str:
@@ -125,20 +164,13 @@ def _png(figure: "Figure") -> bytes:
 
 
 def load(folder: str | PathLike[str]) -> Report:
-    """Reopen a stored result. It needs none of the inputs.
+    """Reopen a stored result, whichever release wrote it. It needs none of the inputs.
 
     Args:
         folder: A folder that `merge` wrote.
+
+    Returns:
+        The result, as `merge` returned it.
     """
-    return as_report(stored.read(Path(folder)), Path(folder))
-
-
-def with_factors(result: Result, factors: Mapping[str, float]) -> Result:
-    """Set the price, carbon intensity and PUE that reports convert energy by. Those not given stay as they are."""
-    about = {**result.about, "factors": {**result.about.get("factors", {}), **factors}}
-    return replace(result, about=about) if factors else result
-
-
-def as_report(result: Result, folder: Path | None) -> Report:
-    parts = {field.name: getattr(result, field.name) for field in fields(Result)}
-    return Report(**parts, folder=folder and folder.absolute())
+    arguments.check_types(load, locals())
+    return Report(**vars(stored.read(Path(folder))))

@@ -112,16 +112,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         with suppress(ConnectionError):  # the tab was closed
             if self.path == self.server.root:
-                self._begin("text/html; charset=utf-8", len(self.server.page))
+                self._send_headers("text/html; charset=utf-8", len(self.server.page))
                 self.wfile.write(self.server.page)
             elif self.path == f"{self.server.root}trace.pftrace" and self.server.trace.is_file():
                 with self.server.trace.open("rb") as trace:
-                    self._begin("application/octet-stream", self.server.trace.stat().st_size)
+                    self._send_headers("application/octet-stream", self.server.trace.stat().st_size)
                     shutil.copyfileobj(trace, self.wfile)
             else:
                 self.send_error(HTTPStatus.NOT_FOUND)
 
-    def _begin(self, kind: str, size: int) -> None:
+    def _send_headers(self, kind: str, size: int) -> None:
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(size))

@@ -50,6 +50,7 @@ def _fill_closed_streams() -> None:
 
 
 def _run(command: str | None) -> None:
+    """Run the command of this name."""
     if command == "record" and (options := launch.parse(sys.argv[2:])):
         launch.launch(**options)
     if command == "merge":
@@ -74,7 +75,7 @@ def _tune_for_merging() -> None:
 
 
 @contextmanager
-def loading() -> Iterator[None]:
+def importing() -> Iterator[None]:
     """Keep the garbage collector away from what is imported in the block, since none of it is ever garbage."""
     gc.disable()
     try:

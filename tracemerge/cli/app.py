@@ -1,15 +1,28 @@
-"""The commands, as typer parses them. Each module of `commands` holds the function of its own name."""
+"""The commands, as typer parses them."""
 
-import pkgutil
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from tracemerge import __version__
-from tracemerge.cli import commands
-
-_FIRST = ("record", "merge")
+# Each command, in the order of the help, and the module of `commands` that holds the function of its name.
+_MODULES = {
+    "record": "record",
+    "merge": "merge",
+    "calibrate": "record",
+    "compare": "compare",
+    "counters": "record",
+    "diff": "compare",
+    "flags": "record",
+    "inspect": "merge",
+    "mark": "record",
+    "replay": "replay",
+    "report": "merge",
+    "sensors": "record",
+    "sweep": "compare",
+    "view": "merge",
+}
+_RUN_A_PROGRAM = ("record", "replay", "counters", "sweep")  # every word after the program's name is the program's
 
 
 def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
@@ -21,17 +34,19 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
       tracemerge merge run.sqlite power.parquet
     """
     if version:
-        print(f"tracemerge {__version__}")
+        from tracemerge.version import exact_version
+
+        print(f"tracemerge {exact_version()}")
         raise typer.Exit
 
 
 def app(wanted: str | None) -> typer.Typer:
-    made = typer.Typer(
+    """Build the command line: with only the `wanted` command if there is such a one, since that is quicker."""
+    commands = typer.Typer(
         no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
     )
-    made.callback(invoke_without_command=True)(_root)
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in [wanted] if wanted in names else sorted(names, key=lambda name: (*_FIRST, name).index(name)):
-        module = import_module(f"{commands.__name__}.{name}")
-        made.command(name, context_settings=getattr(module, "CONTEXT", None))(getattr(module, str(name)))
-    return made
+    commands.callback(invoke_without_command=True)(_root)
+    for name in [wanted] if wanted in _MODULES else _MODULES:
+        function = getattr(import_module(f"tracemerge.cli.commands.{_MODULES[name]}"), name)
+        commands.command(name, context_settings={"allow_interspersed_args": name not in _RUN_A_PROGRAM})(function)
+    return commands

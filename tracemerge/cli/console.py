@@ -25,12 +25,12 @@ class CheckedOutput:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self.write, self.flush = (partial(self._checked, call) for call in (self._stream.write, self._stream.flush))
+        self.write, self.flush = (partial(self._call, call) for call in (self._stream.write, self._stream.flush))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def _checked(self, call: Callable[..., Any], *arguments: str) -> Any:
+    def _call(self, call: Callable[..., Any], *arguments: str) -> Any:
         try:
             return call(*arguments)
         except OSError as problem:
@@ -53,43 +53,50 @@ def show(*parts: "RenderableType") -> None:
     from rich.console import Console
     from rich.text import Text
 
-    _spell_out()
+    _allow_any_encoding()
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, markup=False, highlight=False, emoji=False)
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, str | Text), crop=False)
 
 
-def _spell_out() -> None:
+def _allow_any_encoding() -> None:
     """Write +/- for ± and so on where the output cannot encode them: a question mark means something in a table."""
-
     from tracemerge.report.text.blocks import ASCII
 
-    def spelled(problem: UnicodeError) -> tuple[str, int]:
+    def spell_out(problem: UnicodeError) -> tuple[str, int]:
         assert isinstance(problem, UnicodeEncodeError)
         lacking = problem.object[problem.start : problem.end]
         return "".join(ASCII.get(c) or ascii(c)[1:-1] for c in lacking), problem.end
 
-    codecs.register_error("tracemerge", spelled)
+    codecs.register_error("tracemerge", spell_out)
     sys.stdout.reconfigure(errors="tracemerge")  # type: ignore[union-attr]
+
+
+def stage_printer(every_s: float, at_once: bool = False) -> Callable[[str], None]:
+    """Make a function that prints a new stage as a line, at most so often: the first only if `at_once`."""
+    printed, printed_at = "", -math.inf if at_once else None
+
+    def print_stage(stage: str) -> None:
+        nonlocal printed, printed_at
+        now = time.monotonic()
+        if printed_at is None:
+            printed_at = now
+        if stage != printed and now >= printed_at + every_s:
+            printed, printed_at = stage, now
+            say(stage)
+
+    return print_stage
 
 
 @contextmanager
 def progress(every_s: float | None = None) -> Iterator[Callable[[str], None]]:
-    """Yield a function that names the current step, which a terminal shows with the time so far.
+    """Yield a function that names the current stage, which a terminal shows with the time so far.
 
-    With `every_s`, a changed step is instead printed as a line, at most that often, so as not to garble a program's.
+    With `every_s`, a new stage is instead printed as a line, at most that often, so as not to garble a program's.
     A batch job's log gets such lines too, once the work has become long.
     """
     if every_s or not sys.stderr.isatty():
-        said, said_at = "", -math.inf if every_s else time.monotonic()
-
-        def print_step(step: str) -> None:
-            nonlocal said, said_at
-            if step != said and time.monotonic() > said_at + (every_s or _LOGGED_EVERY_S):
-                said, said_at = step, time.monotonic()
-                say(step)
-
-        yield print_step
+        yield stage_printer(every_s or _LOGGED_EVERY_S, at_once=bool(every_s))
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -97,7 +104,7 @@ def progress(every_s: float | None = None) -> Iterator[Callable[[str], None]]:
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as shown:
         task = shown.add_task("Starting", total=None)
-        yield lambda step: shown.update(task, description=step)
+        yield lambda stage: shown.update(task, description=stage)
 
 
 def wrote_paper(folder: Path | None) -> None:

@@ -3,12 +3,16 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from tracemerge.model.errors import TracemergeError
+
+if TYPE_CHECKING:
+    from tracemerge.model.options import ReadOptions
 
 TimeColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's time column.")]
 TimeUnit = Annotated[str | None, Option(metavar="s|ms|us|ns", help="Its unit, if the header has none.")]
@@ -39,7 +43,15 @@ def without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in names}
 
 
-def pairs(option: str, given: Sequence[str] | None, form: str = "KEY=VALUE") -> dict[str, str]:
+def for_reading(arguments: dict[str, Any]) -> "ReadOptions":
+    """Collect those of a command's arguments that say how to read its files."""
+    from tracemerge.model.options import ReadOptions
+
+    return ReadOptions(**{field.name: arguments.get(field.name) for field in fields(ReadOptions)})
+
+
+def pairs(option: str, given: Sequence[str] | None, form: str) -> dict[str, str]:
+    """Parse KEY=VALUE options into a mapping. `form` is how a message writes that."""
     for item in given or ():
         if "=" not in item:
             raise TracemergeError(f"{option} {item} has no '='. Write it as {form}.")

@@ -40,14 +40,20 @@ def read(folder: Path) -> Result:
             about=about,
             warnings=tuple(_from_row(Caveat, row) for row in summary["warnings"]),
             id=summary.get("id"),
+            folder=folder.absolute(),
         )
     except (KeyError, TypeError, ValueError) as problem:
         raise TracemergeError(f"{folder / SUMMARY} is incomplete ({problem}). {_AGAIN}") from None
 
 
-def read_id(folder: Path) -> str | None:
-    """Read the id of the result that a folder holds now."""
-    return _summary(folder).get("id")
+def is_in_its_folder(result: Result) -> bool:
+    """Say whether a result's folder still holds it, and not another that was merged there since."""
+    try:
+        summary = _summary(result.folder) if result.folder else {}
+    except TracemergeError:
+        return False
+    # Results of 0.1.0 have no id, and only their times tell them apart.
+    return summary.get("id") == result.id and summary.get("start_unix_ns") == result.start_ns
 
 
 def read_calls(folder: Path, columns: list[str] | None = None) -> pd.DataFrame:

@@ -102,12 +102,26 @@ class Difference:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """What `compare` found. Its DataFrames have the columns of the CSV files of the same names.
+
+    Attributes:
+        by: The name of the setting.
+        region: The region that was compared, or None for the whole run.
+        objectives: The exponents of energy and of time in each objective, by its name. The chosen one is last.
+        max_slowdown: The limit on slowing down, in percent, or None.
+        runs: A row for each run, with why it `failed` if it does not count.
+        settings: A row for each `series`, `scope` and `setting`: its time and energy, with 95% bounds.
+        optima: A row for each `series`, `scope` and `objective`: the `best` setting, and those `tied` with it.
+        warnings: What to know before using the figures, each as a `Caveat`.
+        per: The unit that every figure is for, or None for a whole run.
+    """
+
     by: str
     region: str | None
-    objectives: Mapping[str, tuple[float, float]]  # name -> exponents of energy and time; the chosen one last
-    max_slowdown: float | None  # in percent
+    objectives: Mapping[str, tuple[float, float]]
+    max_slowdown: float | None
     runs: pd.DataFrame
-    settings: pd.DataFrame  # by `series`, `scope` and `setting`
-    optima: pd.DataFrame  # by `series`, `scope` and `objective`
+    settings: pd.DataFrame
+    optima: pd.DataFrame
     warnings: tuple[Caveat, ...]
-    per: str | None = None  # the unit that every figure is for
+    per: str | None = None

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import PurePath
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tracemerge import text
 from tracemerge.model.errors import TracemergeError
+from tracemerge.model.schema.about import Factors
 
 Value = TypeVar("Value")
 
@@ -51,7 +51,7 @@ class UnitOptions:
             raise TracemergeError("--work takes a unit other than 'step' and a positive amount, as in tokens=4096.")
 
 
-def factors(price: float | None, carbon: float | None, pue: float | None) -> dict[str, float]:
+def factors(price: float | None, carbon: float | None, pue: float | None) -> Factors:
     """Check the user's own factors, and return those that are given, as `about` stores them."""
     wanted = {
         "price": (price, 0, "the price of a kWh, in any currency"),
@@ -59,9 +59,9 @@ def factors(price: float | None, carbon: float | None, pue: float | None) -> dic
         "pue": (pue, 1, "the facility's energy over its computers', which is at least 1"),
     }
     for name, (value, least, meaning) in wanted.items():
-        if value is not None and not (isinstance(value, Real) and least <= float(value) < math.inf):
+        if value is not None and not least <= value < math.inf:
             raise TracemergeError(f"--{name} takes {meaning}, and not {value}.")
-    return {name: float(value) for name, (value, _, _) in wanted.items() if value is not None}
+    return cast("Factors", {name: float(value) for name, (value, _, _) in wanted.items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,6 @@ class OutputOptions:
     calls: frozenset[str] = frozenset()  # forms of the table of calls beside Parquet: csv, sqlite
 
     def __post_init__(self) -> None:
-        if self.window_s and not (isinstance(self.window_s, tuple | list) and len(self.window_s) == 2):
-            raise TracemergeError("window= takes a start and an end, in seconds, such as (2, 4.5).")
         if self.window_s and self.window_s[0] >= self.window_s[1]:
             raise TracemergeError("--window ends before it starts. Write it as START:END, in seconds.")
         if unknown := self.calls - {"csv", "sqlite"}:

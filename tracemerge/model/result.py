@@ -1,13 +1,13 @@
 """What a merge finds. model/schema describes every table and column."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 import pandas as pd
 
 from tracemerge.model.errors import Caveat
 from tracemerge.model.schema import TABLES
+from tracemerge.model.schema.about import About
 from tracemerge.model.schema.table import RegionPath as RegionPath
 from tracemerge.model.timeline import Input
 
@@ -40,7 +40,7 @@ class Tables:
     start_ns: int  # of the traced time, or else of the recorded
     end_ns: int
     inputs: tuple[Input, ...]
-    about: Mapping[str, Any]  # as schema.about.About describes it
+    about: About
     warnings: tuple[Caveat, ...]
     sensors: pd.DataFrame = field(default_factory=pd.DataFrame)
     regions: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -93,6 +93,7 @@ class Result(Tables):
     requests: pd.DataFrame = field(default_factory=pd.DataFrame)
     batches: pd.DataFrame = field(default_factory=pd.DataFrame)
     id: str | None = None  # tells it from any other result that is merged into the same folder
+    folder: Path | None = None  # where it is stored, if it is
 
     def __post_init__(self) -> None:
         for name, table in TABLES.items():

@@ -1,200 +1,170 @@
-"""From input files to a result and its output folder."""
+"""The machinery of a merge: from input files to a result and its output folder.
 
+1. `discover` finds which files belong to which host, reading as little of them as it can.
+2. `per_host` merges one host: it reads the files, aligns them and attributes their energy. Each host is one task,
+   which runs in a pool of `pools` or `dask`.
+3. This module adds up the hosts' totals, and gives each row its bounds.
+4. `job` adds what belongs to the job as a whole, and `provenance` notes how the result was made.
+"""
+
+import os
 import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
-from tracemerge.api import arguments
-from tracemerge.api.counters import with_counters
-from tracemerge.api.report import Report, as_report, with_factors
+from tracemerge import text
 from tracemerge.export import calls, perfetto, summary, tables
 from tracemerge.export.folder import FROM_CALLBACK, cleanup_on_signal, staged, writing_to
 from tracemerge.model.capture import Capture
-from tracemerge.model.errors import TracemergeError
-from tracemerge.model.options import AlignOptions, OutputOptions, ReadOptions, UnitOptions, factors
-from tracemerge.model.result import HostTotals
-from tracemerge.pipeline import job as whole_job
-from tracemerge.pipeline.discover import find_hosts
-from tracemerge.pipeline.gather import merge_hosts
-from tracemerge.pipeline.parallel import pool_for
-from tracemerge.pipeline.per_host import Host, MergePlan
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.result import HostTotals, Result
+from tracemerge.pipeline import job
+from tracemerge.pipeline.discover import Host, find_hosts
+from tracemerge.pipeline.per_host import HostOutcome, merge_host
+from tracemerge.pipeline.plan import MergeOptions, MergePlan
+from tracemerge.pipeline.pools import Failure, Pool, Task, pool_for, run_tasks
 from tracemerge.pipeline.provenance import with_provenance
 from tracemerge.readers import find_groups
 from tracemerge.readers.siblings import newer_recordings
 from tracemerge.recorder import profilers
 from tracemerge.report import html
-from tracemerge.totals.combine import combine
+from tracemerge.totals.combine import HostSum, combine
+from tracemerge.totals.warnings import fleet
 
+Progress = Callable[[str], None]  # is called with the name of each stage as it begins
 _MOST_NAMED = 6  # inputs in a suggested command
 
 
-def merge(
-    *inputs: str | PathLike[str],
-    output: str | PathLike[str] | None = None,
-    rename: Mapping[str, str] | None = None,
-    keep: Collection[str] = (),
-    offset: Mapping[str, float] | None = None,
-    timezone: str | None = None,
-    host: Mapping[str, str] | None = None,
-    device_map: Mapping[str, str] | None = None,
-    omnistat: str | None = None,
-    job: str | None = None,
-    time_column: str | None = None,
-    time_unit: str | None = None,
-    power_column: str | None = None,
-    power_unit: str | None = None,
-    sensor: str | None = None,
-    step: str | None = None,
-    skip: int = 0,
-    work: Mapping[str, float] | None = None,
-    price: float | None = None,
-    carbon: float | None = None,
-    pue: float | None = None,
-    between: Mapping[str, tuple[whole_job.Moment, whole_job.Moment]] | None = None,
-    job_regions: bool = False,
-    window: tuple[float, float] | None = None,
-    ranks: Collection[int] | None = None,
-    calls_as: Collection[str] = (),
-    jobs: int | None = None,
-    scheduler: str | None = None,
-    progress: Callable[[str], None] = lambda step: None,
-) -> Report:
-    """Attribute one run's energy to its kernels and regions, and return the `Report`.
-
-    Args:
-        *inputs: The run's recordings, traces, power logs and logs of requests, or folders of them.
-        output: The folder for the report, the trace and the tables. Without it, nothing is written.
-        rename: Regular expressions and their replacements, applied to range names before they form paths.
-        keep: Regular expressions for range names that keep their per-call text, such as ["^batch="].
-        offset: Seconds to add to a file's times, by file. The key "" stands for every file that needs it.
-        timezone: The zone of times that state none, such as "Europe/Paris" or "+05:30".
-        host: The host that a file comes from, by file, with "" as in `offset`.
-        device_map: For a trace's device, the measured GPU that it is, where the files do not tell.
-        omnistat: The URL of an Omnistat server to read `job` from.
-        job: The id of the Omnistat job to keep.
-        time_column: The name of the time column of a meter's CSV.
-        time_unit: Its unit, if the header has none: "s", "ms", "us" or "ns".
-        power_column: The name of the power column of a meter's CSV.
-        power_unit: Its unit, if the header has none: "W", "mW", "uW" or "kW".
-        sensor: What a meter measures, as KIND or KIND:ID. The kinds are gpu, nvml, cpu, memory and node.
-        step: A glob for the ranges that are steps, such as "ProfilerStep#*".
-        skip: The number of warm-up steps to leave out of the figures per step.
-        work: The amount of each unit of work in one step, or else in the run, such as {"tokens": 4096}.
-        price: The price of a kWh, in any currency.
-        carbon: The grams of CO2e in a kWh.
-        pue: The facility's power usage effectiveness, which multiplies both.
-        between: Intervals whose energy is wanted, by name, such as {"solve": (10, 25.5)}. Each end is seconds from the
-            run's start, Unix seconds, or a time with its zone. The figures are in `about["intervals"]`.
-        job_regions: Apply the regions of the lowest rank that has any to every host.
-        window: The start and end of the part to put in the Perfetto trace, in seconds of the traced time.
-        ranks: The ranks to put in the Perfetto trace. By default, all.
-        calls_as: Forms of the table of single calls to write beside Parquet: "csv", "sqlite".
-        jobs: The number of hosts to merge at once. By default, what cores and memory allow.
-        scheduler: The address or scheduler file of a Dask cluster to merge on.
-        progress: Called with the name of each stage as it begins.
-    """
-    if not inputs and not omnistat:
-        raise TracemergeError("There is nothing to merge. Name a recording, a trace, or both.")
-    paths = arguments.paths(inputs)
-    options = AlignOptions(
-        arguments.mapping("offset", offset, float, '{"meter.csv": -2.5}'),
-        timezone,
-        arguments.mapping("host", host, str, '{"rank0.json": "node1"}'),
-        arguments.mapping("device_map", device_map, str, "{0: 2}"),
-        tuple(arguments.mapping("rename", rename, str, '{"layer[0-9]+": "layer"}').items()),
-        tuple(map(str, arguments.several("keep", keep, '["^batch="]'))),
-    )
-    rates = factors(price, carbon, pue)
-    units = UnitOptions(step, skip, arguments.mapping("work", work, float, '{"tokens": 4096}'))
-    outputs = OutputOptions(
-        window,
-        None if ranks is None else frozenset(arguments.several("ranks", ranks, "[0, 1]")),
-        frozenset(arguments.several("calls_as", calls_as, '["csv"]')),
-    )
-    reading = ReadOptions(time_column, time_unit, power_column, power_unit, sensor, omnistat, job)
-    progress = partial(_report, progress)
+def merge_files(
+    paths: Sequence[Path], options: MergeOptions, output: Path | None = None, progress: Progress = lambda stage: None
+) -> Result:
+    """Merge one run's files and folders. With `output`, also write the report, the trace and the tables there."""
+    progress = partial(_call_progress, progress)
     progress("Reading")
-    wanted = whole_job.intervals(between)
-    groups, unlisted = find_groups(paths)
-    accounts, unaccounted = whole_job.accounts([group for group in groups if group.role == "accounting"])
-    marked, unclosed = whole_job.marked_regions([group for group in groups if group.role == "marks"])
-    listed, groups = groups, [group for group in groups if group.role == "input"]
-    with ExitStack() as stack:
-        stack.enter_context(cleanup_on_signal())
-        folder = None if output is None else stack.enter_context(staged(Path(output))).absolute()
-        inside = folder or (Path(gettempdir()) if scheduler is None else Path.cwd())  # a cluster must see it
-        if folder is None:
-            stack.enter_context(writing_to(inside, "name a folder with output="))
-        scratch = stack.enter_context(_scratch(inside))
-        plan = MergePlan(reading, options, units, outputs, Path.cwd(), scratch, writes=folder is not None)
-        plan = replace(plan, offers_regions=job_regions, keeps_power=bool(wanted))
-        with pool_for(groups, jobs, scheduler, scratch) as pool:
-            hosts, unread = find_hosts(groups, plan, pool, unlisted)
-            plan = replace(plan, job_regions=(*marked, *(_lowest_ranks_regions(hosts) if job_regions else ())))
-            rows, counted, found = merge_hosts(hosts, plan, pool, progress)
-        warnings = [*unlisted, *unaccounted, *unclosed, *unread, *newer_recordings(paths), *found]
-        result = with_counters(combine([rows], units, warnings, _remedy(rows, paths)), counted, options)
-        result = with_provenance(with_factors(result, rates), paths, listed, plan, wanted, output)
-        result = whole_job.with_job_figures(result, wanted, accounts, scratch)
-        if folder:
+    groups, listing_warnings = find_groups(paths)
+    accounts, accounting_warnings = job.read_accounting([group for group in groups if group.role == "accounting"])
+    shared_regions, mark_warnings = job.read_job_marks([group for group in groups if group.role == "marks"])
+    inputs = [group for group in groups if group.role == "input"]
+    with _working_folders(output, on_cluster=options.scheduler is not None) as (stage, scratch):
+        plan = MergePlan(options, Path.cwd(), scratch, writes_output=stage is not None)
+        with pool_for(inputs, options.jobs, options.scheduler, scratch) as pool:
+            hosts, reading_warnings = find_hosts(inputs, plan, pool, listing_warnings)
+            if options.job_regions:
+                shared_regions.append(job.lowest_rank(given.regions for host in hosts for given in host.inputs))
+            plan = replace(plan, shared_regions=tuple(shared_regions))
+            totals, counters, host_warnings = _merge_hosts(hosts, plan, pool, progress)
+        warnings = [*listing_warnings, *accounting_warnings, *mark_warnings, *reading_warnings]
+        warnings += [*newer_recordings(paths), *host_warnings]
+        result = combine([totals], options.units, warnings, _replay_advice(totals, paths))
+        result = job.with_counters(result, counters, options.align)
+        result = job.with_intervals(result, options.intervals, scratch)
+        result = job.with_accounting(result, accounts)
+        result = with_provenance(result, paths, groups, plan, output)
+        if stage:
             progress("Writing the report")
-            summary.write(result, folder)
-            tables.write(result, folder)
-            calls.join(scratch, folder, outputs.calls)
-            perfetto.join(scratch, folder, result.warnings)
-            html.write(result, folder)
-    return as_report(result, None if output is None else Path(output))
+            summary.write(result, stage)
+            tables.write(result, stage)
+            calls.join(scratch, stage, options.outputs.calls)
+            perfetto.join(scratch, stage, result.warnings)
+            html.write(result, stage)
+    return replace(result, folder=output.absolute()) if output else result
 
 
-def _lowest_ranks_regions(hosts: Sequence[Host]) -> list[Capture]:
-    offers = [given.offer for host in hosts for given in host.inputs if given.offer]
-    if not offers:
-        raise TracemergeError("--job-regions needs regions on the wall clock, and no input has any. Leave it out.")
-    return [min(offers, key=lambda offer: offer[0])[1]]
-
-
-@contextmanager
-def _scratch(inside: Path) -> Iterator[Path]:
-    """Yield a temporary folder for the files that tasks hand on."""
-    with TemporaryDirectory(prefix=".partial-", dir=inside) as outer:
-        (scratch := Path(outer, "tasks")).mkdir()
-        try:
-            yield scratch
-        finally:  # Dask cannot stop a running task, which would go on adding files while they are removed
-            scratch.rename(Path(outer, "ended"))
-
-
-def _report(progress: Callable[[str], None], step: str) -> None:
-    """Call the user's callback, and mark its errors so that none is taken for a failure to write the output."""
+def _call_progress(progress: Progress, stage: str) -> None:
+    """Call the user's function, and mark its errors so that none is taken for a failure to write the output."""
     try:
-        progress(step)
+        progress(stage)
     except OSError as problem:
         problem.add_note(FROM_CALLBACK)
         raise
 
 
-def _remedy(rows: HostTotals, paths: Sequence[Path]) -> str:
-    """Spell out the commands that resolve this run's kernels, if replay can."""
-    sensors = rows.sensors[rows.sensors.primary]
-    if rows.basis != "launches" or not sensors.name.astype(str).str.contains("NVIDIA|Tesla|Quadro").any():
+@contextmanager
+def _working_folders(output: Path | None, on_cluster: bool) -> Iterator[tuple[Path | None, Path]]:
+    """Yield a stage, whose files move to `output` if all goes well, and a scratch folder for what tasks hand on."""
+    with cleanup_on_signal(), ExitStack() as stack:
+        if output is None:
+            stage, parent = None, Path.cwd() if on_cluster else Path(gettempdir())  # a cluster's workers must see it
+            stack.enter_context(writing_to(parent, "name a folder with output="))
+        else:
+            stage = parent = stack.enter_context(staged(output)).absolute()
+        temporary = stack.enter_context(TemporaryDirectory(prefix=".partial-", dir=parent))
+        scratch = Path(temporary, "tasks")
+        scratch.mkdir()
+        # Dask cannot stop a running task, which would go on adding files while they are removed.
+        stack.callback(scratch.rename, Path(temporary, "ended"))
+        yield stage, scratch
+
+
+def _merge_hosts(
+    hosts: Sequence[Host], plan: MergePlan, pool: Pool, progress: Progress
+) -> tuple[HostTotals, list[Capture], list[Caveat]]:
+    """Run every host's task. Return the sum of their totals, their hardware counters and their warnings.
+
+    A host that fails is left out, with a warning. The hosts' parts of the large outputs end up in the scratch folder.
+    """
+    totals = HostSum(len(hosts))
+    outcomes: dict[int, HostOutcome] = {}
+    failures: dict[int, Failure] = {}
+    for number, reply in _run_hosts(hosts, plan, pool, progress):
+        if isinstance(reply, Failure):
+            failures[number] = reply
+            totals.add(number, None)
+        else:
+            host_totals, outcomes[number] = reply
+            totals.add(number, host_totals)  # at once, since the tables of a thousand hosts would fill the memory
+            if parts := outcomes[number].parts:
+                for file in [path for path in parts.rglob("*") if path.is_file()]:
+                    os.renames(file, plan.scratch / file.relative_to(parts))
+        if len(hosts) > 1:
+            progress(f"Attributing energy: {len(outcomes) + len(failures):,} of {len(hosts):,} hosts")
+
+    # If every host with a trace failed, the cause is the run's or an option's, and the rest is not what was asked for.
+    needed = [host for host in hosts if host.has_trace] or hosts
+    if totals.rows is None or all(host.number in failures for host in needed):
+        where = f"No traced host could be merged. On {needed[0].name}: " if len(hosts) > 1 else ""
+        raise TracemergeError(where + failures[needed[0].number].reason)
+    merged = [outcomes[number] for number in sorted(outcomes)]
+    warnings = [
+        *(caveat for outcome in merged for caveat in outcome.reading_warnings),
+        *fleet.folded([(hosts[n].name, [_failure_warning(hosts[n], failures[n])]) for n in sorted(failures)]),
+        *fleet.missing([outcome.presence for outcome in merged]),
+        *fleet.folded([(outcome.presence.host, outcome.warnings) for outcome in merged]),
+    ]
+    return totals.rows, [capture for outcome in merged for capture in outcome.counters], warnings
+
+
+def _run_hosts(
+    hosts: Sequence[Host], plan: MergePlan, pool: Pool, progress: Progress
+) -> Iterator[tuple[int, tuple[HostTotals, HostOutcome] | Failure]]:
+    """Yield each host's number and what its task returned. A lone host runs here, so its errors are raised."""
+    if len(hosts) == 1 and not pool.remote:
+        return iter([(0, merge_host(hosts[0], plan, progress))])
+    progress("Attributing energy")
+    tasks = [Task(partial(merge_host, host, plan), sum(given.memory for given in host.inputs)) for host in hosts]
+    return run_tasks(pool, tasks)
+
+
+def _failure_warning(host: Host, failure: Failure) -> Caveat:
+    first, *others = host.inputs
+    files = f"{first.source} and {text.count(len(others), 'other file')}" if others else first.source
+    message = f"{host.name} ({files}) is left out, so the totals are too low. {failure.reason}"
+    return Caveat("host_failed", message, failure.cause)
+
+
+def _replay_advice(totals: HostTotals, paths: Sequence[Path]) -> str:
+    """Spell out the commands by which replay would resolve this run's kernels. Empty where replay cannot."""
+    sensors = totals.sensors[totals.sensors.primary]
+    if totals.basis != "launches" or not sensors.name.astype(str).str.contains("NVIDIA|Tesla|Quadro").any():
         return ""
     if sensors.replayed_j.notna().any():
         return "`tracemerge inspect` on the replay says which it left out and why. A longer replay narrows the rest."
-    program = shlex.join(profilers.program_of(rows.about.get("command") or ["./app"]))
+    program = shlex.join(profilers.program_of(totals.about.get("command") or ["./app"]))
     inputs = shlex.join(map(str, paths)) if len(paths) <= _MOST_NAMED else "INPUTS"
     return (
         f"To resolve them, run `tracemerge replay -- {program}`, and then `tracemerge merge {inputs} replay.parquet`."
     )
-
-
-def default_output(*inputs: Path) -> Path:
-    """Name a folder in the working directory after the recording."""
-    if not inputs:
-        return Path("omnistat.merged")
-    named = next((path for path in inputs if path.suffix == ".parquet"), inputs[0]).resolve()
-    return Path(f"{(named.name if named.is_dir() else named.stem) or 'run'}.merged")

@@ -1,164 +1,259 @@
-"""Which setting is best? Means with intervals, optima and their ties, and the Pareto front."""
+"""Take a sweep's runs: set each value, record the program, and check that the value held.
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+The sweep's record, in its folder, is saved after every step. So a sweep that was stopped or killed can go on.
+"""
+
+import fcntl
+import itertools
+import math
+import os
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from tracemerge import text
-from tracemerge.model.comparison import SCOPES, Comparison, in_order
-from tracemerge.model.confidence import FLOOR, Z95
-from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.study import likeness
-from tracemerge.study.runs import Doubts
+from tracemerge.export.folder import writing_to
+from tracemerge.formats import sweep
+from tracemerge.formats.sweep import CAP, CLOCK, DONE, FAILED, NOT_ACHIEVED, WAITING, SweepPlan, SweepRecord, SweepRun
+from tracemerge.model.capture import Capture
+from tracemerge.model.comparison import number
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers import read_file
+from tracemerge.recorder.program import NotStartedError, SignalForwarder
+from tracemerge.study.sweep_settings import TOLERANCE, SettingChanger, check_plan
 
-Objectives = Mapping[str, tuple[float, float]]
-_STANDARD: Objectives = {"energy": (1, 0), "E·t": (1, 1), "E·t²": (1, 2)}
-_NO_OPTIMUM: dict[str, Any] = {
-    "best": None,
-    "tied": [],
-    "rounds_to_separate": np.nan,
-    "best_within_slowdown": None,
-    "tied_within_slowdown": [],
-}
-_POWER_Z = 0.84  # for finding a real difference four times in five
+Say = Callable[[str], None]  # gets the lines for the user
+_LOCK, _ASIDE = ".lock", ".aside"  # in the sweep's folder
+_CLOCK_STEP_MHZ = 15  # drivers round a clock to steps of their own
 
 
-def comparison(
-    runs: pd.DataFrame,
-    by: str,
-    region: str | None,
-    exponents: tuple[float, float],
-    max_slowdown: float | None,
-    baseline: str | None,
-    warnings: Sequence[Caveat],
-    per: str | None,
-    doubts: Doubts,
-) -> Comparison:
-    objectives = {name: pair for name, pair in _STANDARD.items() if pair != exponents}
-    chosen = next((name for name, pair in _STANDARD.items() if pair == exponents), "E^{:g}·t^{:g}".format(*exponents))
-    objectives[chosen] = exponents
-    settings, optima = [], []
-    for series, rows in runs[runs.failed.isna()].groupby("series", sort=False):
-        for scope in SCOPES:
-            usable = rows[(rows[f"{scope}_j"] > 0) & (rows.time_s > 0)]
-            if len(usable):
-                sweep = _Sweep(usable, scope, baseline)
-                where = {"series": series, "scope": scope}
-                settings.append(pd.DataFrame(where | sweep.settings(exponents)))
-                for name, pair in sorted(objectives.items(), key=lambda item: item[1][1] / max(item[1][0], 1e-9)):
-                    optimum = sweep.optimum(pair, max_slowdown)
-                    if any(one.certain for one in doubts.get(str(series), ())):
-                        optimum |= _NO_OPTIMUM
-                    optima.append(where | {"objective": name} | optimum)
-    if not settings:
-        why = "".join(f" {row.source}: {row.failed}." for row in runs.head(3).itertuples() if pd.notna(row.failed))
-        raise TracemergeError(f"No run has both a time and an energy, so there is nothing to compare.{why}")
-    table = pd.concat(settings, ignore_index=True)
-    unlike = [Caveat("unlike_runs", likeness.message(own, f"The settings of {name}")) for name, own in doubts.items()]
-    caveats = (*unlike, *warnings, *_caveats(runs, table))
-    return Comparison(by, region, objectives, max_slowdown, runs, table, pd.DataFrame(optima), caveats, per)
+class Outcome(NamedTuple):
+    record: SweepRecord
+    signal: int | None  # the one that cut the sweep short
 
 
-class _Sweep:
-    """One series' sound runs, for one scope."""
-
-    def __init__(self, runs: pd.DataFrame, scope: str, baseline: str | None) -> None:
-        self.runs, self.energy = runs, runs[f"{scope}_j"]
-        self.order = pd.Index(in_order(runs.setting))
-        self.count = runs.groupby("setting").size().reindex(self.order)
-        self.dof = int((self.count - 1).sum())
-        self.measured = (runs.gpu_sd_j / runs.gpu_j).fillna(0) * (scope == "gpu")
-        if not self.dof:  # with no spread to go by, a figure of our own keeps its floor
-            self.measured = self.measured.clip(lower=FLOOR / Z95 * runs.gpu_sd_j.notna())
-        self.time = self.mean(runs.time_s)
-        if baseline is not None and baseline not in self.order:
-            raise TracemergeError(
-                f"--baseline {baseline} is not among the settings: {', '.join(map(str, self.order))}."
-            )
-        # Of settings that are equally fast, the last is the least restricted.
-        self.baseline = str(self.time[::-1].idxmin()) if baseline is None else baseline
-
-    def mean(self, values: pd.Series) -> pd.Series:
-        return values.groupby(self.runs.setting).mean().reindex(self.order)
-
-    def objective(self, alpha: float, beta: float) -> tuple[pd.Series, pd.Series]:
-        """Return each setting's mean E^alpha t^beta, and its relative standard error; NaN where none is known."""
-        values = self.energy**alpha * self.runs.time_s**beta
-        variance = np.log(values).groupby(self.runs.setting).var().reindex(self.order)
-        # A few runs can agree by luck, so no setting's spread is taken to be below the pooled one.
-        pooled = (variance * (self.count - 1)).sum() / self.dof if self.dof else 0
-        variance = np.maximum(np.fmax(variance, pooled), self.mean((alpha * self.measured) ** 2))
-        error = np.sqrt(variance / self.count)
-        return self.mean(values), error if self.dof else error.where(error > 0)
-
-    @property
-    def quantile(self) -> float:
-        return float(stdtrit(self.dof, 0.975)) if self.dof else Z95
-
-    def settings(self, exponents: tuple[float, float]) -> dict[str, Any]:
-        columns: dict[str, Any] = {"setting": self.order, "runs": self.count}
-        for name, unit, pair in (("time", "_s", (0, 1)), ("energy", "_j", (1, 0)), ("product", "", exponents)):
-            mean, error = self.objective(*pair)
-            ratio = mean / mean[self.baseline]
-            ratio_sd = np.hypot(error, error[self.baseline]) * (self.order != self.baseline)
-            for column, suffix, value, relative in ((name, unit, mean, error), (f"{name}_ratio", "", ratio, ratio_sd)):
-                columns[column + suffix] = value
-                columns[f"{column}_low{suffix}"] = value * np.exp(-self.quantile * relative)
-                columns[f"{column}_high{suffix}"] = value * np.exp(self.quantile * relative)
-        time, energy = columns["time_s"].to_numpy(), columns["energy_j"].to_numpy()
-        no_worse = (time[:, None] <= time) & (energy[:, None] <= energy)
-        columns["pareto"] = ~(no_worse & ~no_worse.T).any(axis=0)
-        columns["baseline"] = self.order == self.baseline
-        columns |= {name: self.mean(self.runs[name]) for name in ("achieved_mhz", "throttled_share")}
-        return {name: np.asarray(values) for name, values in columns.items()}
-
-    def optimum(self, exponents: tuple[float, float], max_slowdown: float | None) -> dict[str, Any]:
-        mean, error = self.objective(*exponents)
-        best = str(mean.idxmin())
-        tied, ratio_sd = self.ties(mean, error)
-        rounds = np.nan
-        if self.dof and len(tied) and tied.min() > 0:
-            rival = str(tied.idxmin())
-            rounds = np.ceil(self.count[rival] * ((Z95 + _POWER_Z) * ratio_sd[rival] / tied[rival]) ** 2)
-        found = _NO_OPTIMUM | {"best": best, "tied": list(tied.index), "rounds_to_separate": rounds}
-        if max_slowdown is not None:
-            within = mean[self.time <= self.time[self.baseline] * (1 + max_slowdown / 100 + 1e-12)]
-            rivals = self.ties(within, error[within.index])[0]
-            found |= {"best_within_slowdown": within.idxmin(), "tied_within_slowdown": list(rivals.index)}
-        return found
-
-    def ties(self, mean: pd.Series, error: pd.Series) -> tuple[pd.Series, pd.Series]:
-        """Return the log ratio to the least of the settings that cannot be told from it, and its standard error."""
-        best = str(mean.idxmin())
-        gap = np.log(mean / mean[best]).drop(best)
-        ratio_sd = (error**2 + error[best] ** 2).pow(0.5).fillna(0).drop(best)
-        return gap[gap <= self.quantile * ratio_sd], ratio_sd
-
-
-def _caveats(runs: pd.DataFrame, settings: pd.DataFrame) -> Iterator[Caveat]:
-    if len(failed := runs[runs.failed.notna()]):
-        named = "; ".join(f"{row.source} ({row.failed})" for row in failed.head(5).itertuples())
-        yield Caveat("run_left_out", f"Left out {text.count(len(failed), 'run')}: {named}. Run those settings again.")
-    usable = runs[runs.failed.isna()]
-    for scope in SCOPES:
-        has = usable[f"{scope}_j"] > 0
-        if len(lacking := usable.source[~has & has.groupby(usable.series).transform("any")]):
-            yield Caveat(
-                "run_left_out",
-                f"The {scope} figures leave out {text.listed(lacking, 5)}, for lack of that energy. Run them again.",
-            )
-    if (settings.groupby(["series", "scope"]).runs.max() == 1).any():
-        yield Caveat(
-            "spread_unknown",
-            "With one run of each setting, the spread between runs is unknown, so other settings may be as good as "
-            "the best. Repeat the sweep for several rounds.",
+def start(plan: SweepPlan, folder: Path, say: Say) -> Outcome:
+    """Take a new sweep's runs, in a folder that is new or empty."""
+    check_plan(plan)
+    if (folder / sweep.FILE).exists():
+        raise TracemergeError(
+            f"{folder} holds a sweep. Go on with `tracemerge sweep --resume {folder}`, or name a new folder with -o."
         )
-    if (usable.groupby("series").sensors.nunique() > 1).any():
-        yield Caveat(
-            "different_sensors",
-            "Settings of one sweep ran on different GPUs, whose gains differ by some percent. The intervals show that "
-            "only as far as it varies within a setting. Run every setting on the same GPUs.",
-        )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TracemergeError(f"{folder} is not an empty folder. Name a new one with -o.")
+    record, is_new = SweepRecord(plan, str(Path.cwd()), order_runs(plan)), not folder.exists()
+    try:
+        with _lock(folder):
+            return _take_waiting_runs(record, folder, say)
+    finally:
+        if not record.changed and set(folder.glob("*")) <= {folder / sweep.FILE, folder / _LOCK}:
+            with suppress(OSError):  # nothing ran, so the same command can be given again
+                for name in (sweep.FILE, _LOCK):
+                    (folder / name).unlink(missing_ok=True)
+                if is_new:
+                    folder.rmdir()
+
+
+def resume(folder: Path, say: Say) -> Outcome:
+    """Take the runs that a stopped sweep has left."""
+    sweep.load(folder)  # refuses a folder that holds no sweep, before a lock is made there
+    with _lock(folder):
+        return _take_waiting_runs(sweep.load(folder), folder, say)
+
+
+def restore(folder: Path, say: Say) -> None:
+    """Put back the settings that a killed sweep left changed."""
+    sweep.load(folder)
+    with _lock(folder), SignalForwarder():
+        record = sweep.load(folder)
+        if not record.changed:
+            say("This sweep has left nothing changed.")
+        SettingChanger(record, folder, say).restore()
+
+
+def order_runs(plan: SweepPlan) -> list[SweepRun]:
+    """List the runs: every value once a round, in random order, so that drift in the machine falls on all alike."""
+    draw = random.Random(plan.seed)
+    second_values: Sequence[str | None] = plan.second_values or (None,)
+    grid = list(itertools.product(plan.values, second_values))
+    return [
+        SweepRun(first, round_number, second_value=second)
+        for round_number in range(1, plan.rounds + 1)
+        for first, second in draw.sample(grid, len(grid))
+    ]
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """Lock the sweep's folder. Runs inherit the lock, so none that outlives a killed sweep runs beside a new one."""
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TracemergeError(f"The sweep in {folder}, or one of its runs, still runs. End that first.") from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+        os.set_inheritable(handle, True)
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_UN)
+        os.close(handle)
+
+
+def _take_waiting_runs(record: SweepRecord, folder: Path, say: Say) -> Outcome:
+    # Signals only set a flag from here on, so none can fall between changing a setting and noting it.
+    with SignalForwarder() as forwarder:
+        changer = SettingChanger(record, folder, say)
+        changer.restore()
+        if any(run.state == WAITING for run in record.runs):
+            try:
+                changer.prepare()
+                with writing_to(folder, "move it; then resume"):
+                    _Runner(record, folder, changer, forwarder, say).run_all()
+            finally:
+                changer.restore()
+    return Outcome(record, forwarder.stop_signal)
+
+
+class _Runner:
+    """Records each run in a hidden folder, and moves it to where `compare` looks only once it has been checked."""
+
+    def __init__(
+        self, record: SweepRecord, folder: Path, changer: SettingChanger, forwarder: SignalForwarder, say: Say
+    ) -> None:
+        self._record, self._plan, self._folder = record, record.plan, folder.absolute()
+        self._changer, self._forwarder, self._say = changer, forwarder, say
+
+    def run_all(self) -> None:
+        """Take the warm-up runs, and then every run that is still waiting."""
+        plan, runs = self._plan, self._record.runs
+        waiting = [(position, run) for position, run in enumerate(runs, 1) if run.state == WAITING]
+        for count in range(1, plan.warm_up + 1):
+            self._take(replace(waiting[0][1], round=0), f"Warm-up {count} of {plan.warm_up}", "warm-up")
+        for position, run in waiting:
+            name = str(position).zfill(len(str(len(runs))))
+            for key, value in plan.values_of(run).items():
+                name += f"-{key}=" + re.sub(r"[^\w.+-]", "_", value, flags=re.ASCII)[:40]
+            if (self._folder / name).exists():  # the sweep was killed before it could note this run
+                (self._folder / name).rename(self._new_hidden_folder(name))
+            if not (folder := self._take(run, f"Run {position} of {len(runs)}", name)):
+                return
+            if _judge_run(run, folder, plan):
+                folder = folder.rename(self._folder / name)
+            run.folder = str(folder.relative_to(self._folder))
+            sweep.save(self._record, self._folder)
+            if run.reason:
+                self._say(f"Run {position} is left out: {run.reason}.")
+            if position == len(runs) // plan.rounds and not any(earlier.state == DONE for earlier in runs):
+                raise TracemergeError(f"No run of the first round counts, so the sweep stops: {run.reason}.")
+
+    def _take(self, run: SweepRun, title: str, name: str) -> Path | None:
+        """Apply the setting and record one run. Return its folder, or None if a signal came before it had ended."""
+        plan, forwarder = self._plan, self._forwarder
+        if forwarder.stop_signal:
+            return None
+        self._say(f"{title}: {plan.label(run)}")
+        read_back, fault = self._changer.apply(plan.values_of(run))
+        folder, status = self._new_hidden_folder(name), None
+        if not fault:
+            forwarder.pause(plan.cool_down_s if run.round else 0)
+            status = None if forwarder.stop_signal else self._record_program(run, folder)
+        if forwarder.stop_signal:
+            return None
+        run.achieved, run.reason, run.exit_code = read_back, fault, status
+        return folder
+
+    def _new_hidden_folder(self, name: str) -> Path:
+        paths = (self._folder / _ASIDE / (f"{name}.{n}" if n > 1 else name) for n in itertools.count(1))
+        folder = next(path for path in paths if not path.exists())
+        folder.mkdir(parents=True)
+        return folder
+
+    def _record_program(self, run: SweepRun, folder: Path) -> int:
+        """Run `tracemerge record` on the program, inside the launcher if there is one. Return the exit status."""
+        plan, values = self._plan, self._plan.values_of(run)
+        tags = values | {"round": str(run.round)}
+        placeholders = tags | {"run": str(folder)}
+        options = [f"--output={folder}/", *(f"--tag={name}={value}" for name, value in tags.items())]
+        options += [f"--device={device}" for device in self._changer.devices]
+        recorder = [sys.executable, "-P", "-m", "tracemerge", "record", *options, "--"]
+        command = [*sweep.fill_in(plan.launcher, placeholders), *recorder, *sweep.fill_in(plan.command, placeholders)]
+        variables = os.environ | {sweep.VARIABLE: "1"}
+        variables |= {one.name: values[one.name] for one in plan.factors() if one.through == "environment"}
+        try:
+            self._forwarder.start(command, variables, cwd=self._record.directory)
+        except OSError as problem:
+            raise NotStartedError(problem.filename or command[0], problem) from None
+        return self._forwarder.wait()
+
+
+def _judge_run(run: SweepRun, folder: Path, plan: SweepPlan) -> bool:
+    """Set a run's state from its recordings, and say whether `compare` may see them.
+
+    It may see those of a sound run, and those that state their own failure, which it then reports.
+    """
+    if run.reason:  # the setting could not be applied
+        run.state = NOT_ACHIEVED
+        return False
+    files = sorted(file for file in folder.glob("*.parquet") if not file.name.startswith("."))
+    try:
+        recordings = [c for file in files for c in read_file(file, ReadOptions()) if c.format == "recording"]
+    except TracemergeError as problem:
+        run.state, run.reason = FAILED, str(problem).rstrip(".")
+        return False
+    temperatures = [_by_sensor(capture, "temperature").first().max() for capture in recordings]
+    run.start_temperature_c = max((float(first) for first in temperatures if not math.isnan(first)), default=None)
+    checks = [_check_level(recordings, name, value) for name, value in plan.values_of(run).items()]
+    run.achieved = ", ".join(level for level, _ in checks if level) or run.achieved
+    states_failure = any(capture.about.get("exit_code") for capture in recordings)
+    codes = {caveat.code for capture in recordings for caveat in capture.warnings}
+    if run.exit_code:
+        run.state, run.reason = FAILED, f"it {text.ending(run.exit_code)}"
+    elif states_failure:
+        run.state, run.reason = FAILED, "it failed on a host"
+    elif not recordings or codes & {"recording_cut_short", "sensor_failed"}:
+        run.state, run.reason = FAILED, "it has no whole recording"
+    else:
+        run.reason = next((fault for _, fault in checks if fault), None)
+        run.state = NOT_ACHIEVED if run.reason else DONE
+    return run.state == DONE or states_failure
+
+
+def _check_level(recordings: Sequence[Capture], name: str, value: str) -> tuple[str | None, str | None]:
+    """Return a clock's or a cap's level in the recordings, and why that is not the value, if it is not."""
+    wanted, levels, fault = number(value), np.array([]), None
+    if name == CLOCK and recordings:
+        levels = np.concatenate([_by_sensor(c, "core_clock", while_running=True).median() for c in recordings]) / 1e6
+        # A clock below its cap is the GPU's own doing, and part of what is measured.
+        if (levels > wanted * (1 + TOLERANCE) + _CLOCK_STEP_MHZ).any():
+            fault = f"a GPU ran at {levels.max():.0f} MHz"
+    elif name == CAP and recordings:
+        levels = np.concatenate([_by_sensor(c, "power_limit").agg(["min", "max"]).stack() for c in recordings])
+        if len(wrong := levels[np.abs(levels - wanted) > wanted * TOLERANCE]):
+            fault = f"a GPU's power cap was {wrong[0]:g} W"
+    return f"{np.median(levels):.0f}" if len(levels) else None, fault
+
+
+def _by_sensor(capture: Capture, signal: str, while_running: bool = False) -> "pd.api.typing.SeriesGroupBy[Any, Any]":
+    """Group a signal's readings by sensor, for the GPUs that the program used, or for all if that is not known."""
+    rows = capture.readings[capture.readings.signal == signal]
+    pids = set(capture.processes)
+    if used := [s.id for s in capture.sensors if any(pids.intersection(capture.devices[n].pids) for n in s.devices)]:
+        rows = rows[rows.sensor.isin(used)]
+    if while_running and (runs := capture.about.get("runs")):
+        during = rows[rows.time_ns.between(runs[0][0], runs[-1][1])]
+        rows = during if len(during) else rows
+    return rows.groupby("sensor", observed=True).value

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import pandas as pd
 
@@ -9,6 +10,7 @@ from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.assign.device_work import Refit
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals
+from tracemerge.model.schema.about import About
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import calls, groups, models, phases, regions, sensors, steps
 from tracemerge.totals.warnings.host import host_warnings
@@ -44,7 +46,7 @@ def attribute(timeline: Timeline, units: UnitOptions, plotted: bool = True) -> t
         start_ns=timeline.span[0],
         end_ns=timeline.span[1],
         inputs=timeline.inputs,
-        about=timeline.about,
+        about=cast("About", timeline.about),
         warnings=(*timeline.warnings, *host_warnings(timeline, assigned, by_sensor)),
     )
     if not len(timeline.requests):

@@ -96,6 +96,7 @@ def retimed(capture: Capture, convert: Callable[[Ints], Ints]) -> Capture:
         calls=intervals(capture.calls),
         requests=intervals(capture.requests),
         readings=capture.readings.assign(time_ns=convert(capture.readings.time_ns.to_numpy())),
+        gpu_metrics=capture.gpu_metrics.assign(time_ns=convert(capture.gpu_metrics.time_ns.to_numpy())),
         about=about,
     )
 

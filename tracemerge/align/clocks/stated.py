@@ -7,12 +7,11 @@ from math import sqrt
 import numpy as np
 
 from tracemerge import text
-from tracemerge.align import file_options
 from tracemerge.align.clocks.placement import EVERY_ZONE, Placement, in_zone, passes, retimed, zone_of
 from tracemerge.model.capture import Capture, overlap_ns
 from tracemerge.model.columns.tables import NEVER, Flags, Ints
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.options import AlignOptions
+from tracemerge.model.options import AlignOptions, given_for
 
 _STEADY = ("boottime", "monotonic", "monotonic_raw")
 _COARSE_NS = 10**9
@@ -117,7 +116,7 @@ def _with_offsets(placements: Sequence[Placement], offsets: Mapping[str, float])
     default = {id(placement) for placement in unplaced or power or placements}
     found = []
     for placement in placements:
-        seconds = file_options.given_for(placement.capture.source, offsets)
+        seconds = given_for(placement.capture.source, offsets)
         if seconds is None and id(placement) in default:
             seconds = offsets.get("")
         if seconds is not None:

@@ -1,1 +1,1 @@
-"""One module for each command. They import the library inside the function, so that `--help` stays quick."""
+"""Each command parses, calls the library and prints. It imports the library only then, so that `--help` is quick."""

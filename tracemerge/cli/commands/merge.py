@@ -1,11 +1,21 @@
+"""The commands for one run's files: merge, report, view and inspect."""
+
+import json
+import os
 import shlex
+import sys
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tracemerge.cli import loading, options
-from tracemerge.cli.console import progress, say, show
+from tracemerge.cli import importing, options
+from tracemerge.cli.console import progress, say, show, wrote_paper
+
+if TYPE_CHECKING:
+    from tracemerge.api.report import Report
 
 
 def merge(
@@ -70,16 +80,136 @@ def merge(
         "ranks": options.ranks(ranks),
         "calls_as": calls_as or (),
     }
-    with loading():
-        from tracemerge import pipeline as api
-        from tracemerge.formats.result import PLOTS
-        from tracemerge.report.text import terminal
+    with importing():
+        from tracemerge.api import merge as api
 
     inputs = inputs or []
-    folder = output or api.default_output(*inputs)
-    with progress() as show_step:
-        result = api.merge(*inputs, **given, output=folder, progress=show_step)
+    folder = output or _default_output(inputs)
+    with progress() as show_stage:
+        result = api.merge(*inputs, **given, output=folder, progress=show_stage)
+    show_merged(result, folder)
+
+
+def _default_output(inputs: list[Path]) -> Path:
+    """Name a folder in the working directory after the recording."""
+    if not inputs:
+        return Path("omnistat.merged")
+    named = next((path for path in inputs if path.suffix == ".parquet"), inputs[0]).resolve()
+    return Path(f"{(named.name if named.is_dir() else named.stem) or 'run'}.merged")
+
+
+def show_merged(result: "Report", folder: Path) -> None:
+    """Print a new result's summary, and where to find the rest."""
+    from tracemerge.formats.result import PLOTS
+    from tracemerge.report.text import terminal
+
     wrote = f"Wrote {folder / 'report.html'}. For the trace in Perfetto: tracemerge view {shlex.quote(str(folder))}"
     show(terminal.render(result), terminal.plain(f"\n{wrote}"))
     if (folder / PLOTS).is_dir():
         say(f"{folder / PLOTS} shows an earlier merge. Draw it again with `tracemerge report --plots`.")
+
+
+def report(
+    folder: Annotated[Path, Argument(help="A folder that merge wrote.", show_default=False)],
+    top: Annotated[int, Option(min=1, metavar="N", help="Regions and kernels to show.")] = 12,
+    depth: Annotated[int, Option(min=1, metavar="N", help="Levels of regions to show.")] = 4,
+    match: Annotated[str | None, Option(metavar="TEXT", help="Show only names that hold this, in any case.")] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+    plots: Annotated[
+        list[str] | None, Option(metavar="svg|pdf|png", help="Also save the plots so, in FOLDER/plots.")
+    ] = None,
+    paper: options.Paper = None,
+    price: options.Price = None,
+    carbon: options.Carbon = None,
+    pue: options.Pue = None,
+) -> None:
+    """Print a saved result again, or save its plots.
+
+    \b
+    Example:
+      tracemerge report power.merged --top 30 --match gemm
+      tracemerge report power.merged --paper figures/
+    """
+    from tracemerge.api.report import load
+    from tracemerge.formats.result import PLOTS
+    from tracemerge.model.options import factors
+    from tracemerge.report.text import terminal
+
+    result = load(folder)
+    if given := factors(price, carbon, pue):  # those that are not given stay as they were merged
+        result = replace(result, about={**result.about, "factors": result.about.get("factors", {}) | given})
+    saved = [path for form in plots or () for path in result.save_plots(folder / PLOTS, form.lower())]
+    if paper:
+        result.save_paper(paper, top)
+    show(result.markdown(top, depth, match).rstrip() if markdown else terminal.render(result, top, depth, match))
+    if saved:
+        print(f"Wrote {', '.join(path.name for path in saved)} to {saved[0].parent}", file=sys.stderr)
+    wrote_paper(paper)
+
+
+def view(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A folder that merge wrote.")],
+    ui: Annotated[str, Option(metavar="URL", help="Where Perfetto's UI is.")] = "https://ui.perfetto.dev",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, show_default=False, help="Default: a free one.")] = 0,
+) -> None:
+    """Open a merged trace in Perfetto.
+
+    \b
+    Example:
+      tracemerge view power.merged
+    """
+    import socket
+    import threading
+    import webbrowser
+
+    from tracemerge.api.view import Viewer
+    from tracemerge.export.folder import cleanup_on_signal
+
+    with (
+        Viewer(folder, ui, port) as server,
+        cleanup_on_signal(),
+        server.opener() as opener,
+        suppress(KeyboardInterrupt),
+    ):
+        port = server.server_port
+        print(
+            f"Open {server.url}\n"
+            "If your browser is on another machine, first run this there:\n"
+            f"  ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}\n"
+            "The trace goes to your browser and no further. Ctrl-C stops serving it.",
+            flush=True,
+        )
+        # With no display, Python would start a text browser in this terminal.
+        if sys.platform != "linux" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))):
+            threading.Thread(target=webbrowser.open, args=(opener,), daemon=True).start()  # it can block
+        server.serve_forever()
+
+
+def inspect(
+    file: Annotated[Path, Argument(help="A recording, trace or power log.", show_default=False)],
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    time_column: options.TimeColumn = None,
+    time_unit: options.TimeUnit = None,
+    power_column: options.PowerColumn = None,
+    power_unit: options.PowerUnit = None,
+    sensor: options.Sensor = None,
+    job: options.Job = None,
+) -> None:
+    """Say what a file holds.
+
+    \b
+    Example:
+      tracemerge inspect run.sqlite
+    """
+    reading = options.for_reading(locals())
+    from tracemerge.api import inspect as api
+    from tracemerge.report.text import inspect as contents
+    from tracemerge.report.text import replay, terminal
+
+    found = api.inspect(file, reading)
+    if as_json:
+        print(json.dumps(found, indent=1))
+    elif "replay" in found:
+        show(terminal.Screen([replay.section(found["replay"])]))
+    else:
+        show(contents.render(found))

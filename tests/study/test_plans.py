@@ -1,12 +1,13 @@
 import pytest
 
-from tracemerge.api.sweep import plans
 from tracemerge.formats.sweep import SweepPlan
 from tracemerge.model.errors import TracemergeError
+from tracemerge.study.sweep import order_runs
+from tracemerge.study.sweep_settings import check_plan
 
 
 def test_each_round_has_every_value_in_an_order_of_its_own():
-    order = [run.value for run in plans.shuffled(SweepPlan(["true"], "n", list("abcdef"), rounds=3))]
+    order = [run.value for run in order_runs(SweepPlan(["true"], "n", list("abcdef"), rounds=3))]
     rounds = {"".join(order[at : at + 6]) for at in (0, 6, 12)}
     assert len(rounds) == 3 and all(sorted(one) == list("abcdef") for one in rounds)
 
@@ -26,4 +27,4 @@ def test_each_round_has_every_value_in_an_order_of_its_own():
 )
 def test_senseless_plans(changes, words):
     with pytest.raises(TracemergeError, match=words):
-        plans.check(SweepPlan(**{"command": ["true", "{n}"], "name": "n", "values": ["1", "2"]} | changes))
+        check_plan(SweepPlan(**{"command": ["true", "{n}"], "name": "n", "values": ["1", "2"]} | changes))

@@ -1,7 +1,8 @@
-"""Run tasks on a Dask cluster whose workers share a file system with the driver."""
+"""Run a merge's tasks on a Dask cluster whose workers share a file system with this process."""
 
 import logging
 import operator
+import pickle
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 from uuid import uuid4
 
-from tracemerge import __version__
 from tracemerge.model.errors import TracemergeError
-from tracemerge.pipeline.parallel.tasks import DIED, Task, cannot_write
+from tracemerge.pipeline.pools import DIED, Task, is_disk_full
+from tracemerge.version import exact_version
 
 NO_WORKER_TIMEOUT_S = 300.0  # for a cluster with no workers; under Slurm they start after the scheduler
 _LOOK_EVERY_S = 1.0
@@ -23,7 +24,7 @@ _SAME_SOFTWARE = "Start the scheduler and the workers from the environment that 
 
 
 @contextmanager
-def connected(address: str, scratch: Path) -> Iterator["_Cluster"]:
+def connect(address: str, scratch: Path) -> Iterator["_Cluster"]:
     """Connect to a scheduler, by its address or by the file that `dask scheduler --scheduler-file` writes."""
     try:
         from distributed import Client
@@ -57,7 +58,7 @@ class _Cluster:
         try:
             yield from self._run(tasks)
         except Exception as problem:
-            if isinstance(problem, TracemergeError) or cannot_write(problem):
+            if isinstance(problem, TracemergeError) or is_disk_full(problem):
                 raise
             lost = isinstance(problem, CancelledError | OSError) or self._client.status != "running"
             raise TracemergeError(
@@ -66,26 +67,28 @@ class _Cluster:
             ) from None
 
     def _run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
-        """Submit the tasks and yield their outcomes. Dask retries a lost worker's, up to `allowed-failures` times."""
+        """Submit the tasks and yield their replies. Dask retries a lost worker's, up to `allowed-failures` times."""
         from distributed import KilledWorker
 
         name = f"tracemerge-{uuid4().hex}"  # Dask shares the results of equal keys between clients
-        # In a partial, a task's arguments are not searched for futures and keys.
-        calls = [partial(_on_worker, task, __version__, self._scratch) for task in tasks]
+        # In a partial, Dask does not search the arguments for futures and keys. The task travels as bytes, since a
+        # worker with other code might fail to unpickle it before it could say so.
+        calls = [partial(_on_worker, pickle.dumps(task), exact_version(), self._scratch) for task in tasks]
         futures = self._client.map(operator.call, calls, key=[(name, number) for number in range(len(tasks))])
         done: SimpleQueue[Any] = SimpleQueue()
         for future in futures:
             future.add_done_callback(done.put)
         for _ in futures:
-            future = self._next(done)
+            future = self._next_done(done)
             try:
-                outcome = future.result()
+                reply = future.result()
             except KilledWorker:
-                outcome = DIED
+                reply = DIED
             future.release()  # or its worker would keep the rows
-            yield future.key[1], outcome
+            yield future.key[1], reply
 
-    def _next(self, done: SimpleQueue[Any]) -> Any:
+    def _next_done(self, done: SimpleQueue[Any]) -> Any:
+        """Wait for a future to finish, but not for ever if the cluster has no worker."""
         had_workers = time.monotonic()
         while True:
             try:
@@ -106,13 +109,13 @@ class _Cluster:
             return False
 
 
-def _on_worker(task: Task[Any], version: str, scratch: Path) -> Any:
-    """Run a task after checking the worker. One that is set up wrongly stops the merge, or it would lose hosts."""
-    if version != __version__:
-        raise TracemergeError(f"{socket.gethostname()} has tracemerge {__version__}, not {version}. {_SAME_SOFTWARE}")
+def _on_worker(task: bytes, version: str, scratch: Path) -> Any:
+    """Check the worker, and run a task. A worker that is set up wrongly stops the merge, so that no host is lost."""
+    if (own := exact_version()) != version:
+        raise TracemergeError(f"{socket.gethostname()} has tracemerge {own}, not {version}. {_SAME_SOFTWARE}")
     if not scratch.is_dir():
         raise TracemergeError(
             f"The Dask worker on {socket.gethostname()} cannot see {scratch}. "
             "Put the inputs and the output on a file system that all workers share."
         )
-    return task()
+    return pickle.loads(task)()

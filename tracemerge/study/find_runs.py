@@ -1,0 +1,168 @@
+"""Find the runs that paths stand for, and load or merge each one's result."""
+
+import glob
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from tracemerge import text
+from tracemerge.formats import marks
+from tracemerge.formats import result as stored
+from tracemerge.model.capture import Span, overlap_ns
+from tracemerge.model.comparison import PerUnit
+from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.options import ReadOptions, UnitOptions
+from tracemerge.model.result import Result
+from tracemerge.pipeline import Progress, merge_files
+from tracemerge.pipeline.plan import MergeOptions
+from tracemerge.readers import Unrecognised, kineto, list_files, read_file, recording
+from tracemerge.readers.outline import skimmed
+from tracemerge.readers.rocm import perfetto
+from tracemerge.readers.source import peek
+from tracemerge.readers.xla import xplane
+from tracemerge.study.costs import with_work
+
+Given = str | PathLike[str] | Result  # runs as the user gives them
+Results = dict[str, Result]  # by source: the stored result's folder, the run's first file, or "result N"
+
+
+def find_results(given: Sequence[Given], per: PerUnit, progress: Progress) -> tuple[Results, list[Caveat]]:
+    """Give the result of each run in these results, files, folders and globs. A run that is given twice counts once."""
+    results: Results = {}
+    warnings: list[Caveat] = []
+    for number, item in enumerate(given, 1):
+        if isinstance(item, Result):
+            add_new_runs(results, {f"result {number}": item})
+        else:
+            add_new_runs(results, _load_or_merge(item, per, warnings, progress))
+    if not results:
+        raise TracemergeError(" ".join(["No run can be read.", *(caveat.message for caveat in warnings[:1])]))
+    return {source: with_work(result, per.work, source) for source, result in results.items()}, warnings
+
+
+def add_new_runs(results: Results, more: Mapping[str, Result]) -> None:
+    """Add to `results` those of `more` whose runs are not there yet."""
+    for source, result in more.items():
+        if not any(_is_same_run(result, other) for other in results.values()):
+            results[source] = result
+
+
+def _is_same_run(one: Result, other: Result) -> bool:
+    """Say whether two results cover the same time of the same files."""
+    if max(one.start_ns, other.start_ns) >= min(one.end_ns, other.end_ns):
+        return one is other
+    files, other_files = ({(i.format, i.sha256 or i.source) for i in result.inputs} for result in (one, other))
+    shared_formats = {form for form, _ in files & other_files}
+    if "recording" in shared_formats:
+        return True
+    # Different runs side by side may share a site's power log, so another shared file needs more evidence.
+    hosts, other_hosts = ({given.host for given in result.inputs if given.host} for result in (one, other))
+    hosts_agree = not hosts or not other_hosts or not hosts.isdisjoint(other_hosts)
+    same_time = (one.start_ns, one.end_ns) == (other.start_ns, other.end_ns)
+    return bool(shared_formats) and hosts_agree and (files <= other_files or other_files <= files or same_time)
+
+
+def _load_or_merge(item: str | PathLike[str], per: PerUnit, warnings: list[Caveat], progress: Progress) -> Results:
+    """Give the results of the runs under a path or a glob. Of several runs, one that fails is added to `warnings`."""
+    paths = [Path(item)] if Path(item).exists() else sorted(map(Path, glob.glob(str(item))))  # noqa: PTH207
+    runs = [paths] if Path(item).is_file() else _list_runs(paths, warnings)
+    if not runs:
+        raise TracemergeError(f"{item} holds no result and no recording. Name what `merge` or `record` wrote.")
+    options = MergeOptions(units=UnitOptions(per.pattern, per.skip))
+    results: Results = {}
+    # Stored results come first, so that they stand for their runs if the recordings are there too.
+    for files in sorted(runs, key=lambda files: not files[0].is_dir()):
+        progress(f"Reading {files[0]}")
+        try:
+            results[str(files[0])] = stored.read(files[0]) if files[0].is_dir() else merge_files(files, options)
+        except TracemergeError as problem:
+            if len(runs) == 1:
+                raise
+            warnings.append(Caveat("run_left_out", f"{files[0]} is left out. {problem}"))
+    return results
+
+
+def _list_runs(paths: Sequence[Path], warnings: list[Caveat]) -> list[list[Path]]:
+    """List the runs under the paths: for each, a stored result's folder or the files to merge."""
+    files, nested = [path for path in paths if not path.is_dir()], []
+    for folder in (path for path in paths if path.is_dir()):
+        if (folder / stored.SUMMARY).exists():
+            nested.append([folder])
+        elif inside := _list_runs(sorted(path for path in folder.iterdir() if not path.name.startswith(".")), warnings):
+            nested += inside
+        else:  # with no recording of its own, it may hold the traces of a run that was recorded beside it
+            with suppress(TracemergeError):
+                files += [file.path for file in list_files([folder])[0]]
+    return [*_group_into_runs(files, warnings), *nested]
+
+
+@dataclass
+class _RunFiles:
+    span: Span
+    tags: object
+    files: list[Path]
+
+
+def _group_into_runs(files: Sequence[Path], warnings: list[Caveat]) -> Iterator[list[Path]]:
+    """Group files into runs: recordings that overlap in time and have equal tags, with the other inputs of that time.
+
+    A replay belongs to every run.
+    """
+    recordings, others, replays = [], [], []
+    for path in files:
+        try:
+            capture = read_file(path, ReadOptions())[0] if recording.recognises(peek(path)) else None
+        except TracemergeError:
+            if path.suffix == ".parquet":
+                yield [path]  # as a run of its own, whose merge will say what is wrong with it
+            continue
+        if capture is None:
+            others.append(path)
+        elif capture.replay:
+            replays.append(path)
+        else:
+            recordings.append(_RunFiles(capture.measured_span or (0, 0), capture.about.get("tags"), [path]))
+
+    runs: list[_RunFiles] = []
+    for one in sorted(recordings, key=lambda one: (one.span, one.files)):
+        if runs and one.span[0] < runs[-1].span[1] and one.tags == runs[-1].tags:
+            runs[-1].span = runs[-1].span[0], max(one.span[1], runs[-1].span[1])
+            runs[-1].files += one.files
+        else:
+            runs.append(one)
+    if not runs:
+        return
+
+    strays: list[Path] = []
+    for path in others:
+        if len(runs) == 1 and _is_trace_or_marks(path):
+            runs[0].files.append(path)
+        elif span := _time_span(path):
+            owners = runs if len(runs) == 1 else [run for run in runs if overlap_ns(span, run.span) >= 0]
+            (owners[0].files if len(owners) == 1 else strays).append(path)
+    if strays:
+        message = f"No one run has the times of {text.listed(strays, 5)}. Give each run a folder of its own."
+        warnings.append(Caveat("skipped_files", message))
+    yield from ([*run.files, *replays] for run in runs)
+
+
+def _is_trace_or_marks(path: Path) -> bool:
+    """Say whether a file's first bytes show it to be a profiler's trace, or a job's marks. That spares reading it."""
+    with suppress(TracemergeError):
+        source = peek(path)
+        is_trace = any(reader.recognises(source) for reader in (kineto, xplane, perfetto))
+        return is_trace or source.head.lstrip().startswith(marks.SHELL_HEAD)
+    return False
+
+
+def _time_span(path: Path) -> Span | None:
+    """Return the time that an input covers by its own clock, or None for a file that is no input."""
+    if (outline := skimmed(path, str(path))) and outline.traced_span:  # the merge will read its events
+        return outline.traced_span
+    try:
+        return next(filter(None, (c.traced_span or c.measured_span for c in read_file(path, ReadOptions()))), None)
+    except TracemergeError as problem:
+        # A report with no nsys to decode it is no loss if its export is there; a damaged trace fails the run's merge.
+        return None if isinstance(problem, Unrecognised) or path.suffix == ".nsys-rep" else (0, 0)
