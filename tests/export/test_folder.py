@@ -103,7 +103,7 @@ def test_a_move_that_fails_puts_the_old_files_back(failing, monkeypatch):
 STOPPED = """
 import os, signal, sys
 from pathlib import Path
-from tracemerge.writers.folder import staged
+from tracemerge.export.folder import staged
 number, when = int(sys.argv[1]), sys.argv[2]
 replace = Path.replace
 def stopping(source, target):
