@@ -42,6 +42,14 @@ def test_steps_give_phases_and_joules_per_token(names):
     assert len(found["regions"]) <= 6 and "Per token (95%)" in printed("report", "out")
 
 
+def test_speculative_steps_are_decode_and_a_diffusion_models_are_mixed():
+    names = {"gemm": "step[DRAFT_LOOP raw_bs={} bs=8 topk=1]", "copy": "step[DRAFT_EXTEND_V2 bs={}]"}
+    files, _ = stepped(names | {"spin": "step[DLLM_EXTEND bs=2]"})
+    groups, truth = tracemerge.merge(*files).groups, program(seconds=4.0).truth
+    assert row(groups, "decode")["energy_j"] == pytest.approx(truth["gemm"] + truth["copy"], rel=0.02)
+    assert row(groups, "mixed")["energy_j"] == pytest.approx(truth["spin"], rel=0.02)
+
+
 @pytest.mark.parametrize(("first", "models"), [(500, 1), (900, 2)])
 def test_the_ranks_of_one_model_count_its_tokens_once(first, models):
     (one, ours), (other, theirs) = stepped(VLLM), stepped(VLLM, first, "other.sqlite", "node1", 1)

@@ -9,8 +9,14 @@ from tracemerge.model.timeline import Timeline
 
 PHASES = ("prefill", "decode", "mixed")
 _VLLM = r"^execute(?:_\d+)?_context_\d+\((?:sq)?(\d{1,12})[^)]*\)_generation_\d+\((?:sq)?(\d{1,12})"
-_SGLANG = r"^step\[([A-Z_]+) bs=(\d{1,12})(?: toks=(\d{1,12}))?"
-_STAGES = {"EXTEND": 0, "DECODE": 1, "VERIFY": 1, "DRAFT": 1, "MIXED": 2}  # SGLang's, as positions in PHASES
+_SGLANG = r"^step\[([A-Z_\d]+) (?:raw_)?bs=(\d{1,12})(?: toks=(\d{1,12}))?"
+# SGLang's stages, as positions in PHASES. Speculation's drafts and verification are decode, and a diffusion model's
+# steps have one name whether they read a prompt or write an answer.
+_STAGES = {
+    "EXTEND": 0,
+    **dict.fromkeys(("DECODE", "VERIFY", "TARGET_VERIFY", "DRAFT", "DRAFT_LOOP", "DRAFT_EXTEND_V2"), 1),
+    **dict.fromkeys(("MIXED", "DLLM_EXTEND"), 2),
+}
 _SAME_STEPS = 0.95  # processes that have this share of their steps in common run one model together
 
 
