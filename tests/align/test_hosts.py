@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.captures import aligned, gpu, power, program, trace
-from tracemerge.align import by_host
+from tracemerge.align.hosts import by_host
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import COUNTERS, table
 from tracemerge.model.errors import TracemergeError

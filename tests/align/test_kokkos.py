@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 
-from tracemerge.align import launches as kokkos
+from tracemerge.align.launches import name_by_kokkos_labels, with_kokkos_labels
 from tracemerge.model.columns.tables import NONE, RANGES, WORK, table
 
 MARKED = table(
@@ -15,14 +15,14 @@ MARKED = table(
 
 
 def test_labels_are_not_regions_and_without_a_trace_not_executions():
-    assert kokkos.labelled(MARKED, traced=True).role.tolist() == ["region", "label", "label", "label"]
-    assert kokkos.labelled(MARKED, traced=False).role.tolist() == ["region", "launch", "launch", "label"]
+    assert with_kokkos_labels(MARKED, traced=True).role.tolist() == ["region", "label", "label", "label"]
+    assert with_kokkos_labels(MARKED, traced=False).role.tolist() == ["region", "launch", "launch", "label"]
 
 
 def test_only_kernels_under_a_kokkos_label_take_its_name():
-    ranges = kokkos.labelled(MARKED, traced=True)
+    ranges = with_kokkos_labels(MARKED, traced=True)
     work = table(WORK, start_ns=np.arange(5), end_ns=np.arange(5), name=[*"ffaom"], kind=["kernel"] * 4 + ["copy"])
     work = work.assign(short_name=pd.Categorical(["launch", "launch", "add", "own", "memcpy"]))
-    renamed = kokkos.renamed(work, ranges.assign(folded=ranges.name), np.array([1, 2, 3, NONE, 1]))
+    renamed = name_by_kokkos_labels(work, ranges.assign(folded=ranges.name), np.array([1, 2, 3, NONE, 1]))
     assert renamed.short_name.tolist() == ["axpy", "dot", "add", "own", "memcpy"]
     assert renamed.name.tolist() == ["f [axpy]", "f [dot]", *"aom"]

@@ -4,8 +4,7 @@ import pandas as pd
 import pytest
 
 from tests.support.captures import aligned, launched, paths, refused
-from tracemerge.align.names import folded as fold
-from tracemerge.align.names import short_name
+from tracemerge.align.names import fold, short_name
 
 
 def folded(name, *renames):
@@ -82,4 +81,6 @@ def test_kept_names_are_not_folded():
     names = pd.Series(["batch=8", "batch=64", "step 3", "step[DECODE bs=8]"], dtype="category")
     assert list(fold(names, ())) == ["batch", "batch", "step", "step[DECODE]"]
     assert list(fold(names, (), ["^batch", "bs="])) == ["batch=8", "batch=64", "step", "step[DECODE bs=8]"]
+    drafts = pd.Series(["step[DRAFT_LOOP raw_bs=3 bs=4 topk=1]", "step[DRAFT_EXTEND_V2 bs=8]"], dtype="category")
+    assert list(fold(drafts, ())) == ["step[DRAFT_LOOP]", "step[DRAFT_EXTEND_V2]"]
     assert "--keep" in refused(launched([("a", 0, 2)], ("k", 1)), keep=("(",))

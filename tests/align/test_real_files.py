@@ -10,13 +10,13 @@ import tracemerge
 from tests.support import DEMO, codes
 from tests.support.captures import aligned, refused
 from tests.support.reading import read
-from tracemerge.align.clocks.placement import retimed
+from tracemerge.align.clocks.placement import convert_times
 from tracemerge.model.capture import Clock
 from tracemerge.model.errors import ONE_RUN
 
 
 def moved(recording, by_ns, kind="unix"):
-    return replace(retimed(recording, lambda times: times + by_ns), clock=Clock(kind))
+    return replace(convert_times(recording, lambda times: times + by_ns), clock=Clock(kind))
 
 
 @pytest.mark.parametrize(("by_ns", "kind"), [(1_300_000_000, "unix"), (-17 * 10**17, "zero")])

@@ -156,7 +156,7 @@ KERNELS = {
 def test_kernels_fall_into_their_families():
     work = pd.DataFrame({"name": pd.Categorical(list(KERNELS)), "kind": "kernel"})
     caller = pd.Series(["my/attention.py(3): forward"] * len(work), dtype="category")
-    assert list(families(work.assign(short_name=names.short(work.name)), caller)) == list(KERNELS.values())
+    assert list(families(work.assign(short_name=names.short_names(work.name)), caller)) == list(KERNELS.values())
 
 
 def test_a_result_of_the_first_release_has_the_new_tables_and_columns(gpt):

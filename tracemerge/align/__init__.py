@@ -1,136 +1,138 @@
-"""One clock for all inputs; which sensor covers which device; which range launched which work."""
+"""Turn one host's captures, each with its own clock and its own numbers for GPUs, into one `Timeline`.
 
-from collections.abc import Sequence
+hosts             says which host each capture belongs to. The steps below then see one host's.
+clocks/           puts all captures on one clock.
+devices           lists the measured GPUs, and those of them that each traced device may be.
+device_matching   chooses among those.
+correlation       scores how well power follows work, where the files leave a clock or a GPU open.
+sensors           joins the readings of a sensor that several files hold.
+processes         joins what the files say of processes.
+regions           nests the ranges into the tree of regions.
+launches          links each piece of work to the call that launched it, and so to its region.
+modules           links it to a module of a PyTorch or JAX model.
+names             shortens the names of kernels and ranges.
+"""
+
+from collections.abc import Mapping, Sequence
 from math import hypot
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.align import (
-    clocks,
-    device_matching,
-    devices,
-    hosts,
-    launches,
-    modules,
-    names,
-    processes,
-    regions,
-    sensors,
-)
-from tracemerge.align.hosts import by_host, is_timeless
-from tracemerge.align.launches import lost_launches
-from tracemerge.align.processes import neighbours
-from tracemerge.model.capture import Capture
-from tracemerge.model.columns.tables import by_start, coded, codes_of, compact, concat, distinct, take, with_columns
+from tracemerge.align import launches, names, processes, regions
+from tracemerge.align.clocks import resolve_clocks
+from tracemerge.align.clocks.evidence import Hardware
+from tracemerge.align.clocks.placement import Placement
+from tracemerge.align.clocks.stated import stated_clocks
+from tracemerge.align.device_matching import match_devices
+from tracemerge.align.devices import inventory_of, traced_devices
+from tracemerge.align.hosts import is_timeless, join_request_logs
+from tracemerge.align.modules import find_modules
+from tracemerge.align.sensors import join_gpu_metrics, join_sensors
+from tracemerge.model.capture import Capture, Span
+from tracemerge.model.columns.intervals import union
+from tracemerge.model.columns.tables import concat, distinct, with_columns
 from tracemerge.model.options import AlignOptions
 from tracemerge.model.timeline import Input, Timeline
-
-__all__ = ["align", "by_host"]
 
 
 def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, trust_delay: bool = True) -> Timeline:
     """Put one host's captures on one clock and one list of devices, and link each piece of work to its region.
 
-    Without `trust_delay`, as when that delay is to be measured, a small offset of the power is not taken for a skew.
+    A small offset between power and work may be a clock's or the sensor's own delay. With `trust_delay`, the delay is
+    taken to be as assumed, so the clock is blamed. Calibration, which is to measure that delay, turns it off.
     """
+    # Clocks and devices. Placing a clock needs to know roughly which sensors cover the work, and choosing among those
+    # needs the clock.
     timeless = [capture for capture in captures if is_timeless(capture)]
-    placed = clocks.stated_clocks([capture for capture in captures if not is_timeless(capture)], options)
-    captures = [placement.capture for placement in placed]
-    inventory = devices.inventory_of(captures)
-    traced = devices.traced_devices(captures, inventory, options.device_map)
-    placed = clocks.resolve_clocks(placed, inventory, traced, trust_delay)
-    matched = device_matching.match([placement.capture for placement in placed], inventory, traced)
-    power = sensors.join(matched.captures, inventory, _traced(placed))
-    uncertainty_ns = max((placement.uncertainty_ns for placement in placed), default=0)
-    captures = [*processes.distinct_pids(regions.single_ranges(matched.captures, uncertainty_ns)), *timeless]
+    placements = stated_clocks([capture for capture in captures if not is_timeless(capture)], options)
+    inventory = inventory_of(_captures(placements))
+    traced = traced_devices(_captures(placements), inventory, options.device_map)
+    placements = resolve_clocks(placements, Hardware(inventory, traced), trust_delay)
+    matched = match_devices(_captures(placements), inventory, traced)
+    power = join_sensors(matched.captures, inventory, _traced_span(placements))
 
-    first_calls = np.cumsum([0, *(len(capture.calls) for capture in captures)])
-    work = concat([launches.linked(c.work, c.calls, first) for c, first in zip(captures, first_calls, strict=False)])
-    work = by_start(work)
-    calls = concat([with_columns(c.calls, correlation=None, tid=compact(c.calls.tid.to_numpy())) for c in captures])
+    # One table each of work, calls and ranges.
+    uncertainty_ns = max((placement.uncertainty_ns for placement in placements), default=0)
+    captures = regions.drop_duplicate_ranges(matched.captures, uncertainty_ns)
+    captures = [*processes.with_distinct_pids(captures), *timeless]
+    work, calls = launches.link_to_calls(captures)
+    ranges = launches.with_kokkos_labels(concat([capture.ranges for capture in captures]), traced=len(work) > 0)
+    ranges = launches.with_nvtx_arguments(ranges).assign(folded=names.fold(ranges.name, options.renames, options.keep))
     threads = {key: name for capture in captures for key, name in capture.threads.items()}
 
-    ranges = launches.labelled(concat([capture.ranges for capture in captures]), traced=bool(len(work)))
-    ranges = launches.with_nvtx_arguments(ranges).assign(
-        folded=names.folded(ranges.name, options.renames, options.keep)
-    )
-    source = text.listed((c.source for c in captures if len(c.ranges)), 3)
+    # Where each piece of work comes from.
+    source = text.listed((capture.source for capture in captures if len(capture.ranges)), 3)  # for errors
     tree = regions.build_tree(ranges, calls, threads, source)
-    region, label = launches.origins(work, calls, tree)
-    region, by_time = launches.by_time(work, tree, region)
-    work = with_columns(
-        work,
-        short_name=names.short(work.name),
-        range=region,
-        path=take(tree.path.astype(np.int32), region),
-        label=coded(take(codes_of(ranges.folded), label), ranges.folded.cat.categories),
-        operator=launches.calls_of(ranges, region, label),
-    )
-    model = modules.of_work(work, ranges, calls, source)
-    work = with_columns(work, module=model.of_work, backward=model.backward)
-    work = launches.renamed(work, ranges, label)
-    lost, missing = lost_launches(work, calls, host)
-    lost_in = launches.origins(pd.DataFrame({"launch": lost}), calls, tree)[0] if len(lost) else lost
+    work, origin_warnings = launches.with_origins(work, calls, ranges, tree)
+    modules = find_modules(work, ranges, calls, source)
+    work = with_columns(work, module=modules.of_work, backward=modules.backward)
+    lost_paths, lost_warnings = launches.find_lost_launches(work, calls, tree, host)
+
     return Timeline(
         host=host,
         devices=matched.devices,
         sensors=power.sensors,
-        processes=processes.processes_of(captures),
+        processes=processes.join_processes(captures),
         threads=threads,
         work=work,
         ranges=ranges.assign(parent=tree.parent, path=tree.path),
         calls=calls,
         readings=power.readings,
-        requests=hosts.joined(captures),
+        requests=join_request_logs(captures),
         launch_shapes=concat([c.launch_shapes for c in captures]).drop_duplicates(["name", "shape"], ignore_index=True),
-        gpu_metrics=sensors.join_gpu_metrics(captures),
+        gpu_metrics=join_gpu_metrics(captures),
         paths=tree.paths,
-        modules=model.tree,
-        windows=_windows(captures),
+        modules=modules.tree,
+        windows=_traced_windows(captures),
         inputs=(
-            *(placement.input for placement in placed),
-            *(Input(c.source, c.format, c.host, method="untimed") for c in timeless),
+            *(placement.input for placement in placements),
+            *(Input(capture.source, capture.format, capture.host, method="untimed") for capture in timeless),
         ),
-        clock_uncertainty_ns={sensor: _uncertainty_ns(placed, origins) for sensor, origins in power.origins.items()},
-        about=processes.about_of(captures),
+        clock_uncertainty_ns={sensor: _uncertainty_ns(placements, files) for sensor, files in power.origins.items()},
+        delay_ns={sensor: placements[files[0]].delay_ns for sensor, files in power.origins.items() if files},
+        about=_join_about(captures),
+        neighbours=processes.find_neighbours(_captures(placements)),
+        lost_paths=lost_paths,
+        replays=tuple(names.with_short_names(capture.replay) for capture in timeless if capture.replay),
         warnings=(
             *(caveat for capture in captures for caveat in capture.warnings),
-            *dict.fromkeys(caveat for placement in placed for caveat in placement.warnings),
+            *dict.fromkeys(caveat for placement in placements for caveat in placement.warnings),
             *matched.warnings,
             *power.warnings,
             *tree.warnings,
-            *by_time,
-            *missing,
-            *regions.doubts(ranges, tree.parent, region),
+            *origin_warnings,
+            *lost_warnings,
+            *regions.task_warnings(ranges, tree.parent, work["range"].to_numpy()),
         ),
-        delay_ns={sensor: placed[origins[0]].delay_ns for sensor, origins in power.origins.items() if origins},
-        neighbours=neighbours([placement.capture for placement in placed]),
-        lost_paths=take(tree.path.astype(np.int32), lost_in),
-        replays=tuple(names.with_short_names(capture.replay) for capture in timeless if capture.replay),
     )
 
 
-def _traced(placed: Sequence[clocks.Placement]) -> tuple[int, int] | None:
+def _captures(placements: Sequence[Placement]) -> list[Capture]:
+    return [placement.capture for placement in placements]
+
+
+def _traced_span(placements: Sequence[Placement]) -> Span | None:
     """Return the traced time. A power file's own ranges count only where there is no other trace."""
-    traces = [one for one in placed if len(one.capture.work) or not one.measured]
-    spans = [one.active for one in traces if one.active] or [one.active for one in placed if one.active]
+    traces = [placement for placement in placements if not placement.is_power_only]
+    spans = [one.active for one in traces if one.active] or [one.active for one in placements if one.active]
     return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None
 
 
-def _uncertainty_ns(placed: Sequence[clocks.Placement], origins: Sequence[int]) -> int:
+def _uncertainty_ns(placements: Sequence[Placement], power_files: Sequence[int]) -> int:
     """Return the standard deviation of a sensor's clock against the traces'. Within one file there is none."""
-    apart = [
-        hypot(placed[origin].uncertainty_ns, trace.uncertainty_ns)
-        for origin in origins
-        for at, trace in enumerate(placed)
-        if trace.active and at != origin
+    pairs = [
+        hypot(placements[power_file].uncertainty_ns, trace.uncertainty_ns)
+        for power_file in power_files
+        for trace_file, trace in enumerate(placements)
+        if trace.active and trace_file != power_file
     ]
-    return round(max(apart, default=0))
+    return round(max(pairs, default=0))
 
 
-def _windows(captures: Sequence[Capture]) -> pd.DataFrame:
+def _traced_windows(captures: Sequence[Capture]) -> pd.DataFrame:
     rows = [
         (device, *span)
         for capture in captures
@@ -138,3 +140,19 @@ def _windows(captures: Sequence[Capture]) -> pd.DataFrame:
         for device in distinct(capture.work.device)
     ]
     return pd.DataFrame(rows, columns=["device", "start_ns", "end_ns"], dtype="int64")
+
+
+def _join_about(captures: Sequence[Capture]) -> dict[str, Any]:
+    """Join the files' `about`. The first value stands, but for an exit code of 0. Overlapping runs count once."""
+    about: dict[str, Any] = {}
+    for capture in captures:
+        for key, value in capture.about.items():
+            known = about.get(key)
+            if isinstance(known, Mapping) and isinstance(value, Mapping):
+                about[key] = {**value, **known}
+            elif known is None or known == [] or (key == "exit_code" and value and not known):
+                about[key] = value
+    if runs := [run for capture in captures for run in capture.about.get("runs") or ()]:
+        starts, ends = np.array(runs, np.int64).T
+        about["runs"] = np.column_stack(union(starts, ends)).tolist()
+    return about

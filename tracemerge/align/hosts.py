@@ -1,4 +1,4 @@
-"""Which host each capture belongs to. Only a capture's source, host, devices and sensors decide."""
+"""Say which host each capture belongs to. That takes none of a capture's events, so an outline of it will do."""
 
 import re
 from collections.abc import Sequence
@@ -8,97 +8,104 @@ from pathlib import PurePath
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.align.devices import require_mapped
-from tracemerge.model.capture import Capture, Clock, overlap_ns
+from tracemerge.align.devices import check_device_map
+from tracemerge.model.capture import Capture, Clock, Span, overlap_ns
 from tracemerge.model.columns.tables import concat
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 from tracemerge.model.options import AlignOptions, given_for, require_known
 
-_ADDRESS = re.compile(r"[\d.]+|.*:.*")
+Hosts = dict[str | None, list[Capture]]  # by name, which is None where no file gives one
+_ADDRESS = re.compile(r"[\d.]+|.*:.*")  # IPv4 or IPv6
+_SERVER_LOGS = ("otel", "sglang_metrics")  # formats that list every client's requests
 
 
-def by_host(captures: Sequence[Capture], options: AlignOptions) -> dict[str | None, list[Capture]]:
+def by_host(captures: Sequence[Capture], options: AlignOptions) -> Hosts:
+    """Group the captures by host. Every host gets the logs of requests, and the first gets the timeless captures."""
     sources = [capture.source for capture in captures]
     require_known("--host", options.hosts, sources)
     require_known("--offset", options.offsets, sources)
     logs = [capture for capture in captures if len(capture.requests)]
-    timed = [capture for capture in captures if not is_timeless(capture) and not len(capture.requests)]
-    require_mapped(timed, options.device_map)
-    grouped: dict[str | None, list[Capture]] = {None: []} if logs and not timed else {}
-    for capture, host in zip(timed, _hosts(timed, options), strict=True):
-        grouped.setdefault(host, []).append(capture)
-    _require_common_host(grouped)
-    for log in logs:  # a server may span all hosts
-        for own in grouped.values():
-            own.append(log)
+    of_one_host = [capture for capture in captures if not is_timeless(capture) and not len(capture.requests)]
+    check_device_map(of_one_host, options.device_map)
+    hosts: Hosts = {None: []} if logs and not of_one_host else {}
+    for capture, host in zip(of_one_host, _host_names(of_one_host, options), strict=True):
+        hosts.setdefault(host, []).append(capture)
+    _require_common_host(hosts)
+    for own in hosts.values():  # a server may span all hosts
+        own += logs
     if timeless := [capture for capture in captures if is_timeless(capture)]:
-        grouped.setdefault(min(grouped, key=str, default=None), []).extend(timeless)
-    return grouped
+        hosts.setdefault(min(hosts, key=str, default=None), []).extend(timeless)
+    return hosts
 
 
 def is_timeless(capture: Capture) -> bool:
-    """Whether a capture holds only hardware counters or a replay, which have a run of their own and join by name."""
+    """Say whether a capture holds only hardware counters or a replay. Those have a run of their own, and no clock."""
     has_either = bool(len(capture.counters) or capture.replay)
     return has_either and not any(map(len, (capture.work, capture.ranges, capture.readings)))
 
 
-def _hosts(captures: Sequence[Capture], options: AlignOptions) -> list[str | None]:
+def _host_names(captures: Sequence[Capture], options: AlignOptions) -> list[str | None]:
+    """Name each capture's host: by --host for its file, its GPUs' UUIDs, its own word, a plain --host, or a guess."""
     given = [given_for(capture.source, options.hosts) for capture in captures]
-    stated = [chosen or capture.host or None for chosen, capture in zip(given, captures, strict=True)]
-    # A GPU's UUID outranks the host's name, which differs inside a container. The meter's name is the likelier.
+    stated = [name or capture.host or None for name, capture in zip(given, captures, strict=True)]
+    # Files that share a GPU are of one host, though a container gives that another name. The user's name for it is
+    # trusted most, and next that of a file with sensors.
     by_trust = sorted(range(len(captures)), key=lambda n: (given[n] is not None, bool(captures[n].sensors)))
-    owners = {device.uuid: stated[n] for n in by_trust for device in captures[n].devices if device.uuid and stated[n]}
-    hosts = [
-        chosen or next((owners[device.uuid] for device in capture.devices if device.uuid in owners), host)
-        for chosen, capture, host in zip(given, captures, stated, strict=True)
-    ]
-    hosts = [host or options.hosts.get("") for host in hosts]
-    spelling = _spellings([host for n in reversed(by_trust) if (host := hosts[n])])
-    hosts = [host and spelling[host] for host in hosts]
-    candidates = _Candidates(captures, hosts)
-    return [host or candidates.host_of(capture) for capture, host in zip(captures, hosts, strict=True)]
+    host_of_gpu = {gpu.uuid: stated[n] for n in by_trust for gpu in captures[n].devices if gpu.uuid and stated[n]}
+    names = []
+    for capture, given_name, stated_name in zip(captures, given, stated, strict=True):
+        by_gpu = next((host_of_gpu[gpu.uuid] for gpu in capture.devices if gpu.uuid in host_of_gpu), None)
+        names.append(given_name or by_gpu or stated_name or options.hosts.get(""))
+    spelling = _spellings([name for n in reversed(by_trust) if (name := names[n])])
+    names = [spelling[name] if name else None for name in names]
+    known = _KnownHosts(captures, names)
+    return [name or known.guess(capture) for capture, name in zip(captures, names, strict=True)]
 
 
-def _spellings(hosts: Sequence[str]) -> dict[str, str]:
-    """Give each host one spelling: `Node1`, `node1.cluster` and `node1:8001` are one, unless there is `node1.other`."""
-    bare = {host: re.sub(r"^([^:]+):\d+$", r"\1", host.strip().lower()) for host in hosts}
-    families: dict[str, set[str]] = {}
-    for name in bare.values():
+def _spellings(names: Sequence[str]) -> dict[str, str]:
+    """Map each name to its host's first spelling.
+
+    `Node1`, `node1:8001` and `node1.cluster` are one host, unless there is also a `node1.other`.
+    """
+    plain = {name: re.sub(r"^([^:]+):\d+$", r"\1", name.strip().lower()) for name in names}
+    full_names: dict[str, set[str]] = {}  # by the part before the first dot
+    for name in plain.values():
         if "." in name and not _ADDRESS.fullmatch(name):
-            families.setdefault(name.partition(".")[0], set()).add(name)
-    short = {next(iter(names)): label for label, names in families.items() if len(names) == 1}
+            full_names.setdefault(name.partition(".")[0], set()).add(name)
+    shortened = {min(own): short for short, own in full_names.items() if len(own) == 1}
     first: dict[str, str] = {}
-    return {host: first.setdefault(short.get(name, name), host) for host, name in bare.items()}
+    return {name: first.setdefault(shortened.get(own, own), name) for name, own in plain.items()}
 
 
-class _Candidates:
-    """The named hosts, indexed so that a file's look-up does not grow with their number."""
+class _KnownHosts:
+    """The hosts that some file names, indexed so that placing another file does not take longer with their number."""
 
-    def __init__(self, captures: Sequence[Capture], hosts: Sequence[str | None]) -> None:
-        self._named = sorted({host for host in hosts if host})
-        self._by_label: dict[str, set[str]] = {}
+    def __init__(self, captures: Sequence[Capture], names: Sequence[str | None]) -> None:
+        self._names = sorted({name for name in names if name})
+        self._by_short_name: dict[str, set[str]] = {}
         self._by_pid: dict[int, set[str]] = {}
-        for name in self._named:
-            label = name if _ADDRESS.fullmatch(name) else name.partition(".")[0].lower()
-            self._by_label.setdefault(label, set()).add(name)
-        for host, capture in zip(hosts, captures, strict=True):
-            if host and capture.sensors:
+        for host in self._names:
+            short = host if _ADDRESS.fullmatch(host) else host.partition(".")[0].lower()
+            self._by_short_name.setdefault(short, set()).add(host)
+        for name, capture in zip(names, captures, strict=True):
+            if name and capture.sensors:
                 for pid in _pids(capture):
-                    self._by_pid.setdefault(pid, set()).add(host)
+                    self._by_pid.setdefault(pid, set()).add(name)
 
-    def host_of(self, capture: Capture) -> str | None:
-        """Pick the only candidate; else the only host in the file's path; else the only one that ran its processes."""
-        if len(self._named) <= 1:
-            return next(iter(self._named), None)
+    def guess(self, capture: Capture) -> str | None:
+        """Pick the only host; else the only one in the file's path; else the only one that ran its processes."""
+        if len(self._names) <= 1:
+            return next(iter(self._names), None)
         path = "/".join(PurePath(capture.source).parts[-2:]).lower()
+        # A host's name may hold punctuation, so every stretch from a word's start to a word's end is tried.
         starts, ends = ([at.start() for at in re.finditer(edge, path)] for edge in (r"(?<![a-z\d])", r"(?![a-z\d])"))
-        in_path = {host for start in starts for end in ends for host in self._by_label.get(path[start:end], ())}
+        by_path = {host for start in starts for end in ends for host in self._by_short_name.get(path[start:end], ())}
         by_pid = {host for pid in _pids(capture) for host in self._by_pid.get(pid, ())}
-        for found in (in_path, by_pid):
+        for found in (by_path, by_pid):
             if len(found) == 1:
                 return found.pop()
         raise TracemergeError(
-            f"{capture.source} names no host, and the other inputs name {text.listed(self._named)}. "
+            f"{capture.source} names no host, and the other inputs name {text.listed(self._names)}. "
             f"Say which it is with --host {PurePath(capture.source).name}=HOST."
         )
 
@@ -107,12 +114,12 @@ def _pids(capture: Capture) -> set[int]:
     return {pid for device in capture.devices for pid in device.pids if pid > 0}
 
 
-def _require_common_host(grouped: dict[str | None, list[Capture]]) -> None:
+def _require_common_host(hosts: Hosts) -> None:
     """Refuse files of power alone that meet a trace on no host, even if a trace has power of its own."""
-    traced = {host: c for host, captures in grouped.items() for c in captures if len(c.work) or not c.sensors}
-    measured = {host: c for host, captures in grouped.items() for c in captures if c.sensors and not len(c.work)}
-    if traced and measured and not traced.keys() & measured.keys():
-        (trace_host, trace), (power_host, power) = next(iter(traced.items())), next(iter(measured.items()))
+    traces = {host: c for host, captures in hosts.items() for c in captures if len(c.work) or not c.sensors}
+    powers = {host: c for host, captures in hosts.items() for c in captures if c.sensors and not len(c.work)}
+    if traces and powers and traces.keys().isdisjoint(powers):
+        (trace_host, trace), (power_host, power) = next(iter(traces.items())), next(iter(powers.items()))
         raise TracemergeError(
             f"{trace.source} comes from host {trace_host}{_when(trace, trace.traced_span)} and {power.source} from "
             f"{power_host}{_when(power, power.measured_span)}, with no GPU in common. If they are one machine, say "
@@ -120,37 +127,38 @@ def _require_common_host(grouped: dict[str | None, list[Capture]]) -> None:
         )
 
 
-def _when(capture: Capture, span: tuple[int, int] | None) -> str:
+def _when(capture: Capture, span: Span | None) -> str:
     return f" ({text.span(*span)})" if span and capture.clock.kind == "unix" else ""
 
 
-_OF_SERVERS = ("otel", "sglang_metrics")  # formats that list every client's requests
+def clock_for_all(log: Capture, hosts: Hosts, options: AlignOptions) -> Clock:
+    """Give a log of requests a clock that holds on every host.
 
-
-def clock_for_all(log: Capture, hosts: dict[str | None, list[Capture]], options: AlignOptions) -> Clock:
-    """Tie a log's steady clock to Unix time for several hosts, by the clock pairs of the one that its client ran on."""
-    kind = log.clock.kind
-    if kind != "monotonic":
+    One that counts from the boot of its client's machine gets a clock pair from that machine's recording.
+    """
+    if log.clock.kind != "monotonic":
         return log.clock
-    given, found = given_for(log.source, options.hosts), {}
+    given, pairs = given_for(log.source, options.hosts), {}
     for host, captures in hosts.items():
-        for capture, pair in ((c, pair) for c in captures for pair in c.clock.pairs[:1] if kind in pair):
-            covers = overlap_ns(log.traced_span, capture.measured_span, pair["realtime"] - pair[kind]) > 0
-            if covers and given in (None, host):
-                found[host] = pair
-    if len(found) != 1:
+        for capture in captures:
+            pair = capture.clock.pairs[0] if capture.clock.pairs else {}
+            if "monotonic" not in pair or given not in (None, host):
+                continue
+            if overlap_ns(log.traced_span, capture.measured_span, pair["realtime"] - pair["monotonic"]) > 0:
+                pairs[host] = pair
+    if len(pairs) != 1:
+        doubt = f"that may be any of {text.listed(pairs)}" if pairs else "no recording of that machine covers it"
         raise TracemergeError(
-            f"{log.source} counts from the boot of its client's machine, and "
-            f"{f'that may be any of {text.listed(found)}' if found else 'no recording of that machine covers it'}. "
+            f"{log.source} counts from the boot of its client's machine, and {doubt}. "
             f"Run the client on one of the recorded hosts, and name it with --host {PurePath(log.source).name}=HOST."
         )
-    return Clock(kind, tuple(found.values()))
+    return Clock("monotonic", tuple(pairs.values()))
 
 
-def joined(captures: Sequence[Capture]) -> pd.DataFrame:
-    """Join the logs, in the order of their files. A client's log beside the server's would count requests twice."""
+def join_request_logs(captures: Sequence[Capture]) -> pd.DataFrame:
+    """Join a host's logs, in the order of their files. A client's beside the server's would count requests twice."""
     logs = [capture for capture in captures if len(capture.requests)]
-    for server, other in product([log for log in logs if log.format in _OF_SERVERS], logs):
+    for server, other in product([log for log in logs if log.format in _SERVER_LOGS], logs):
         if other.format != server.format and overlap_ns(server.traced_span, other.traced_span) > 0:
             raise TracemergeError(
                 f"{server.source} is the server's own log, so it already lists the requests of {other.source}. "

@@ -1,4 +1,8 @@
-"""Which module of a model each piece of work belongs to, in the forward pass and in the backward."""
+"""Find which module of a model each piece of work belongs to, in the forward pass and in the backward.
+
+PyTorch's traces show a module's call as a range. The backward pass has no such ranges, but each of autograd's nodes
+shares a sequence number with the forward operator that made it. JAX's work carries its scopes itself.
+"""
 
 import re
 from typing import NamedTuple
@@ -6,158 +10,143 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tracemerge.align.regions import number_paths
-from tracemerge.model.columns.nesting import Nesting
-from tracemerge.model.columns.tables import (
-    MODULES,
-    NONE,
-    Flags,
-    Ints,
-    coded,
-    codes_of,
-    constant,
-    group_ids,
-    named,
-    table,
-    take,
-)
+from tracemerge.align.regions import ThreadRanges, number_paths
+from tracemerge.model.columns.tables import MODULES, NONE, Flags, Ints, coded, codes_of, constant, named, table, take
 
 # How ranges name a module's call. Only the first form that occurs is used, since two would count each call twice.
-_FORMS = (
+_MODULE_CALLS = (
     r"nn\.Module: (?P<instance>(?P<kind>.+)_\d+)$",  # PyTorch's with_stack
     r"\[pl\]\[module\](?:\S*\.)?(?P<kind>[^.\s]+): (?P<instance>.+)",  # Lightning's profiler
     # The NVTX hooks of vLLM and SGLang give only an attribute path, whose last name stands in for the class.
     r"\{'Module': '(?P<instance>(?:[^']*?\.)??(?P<kind>[^'.]+)(?:\.\d+)*)'",
     r"(?:[\w.]+\.)?(?P<instance>(?P<kind>[A-Z]\w*))\.forward$",
 )
-_BACKWARD = r"autograd::engine::evaluate_function: |[\w:]+Backward\d*$"
-_TRANSFORM = re.compile(r"(\w+)\((.*)\)")
-_CONTROL_FLOW = re.compile(
+_BACKWARD_NODE = r"autograd::engine::evaluate_function: |[\w:]+Backward\d*$"
+_JAX_TRANSFORM = re.compile(r"(\w+)\((.*)\)")
+_JAX_CONTROL_FLOW = re.compile(
     r"|main|while|body|cond|branch_\d+_fun|checkpoint|rematted_computation|closed_call|shard_map"
 )
 
 
 class Modules(NamedTuple):
-    tree: pd.DataFrame
-    of_work: Ints  # rows of the tree
-    backward: Flags
+    tree: pd.DataFrame  # of the module instances, with the columns of MODULES
+    of_work: Ints  # for each piece of work, a row of the tree
+    backward: Flags  # for each piece of work, whether it computes a gradient
 
 
-class _Threads:
-    """Some of the ranges, to be looked up by thread and time. All results are rows of the whole table."""
-
-    def __init__(self, ranges: pd.DataFrame, rows: Ints) -> None:
-        self.rows, own = rows, ranges.iloc[rows]
-        lane, first = group_ids(own.pid.to_numpy(), own.tid.to_numpy())
-        self._lanes = list(zip(own.pid.iloc[first].tolist(), own.tid.iloc[first].tolist(), strict=True))
-        self._nesting = Nesting(lane, own.start_ns.to_numpy(), own.end_ns.to_numpy())
-
-    def parents(self) -> Ints:
-        return take(self.rows, self._nesting.parents())
-
-    def open_at(self, events: pd.DataFrame, rows: Ints) -> Ints:
-        """Find the innermost range that was open on each event's thread as it began."""
-        if not len(self.rows) or not len(rows):
-            return np.full(len(rows), NONE)
-        pid, tid, times = (events[column].to_numpy()[rows] for column in ("pid", "tid", "start_ns"))
-        thread, first = group_ids(pid, tid)
-        known = {key: lane for lane, key in enumerate(self._lanes)}
-        lanes = np.array([known.get(key, NONE) for key in zip(pid[first].tolist(), tid[first].tolist(), strict=True)])
-        return take(self.rows, self._nesting.open_at(lanes[thread], times))
-
-
-def of_work(work: pd.DataFrame, ranges: pd.DataFrame, calls: pd.DataFrame, source: str) -> Modules:
-    """Build the tree of module instances, from the work's own scopes or else from ranges, and place the work in it."""
+def find_modules(work: pd.DataFrame, ranges: pd.DataFrame, calls: pd.DataFrame, source: str) -> Modules:
+    """Build the tree of module instances, and place the work in it. `source` names the files, for errors."""
     if any(work.scope.cat.categories):
-        return _from_scopes(work)
-    names = ranges.folded.cat.categories
-    form = next((form for form in _FORMS if len(work) and names.str.match(form).any()), None)
-    if form is None:
-        return Modules(table(MODULES), constant(NONE, np.int8, len(work)), constant(False, bool, len(work)))
-    parts, name = names.str.extract(f"^{form}"), codes_of(ranges.folded)
-    instance = pd.Series(coded(name, pd.Index(parts.instance.fillna(""))))
-    rows, end = np.flatnonzero(parts.instance.notna().to_numpy()[name]), ranges.end_ns.to_numpy().copy()
-    nodes, forward = _backward_nodes(ranges)
-    # Checkpointing calls a module again within a node, outside its parents. It ends that call by an exception, after
-    # which hooks leave their range open.
-    within = nodes.open_at(ranges, rows)
-    again = within != NONE
-    end[rows[again]] = np.minimum(end[rows[again]], end[within[again]])
-    modules = _Threads(ranges.assign(end_ns=end), rows)
-    parent = np.full(len(ranges), NONE)
-    parent[rows] = modules.parents()
-    first_calls = pd.Series(rows[~again], codes_of(instance)[rows[~again]]).groupby(level=0).first()
-    orphans = rows[again & (parent[rows] == NONE)]
-    parent[orphans] = take(parent, first_calls.reindex(codes_of(instance)[orphans], fill_value=NONE).to_numpy())
-    in_order = rows[np.argsort(ranges.start_ns.to_numpy()[rows], kind="stable")]
-    path, tree = number_paths(in_order, parent, instance, source)
-    kinds = pd.Series(parts.kind.to_numpy()[name[rows]]).groupby(path[rows]).first()
-    counts = np.bincount(path[rows], minlength=len(tree))
+        return _from_jax_scopes(work)
+    for pattern in _MODULE_CALLS:
+        if len(work) and ranges.folded.cat.categories.str.match(pattern).any():
+            return _from_ranges(work, ranges, calls, pattern, source)
+    return Modules(table(MODULES), constant(NONE, np.int8, len(work)), constant(False, bool, len(work)))
 
+
+def _from_ranges(work: pd.DataFrame, ranges: pd.DataFrame, calls: pd.DataFrame, pattern: str, source: str) -> Modules:
+    parts, name_code = ranges.folded.cat.categories.str.extract(f"^{pattern}"), codes_of(ranges.folded)
+    instance = pd.Series(coded(name_code, pd.Index(parts.instance.fillna(""))))
+    rows = np.flatnonzero(parts.instance.notna().to_numpy()[name_code])  # the modules' calls
+    nodes, forward_operator = _backward_nodes(ranges)
+    modules, parent = _nest_module_calls(ranges, rows, codes_of(instance), nodes)
+    start = ranges.start_ns.to_numpy()
+    path, paths = number_paths(rows[np.argsort(start[rows], kind="stable")], parent, instance, source)
+    kinds = pd.Series(parts.kind.to_numpy()[name_code[rows]]).groupby(path[rows]).first().to_numpy()
+    counts = np.bincount(path[rows], minlength=len(paths))
+
+    # Work belongs to the module call that was open at its launch, or to the one whose operator made the open node.
     linked = np.flatnonzero(work.launch.to_numpy() != NONE)
     launch = work.launch.to_numpy()[linked]
-    call, node, start = modules.open_at(calls, launch), nodes.open_at(calls, launch), ranges.start_ns.to_numpy()
-    origin = np.full(len(ranges), NONE)
-    origin[forward != NONE] = modules.open_at(ranges, forward[forward != NONE])
+    open_module, open_node = modules.open_at_start_of(calls, launch), nodes.open_at_start_of(calls, launch)
+    module_of_node, has_operator = np.full(len(ranges), NONE), forward_operator != NONE
+    module_of_node[has_operator] = modules.open_at_start_of(ranges, forward_operator[has_operator])
+    by_node = take(module_of_node, open_node)
     # The inner of the two decides. On one thread, a module such as a trainer's may be open around a backward pass.
-    by_node = (take(origin, node) != NONE) & (take(start, node) > take(start, call))
-    found, backward = np.full(len(work), NONE, np.int32), np.zeros(len(work), bool)
-    found[linked], backward[linked] = take(path, np.where(by_node, take(origin, node), call)), node != NONE
-    tree = table(MODULES, name=tree.name, parent=tree.parent, kind=kinds.to_numpy(), calls=counts)
-    return Modules(tree, found, backward & (found != NONE))
+    node_decides = (by_node != NONE) & (take(start, open_node) > take(start, open_module))
+    of_work, backward = np.full(len(work), NONE, np.int32), np.zeros(len(work), bool)
+    of_work[linked] = take(path, np.where(node_decides, by_node, open_module))
+    backward[linked] = open_node != NONE
+    tree = table(MODULES, name=paths.name, parent=paths.parent, kind=kinds, calls=counts)
+    return Modules(tree, of_work, backward & (of_work != NONE))
 
 
-def _backward_nodes(ranges: pd.DataFrame) -> tuple[_Threads, Ints]:
-    """Find the calls of autograd's nodes and, by range, the forward operator that made each, by its sequence number."""
-    is_node, sequence = named(ranges.folded, _BACKWARD), ranges.sequence.to_numpy().copy()
-    both = _Threads(ranges, np.flatnonzero(is_node))
-    # The engine's range holds the node's own, and the sums that follow it. In NVTX only the inner has the number.
+def _nest_module_calls(
+    ranges: pd.DataFrame, rows: Ints, instance: Ints, nodes: ThreadRanges
+) -> tuple[ThreadRanges, Ints]:
+    """Return the modules' calls for looking up, and each range's parent among them.
+
+    Checkpointing calls a module again within a backward node, outside its parents, so such a call takes the parent of
+    the instance's first call. It ends by an exception, after which hooks leave its range open, so the node ends it.
+    """
+    node = nodes.open_at_start_of(ranges, rows)
+    is_repeat = node != NONE
+    end = ranges.end_ns.to_numpy().copy()
+    end[rows[is_repeat]] = np.minimum(end[rows[is_repeat]], end[node[is_repeat]])
+    modules = ThreadRanges(ranges.assign(end_ns=end), rows)
+    parent = np.full(len(ranges), NONE)
+    parent[rows] = modules.parents()
+    first_call = pd.Series(rows[~is_repeat], instance[rows[~is_repeat]]).groupby(level=0).first()
+    orphans = rows[is_repeat & (parent[rows] == NONE)]
+    parent[orphans] = take(parent, first_call.reindex(instance[orphans], fill_value=NONE).to_numpy())
+    return modules, parent
+
+
+def _backward_nodes(ranges: pd.DataFrame) -> tuple[ThreadRanges, Ints]:
+    """Find the calls of autograd's nodes. Also return, for each range, the forward operator that made it, or NONE."""
+    is_node, sequence = named(ranges.folded, _BACKWARD_NODE), ranges.sequence.to_numpy().copy()
+    # The engine's range holds the node's own and the sums that follow it, and is the one that is kept. In NVTX only the
+    # inner range has the sequence number.
+    both = ThreadRanges(ranges, np.flatnonzero(is_node))
     outer = both.parents()
-    inner = (outer != NONE) & ~named(ranges.folded, "autograd::engine::")[both.rows]
-    sequence[outer[inner]] = np.maximum(sequence[outer[inner]], sequence[both.rows[inner]])
-    nodes = _Threads(ranges, both.rows[~inner])
+    is_inner = (outer != NONE) & ~named(ranges.folded, "autograd::engine::")[both.rows]
+    sequence[outer[is_inner]] = np.maximum(sequence[outer[is_inner]], sequence[both.rows[is_inner]])
+    nodes = ThreadRanges(ranges, both.rows[~is_inner])
     operators = np.flatnonzero((sequence != NONE) & ~is_node)
 
-    def keyed(rows: Ints, within: Ints) -> pd.DataFrame:
+    def with_keys(rows: Ints, within: Ints) -> pd.DataFrame:
         # Each thread counts for itself, so what is recomputed within a node matches only the nodes within that one.
         keys = {"pid": ranges.pid.to_numpy()[rows], "sequence": sequence[rows], "within": within.astype(np.int64)}
         return pd.DataFrame({**keys, "time": ranges.start_ns.to_numpy()[rows], "row": rows}).sort_values("time")
 
-    # Operators that make no node show the next one's number, so the last with a number made it.
-    left, right = keyed(nodes.rows, nodes.parents()), keyed(operators, nodes.open_at(ranges, operators))
+    # Operators that make no node show the next one's number, so the last with a node's number made it.
+    left, right = (
+        with_keys(nodes.rows, nodes.parents()),
+        with_keys(operators, nodes.open_at_start_of(ranges, operators)),
+    )
     pairs = pd.merge_asof(left, right, on="time", by=["pid", "sequence", "within"]).dropna()
-    forward = np.full(len(ranges), NONE)
-    forward[pairs.row_x.to_numpy(np.int64)] = pairs.row_y.to_numpy(np.int64)
-    return nodes, forward
+    forward_operator = np.full(len(ranges), NONE)
+    forward_operator[pairs.row_x.to_numpy(np.int64)] = pairs.row_y.to_numpy(np.int64)
+    return nodes, forward_operator
 
 
-def _from_scopes(work: pd.DataFrame) -> Modules:
+def _from_jax_scopes(work: pd.DataFrame) -> Modules:
     """Place work by JAX's name stacks. A scope's calls are the runs of compiled programs in which it had work."""
-    rows: dict[tuple[str, ...], int] = {(): NONE}
-    stacks = [_scopes(stack) for stack in work.scope.cat.categories]
-    for path, _ in stacks:
-        for depth in range(1, len(path) + 1):
-            rows.setdefault(path[:depth], len(rows) - 1)
-    paths, code = list(rows)[1:], codes_of(work.scope)
-    found = np.array([rows[path] for path, _ in stacks], np.int32)[code]
-    parent = np.array([rows[path[:-1]] for path in paths], np.int32)
-    runs, level = [], pd.DataFrame({"module": found, "run": work.operator.to_numpy()})
+    stacks, code = work.scope.cat.categories, codes_of(work.scope)
+    path_of_stack = [_named_scopes(stack) for stack in stacks]
+    paths = list(dict.fromkeys(path[:depth] for path in path_of_stack for depth in range(1, len(path) + 1)))
+    row_of = {(): NONE} | {path: row for row, path in enumerate(paths)}
+    of_work = np.array([row_of[path] for path in path_of_stack], np.int32)[code]
+    parent = np.array([row_of[path[:-1]] for path in paths], np.int32)
+
+    # A run with work in a scope has work in all its ancestors too.
+    levels, level = [], pd.DataFrame({"module": of_work, "run": work.operator.to_numpy()})
     while len(level := level[level.module != NONE].drop_duplicates()):
-        runs.append(level)
+        levels.append(level)
         level = level.assign(module=parent[level.module.to_numpy()])
-    counts = np.bincount(pd.concat(runs).drop_duplicates().module if runs else [], minlength=len(paths))
+    counts = np.bincount(pd.concat(levels).drop_duplicates().module if levels else [], minlength=len(paths))
     names = [path[-1] for path in paths]
     kinds = [re.sub(r"(?<=\D)[_.]?\d+$", "", name) for name in names]
-    backward = np.array([transposed for _, transposed in stacks], bool)[code] & (found != NONE)
-    return Modules(table(MODULES, name=names, parent=parent, kind=kinds, calls=counts), found, backward)
+    backward = np.array(["transpose(" in stack for stack in stacks], bool)[code] & (of_work != NONE)
+    return Modules(table(MODULES, name=names, parent=parent, kind=kinds, calls=counts), of_work, backward)
 
 
-def _scopes(stack: str) -> tuple[tuple[str, ...], bool]:
-    """Reduce `jit(step)/transpose(jvp(block0))/mlp/dot_general` to its named scopes, and say if it is a gradient."""
-    names = []
+def _named_scopes(stack: str) -> tuple[str, ...]:
+    """Reduce a stack such as `jit(step)/transpose(jvp(block0))/mlp/dot_general` to its named scopes: block0, mlp."""
+    scopes = []
     for name in re.findall(r"(?:[^/()]|\([^/]*\))+", stack.partition(";")[0])[:-1]:  # the last is the primitive
-        while wrapped := _TRANSFORM.fullmatch(name):
-            name = "" if wrapped[1] in ("jit", "pjit", "pmap") else wrapped[2]
-        if not _CONTROL_FLOW.fullmatch(name):
-            names.append(name)
-    return tuple(names), "transpose(" in stack
+        while transform := _JAX_TRANSFORM.fullmatch(name):
+            name = "" if transform[1] in ("jit", "pjit", "pmap") else transform[2]
+        if not _JAX_CONTROL_FLOW.fullmatch(name):
+            scopes.append(name)
+    return tuple(scopes)

@@ -1,4 +1,8 @@
-"""One list of sensors and one series for each of their signals, however many files hold them."""
+"""Make one list of sensors, and one series for each of their signals, however many files hold them.
+
+Most sensors are in one file, and their readings pass through. Where several files hold one, such as a recording and a
+log of nvidia-smi, its energy must count once, and readings of different tools must never interleave.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,56 +18,194 @@ from tracemerge.model.columns.tables import GPU_METRICS, READINGS, coded, codes_
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import POWER_SIGNALS, Sensor
 
-_DISAGREE = 0.15
-_SHARPEST = (*POWER_SIGNALS, "energy")
+_MOST_DISAGREEMENT = 0.15  # between the mean powers that two files give for one sensor
+_ENERGY_SIGNALS = (*POWER_SIGNALS, "energy")  # those from which energy can be had, the sharpest first
 
 
 @dataclass(frozen=True)
 class JoinedSensors:
     sensors: tuple[Sensor, ...]
     readings: pd.DataFrame
-    origins: dict[str, list[int]]  # by sensor: the captures that its power comes from
+    origins: dict[str, list[int]]  # by sensor: the files that its power comes from
     warnings: tuple[Caveat, ...]
 
 
 @dataclass
-class _SharedSensor:
+class _Entry:
+    """One sensor, and its id in each file that holds it."""
+
     sensor: Sensor
-    names: dict[int, str] = field(default_factory=dict)  # its id in each capture that has it
+    id_in: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Series:
-    capture: int
+    """One file's readings of one signal of a sensor."""
+
+    file: int
     signal: str
     rows: pd.DataFrame
-    span: Span
     resampled: bool  # onto a query's grid, which hides gaps and true times
 
     @property
+    def span(self) -> Span:
+        return int(self.rows.time_ns.min()), int(self.rows.time_ns.max())
+
+    @property
     def period_ns(self) -> float:
-        return (self.span[1] - self.span[0] + 1) / len(self.rows)
+        start, end = self.span
+        return (end - start + 1) / len(self.rows)
 
 
-def join(captures: Sequence[Capture], inventory: Inventory, traced: Span | None) -> JoinedSensors:
-    sensors = _shared_sensors(captures, inventory)
+def join_sensors(captures: Sequence[Capture], inventory: Inventory, traced: Span | None) -> JoinedSensors:
+    """Join the captures' sensors and readings. Of two files of one sensor, that which covers the `traced` time wins."""
+    entries = _list_sensors(captures, inventory)
+    shared = [entry for entry in entries if len(entry.id_in) > 1]
     tables, warnings = [table(READINGS)], []
-    for at, capture in enumerate(captures):
+    for file, capture in enumerate(captures):
         readings = capture.readings
-        if shared := [entry.names[at] for entry in sensors if at in entry.names and len(entry.names) > 1]:
-            readings = readings[~readings.sensor.isin(shared)]
-        ids = {entry.names[at]: entry.sensor.id for entry in sensors if at in entry.names}
-        names = [ids.get(name, name) for name in readings.sensor.cat.categories]
-        tables.append(readings.assign(sensor=coded(codes_of(readings.sensor), names)))
-    origins = {entry.sensor.id: list(entry.names) for entry in sensors}
-    for entry in sensors:
-        if len(entry.names) > 1 and (series := _series(captures, entry)):
-            kept = _chosen(captures, series, traced)
-            rows = concat([_end_to_end([one for one in kept if one.signal == name]) for name in _signals(kept)])
+        if shared_ids := [entry.id_in[file] for entry in shared if file in entry.id_in]:
+            readings = readings[~readings.sensor.isin(shared_ids)]
+        new_id = {entry.id_in[file]: entry.sensor.id for entry in entries if file in entry.id_in}
+        ids = [new_id.get(old, old) for old in readings.sensor.cat.categories]
+        tables.append(readings.assign(sensor=coded(codes_of(readings.sensor), ids)))
+    origins = {entry.sensor.id: list(entry.id_in) for entry in entries}
+    for entry in shared:
+        if series := _series_of(entry, captures):
+            kept = _choose_series(captures, series, traced)
+            others = sorted({one.signal for one in kept}.difference(_ENERGY_SIGNALS))
+            by_signal = [[one for one in kept if one.signal == signal] for signal in (*_ENERGY_SIGNALS, *others)]
+            by_signal = [own for own in by_signal if own]
+            rows = concat([_end_to_end(own) for own in by_signal])
             tables.append(rows.assign(sensor=coded(np.zeros(len(rows), np.int8), [entry.sensor.id])))
-            origins[entry.sensor.id] = [one.capture for one in kept if one.signal == _signals(kept)[0]]
+            origins[entry.sensor.id] = [one.file for one in by_signal[0]]
             warnings += _disagreement(captures, entry.sensor, series)
-    return JoinedSensors(tuple(entry.sensor for entry in sensors), concat(tables), origins, tuple(warnings))
+    return JoinedSensors(tuple(entry.sensor for entry in entries), concat(tables), origins, tuple(warnings))
+
+
+def _list_sensors(captures: Sequence[Capture], inventory: Inventory) -> list[_Entry]:
+    """List the distinct sensors, with their devices as positions in the inventory and with ids that are unique."""
+    entries: list[_Entry] = []
+    for file, capture in enumerate(captures):
+        for sensor in capture.sensors:
+            sensor = replace(sensor, devices=inventory.covered(file, sensor))
+            same = [entry for entry in entries if file not in entry.id_in and _is_same_sensor(entry.sensor, sensor)]
+            entry = min(same, key=lambda entry: entry.sensor.id != sensor.id, default=None)
+            if entry is None:
+                is_taken = any(other.sensor.id == sensor.id for other in entries)
+                entry = _Entry(replace(sensor, id=f"{sensor.id} in {capture.source}") if is_taken else sensor)
+                entries.append(entry)
+            elif sensor.devices and sensor.id == inventory.devices[sensor.devices[0]].uuid:  # the best of names
+                entry.sensor = replace(entry.sensor, id=sensor.id)
+            entry.sensor = replace(entry.sensor, profile={**sensor.profile, **entry.sensor.profile})
+            entry.id_in[file] = sensor.id
+    new_id = {(file, old): entry.sensor.id for entry in entries for file, old in entry.id_in.items()}
+    for entry in entries:
+        outer_ids = (
+            new_id.get((file, sensor.inside), sensor.inside)
+            for file, old in entry.id_in.items()
+            for sensor in captures[file].sensors
+            if sensor.id == old and sensor.inside
+        )
+        entry.sensor = replace(entry.sensor, inside=next(outer_ids, None))
+    # Of two sensors on one GPU the first counts, and one for that GPU alone says more than a sum over all.
+    return sorted(entries, key=lambda entry: entry.sensor.kind == "gpu" and not entry.sensor.devices)
+
+
+def _is_same_sensor(one: Sensor, other: Sensor) -> bool:
+    """Say whether two files mean one sensor. A GPU has only one of its own, whatever they call it."""
+    if (one.kind, one.external, set(one.devices)) != (other.kind, other.external, set(other.devices)):
+        return False
+    return one.id == other.id or (one.kind == "gpu" and not one.external)
+
+
+def _series_of(entry: _Entry, captures: Sequence[Capture]) -> list[_Series]:
+    """List a sensor's series in all its files, but for power or energy that is all zeros."""
+    series = []
+    for file, sensor_id in entry.id_in.items():
+        readings, resampled = captures[file].readings, any(one.code == "resampled" for one in captures[file].warnings)
+        for signal, rows in readings[readings.sensor == sensor_id].groupby("signal", observed=True):
+            if signal not in _ENERGY_SIGNALS or (rows.value > 0).any():
+                series.append(_Series(file, str(signal), rows, resampled))
+    return series
+
+
+def _choose_series(captures: Sequence[Capture], series: Sequence[_Series], traced: Span | None) -> list[_Series]:
+    """Keep all series of the best format. From other formats, keep the signals that it lacks, within its time."""
+    by_format: dict[str, list[_Series]] = {}
+    for one in series:
+        by_format.setdefault(captures[one.file].format, []).append(one)
+    wanted = traced or _whole_span(series)
+    kept: list[_Series] = []
+    for own in sorted(by_format.values(), key=lambda own: _badness(own, wanted)):
+        leading = [one for one in kept if one.signal in _ENERGY_SIGNALS]
+        known, (start, end) = {one.signal for one in kept}, _whole_span(leading or own)
+        for one in own:
+            if one.signal not in known and len(rows := one.rows[one.rows.time_ns.between(start, end)]):
+                kept.append(replace(one, rows=rows))
+    return kept
+
+
+def _whole_span(series: Sequence[_Series]) -> Span:
+    return min(one.span[0] for one in series), max(one.span[1] for one in series)
+
+
+def _badness(series: Sequence[_Series], wanted: Span) -> tuple[float, float]:
+    """Rank one format's series: first by how much of the wanted time their power covers, and then by its resolution."""
+    power = [one for one in series if one.signal in _ENERGY_SIGNALS]
+    if not power:
+        return 1, 0
+    since, until = wanted
+    starts_s, ends_s = union(*(np.array([one.span for one in power]) - since).T / 1e9)
+    covered_ns = np.diff(covered_until(starts_s, ends_s, np.array([0, until - since]) / 1e9))[0] * 1e9
+    # No sensor refreshes faster than it is polled, and few faster than NVML's buffer.
+    resolution_ns = min(max(one.period_ns, 1e9 if one.signal == "power_average" else 2e7) for one in power)
+    return -min(covered_ns / max(until - since, 1), 0.98), resolution_ns
+
+
+def _end_to_end(series: Sequence[_Series]) -> pd.DataFrame:
+    """Join one signal's series: the fullest, and the others only where it has nothing."""
+    parts: list[pd.DataFrame] = []
+    taken: list[tuple[Span, float]] = []
+    for one in sorted(series, key=lambda one: (one.resampled, -len(one.rows))):
+        times, is_free, period_ns = one.rows.time_ns.to_numpy(), np.ones(len(one.rows), bool), one.period_ns
+        for (start, end), other_period_ns in taken:
+            margin = int(min(other_period_ns, period_ns) / 2)
+            is_free &= (times < start - margin) | (times > end + margin)
+        parts.append(one.rows[is_free].assign(part=len(parts)))
+        taken.append((one.span, period_ns))
+    rows = concat(parts).sort_values("time_ns", kind="stable", ignore_index=True)
+    return (_as_one_counter(rows) if series[0].signal == "energy" else rows).drop(columns="part")
+
+
+def _as_one_counter(rows: pd.DataFrame) -> pd.DataFrame:
+    """Join counters that start from different zeros. Across such a seam the counter runs on at its mean rate."""
+    joules, seconds = np.diff(rows.value.to_numpy()), np.diff(rows.time_ns.to_numpy()) / 1e9
+    is_seam = np.diff(rows.part.to_numpy()) != 0
+    if not is_seam.any() or not seconds[~is_seam].sum():
+        return rows
+    expected_j = np.nansum(joules[~is_seam]) / seconds[~is_seam].sum() * seconds
+    is_reset = is_seam & ((joules < 0) | (joules > 10 * expected_j))
+    return rows.assign(value=rows.value + np.r_[0, np.cumsum(np.where(is_reset, expected_j - joules, 0))])
+
+
+def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]) -> list[Caveat]:
+    """Warn if two files that were taken for one sensor show different powers."""
+    power = sorted((one for one in series if one.signal in POWER_SIGNALS), key=lambda one: -len(one.rows))
+    for other in (one for one in power if one.file != power[0].file):
+        start, end = max(power[0].span[0], other.span[0]), min(power[0].span[1], other.span[1])
+        watts = [one.rows.value[one.rows.time_ns.between(start, end)] for one in (power[0], other)]
+        if min(map(len, watts)) < 30 or end - start <= 5e9:  # too little to tell
+            continue
+        first_w, other_w = (float(values.mean()) for values in watts)
+        if abs(first_w - other_w) > _MOST_DISAGREEMENT * max(first_w, other_w):
+            message = (
+                f"{captures[power[0].file].source} and {captures[other.file].source} were taken for one sensor, "
+                f"{sensor.id}, and counted once, but show {text.rounded(first_w)} W and {text.rounded(other_w)} W "
+                "over the same time. If they are different GPUs, log each with its UUID or index."
+            )
+            return [Caveat("sensors_disagree", message)]
+    return []
 
 
 def join_gpu_metrics(captures: Sequence[Capture]) -> pd.DataFrame:
@@ -81,126 +223,3 @@ def join_gpu_metrics(captures: Sequence[Capture]) -> pd.DataFrame:
         kept.append(rows)
         covered.append((device, first_ns, last_ns))
     return concat(kept).sort_values(["device", "time_ns"], ignore_index=True)
-
-
-def _shared_sensors(captures: Sequence[Capture], inventory: Inventory) -> list[_SharedSensor]:
-    sensors: list[_SharedSensor] = []
-    for at, capture in enumerate(captures):
-        for sensor in capture.sensors:
-            sensor = replace(sensor, devices=inventory.covered(at, sensor))
-            alike = [entry for entry in sensors if at not in entry.names and _same(entry.sensor, sensor)]
-            entry = min(alike, key=lambda entry: entry.sensor.id != sensor.id, default=None)
-            if entry is None:
-                clash = any(other.sensor.id == sensor.id for other in sensors)
-                sensors.append(
-                    entry := _SharedSensor(replace(sensor, id=f"{sensor.id} in {capture.source}") if clash else sensor)
-                )
-            elif sensor.devices and sensor.id == inventory.devices[sensor.devices[0]].uuid:
-                entry.sensor = replace(entry.sensor, id=sensor.id)
-            entry.sensor = replace(entry.sensor, profile={**sensor.profile, **entry.sensor.profile})
-            entry.names[at] = sensor.id
-    ids = {(at, name): entry.sensor.id for entry in sensors for at, name in entry.names.items()}
-    for entry in sensors:
-        outer = (
-            ids.get((at, sensor.inside), sensor.inside)
-            for at, name in entry.names.items()
-            for sensor in captures[at].sensors
-            if sensor.id == name and sensor.inside
-        )
-        entry.sensor = replace(entry.sensor, inside=next(outer, None))
-    # Of two sensors on one GPU the first counts, and one for that GPU alone says more than a sum over all.
-    return sorted(sensors, key=lambda entry: entry.sensor.kind == "gpu" and not entry.sensor.devices)
-
-
-def _same(one: Sensor, other: Sensor) -> bool:
-    if (one.kind, one.external, set(one.devices)) != (other.kind, other.external, set(other.devices)):
-        return False
-    return one.id == other.id or (one.kind == "gpu" and not one.external)
-
-
-def _series(captures: Sequence[Capture], entry: _SharedSensor) -> list[_Series]:
-    found = []
-    for at, name in entry.names.items():
-        readings, resampled = captures[at].readings, any(one.code == "resampled" for one in captures[at].warnings)
-        for signal, rows in readings[readings.sensor == name].groupby("signal", observed=True):
-            if signal not in _SHARPEST or (rows.value > 0).any():
-                span = int(rows.time_ns.min()), int(rows.time_ns.max())
-                found.append(_Series(at, str(signal), rows, span, resampled))
-    return found
-
-
-def _signals(series: Sequence[_Series]) -> list[str]:
-    """List the series' signals, the sharpest first."""
-    return sorted({one.signal for one in series}, key=lambda name: ((*_SHARPEST, name).index(name), name))
-
-
-def _chosen(captures: Sequence[Capture], series: Sequence[_Series], traced: Span | None) -> list[_Series]:
-    """Choose the series to keep: all of the best format, and from other formats the signals that it lacks."""
-    formats: dict[str, list[_Series]] = {}
-    for one in series:
-        formats.setdefault(captures[one.capture].format, []).append(one)
-    since, until = traced or (min(one.span[0] for one in series), max(one.span[1] for one in series))
-
-    def rank(group: list[_Series]) -> tuple[float, float]:
-        power = [one for one in group if one.signal in _SHARPEST]
-        if not power:
-            return 1, 0
-        start, end = union(*(np.array([one.span for one in power]) - since).T / 1e9)
-        covered = np.diff(covered_until(start, end, np.array([0, until - since]) / 1e9))[0] * 1e9
-        # No sensor refreshes faster than it is polled, and few faster than NVML's buffer.
-        resolution_ns = min(max(one.period_ns, 2e7 if one.signal != "power_average" else 1e9) for one in power)
-        return -min(covered / max(until - since, 1), 0.98), resolution_ns
-
-    kept: list[_Series] = []
-    for group in sorted(formats.values(), key=rank):
-        lead = [one.span for one in kept if one.signal in _SHARPEST]
-        first, last = (min(a for a, _ in lead), max(b for _, b in lead)) if lead else (-(2**62), 2**62)
-        known = {one.signal for one in kept}
-        for one in group:
-            if one.signal not in known and len(rows := one.rows[one.rows.time_ns.between(first, last)]):
-                kept.append(replace(one, rows=rows, span=(int(rows.time_ns.min()), int(rows.time_ns.max()))))
-    return kept
-
-
-def _end_to_end(series: Sequence[_Series]) -> pd.DataFrame:
-    """Join series: the fullest, and the others only where it has nothing, so that two files never interleave."""
-    parts: list[pd.DataFrame] = []
-    done: list[_Series] = []
-    for one in sorted(series, key=lambda one: (one.resampled, -len(one.rows))):
-        times, free = one.rows.time_ns.to_numpy(), np.ones(len(one.rows), bool)
-        for other in done:
-            margin = int(min(other.period_ns, one.period_ns) / 2)
-            free &= (times < other.span[0] - margin) | (times > other.span[1] + margin)
-        parts.append(one.rows[free].assign(file=len(done)))
-        done.append(one)
-    rows = concat(parts).sort_values("time_ns", kind="stable", ignore_index=True)
-    return (_one_counter(rows) if series[0].signal == "energy" else rows).drop(columns="file")
-
-
-def _one_counter(rows: pd.DataFrame) -> pd.DataFrame:
-    """Join counters that start from different zeros. Across such a seam the counter runs on at its mean rate."""
-    joules, seconds = np.diff(rows.value.to_numpy()), np.diff(rows.time_ns.to_numpy()) / 1e9
-    seam = np.diff(rows.file.to_numpy()) != 0
-    if not seam.any() or not seconds[~seam].sum():
-        return rows
-    expected = np.nansum(joules[~seam]) / seconds[~seam].sum() * seconds
-    reset = seam & ((joules < 0) | (joules > 10 * expected))
-    return rows.assign(value=rows.value + np.r_[0, np.cumsum(np.where(reset, expected - joules, 0))])
-
-
-def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]) -> list[Caveat]:
-    """Warn if two files that were taken for one sensor show different powers."""
-    power = sorted((one for one in series if one.signal in POWER_SIGNALS), key=lambda one: -len(one.rows))
-    for first, other in ((power[0], other) for other in power if other.capture != power[0].capture):
-        span = max(first.span[0], other.span[0]), min(first.span[1], other.span[1])
-        watts = [one.rows.value[one.rows.time_ns.between(*span)] for one in (first, other)]
-        if min(map(len, watts)) >= 30 and span[1] - span[0] > 5e9:
-            mine, theirs = (float(values.mean()) for values in watts)
-            if abs(mine - theirs) > _DISAGREE * max(mine, theirs):
-                message = (
-                    f"{captures[first.capture].source} and {captures[other.capture].source} were taken for one sensor, "
-                    f"{sensor.id}, and counted once, but show {text.rounded(mine)} W and {text.rounded(theirs)} W "
-                    "over the same time. If they are different GPUs, log each with its UUID or index."
-                )
-                return [Caveat("sensors_disagree", message)]
-    return []

@@ -1,1 +1,1 @@
-"""What is stored or handed on outside a process. docs/formats.md and docs/formats-recording.md describe the files."""
+"""What is stored or handed on outside a process. docs/reference/formats.md describes the files."""

@@ -1,6 +1,6 @@
 """What a recording is until it ends: frames that any number of writers append to one file.
 
-docs/formats-recording.md describes it. Only reading loads NumPy.
+docs/reference/formats.md describes it. Only reading loads NumPy.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The folder that markers write to while a recorder runs. docs/markers.md describes the files.
+"""The folder that markers write to while a recorder runs. docs/reference/formats.md describes the files.
 
 Programs import this module to mark regions, so only `read_marks` loads NumPy and pandas.
 """

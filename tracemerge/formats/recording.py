@@ -1,4 +1,4 @@
-"""A recording, from its journal or its Parquet file. docs/formats-recording.md describes both.
+"""A recording, from its journal or its Parquet file. docs/reference/formats.md describes both.
 
 The recorder imports this module, so pyarrow is loaded only inside the functions.
 """

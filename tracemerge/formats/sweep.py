@@ -1,4 +1,7 @@
-"""A sweep's record: what it is to run, what has run, and what must be put back. docs/sweep.md describes the file."""
+"""A sweep's record: what it is to run, what has run, and what must be put back.
+
+docs/reference/formats.md describes the file.
+"""
 
 import json
 import re

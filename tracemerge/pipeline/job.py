@@ -150,7 +150,7 @@ def with_counters(result: Result, captures: Sequence[Capture], options: AlignOpt
     # Each file numbers its launches from 0, so the numbers are interleaved to keep them apart.
     files = len(captures)
     rows = concat([c.counters.assign(launch=c.counters.launch * files + number) for number, c in enumerate(captures)])
-    rows = rows.assign(name=names.short(rows.kernel), path=_region_paths(rows.region, options))
+    rows = rows.assign(name=names.short_names(rows.kernel), path=_region_paths(rows.region, options))
     warnings = [*result.warnings, *(caveat for capture in captures for caveat in capture.warnings)]
     if result.basis == "none" and not len(result.sensors):
         counters = summed(rows.assign(**{"pass": rows.launch % files}))
@@ -164,6 +164,6 @@ def _region_paths(stacks: pd.Series, options: AlignOptions) -> np.ndarray:
     """Turn each launch's stack of range names into a region's path, folding the names as the trace's were."""
     split: list[list[str]] = [stack.split(SEPARATOR) if stack else [] for stack in stacks.cat.categories]
     all_names = pd.Series([name for stack in split for name in stack], dtype=str).astype("category")
-    folded = iter(names.folded(all_names, options.renames, options.keep))
+    folded = iter(names.fold(all_names, options.renames, options.keep))
     paths = pd.Series([tuple(next(folded) for _ in stack) for stack in split], dtype=object)
     return np.asarray(paths.to_numpy()[codes_of(stacks)])

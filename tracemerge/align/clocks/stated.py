@@ -1,4 +1,8 @@
-"""What the files and the options say about their clocks, before any evidence from power."""
+"""Apply what the files and the options say about their clocks, before any evidence from power.
+
+Much of that comes as clock pairs: simultaneous readings of the wall clock and of a steady one, such as the time since
+boot. A recording has one every few seconds, which also shows when the wall clock stepped or drifted.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,223 +11,240 @@ from math import sqrt
 import numpy as np
 
 from tracemerge import text
-from tracemerge.align.clocks.placement import EVERY_ZONE, Placement, in_zone, passes, retimed, zone_of
+from tracemerge.align.clocks.placement import (
+    EVERY_ZONE,
+    Placement,
+    convert_times,
+    find_second_pass,
+    in_zone,
+    parse_zone,
+)
 from tracemerge.model.capture import Capture, overlap_ns
 from tracemerge.model.columns.tables import NEVER, Flags, Ints
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions, given_for
 
-_STEADY = ("boottime", "monotonic", "monotonic_raw")
-_COARSE_NS = 10**9
+_STEADY_CLOCKS = ("boottime", "monotonic", "monotonic_raw")  # NTP steers the rate of all but the last
 _CENTURY_S = 3.2e9
+_FASTEST_SLEW = 5e-4  # the fastest that NTP steers a clock
+_LEAST_STEP_NS = 10**8  # smaller jumps of the wall clock are smoothed over
+_NEGLIGIBLE_NS = 2 * 10**5
 
 
 def stated_clocks(captures: Sequence[Capture], options: AlignOptions) -> list[Placement]:
-    placements = [_own(_without_foreign_pairs(capture, captures), options) for capture in captures]
-    placements = [_truncated(placement) for placement in _steadied(placements)]
-    return _with_offsets(placements, options.offsets)
+    """Place each capture as far as statements allow. One that they do not place is not `known`."""
+    placements = [_by_own_clock(_without_foreign_pairs(capture, captures), options) for capture in captures]
+    placements = [_allow_for_truncation(placement) for placement in _on_steady_clock(placements)]
+    return _apply_given_offsets(placements, options.offsets)
+
+
+def _pairs(capture: Capture, clock: str) -> list[Mapping[str, int]]:
+    """List the pairs that tie this steady clock to the wall clock."""
+    return [pair for pair in capture.clock.pairs if {clock, "realtime"} <= pair.keys()]
 
 
 def _without_foreign_pairs(capture: Capture, captures: Sequence[Capture]) -> Capture:
     """Drop clock pairs that are of another boot: `rocpd convert` writes those of the machine that it runs on.
 
-    They are known by putting the trace outside a recording in whose boot time it lies.
+    They show by this: in time since boot the trace lies within a recording, and yet they put it outside that.
     """
-    own, span = _pairs(capture, "boottime"), capture.traced_span
-    if not capture.clock.maybe_converted or not own or not span:
+    pairs, span = _pairs(capture, "boottime"), capture.traced_span
+    if not capture.clock.maybe_converted or not pairs or not span:
         return capture
-    for other in (other for other in captures if other.clock.kind == "unix"):
-        if booted := [pair["boottime"] for pair in _pairs(other, "boottime")]:
-            within = min(booted) <= (span[0] + span[1]) // 2 <= max(booted)
-            if within and overlap_ns(span, other.measured_span, own[0]["realtime"] - own[0]["boottime"]) < 0:
+    for other in captures:
+        since_boot = [pair["boottime"] for pair in _pairs(other, "boottime")]
+        if other.clock.kind == "unix" and since_boot and min(since_boot) <= sum(span) // 2 <= max(since_boot):
+            offset_ns = pairs[0]["realtime"] - pairs[0]["boottime"]
+            if overlap_ns(span, other.measured_span, offset_ns) < 0:
                 return replace(capture, clock=replace(capture.clock, pairs=()))
     return capture
 
 
-def _own(capture: Capture, options: AlignOptions) -> Placement:
+def _by_own_clock(capture: Capture, options: AlignOptions) -> Placement:
+    """Place a capture by what it says itself: Unix time, local time in --timezone, or a steady clock with pairs."""
     placement, kind = Placement(capture), capture.clock.kind
-    zone = zone_of(options.timezone) if options.timezone else None
+    zone = parse_zone(options.timezone) if options.timezone else None
     if kind == "unix":
         return placement
     if kind == "local":
         return in_zone(placement, zone) if zone else replace(placement, known=False, zones=EVERY_ZONE)
     if not (pairs := _pairs(capture, kind)):
         return replace(placement, known=False)
-    start = (placement.active or placement.measured or (0, 0))[0]
-    pair = min(pairs, key=lambda pair: abs(pair[kind] - start))
+    start_ns, _ = placement.active or placement.measured or (0, 0)
+    pair = min(pairs, key=lambda pair: abs(pair[kind] - start_ns))
     anchored = replace(capture, clock=replace(capture.clock, anchor_ns=pair["realtime"]))
-    return Placement(anchored).moved(pair["realtime"] - pair[kind], "clock pairs")
+    return Placement(anchored).with_offset(pair["realtime"] - pair[kind], "clock pairs")
 
 
-def _pairs(capture: Capture, clock: str) -> list[Mapping[str, int]]:
-    return [pair for pair in capture.clock.pairs if {clock, "realtime"} <= pair.keys()]
+def _on_steady_clock(placements: Sequence[Placement]) -> list[Placement]:
+    """Correct for the wall clock's steps and drift, and place steady clocks by other files' pairs.
 
-
-def _steadied(placements: Sequence[Placement]) -> list[Placement]:
-    """Correct for steps and drift. The common clock is steady, and is the wall clock when the first trace starts."""
+    Most profilers read the wall clock once, at their anchor, and count on steadily. So the common clock is steady too,
+    and agrees with the wall clock at the first anchor.
+    """
     clocks = [placement.capture.clock for placement in placements]
-    agree_ns = min((clock.anchor_ns for clock in clocks if clock.anchor_ns is not None), default=None)
-    # Profilers that count from one reading of the wall clock use the processor's own, which NTP does not steer.
-    unsteered = any(clock.kind == "unix" and clock.anchor_ns is not None for clock in clocks)
-    walls = []
+    first_anchor_ns = min((clock.anchor_ns for clock in clocks if clock.anchor_ns is not None), default=None)
+    # Those that give Unix time count on with the processor's own clock, which NTP does not steer.
+    is_unsteered = any(clock.kind == "unix" and clock.anchor_ns is not None for clock in clocks)
+    preferred = _STEADY_CLOCKS[::-1] if is_unsteered else _STEADY_CLOCKS
+    wall_clocks = []  # each after the recording whose pairs describe it
     for placement in placements:
-        if placement.capture.clock.kind == "unix":
-            usable = [name for name in _STEADY[:: -1 if unsteered else 1] if _pairs(placement.capture, name)]
-            walls += [(placement, WallClock(placement.capture, name, agree_ns)) for name in usable[:1]]
+        steady = next((name for name in preferred if _pairs(placement.capture, name)), None)
+        if steady and placement.capture.clock.kind == "unix":
+            wall_clocks.append((placement, _WallClock(placement.capture, steady, first_anchor_ns)))
 
-    def steadied(placement: Placement) -> Placement:
-        clock, span = placement.capture.clock, placement.active or placement.measured
+    def correct(placement: Placement) -> Placement:
         if not placement.known:
-            return _by_others_pairs(placement, placements, agree_ns)
-        if not walls:
+            return _by_pairs_of_others(placement, placements, first_anchor_ns)
+        if not wall_clocks:
             return placement
-        wall = max(walls, key=lambda entry: (entry[0] is placement, overlap_ns(span, entry[0].measured)))[1]
-        if clock.anchor_ns is None:
-            return wall.followed(placement)
-        correction = wall.correction_at(clock.anchor_ns)
-        return placement.moved(correction, "clock pairs") if correction else placement
+        anchor_ns, span = placement.capture.clock.anchor_ns, placement.active or placement.measured
+        _, wall = max(wall_clocks, key=lambda entry: (entry[0] is placement, overlap_ns(span, entry[0].measured)))
+        if anchor_ns is None:
+            return wall.correct_every_time(placement)
+        correction_ns = wall.correction_at(anchor_ns)
+        return placement.with_offset(correction_ns, "clock pairs") if correction_ns else placement
 
-    return [steadied(placement) for placement in placements]
+    return [correct(placement) for placement in placements]
 
 
-def _by_others_pairs(placement: Placement, others: Sequence[Placement], agree_ns: int | None) -> Placement:
+def _by_pairs_of_others(placement: Placement, others: Sequence[Placement], first_anchor_ns: int | None) -> Placement:
     """Place a steady clock by another file's clock pairs, since a host has only one of each kind."""
     kind, span = placement.capture.clock.kind, placement.active or placement.measured
-    sources = [
-        (other.capture, [pair[kind] for pair in pairs]) for other in others if (pairs := _pairs(other.capture, kind))
-    ]
+    sources = [other.capture for other in others if _pairs(other.capture, kind)]
     if not sources or not span:
         return placement
-    source = max(sources, key=lambda entry: overlap_ns(span, (min(entry[1]), max(entry[1]))))[0]
-    return placement.moved(WallClock(source, kind, agree_ns).from_steady(span[0]), "clock pairs")
+
+    def overlap(source: Capture) -> int:
+        times = [pair[kind] for pair in _pairs(source, kind)]
+        return overlap_ns(span, (min(times), max(times)))
+
+    wall = _WallClock(max(sources, key=overlap), kind, first_anchor_ns)
+    return placement.with_offset(wall.offset_of_steady(span[0]), "clock pairs")
 
 
-def _truncated(placement: Placement) -> Placement:
+def _allow_for_truncation(placement: Placement) -> Placement:
     """Allow for times that were cut down. Readings in whole seconds were taken, on average, half a second later."""
-    resolution = placement.capture.clock.resolution_ns
-    if resolution >= _COARSE_NS and not placement.active:
-        later = placement.moved(resolution // 2, placement.method)
+    resolution_ns = placement.capture.clock.resolution_ns
+    if resolution_ns >= 10**9 and not placement.active:
+        later = placement.with_offset(resolution_ns // 2, placement.method)
         placement = replace(later, known=placement.known, zones=placement.zones)
-    return placement.widened(resolution / sqrt(12))
+    return placement.with_uncertainty(resolution_ns / sqrt(12))  # that of a uniform error
 
 
-def _with_offsets(placements: Sequence[Placement], offsets: Mapping[str, float]) -> list[Placement]:
+def _apply_given_offsets(placements: Sequence[Placement], offsets: Mapping[str, float]) -> list[Placement]:
     """Apply --offset. One with no file is for the files that have no clock, or else for those of power alone."""
     unplaced = [placement for placement in placements if not placement.known and not placement.zones]
-    power = [placement for placement in placements if placement.measured and not len(placement.capture.work)]
-    if len(unplaced) == len(placements) > 1:
+    power = [placement for placement in placements if placement.is_power_only]
+    if len(unplaced) == len(placements) > 1:  # moving them all would change nothing
         unplaced = power
-    default = {id(placement) for placement in unplaced or power or placements}
-    found = []
+    takes_default = {id(placement) for placement in unplaced or power or placements}
+    placed = []
     for placement in placements:
         seconds = given_for(placement.capture.source, offsets)
-        if seconds is None and id(placement) in default:
+        if seconds is None and id(placement) in takes_default:
             seconds = offsets.get("")
         if seconds is not None:
             if not abs(seconds) < _CENTURY_S:
                 raise TracemergeError(f"--offset {seconds:g} is more than a century. Give it in seconds.")
-            moved = replace(placement.moved(round(seconds * 1e9), "given"), given=True)
-            placement = replace(moved, known=False, zones=placement.zones) if placement.zones else moved
-        found.append(placement)
-    return found
+            moved = placement.with_offset(round(seconds * 1e9), "given")
+            # Local times still need their zone.
+            placement = replace(moved, given=True, known=not placement.zones, zones=placement.zones)
+        placed.append(placement)
+    return placed
 
 
-_SLEW = 5e-4  # the fastest that NTP steers a clock
-_STEP_NS = 10**8  # smaller jumps are smoothed over
-_NEGLIGIBLE_NS = 2 * 10**5
+class _WallClock:
+    """The wall clock during a recording, as its clock pairs show it, and the corrections that make its times steady.
 
-
-class WallClock:
-    """Turns wall times into steady ones that agree with the wall clock at one moment."""
+    Its steps divide the recording into stretches, within which the correction is interpolated between the pairs.
+    The corrected times agree with the wall clock at `agree_ns`, or else at the first pair.
+    """
 
     def __init__(self, recording: Capture, steady: str, agree_ns: int | None) -> None:
-        pairs = {
-            pair[steady]: pair["realtime"] for pair in recording.clock.pairs if {steady, "realtime"} <= pair.keys()
-        }
+        pairs = {pair[steady]: pair["realtime"] for pair in _pairs(recording, steady)}
         self._steady, self._wall = np.array(sorted(pairs.items()), np.int64).T
         ahead = self._wall - self._steady
         jumps, lengths = np.diff(ahead), np.diff(self._steady)
-        steps = np.flatnonzero(np.abs(jumps) > _STEP_NS + _SLEW * lengths)
-        self.steps_ns = jumps[steps]
-        # A small jump may have come at any moment between its two pairs.
-        small = np.delete(np.maximum(np.abs(jumps) - _SLEW * lengths, 0) ** 2 * lengths, steps)
-        self.sd_ns = float(np.sqrt(small.sum() / 12 / max(lengths.sum(), 1)))
+        steps = np.flatnonzero(np.abs(jumps) > _LEAST_STEP_NS + _FASTEST_SLEW * lengths)  # by the pair before each
+        self._steps_ns = jumps[steps]
+        # A jump too small for a step may have come at any moment between its two pairs.
+        small_jumps = np.delete(np.maximum(np.abs(jumps) - _FASTEST_SLEW * lengths, 0) ** 2 * lengths, steps)
+        self._sd_ns = float(np.sqrt(small_jumps.sum() / 12 / max(lengths.sum(), 1)))
 
         times = np.sort(recording.readings.time_ns.to_numpy()) if len(steps) else self._wall
-        moments = np.array([self._moment(step, times) for step in steps.tolist()], np.int64)
-        self._stretches = np.split(np.arange(len(ahead)), steps + 1)
-        self._since = np.r_[self._wall[0], self._wall[steps] + moments + jumps[steps]]
-        self._until = np.r_[self._wall[steps] + moments, self._wall[-1]]
-        self._correction = ahead[0] - ahead
+        stepped_at = self._wall[steps] + np.array(
+            [self._delay_of_step(step, times) for step in steps.tolist()], np.int64
+        )
+        self._pairs_of_stretch = np.split(np.arange(len(ahead)), steps + 1)
+        self._stretch_starts = np.r_[self._wall[0], stepped_at + jumps[steps]]  # in wall time
+        self._stretch_ends = np.r_[stepped_at, self._wall[-1]]
+        self._correction = ahead[0] - ahead  # at each pair
+        self._matters = bool(np.ptp(self._correction) > _NEGLIGIBLE_NS)
         if agree_ns is not None:
             self._correction = self._correction - self.correction_at(agree_ns)
 
-    def _moment(self, step: int, times: Ints) -> int:
-        """Find how long after its first pair a step came: the choice that leaves the most readings a possible time."""
-        length = self._steady[step + 1] - self._steady[step]
-        moments = np.linspace(0, length, 2001).astype(np.int64)
-        before = np.searchsorted(times, self._wall[step] + moments, "right")
-        after = np.searchsorted(times, self._wall[step + 1] - length + moments)
-        best = np.flatnonzero(before - after == (before - after).max())
-        return int(moments[best[len(best) // 2]])
+    def _delay_of_step(self, pair: int, times: Ints) -> int:
+        """Find how long after a pair the clock stepped: the choice that leaves the most readings a possible time."""
+        length = self._steady[pair + 1] - self._steady[pair]
+        delays = np.linspace(0, length, 2001).astype(np.int64)
+        up_to_step = np.searchsorted(times, self._wall[pair] + delays, "right")
+        from_step = len(times) - np.searchsorted(times, self._wall[pair + 1] - length + delays)
+        possible = up_to_step + from_step
+        best = np.flatnonzero(possible == possible.max())
+        return int(delays[best[len(best) // 2]])
 
-    def _stretch_of(self, times: Ints) -> tuple[Ints, Ints]:
-        """Find the first and last stretch between steps in which the clock showed each time, or else the nearest."""
+    def _stretches_of(self, times: Ints) -> tuple[Ints, Ints]:
+        """Find the first and the last stretch in which the clock showed each time, or else the nearest."""
         first, last = np.zeros((2, len(times)), np.int32)
         nearest = np.full(len(times), NEVER)
-        for number, (since, until) in enumerate(zip(self._since, self._until, strict=True)):
-            distance = np.maximum(np.maximum(since - times, times - until), 0)
-            first[distance < nearest] = number
-            last[(distance < nearest) | (distance == 0)] = number
+        for stretch, (start, end) in enumerate(zip(self._stretch_starts, self._stretch_ends, strict=True)):
+            distance = np.maximum(np.maximum(start - times, times - end), 0)
+            first[distance < nearest] = stretch
+            last[(distance < nearest) | (distance == 0)] = stretch
             nearest = np.minimum(nearest, distance)
         return first, last
 
-    def _corrections(self, times: Ints, stretch: Ints | None = None) -> Ints:
-        stretch = self._stretch_of(times)[0] if stretch is None else stretch
-        found, origin = np.zeros(len(times), np.int64), self._wall[0]
-        for number, pairs in enumerate(self._stretches):
-            own = stretch == number
+    def _corrections(self, times: Ints, stretches: Ints | None = None) -> Ints:
+        stretches = self._stretches_of(times)[0] if stretches is None else stretches
+        found, origin = np.zeros(len(times), np.int64), self._wall[0]  # floats hold only times from an origin exactly
+        for stretch, pairs in enumerate(self._pairs_of_stretch):
+            own = stretches == stretch
             found[own] = np.interp(times[own] - origin, self._wall[pairs] - origin, self._correction[pairs]).round()
         return found
 
     def correction_at(self, wall_ns: int) -> int:
-        return int(self._corrections(np.array([wall_ns], np.int64))[0]) if self.matters else 0
+        """Return what to add to this reading of the wall clock."""
+        return int(self._corrections(np.array([wall_ns], np.int64))[0]) if self._matters else 0
 
-    def from_steady(self, steady_ns: int) -> int:
-        """Return what to add to a reading of the steady clock."""
+    def offset_of_steady(self, steady_ns: int) -> int:
+        """Return what to add to this reading of the steady clock."""
         nearest = np.abs(self._steady - steady_ns).argmin()
-        return int(self._wall[nearest] + self._correction[nearest] * self.matters - self._steady[nearest])
+        return int(self._wall[nearest] - self._steady[nearest] + (self._correction[nearest] if self._matters else 0))
 
-    @property
-    def matters(self) -> bool:
-        return bool(np.ptp(self._correction) > _NEGLIGIBLE_NS)
-
-    def followed(self, placement: Placement) -> Placement:
+    def correct_every_time(self, placement: Placement) -> Placement:
         """Correct a capture whose every time was read from the wall clock."""
-        if not self.matters:
+        if not self._matters:
             return placement
         capture, readings = placement.capture, placement.capture.readings
         times = readings.time_ns.to_numpy()
-        stretch, last = self._stretch_of(times)
-        kept: Flags = stretch == last
-        if len(twice := np.flatnonzero(~kept)):
-            second, kept[twice] = passes(readings.iloc[twice], _STEP_NS)
-            stretch[twice[second]] = last[twice[second]]
-        corrections = self._corrections(times, stretch)
-        events = retimed(replace(capture, readings=readings.iloc[:0]), lambda t: t + self._corrections(t))
-        start = (placement.measured or placement.active or (int(self._wall[0]),))[0]
-        placed = replace(
+        stretches, last_stretches = self._stretches_of(times)
+        is_sure: Flags = stretches == last_stretches
+        if len(ambiguous := np.flatnonzero(~is_sure)):
+            is_second, is_sure[ambiguous] = find_second_pass(readings.iloc[ambiguous], _LEAST_STEP_NS)
+            stretches[ambiguous[is_second]] = last_stretches[ambiguous[is_second]]
+        readings = readings.assign(time_ns=times + self._corrections(times, stretches))[is_sure]
+        start_ns = (placement.measured or placement.active or (int(self._wall[0]),))[0]
+        corrected = replace(
             placement,
-            capture=replace(events, readings=readings.assign(time_ns=times + corrections)[kept]),
-            offset_ns=placement.offset_ns + self.correction_at(start),
+            capture=convert_times(capture, lambda own: own + self._corrections(own), readings),
+            offset_ns=placement.offset_ns + self.correction_at(start_ns),
             method="clock pairs",
-        ).widened(self.sd_ns)
-        if not len(self.steps_ns) or not capture.clock.pairs:
-            return placed
-        lost = f" {text.count(int((~kept).sum()), 'reading')} of a time that it showed twice had to be dropped."
-        return placed.with_warning(
-            "clock_step",
-            f"The wall clock stepped by {', '.join(f'{step / 1e9:+.3f} s' for step in self.steps_ns[:4])} during "
-            f"{capture.source}, and times were corrected for it.{lost * (not kept.all())} "
-            "Have the time service slew the clock instead.",
-        )
+        ).with_uncertainty(self._sd_ns)
+        if not len(self._steps_ns) or not capture.clock.pairs:  # only the recording that saw the steps tells of them
+            return corrected
+        steps = ", ".join(f"{step / 1e9:+.3f} s" for step in self._steps_ns[:4])
+        message = f"The wall clock stepped by {steps} during {capture.source}, and times were corrected for it."
+        if dropped := int((~is_sure).sum()):
+            message += f" {text.count(dropped, 'reading')} of a time that it showed twice had to be dropped."
+        return corrected.with_warning("clock_step", f"{message} Have the time service slew the clock instead.")

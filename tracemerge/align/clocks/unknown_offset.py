@@ -1,4 +1,4 @@
-"""Find a missing zone or epoch."""
+"""Place the files that give no time zone, or do not say when their clock began, by where power follows work."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,23 +7,67 @@ from tracemerge import text
 from tracemerge.align.clocks.evidence import (
     LARGEST_SKEW_NS,
     Hardware,
-    best_at,
     is_conclusive,
     is_match,
-    regressions,
-    search,
+    regressions_for,
+    search_offsets,
 )
 from tracemerge.align.clocks.placement import Placement, zone_name
-from tracemerge.align.correlation import OffsetRegression, OffsetScore
-from tracemerge.model.capture import Span, overlap_ns
+from tracemerge.align.correlation import OffsetRegression, OffsetScore, best_of
+from tracemerge.model.capture import overlap_ns
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
-_SPANS_SD_S = 0.02  # a region's edges are not those of the work in it
+_RANGES_SD_S = 0.02  # of an offset that rests on ranges, whose edges are not those of the work in them
+
+
+def place_unknown_clocks(placements: Sequence[Placement], hardware: Hardware) -> list[Placement]:
+    """Place every file that is not `known`, or raise. Each that is placed may help to place the next."""
+    placed = _with_reference_clock(placements)
+    while groups := _unplaced_by_clock(placed):
+        searches = (search for group in groups if (search := _search_for(group, placed, hardware)))
+        if search := next(searches, None):
+            group, answers = search.unplaced, _find_zone(search) if search.file.zones else _find_epoch(search)
+        else:
+            group, answers = groups[0], [_place_without_evidence(placed[file], placed) for file in groups[0]]
+        for file, answer in zip(group, answers, strict=True):
+            placed[file] = answer
+    return placed
+
+
+def _unplaced_by_clock(placements: Sequence[Placement]) -> list[list[int]]:
+    """Group the files of unknown offset by clock: a host has one boot time, but each file its own zero or zone."""
+    groups: dict[str | int, list[int]] = {}
+    for file, placement in enumerate(placements):
+        if not placement.known:
+            kind = placement.capture.clock.kind
+            groups.setdefault(kind if kind in ("boottime", "monotonic") else file, []).append(file)
+    return list(groups.values())
+
+
+def _with_reference_clock(placements: Sequence[Placement]) -> list[Placement]:
+    """Where no file states Unix time, take a clock as it is for the common one: local time, or the fullest trace's."""
+    placed = list(placements)
+    if any(one.known and (one.capture.clock.kind == "unix" or not one.given) for one in placed):
+        return placed
+    groups = _unplaced_by_clock(placed)
+    if any(one.known for one in placed):  # only by --offset, which then leads onto the other files' clock
+        reference = [file for group in groups for file in group]
+    elif any(one.zones for one in placed):
+        reference = [file for file, one in enumerate(placed) if one.zones]
+    else:
+        reference = max(groups, key=lambda group: sum(len(placed[file].capture.work) for file in group), default=[])
+    for file in reference:
+        one = placed[file]
+        placed[file] = one.with_offset(one.zones[0] if one.zones else 0, "given" if one.given else "own clock")
+    return placed
 
 
 @dataclass(frozen=True)
-class OffsetSearch:
-    """Files on one unknown clock, and the known files that can place them."""
+class _Search:
+    """The files on one unknown clock, and the traces and power files whose comparison can place them.
+
+    Either the traces or the power files are the unplaced ones. Offsets here are those to add to the unplaced files.
+    """
 
     placements: Sequence[Placement]
     hardware: Hardware
@@ -33,100 +77,135 @@ class OffsetSearch:
 
     @property
     def sign(self) -> int:
-        """Fits move the power, and a lost trace moves the other way."""
+        """What converts to and from a regression's offsets. Those are added to the power, so for a trace it is -1."""
         return 1 if self.powers[0] in self.unplaced else -1
 
     @property
     def file(self) -> Placement:
+        """The unplaced file that messages name."""
         return self.placements[self.powers[0] if self.sign > 0 else self.traces[0]]
 
-    @property
-    def spans(self) -> str:
+    def describe_spans(self) -> str:
         trace, power = self.placements[self.traces[0]], self.placements[self.powers[0]]
-        return f"{trace.covers(trace.active)}; {power.covers(power.measured)}"
+        return f"{trace.describe(trace.active)}; {power.describe(power.measured)}"
 
     def regressions(self, offset_ns: int | None) -> list[OffsetRegression]:
-        near = None if offset_ns is None else self.sign * offset_ns
-        return [one for at in self.powers for one in regressions(self.placements, self.hardware, self.traces, at, near)]
+        """Pair the work with the sensors, around an offset if one is given."""
+        near_ns = None if offset_ns is None else self.sign * offset_ns
+        by_file = (regressions_for(self.placements, self.hardware, self.traces, file, near_ns) for file in self.powers)
+        return [regression for own in by_file for regression in own]
 
     def coverage(self, offset_ns: int) -> float:
-        """Return the largest share of a trace that has power, or negative if none overlaps."""
+        """Return the largest share of a trace that has power at this offset. It is negative if none overlaps."""
+        spans = [span for file in self.traces if (span := self.placements[file].active)]
         return max(
-            _share(self.placements[trace].active, self.placements[power].measured, -self.sign * offset_ns)
-            for trace in self.traces
+            overlap_ns(span, self.placements[power].measured, -self.sign * offset_ns) / (span[1] - span[0] + 1)
+            for span in spans
             for power in self.powers
         )
 
+    def unplaced_files(self) -> list[Placement]:
+        return [self.placements[file] for file in self.unplaced]
 
-def _share(active: Span | None, measured: Span | None, shift_ns: int) -> float:
-    return overlap_ns(active, measured, shift_ns) / (active[1] - active[0] + 1) if active else -1
+
+def _search_for(unplaced: Sequence[int], placements: Sequence[Placement], hardware: Hardware) -> _Search | None:
+    """Set unplaced power against known traces, or unplaced traces against known power. None if neither is there."""
+    known = [file for file, placement in enumerate(placements) if placement.known]
+    searches = []
+    for trace_side, power_side in ((known, unplaced), (unplaced, known)):
+        traces = [file for file in trace_side if len(placements[file].capture.work)]
+        traces = traces or [file for file in trace_side if placements[file].active]
+        powers = [file for file in power_side if placements[file].measured]
+        if traces and powers:
+            searches.append(_Search(placements, hardware, unplaced, traces, powers))
+    return max(searches, key=lambda search: len(placements[search.traces[0]].capture.work), default=None)
 
 
-def find_epoch(unknown: OffsetSearch) -> list[Placement]:
-    file, paired = unknown.file, unknown.regressions(None)
-    scores = search(paired)
+def _place_without_evidence(placement: Placement, placements: Sequence[Placement]) -> Placement:
+    """Place or refuse a file that has nothing to be correlated with."""
+    source, span = placement.capture.source, placement.active or placement.measured
+    if span is None:
+        return placement.with_offset(0, "own clock")
+    if placement.zones:
+        known_spans = [other.active or other.measured for other in placements if other.known]
+        overlaps = {zone: max(overlap_ns(span, other, zone) for other in known_spans) for zone in placement.zones}
+        zone = max(overlaps, key=lambda zone: overlaps[zone])
+        if overlaps[zone] >= 0:
+            return placement.with_offset(zone, "zone by overlap").with_warning(
+                "clock_zone",
+                f"{source} has local times with no zone, and was given the zone in which it overlaps the other files "
+                "most. State it with --timezone.",
+            )
+    remedy = "--timezone" if placement.zones else f"--offset {placement.name}=SECONDS"
+    problem = f"{source} does not state Unix time, and only a trace beside power can show its offset."
+    if any(other.measured for other in placements):  # the energies would depend on a guess
+        raise TracemergeError(f"{problem} Give it with {remedy}.")
+    return placement.with_offset(0, "own clock").with_warning(
+        "clock_unknown", f"{problem} To line it up, use {remedy}."
+    )
+
+
+def _find_epoch(search: _Search) -> list[Placement]:
+    """Place a clock that may have begun at any time, at the one offset where the power clearly follows the work."""
+    file, regressions = search.file, search.regressions(None)
+    scores = search_offsets(regressions)
     if not is_conclusive(scores):
-        offsets = [f"{unknown.sign * score.offset_ns / 1e9:.3f}" for score in scores[:3] if score.follows]
-        cause = (
-            f"its activity fits several offsets, as a periodic program does ({', '.join(offsets)})"
-            if len(offsets) > 1 and is_match(scores[0])
-            else "the power does not follow the trace closely enough at any offset"
-        )
-        trace = unknown.placements[unknown.traces[0]]
+        offsets = [f"{search.sign * score.offset_ns / 1e9:.3f}" for score in scores[:3] if score.follows]
+        cause = "the power does not follow the trace closely enough at any offset"
+        if len(offsets) > 1 and is_match(scores[0]):
+            cause = f"its activity fits several offsets, as a periodic program does ({', '.join(offsets)})"
+        start_ns, _ = search.placements[search.traces[0]].active or (0, 0)
         raise TracemergeError(
-            f"{file.capture.source} does not say when its clock began, and {cause}. {unknown.spans}. Give the seconds "
-            f"to add to its times with --offset {file.name}=SECONDS; the trace's activity begins at "
-            f"{(trace.active or (0,))[0] / 1e9:.3f} s. {file.capture.clock.remedy or ONE_RUN}"
+            f"{file.capture.source} does not say when its clock began, and {cause}. {search.describe_spans()}. Give "
+            f"the seconds to add to its times with --offset {file.name}=SECONDS; the trace's activity begins at "
+            f"{start_ns / 1e9:.3f} s. {file.capture.clock.remedy or ONE_RUN}"
         )
-    offset_ns = unknown.sign * scores[0].offset_ns
-    sd_s = scores[0].sd_s + _SPANS_SD_S * (not paired[0].activity.is_work)
+    offset_ns = search.sign * scores[0].offset_ns
+    sd_s = scores[0].sd_s + (0 if regressions[0].activity.is_work else _RANGES_SD_S)
     message = (
         f"{file.capture.source} does not say when its clock began. It was placed, to within {text.seconds(2 * sd_s)}, "
         f"where the trace explains {1 - scores[0].unexplained:.0%} of the power's variation. Another run of the same "
         f"program would fit too. To place it yourself, use --offset {file.name}={offset_ns / 1e9:.3f}. "
         f"{file.capture.clock.remedy}"
     ).rstrip()
-    return [
-        unknown.placements[at].moved(offset_ns, "correlation", sd_s * 1e9).with_warning("clock_found", message)
-        for at in unknown.unplaced
-    ]
+    placed = (one.with_offset(offset_ns, "correlation", sd_s * 1e9) for one in search.unplaced_files())
+    return [one.with_warning("clock_found", message) for one in placed]
 
 
-def find_zone(unknown: OffsetSearch) -> list[Placement]:
-    file = unknown.file
-    coverage = {zone: share for zone in file.zones if (share := unknown.coverage(zone)) >= 0}
+def _find_zone(search: _Search) -> list[Placement]:
+    """Choose the zone in which the power clearly follows the work, or else the only one in which it covers the work."""
+    source = search.file.capture.source
+    coverage = {zone: share for zone in search.file.zones if (share := search.coverage(zone)) >= 0}
     if not coverage:
-        raise TracemergeError(f"The trace and the power overlap in no time zone: {unknown.spans}. {ONE_RUN}")
-    scores = _zone_scores(unknown, list(coverage))
+        raise TracemergeError(f"The trace and the power overlap in no time zone: {search.describe_spans()}. {ONE_RUN}")
+    scores = _score_zones(search, list(coverage))
     best = min(scores, key=lambda zone: scores[zone].unexplained, default=None)
-    whole = list(coverage) if len(coverage) == 1 else [zone for zone, share in coverage.items() if share > 0.99]
     if best is not None and scores[best].follows and all(scores[best].beats(scores[z]) for z in scores if z != best):
-        return [unknown.placements[at].moved(best, "zone by correlation") for at in unknown.unplaced]
-    if len(whole) != 1 or (whole[0] in scores and scores[whole[0]].contradicts):
+        return [one.with_offset(best, "zone by correlation") for one in search.unplaced_files()]
+    covering = list(coverage) if len(coverage) == 1 else [zone for zone, share in coverage.items() if share > 0.99]
+    if len(covering) != 1 or (covering[0] in scores and scores[covering[0]].contradicts):
         raise TracemergeError(
-            f"{file.capture.source} has local times with no zone, and the power singles out none of those in which it "
+            f"{source} has local times with no zone, and the power singles out none of those in which it "
             f"overlaps the other files ({', '.join(map(zone_name, sorted(coverage, reverse=True)))}): "
-            f"{unknown.spans}. Give the zone with --timezone. {ONE_RUN}"
+            f"{search.describe_spans()}. Give the zone with --timezone. {ONE_RUN}"
         )
+    (zone,) = covering
     message = (
-        f"{file.capture.source} has local times with no zone. They were read as UTC{zone_name(whole[0])}, in which the "
-        f"files overlap, but the power cannot confirm it. If that is right, say --timezone {zone_name(whole[0])}."
+        f"{source} has local times with no zone. They were read as UTC{zone_name(zone)}, in which the "
+        f"files overlap, but the power cannot confirm it. If that is right, say --timezone {zone_name(zone)}."
     )
-    placed = (unknown.placements[at].moved(whole[0], "zone by overlap") for at in unknown.unplaced)
-    return [placement.with_warning("clock_zone", message) for placement in placed]
+    placed = (one.with_offset(zone, "zone by overlap") for one in search.unplaced_files())
+    return [one.with_warning("clock_zone", message) for one in placed]
 
 
-def _zone_scores(unknown: OffsetSearch, zones: Sequence[int]) -> dict[int, OffsetScore]:
-    """Return the fit in each zone; or, if none is good, the best that a skew within it would give."""
-    paired = {zone: found for zone in zones if (found := unknown.regressions(zone))}
-    scores = {
-        zone: min((best_at(one, unknown.sign * zone) for one in found), key=lambda score: score.unexplained)
-        for zone, found in paired.items()
-    }
+def _score_zones(search: _Search, zones: Sequence[int]) -> dict[int, OffsetScore]:
+    """Score the fit in each zone. If none is a match, the clock may be skewed too, so each gets its best skew."""
+    regressions = {zone: own for zone in zones if (own := search.regressions(zone))}
+    scores = {zone: best_of(one.best_score(search.sign * zone) for one in own) for zone, own in regressions.items()}
     if not any(map(is_match, scores.values())):
-        for zone, found in paired.items():
-            centre = unknown.sign * zone
-            skewed = search(found, [(centre - LARGEST_SKEW_NS, centre + LARGEST_SKEW_NS)])
+        for zone, own in regressions.items():
+            centre_ns = search.sign * zone
+            skewed = search_offsets(own, (centre_ns - LARGEST_SKEW_NS, centre_ns + LARGEST_SKEW_NS))
             if is_conclusive(skewed):
                 scores[zone] = skewed[0]
     return scores
