@@ -91,17 +91,23 @@ def describe_object(found: griffe.Object, name: str) -> Blocks:
     defaults = {}
     if found.is_function or any(section.kind.value == "parameters" for section in sections):
         yield f"**`{name}{signature(found)}`**"
-        # Only literals are strings here. Other defaults are left to the docstring.
-        defaults = {one.name: f"={one.default}" for one in found.parameters if isinstance(one.default, str)}
+        defaults = {one.name: f"={one.default}" for one in found.parameters if is_literal(one.default)}
     elif not found.is_class:
         yield f"**`{name}`**"
     for section in sections:
         if section.kind.value == "text":
             yield from map(prose, section.value.split("\n\n"))
+        elif section.kind.value in ("returns", "yields"):
+            yield f"{section.kind.value.title()}: {prose(' '.join(item.description for item in section.value))}"
         else:
             yield "\n".join(
                 f"- `{item.name}{defaults.get(item.name, '')}`: {prose(item.description)}" for item in section.value
             )
+
+
+def is_literal(default: object) -> bool:
+    """Whether a default says something by itself. griffe gives literals as text; the docstring explains the others."""
+    return isinstance(default, str) and default != "None"
 
 
 def signature(found: griffe.Object) -> str:
