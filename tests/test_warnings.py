@@ -8,6 +8,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 import tracemerge
 from tests.support import FIXTURES, ROOT, codes, printed, said, summary
 from tests.support.attribution import merged
@@ -17,7 +19,7 @@ from tests.support.gpus import Gpus
 from tests.support.omnistat import POWER, lines, reply, series
 from tests.support.processes import recorder, until, waiter
 from tests.support.profilers import Proto
-from tests.support.reading import read, values
+from tests.support.reading import read
 from tests.support.results import STORED
 from tests.support.simulation import simulate
 from tests.support.tables import capture
@@ -81,8 +83,8 @@ def test_a_kokkos_file_with_no_rows():
 
 
 def test_an_export_that_does_not_say_when_the_job_ran():
-    found = capture(lines(series(POWER, [400, 410], card="0")), job="7")
-    assert (codes(found), values(found)) == (["job_unknown"], [400, 410])
+    with pytest.raises(tracemerge.TracemergeError, match="does not say when job 7 ran"):
+        capture(lines(series(POWER, [400, 410], card="0")), job="7")
 
 
 def test_a_servers_own_warning_is_passed_on():
@@ -97,9 +99,13 @@ def test_kernels_that_name_no_gpu():
 
 
 def test_a_newer_recording_beside_the_one_given():
-    shutil.copy(FIXTURES / "demo" / "power.parquet", "a.parquet")
-    shutil.copy(FIXTURES / "counters" / "power.parquet", "b.parquet")
-    older, newer = sorted(("a.parquet", "b.parquet"), key=lambda name: read(name).measured_span)
+    runs = sorted(
+        (FIXTURES / name / "power.parquet" for name in ("demo", "counters")), key=lambda p: read(p).measured_span
+    )
+    older, newer = shutil.copy(runs[0], "power.parquet"), "power.2.parquet"
+    shutil.copy(runs[1], "unrelated.parquet")
+    assert not said(tracemerge.merge(older), "newer_recording")
+    shutil.copy(runs[1], newer)
     (message,) = said(tracemerge.merge(older), "newer_recording")
     assert message.startswith(newer)
     assert not said(tracemerge.merge(newer), "newer_recording")

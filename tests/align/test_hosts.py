@@ -7,6 +7,7 @@ from tracemerge.model.columns.tables import COUNTERS, table
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.options import AlignOptions
+from tracemerge.readers.repeats import outline_of
 
 COUNTED = Capture(
     "ncu.csv",
@@ -27,7 +28,8 @@ def measured(source, host=None, device=None):
 
 
 def groups(*captures, **options):
-    return {host: [c.source for c in found] for host, found in by_host(captures, AlignOptions(**options)).items()}
+    outlines = list(map(outline_of, captures))
+    return {host: [c.source for c in found] for host, found in by_host(outlines, AlignOptions(**options)).items()}
 
 
 def test_a_uuid_outranks_a_containers_host_name():

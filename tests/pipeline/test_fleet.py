@@ -25,8 +25,8 @@ from tracemerge.pipeline.pools import InProcess
 @pytest.fixture
 def reads(monkeypatch):
     """The files that are read whole."""
-    found, real = [], readers.opened
-    monkeypatch.setattr(readers, "opened", lambda path, name: found.append(path.name) or real(path, name))
+    found, real = [], readers.open_source
+    monkeypatch.setattr(readers, "open_source", lambda path, name: found.append(path.name) or real(path, name))
     return found
 
 

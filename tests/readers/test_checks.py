@@ -7,19 +7,19 @@ from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.columns.tables import RANGES, READINGS, WORK, table
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Sensor
-from tracemerge.readers.checks import checked
+from tracemerge.readers.checks import check_capture
 
 
 def power(values, signal="power", devices=(0,), sensor="s"):
     times = EPOCH_NS + np.arange(len(values)) * 10**9
     readings = table(READINGS, time_ns=times, sensor=sensor, signal=signal, value=values)
-    return checked(Capture("f", "test", sensors=(Sensor("s", devices=devices),), readings=readings))
+    return check_capture(Capture("f", "test", sensors=(Sensor("s", devices=devices),), readings=readings))
 
 
 def test_impossible_intervals_are_dropped_and_named():
     spans = {"a": (1, 5), "empty": (5, 5), "back": (9, 3), "unset": (-EPOCH_NS, 7), "endless": (2, 10**18)}
     start, end = EPOCH_NS + np.array(list(spans.values())).T
-    capture = checked(Capture("f", "test", work=table(WORK, start_ns=start, end_ns=end, name=list(spans))))
+    capture = check_capture(Capture("f", "test", work=table(WORK, start_ns=start, end_ns=end, name=list(spans))))
     assert list(capture.work.name) == ["a", "empty"]
     assert codes(capture) == ["absurd_times", "backward_intervals", "untimed_events"]
     assert "2 device events" in capture.warnings[0].message
@@ -29,7 +29,7 @@ def test_impossible_intervals_are_dropped_and_named():
 
 def test_a_clock_that_starts_at_zero_may_say_zero_or_less():
     ranges = table(RANGES, start_ns=[-5, 0], end_ns=[0, 9], name="r")
-    capture = checked(Capture("f", "test", clock=Clock("zero"), ranges=ranges))
+    capture = check_capture(Capture("f", "test", clock=Clock("zero"), ranges=ranges))
     assert (len(capture.ranges), codes(capture)) == (2, [])
 
 
@@ -67,7 +67,7 @@ def test_what_is_sound_is_left_alone(sound):
 def test_mangled_names_become_readable_or_stay():
     names = ["_Z4gemmIfEvPT_.kd", "_Znot a name", "plain"]
     work = table(WORK, start_ns=[1] * 3, end_ns=[2] * 3, name=names)
-    capture = checked(Capture("f", "test", work=work))
+    capture = check_capture(Capture("f", "test", work=work))
     assert list(capture.work.name) == ["void gemm<float>(float*)", *names[1:]]
     assert codes(capture) == ["mangled_names"]
     assert "1 kernel cannot be decoded as C++ and stay mangled, such as '_Znot a name'" in capture.warnings[0].message
@@ -76,7 +76,7 @@ def test_mangled_names_become_readable_or_stay():
 def test_a_long_mangled_name_is_decoded_and_an_absurd_one_stays():
     names = [f"_Z2000{'k' * 2000}v", f"_Z1f{'P' * 200_000}i"]
     work = table(WORK, start_ns=[1] * 2, end_ns=[2] * 2, name=names)
-    assert list(checked(Capture("f", "test", work=work)).work.name) == [f"{'k' * 2000}()", names[1]]
+    assert list(check_capture(Capture("f", "test", work=work)).work.name) == [f"{'k' * 2000}()", names[1]]
 
 
 @pytest.mark.parametrize(
@@ -101,9 +101,11 @@ def test_a_counter_that_stops_is_frozen_and_one_that_moves_seldom_is_not():
 def test_kernels_of_no_length_are_reported_unless_their_namesakes_are_as_brief(usual_ns, expected):
     lengths = np.array([10**6, usual_ns, 0])
     work = table(WORK, start_ns=[EPOCH_NS] * 3, end_ns=EPOCH_NS + lengths, name=["long", "k", "k"])
-    assert codes(checked(Capture("f", "test", work=work))) == expected
+    assert codes(check_capture(Capture("f", "test", work=work))) == expected
 
 
 def test_a_node_s_sensor_can_freeze_too():
     readings = table(READINGS, time_ns=EPOCH_NS + np.arange(30) * 10**9, sensor="n", signal="power", value=900)
-    assert codes(checked(Capture("f", "test", sensors=(Sensor("n", "node"),), readings=readings))) == ["frozen_sensor"]
+    assert codes(check_capture(Capture("f", "test", sensors=(Sensor("n", "node"),), readings=readings))) == [
+        "frozen_sensor"
+    ]

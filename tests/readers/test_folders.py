@@ -80,14 +80,13 @@ def test_ranks_in_lockstep_are_not_copies():
     assert len(read_paths(".")[0]) == 2
 
 
-@pytest.mark.parametrize(("age_s", "expected"), [(0, []), (3600, ["stale_export"])])
-def test_a_report_beside_its_export_needs_no_nsys(age_s, expected, monkeypatch):
+def test_a_report_beside_its_export_needs_no_nsys(monkeypatch):
     monkeypatch.setenv("PATH", "")
     path = trace("run.1.sqlite")
     Path("run.1.nsys-rep").write_bytes(b"NVIDIA Tegra Profiler Report 1.\n")
-    os.utime(path, (0, Path("run.1.nsys-rep").stat().st_mtime - age_s))
+    os.utime(path, (0, Path("run.1.nsys-rep").stat().st_mtime - 30))
     captures, caveats = read_paths("run.1.nsys-rep", path)
-    assert (sources(captures), codes(caveats)) == (["run.1.sqlite"], expected)
+    assert (sources(captures), codes(caveats)) == (["run.1.sqlite"], [])
 
 
 def test_csv_beside_pftrace_is_one_run_with_the_bus_of_one_and_the_clock_of_the_other():

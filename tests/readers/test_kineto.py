@@ -11,7 +11,7 @@ from tests.support.profilers import event, kineto
 from tests.support.reading import read, rows
 from tracemerge.model import limits
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.kineto import stream
+from tracemerge.readers import chrome
 
 BASE = {"baseTimeNanoseconds": EPOCH_NS}
 
@@ -138,8 +138,8 @@ def random_events(rng):
 @pytest.mark.parametrize("seed", range(8))
 def test_layout_and_block_edges_change_nothing(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(stream, "BLOCK_BYTES", rng.randint(50, 1500))
-    monkeypatch.setattr(stream, "DOCUMENT_BYTES", rng.randint(1, 400))
+    monkeypatch.setattr(chrome, "BLOCK_BYTES", rng.randint(50, 1500))
+    monkeypatch.setattr(chrome, "DOCUMENT_BYTES", rng.randint(1, 400))
     events = [dict(rng.sample(list(item.items()), len(item))) for item in random_events(rng)]
     capture = read(kineto(events, indent=rng.choice([None, 0, 2]), after=BASE | {"more": [{"a": 1}, {"b": 2}]}))
     expected = sorted((item["name"], int(item["ts"][1:-1]) * 1000) for item in events)

@@ -10,9 +10,9 @@ import tracemerge
 from tests.support import codes, row
 from tests.support.files import EPOCH_NS, PID, Nsys, ns, uuid
 from tests.support.folders import executable
-from tests.support.reading import read, rows
+from tests.support.reading import read, read_paths, rows
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.nsys import exports
+from tracemerge.readers import nsys_report
 
 REPORT = b"NVIDIA Tegra Profiler Report 36398880.\n\x0bLocal"  # how nsys 2025.3 begins one
 DEVICE = "start, end, deviceId, streamId, correlationId, globalPid"
@@ -236,9 +236,11 @@ def test_a_report_is_exported_out_of_sight(nsys):
 
 
 def exporting(nsys, kernel):
-    """Have the stand-in export a trace of this one kernel."""
-    exported = Nsys(9).kernel(kernel, 1, 2).write(f"bin/{kernel}").resolve()
-    nsys(f'/bin/cp "{exported}" "$5"')
+    """Have the stand-in export a trace of this one kernel. The stand-in itself is written only once."""
+    exported = Nsys(9).kernel(kernel, 1, 2).write(f"bin/{kernel}").replace("bin/next").resolve()
+    script = f'/bin/cp "{exported}" "$5"'
+    if not Path("bin/nsys").exists() or script not in Path("bin/nsys").read_text():
+        nsys(script)
 
 
 def kernel_read():
@@ -254,6 +256,26 @@ def test_a_report_is_exported_again_only_if_its_content_changed(nsys):
     Path("run 1.nsys-rep").write_bytes(REPORT[:-1] + b"!")
     os.utime("run 1.nsys-rep", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert kernel_read() == "second"
+
+
+def test_a_kept_export_is_replaced_if_it_is_damaged_or_nsys_changed(nsys):
+    exporting(nsys, "first")
+    kernel_read()
+    os.truncate(next(Path("bin").glob("tracemerge-exports-*/*")), 5000)
+    exporting(nsys, "second")
+    assert kernel_read() == "second"
+    exporting(nsys, "third")
+    os.utime("bin/nsys", (0, 0))
+    assert kernel_read() == "third"
+
+
+def test_a_report_that_is_newer_than_its_export_is_read_in_its_place(nsys):
+    os.utime(Nsys(9).kernel("old", 1, 2).write("run 1.sqlite"), (0, 0))
+    with pytest.raises(TracemergeError, match="may be of an earlier run"):
+        read_paths("run 1.nsys-rep", "run 1.sqlite")
+    exporting(nsys, "new")
+    (capture,), warnings = read_paths("run 1.nsys-rep", "run 1.sqlite")
+    assert (list(capture.work.name), codes(warnings)) == (["new"], ["stale_export"])
 
 
 def test_an_export_that_cannot_be_read_is_not_kept(nsys):
@@ -283,7 +305,7 @@ def test_old_exports_and_those_past_the_size_limit_are_removed(nsys, monkeypatch
     os.utime(old, (0, 0))
     (second,) = kept_after(2)
     assert second != old and len(kept_after(3)) == 2
-    monkeypatch.setattr(exports, "_MOST_BYTES", second.stat().st_size)
+    monkeypatch.setattr(nsys_report, "_MOST_BYTES", second.stat().st_size)
     assert kept_after(2) == {second}
 
 

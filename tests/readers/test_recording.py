@@ -13,7 +13,7 @@ from tests.support import DEMO, FIXTURES, codes
 from tests.support.files import write_recording
 from tests.support.reading import read, series
 from tracemerge.formats import journal, marks, recording
-from tracemerge.readers.siblings import newer_recordings
+from tracemerge.readers.files import newer_recordings
 
 RECORDING, JOURNAL = FIXTURES / "formats" / "recording-1.parquet", FIXTURES / "formats" / "journal-1.parquet"
 

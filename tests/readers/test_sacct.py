@@ -2,8 +2,8 @@ import pytest
 
 from tests.support.tables import saved
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers import sacct
 from tracemerge.readers.source import peek
+from tracemerge.readers.text import sacct
 
 CLEAN = "JobIDRaw|JobName|ElapsedRaw|NNodes|ConsumedEnergyRaw\n7|a|93620|3|1500000\n7.0|b|10|2|\n8|c|20|1|10250\n"
 ALIGNED = """\

@@ -9,7 +9,7 @@ from tests.support import codes
 from tests.support.reading import read, read_paths
 from tracemerge.api.inspect import inspect
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers.rocm.host import call_of
+from tracemerge.readers.rocm import call_of
 
 
 @pytest.mark.parametrize("folder", ["nsys", "kineto", "rocprof-sys", "rocprofv3"])

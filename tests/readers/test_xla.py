@@ -113,3 +113,21 @@ def test_files_that_are_cut_off_or_damaged_say_so():
             assert len(read("spoiled.pb").work) > 2200
         except tracemerge.TracemergeError as problem:
             assert "spoiled.pb" in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("field", "words", "lost"),
+    [(3, b"Detected GPU events dropped", True), (2, b"CUPTI failed", True), (3, b"Hm", False)],
+)
+def test_the_profilers_own_notice_of_lost_events_is_passed_on(field, words, lost):
+    Path("run.xplane.pb").write_bytes(
+        lzma.decompress(XPLANE.read_bytes()) + bytes([field << 3 | 2, len(words)]) + words
+    )
+    messages = said(read("run.xplane.pb"), "lost_events")
+    assert ["gpu_max_activity_api_events" in message for message in messages] == ([True] if lost else [])
+
+
+def test_a_copy_is_known_by_its_details_whatever_its_name():
+    Path("rocm.json").write_bytes(gzip.decompress(JSON.read_bytes()).replace(b'"name":"Memcpy', b'"name":"Copy'))
+    work = read("rocm.json").work
+    assert work.kind[work.name.str.startswith("Copy")].tolist() == ["copy"] * 242

@@ -12,7 +12,7 @@ import tracemerge
 from tests.support import FIXTURES, codes
 from tests.support.reading import read
 from tracemerge import TracemergeError
-from tracemerge.serving.logs import stream
+from tracemerge.serving import logs
 
 CLIENTS = FIXTURES / "serving" / "clients"
 NAMES = ("vllm.json", "aiperf.jsonl", "guidellm.json", "otel.jsonl")
@@ -68,7 +68,7 @@ def test_spelling_and_block_size_change_nothing(name, monkeypatch):
     clean, lines = log(original(name)).requests, original(name).splitlines()
     pretty = "\ufeff" + "\r\n".join(json.dumps(json.loads(line), indent=2) for line in lines)
     pd.testing.assert_frame_equal(log(pretty).requests, clean)
-    monkeypatch.setattr(stream, "_BLOCK", 37)
+    monkeypatch.setattr(logs, "_BLOCK", 37)
     pd.testing.assert_frame_equal(log(original(name)).requests, clean)
 
 
@@ -87,6 +87,31 @@ def test_a_cut_off_log_keeps_its_whole_requests(name):
     assert codes(found) == ["truncated_file"] and 0 < len(found.requests) < len(log(whole).requests)
 
 
+def guidellm_with(**kept):
+    report = json.loads(original("guidellm.json"))
+    for status, count in kept.items():
+        del report["benchmarks"][0]["requests"][status][count:]
+    return json.dumps(report)
+
+
+def from_rust():
+    run = json.loads(original("vllm.json"))
+    first = min(start for start in run["start_times"] if start)
+    return json.dumps(run | {"start_times": [max(t - first, 0) for t in run["start_times"]], "steady_state": None})
+
+
+def test_vllms_rust_client_counts_from_its_own_start():
+    found = log(from_rust())
+    assert (found.clock.kind, found.requests.start_ns.min(), found.requests.timed.sum()) == ("zero", 0, 7)
+
+
+def test_an_early_guidellm_has_its_times_at_the_top():
+    request = {"prompt_tokens": 9, "output_tokens": 4, "start_time": 1.79e9, "first_token_time": 1.79e9 + 0.5}
+    run = {"request_totals": {"successful": 1}, "requests": {"successful": [request | {"end_time": 1.79e9 + 2}]}}
+    (row,) = log(json.dumps({"benchmarks": [run]})).requests.itertuples()
+    assert (row.end_ns - row.start_ns, row.first_token_s, row.input_tokens) == (2 * 10**9, 0.5, 9)
+
+
 def without(*keys):
     return json.dumps({key: value for key, value in json.loads(original("vllm.json")).items() if key not in keys})
 
@@ -95,7 +120,14 @@ def without(*keys):
     ("words", "cause"),
     [
         (lambda: without("start_times", "itls", "ttfts"), "--save-detailed"),
-        (lambda: without("start_times"), "--export-metrics-to-file"),
+        (lambda: without("start_times"), "--enable-metrics --export-metrics-to-file --export-metrics-to-file-dir"),
+        (lambda: '{"request_parameters": "{}", "e2e_latency": 2.5}', "--enable-metrics"),
+        (lambda: without("start_times", "itls", "ttfts", "output_lens", "total_output_tokens"), "embeddings"),
+        (lambda: '{"metadata": {"x_request_id": "r", "timestamp_ns": 1}, "metrics": {}}', "early AIPerf"),
+        (lambda: guidellm_with(successful=3), "a sample of 4 of its 8 requests"),
+        (lambda: guidellm_with(successful=0, errored=0), "a sample of 0 of its 8 requests"),
+        (lambda: f"{from_rust()}\n{from_rust()}", "a file of its own"),
+        (lambda: HEADER.replace(",", ";") + "1;2;3;1.389;5\n", "decimals or thousands"),
         (lambda: without("itls"), "'itls' does not have one entry"),
         (lambda: original("vllm.json")[:1200], "is cut off"),
         (lambda: original("vllm.json").replace('"ttfts": [', '"ttfts": [{}, '), "as vllm bench serve does"),

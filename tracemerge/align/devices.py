@@ -14,6 +14,7 @@ from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
 from tracemerge.model.options import is_named
+from tracemerge.model.outline import Outline
 
 
 @dataclass(frozen=True)
@@ -159,9 +160,9 @@ def _by_visible_devices(device: Device, captures: Sequence[Capture], measured: S
     return found[0] if len(found) == 1 else None
 
 
-def check_device_map(captures: Sequence[Capture], device_map: Mapping[str, str]) -> None:
+def check_device_map(captures: Sequence[Outline], device_map: Mapping[str, str]) -> None:
     """Refuse a key of --device-map that names no traced device on any host."""
-    traced = [(c.source, device) for c in captures if len(c.work) or not c.sensors for device in c.devices]
+    traced = [(c.source, device) for c in captures if "work" in c.holds or not c.sensors for device in c.devices]
     for key in device_map:
         if not any(_key_names(key, source, device) for source, device in traced):
             known = text.listed(f"{source}:{traced_name(device)}" for source, device in traced)

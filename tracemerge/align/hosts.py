@@ -13,19 +13,23 @@ from tracemerge.model.capture import Capture, Clock, Span, overlap_ns
 from tracemerge.model.columns.tables import concat
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 from tracemerge.model.options import AlignOptions, given_for, require_known
+from tracemerge.model.outline import Outline
 
-Hosts = dict[str | None, list[Capture]]  # by name, which is None where no file gives one
+Hosts = dict[str | None, list[Outline]]  # by name, which is None where no file gives one
+_TIMELESS = ({"counters"}, {"replay"})  # what the outline of a timeless capture holds
 _ADDRESS = re.compile(r"[\d.]+|.*:.*")  # IPv4 or IPv6
 _SERVER_LOGS = ("otel", "sglang_metrics")  # formats that list every client's requests
 
 
-def by_host(captures: Sequence[Capture], options: AlignOptions) -> Hosts:
+def by_host(captures: Sequence[Outline], options: AlignOptions) -> Hosts:
     """Group the captures by host. Every host gets the logs of requests, and the first gets the timeless captures."""
     sources = [capture.source for capture in captures]
     require_known("--host", options.hosts, sources)
     require_known("--offset", options.offsets, sources)
-    logs = [capture for capture in captures if len(capture.requests)]
-    of_one_host = [capture for capture in captures if not is_timeless(capture) and not len(capture.requests)]
+    logs = [capture for capture in captures if "requests" in capture.holds]
+    of_one_host = [
+        capture for capture in captures if capture.holds not in _TIMELESS and "requests" not in capture.holds
+    ]
     check_device_map(of_one_host, options.device_map)
     hosts: Hosts = {None: []} if logs and not of_one_host else {}
     for capture, host in zip(of_one_host, _host_names(of_one_host, options), strict=True):
@@ -33,7 +37,7 @@ def by_host(captures: Sequence[Capture], options: AlignOptions) -> Hosts:
     _require_common_host(hosts)
     for own in hosts.values():  # a server may span all hosts
         own += logs
-    if timeless := [capture for capture in captures if is_timeless(capture)]:
+    if timeless := [capture for capture in captures if capture.holds in _TIMELESS]:
         hosts.setdefault(min(hosts, key=str, default=None), []).extend(timeless)
     return hosts
 
@@ -44,7 +48,7 @@ def is_timeless(capture: Capture) -> bool:
     return has_either and not any(map(len, (capture.work, capture.ranges, capture.readings)))
 
 
-def _host_names(captures: Sequence[Capture], options: AlignOptions) -> list[str | None]:
+def _host_names(captures: Sequence[Outline], options: AlignOptions) -> list[str | None]:
     """Name each capture's host: by --host for its file, its GPUs' UUIDs, its own word, a plain --host, or a guess."""
     given = [given_for(capture.source, options.hosts) for capture in captures]
     stated = [name or capture.host or None for name, capture in zip(given, captures, strict=True)]
@@ -80,7 +84,7 @@ def _spellings(names: Sequence[str]) -> dict[str, str]:
 class _KnownHosts:
     """The hosts that some file names, indexed so that placing another file does not take longer with their number."""
 
-    def __init__(self, captures: Sequence[Capture], names: Sequence[str | None]) -> None:
+    def __init__(self, captures: Sequence[Outline], names: Sequence[str | None]) -> None:
         self._names = sorted({name for name in names if name})
         self._by_short_name: dict[str, set[str]] = {}
         self._by_pid: dict[int, set[str]] = {}
@@ -92,7 +96,7 @@ class _KnownHosts:
                 for pid in _pids(capture):
                     self._by_pid.setdefault(pid, set()).add(name)
 
-    def guess(self, capture: Capture) -> str | None:
+    def guess(self, capture: Outline) -> str | None:
         """Pick the only host; else the only one in the file's path; else the only one that ran its processes."""
         if len(self._names) <= 1:
             return next(iter(self._names), None)
@@ -110,14 +114,14 @@ class _KnownHosts:
         )
 
 
-def _pids(capture: Capture) -> set[int]:
+def _pids(capture: Outline) -> set[int]:
     return {pid for device in capture.devices for pid in device.pids if pid > 0}
 
 
 def _require_common_host(hosts: Hosts) -> None:
     """Refuse files of power alone that meet a trace on no host, even if a trace has power of its own."""
-    traces = {host: c for host, captures in hosts.items() for c in captures if len(c.work) or not c.sensors}
-    powers = {host: c for host, captures in hosts.items() for c in captures if c.sensors and not len(c.work)}
+    traces = {host: c for host, captures in hosts.items() for c in captures if "work" in c.holds or not c.sensors}
+    powers = {host: c for host, captures in hosts.items() for c in captures if c.sensors and "work" not in c.holds}
     if traces and powers and traces.keys().isdisjoint(powers):
         (trace_host, trace), (power_host, power) = next(iter(traces.items())), next(iter(powers.items()))
         raise TracemergeError(
@@ -127,11 +131,11 @@ def _require_common_host(hosts: Hosts) -> None:
         )
 
 
-def _when(capture: Capture, span: Span | None) -> str:
+def _when(capture: Outline, span: Span | None) -> str:
     return f" ({text.span(*span)})" if span and capture.clock.kind == "unix" else ""
 
 
-def clock_for_all(log: Capture, hosts: Hosts, options: AlignOptions) -> Clock:
+def clock_for_all(log: Outline, hosts: Hosts, options: AlignOptions) -> Clock:
     """Give a log of requests a clock that holds on every host.
 
     One that counts from the boot of its client's machine gets a clock pair from that machine's recording.

@@ -121,16 +121,22 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             Effect.WRONG_REGION,
         ),
         "unit_assumed": Entry(
-            "The file does not give a unit, and the message names the one that was assumed", Effect.ASSUMED
+            "The file does not give a unit, and only one fits the size of its values. The message names it",
+            level="note",
         ),
         "times_assumed": Entry(
-            "The file does not say what its times mean, and the message names what was assumed", Effect.ASSUMED
+            "The file's times were missing or shifted, and follow from its other columns. The message says how",
+            level="note",
         ),
         "sensor_assumed": Entry(
-            "The file does not say what was measured, and the message names what was assumed", Effect.ASSUMED
+            "The file does not say what was measured, and the message names what its readings count as",
+            Effect.ASSUMED,
+            level="note",
         ),
         "devices_assumed": Entry(
-            "The file does not say which GPUs it is of, and the message names what was assumed", Effect.GPUS_ASSUMED
+            "A log's GPUs were told apart by its times, or found to be partitions of one socket",
+            Effect.GPUS_ASSUMED,
+            level="note",
         ),
         "unplaced_copies": Entry(
             "An AMD trace does not say which GPU made these copies. They are only drawn", Effect.NO_ENERGY, level="note"
@@ -146,13 +152,16 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "Only some hosts have Omnistat's annotations. Those of a single host are applied to all",
             Effect.WRONG_REGION,
         ),
-        "job_unknown": Entry("An Omnistat export does not say when the job ran"),
+        "job_unknown": Entry("The file from `sacct` does not list this run's job"),
         "server_warning": Entry("Omnistat's server had a warning of its own"),
-        "stale_export": Entry("A report is over a minute newer than the export that was read in its place"),
+        "stale_export": Entry(
+            "An export is over a minute older than its report, so the report was read in its place",
+            level="note",
+            in_comparisons="nothing",
+        ),
         "interval_uncovered": Entry("The readings do not cover all of an interval of `--between`", Effect.NO_READINGS),
         "threads_collapsed": Entry(
-            "Some versions of rocprofiler-systems put all threads on one track, so work may be charged to the wrong "
-            "region",
+            "Some versions of rocprofiler-systems put all threads on one track, so their ranges get no energy",
             Effect.WRONG_REGION,
         ),
         "unnamed_ranges": Entry(
@@ -165,10 +174,10 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "JAX ran work in CUDA graphs, which hide its named scopes, so `modules` lacks that work",
             in_comparisons="nothing",
         ),
-        "mangled_names": Entry(
-            "The C++ runtime is missing, or cannot decode some kernels' names", level="note", in_comparisons="nothing"
+        "mangled_names": Entry("Some kernels' names cannot be decoded as C++", level="note", in_comparisons="nothing"),
+        "newer_recording": Entry(
+            "A later recording, numbered after the one given, lies beside it", in_comparisons="nothing"
         ),
-        "newer_recording": Entry("A later recording lies beside the one given", in_comparisons="nothing"),
     },
     "Sensors": {
         "no_power": Entry("No input holds power, so there are only times", Effect.NO_POWER),

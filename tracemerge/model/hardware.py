@@ -40,6 +40,7 @@ class Sensor:
     devices: tuple[int, ...] = ()  # positions in the `devices` beside it
     inside: str | None = None  # the id of a sensor that includes this one
     external: bool = False  # a physical meter, to which no GPU's response applies
+    may_lag: bool = False  # it passes for a physical meter, but the file may be a log of the GPU's own sensor
     # Measured responses by signal, each with the fields of response.Response.
     profile: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 

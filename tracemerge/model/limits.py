@@ -1,4 +1,4 @@
-"""Limits on inputs, well above real use. docs/inputs.md lists them."""
+"""Limits on inputs, well above real use. docs/reference/inputs.md lists them."""
 
 UNPACKED_BYTES = 256 << 30
 # Real traces shrink up to about 100 times. The ratio is only checked past UNPACKED_FREELY.

@@ -17,13 +17,13 @@ from tracemerge import readers
 from tracemerge.align.hosts import by_host, clock_for_all
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.outline import Outline
 from tracemerge.pipeline import job
 from tracemerge.pipeline.plan import MergeOptions, MergePlan
 from tracemerge.pipeline.pools import Failure, Pool, Task, memory_for_capture, memory_for_files, run_tasks
 from tracemerge.pipeline.provenance import sha256_of
 from tracemerge.readers import Group, Unread, Unrecognised, left_out, repeats
-from tracemerge.readers.boots import hosts_by_boot
-from tracemerge.readers.outline import Outline, outline_of, skimmed
+from tracemerge.readers.repeats import name_hosts, outline_of
 
 _NAMES_OF_ONE_HOST = 2  # a container has a name of its own
 _BATCH_FILES, _BATCH_BYTES = 32, 256 << 20
@@ -130,7 +130,7 @@ def read_hosts(paths: Iterable[Path], options: MergeOptions) -> tuple[dict[str |
     by_name = {}
     for host in hosts:
         captures, reading_warnings = read_captures(host, plan, strict=True)
-        by_name[host.name], repeat_warnings = repeats.once(captures)
+        by_name[host.name], repeat_warnings = repeats.drop_repeats(captures)
         warnings += [*reading_warnings, *repeat_warnings]
     return by_name, warnings
 
@@ -144,7 +144,7 @@ def _outline_all(groups: Sequence[Group], plan: MergePlan, pool: Pool) -> dict[G
     outlined: dict[Group, _Entries] = {}
     outlines: list[Outline] = []
     while waiting and not pool.remote:
-        if len({outline.host for outline in hosts_by_boot(outlines)} - {None}) > _NAMES_OF_ONE_HOST:
+        if len({outline.host for outline in name_hosts(outlines)} - {None}) > _NAMES_OF_ONE_HOST:
             break
         group = waiting.pop()
         entries = outlined[group] = _outline(group, plan)
@@ -191,7 +191,7 @@ def _outline(group: Group, plan: MergePlan) -> _Entries:
     paths = [plan.base / path for path in group.paths]
     # --device-map is checked against the devices' numbers, which only a trace's events have.
     needs_events = plan.options.align.device_map or plan.options.job_regions
-    if len(paths) == 1 and not needs_events and (outline := skimmed(paths[0], str(group.paths[0]))):
+    if len(paths) == 1 and not needs_events and (outline := readers.read_outline(paths[0], str(group.paths[0]))):
         return [_Entry(outline, HostInput(outline.source, group, memory_for_files(paths)))]
     captures = readers.read_group(group, plan.options.read, plan.base)
     if isinstance(captures, Unread):
@@ -222,18 +222,18 @@ def _spill(given: HostInput, plan: MergePlan) -> HostInput:
 
 
 def _group_by_host(entries: Sequence[_Entry], plan: MergePlan) -> list[Host]:
-    outlines = hosts_by_boot([entry.outline for entry in entries])
+    outlines = name_hosts([entry.outline for entry in entries])
     inputs = [replace(entry.input, host=outline.host) for entry, outline in zip(entries, outlines, strict=True)]
 
     # A trace may be given twice, as in two formats. The repeat goes with its original, since it may name no host.
     copies = {number: [number] for number in range(len(entries))}  # by original: itself and its repeats
-    for repeat, original in repeats.originals(outlines, [entry.outline.traits for entry in entries]).items():
+    for repeat, original in repeats.find_repeats(outlines).items():
         copies[original] += copies.pop(repeat)
         outlines[original] = replace(outlines[original], host=outlines[original].host or outlines[repeat].host)
     grouped = by_host([outlines[original] for original in copies], plan.options.align)
 
     for original, numbers in copies.items():
-        if len(grouped) > 1 and len(outlines[original].requests):
+        if len(grouped) > 1 and "requests" in outlines[original].holds:
             clock = clock_for_all(outlines[original], grouped, plan.options.align)
             for number in numbers:
                 inputs[number] = replace(inputs[number], clock=clock)
@@ -242,6 +242,6 @@ def _group_by_host(entries: Sequence[_Entry], plan: MergePlan) -> list[Host]:
     hosts: list[Host] = []
     for name in sorted(grouped, key=str):
         numbers = sorted(number for outline in grouped[name] for number in copies_of[id(outline)])
-        has_trace = any(len(outline.work) for outline in grouped[name])
+        has_trace = any("work" in outline.holds for outline in grouped[name])
         hosts.append(Host(name, len(hosts), len(grouped), tuple(inputs[number] for number in numbers), has_trace))
     return hosts

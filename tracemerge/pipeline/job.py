@@ -109,7 +109,7 @@ def read_accounting(groups: Sequence[Group]) -> tuple[dict[str, Accounting], lis
     jobs: dict[str, Accounting] = {}
     warnings: list[Caveat] = []
     for group in groups:
-        from tracemerge.readers import sacct
+        from tracemerge.readers.text import sacct
 
         try:
             own_jobs, own_warnings = sacct.read_jobs(group.paths[0])
@@ -127,7 +127,7 @@ def with_accounting(result: Result, jobs: Mapping[str, Accounting]) -> Result:
     """Set the run's energy beside the scheduler's figure for its job."""
     if not jobs or not len(result.sensors):
         return result
-    from tracemerge.readers import sacct
+    from tracemerge.readers.text import sacct
     from tracemerge.totals.job import against_accounting
 
     own_id, first = result.about.get("job"), next(iter(jobs.values()))

@@ -17,7 +17,6 @@ from tracemerge.pipeline.discover import Host, read_captures
 from tracemerge.pipeline.plan import MergePlan
 from tracemerge.pipeline.provenance import sha256_of
 from tracemerge.readers import repeats
-from tracemerge.readers.outline import world_size
 from tracemerge.totals.host import attribute
 from tracemerge.totals.warnings.fleet import Presence
 
@@ -45,7 +44,7 @@ def merge_host(
         hashing = {source: background.submit(sha256_of, plan.base / source) for source in unhashed}
 
         progress("Aligning clocks")
-        captures, warnings = repeats.once(captures)
+        captures, warnings = repeats.drop_repeats(captures)
         timeline = align(host.name, job.with_shared_regions(captures, plan.shared_regions), plan.options.align)
         counters = [
             Capture(capture.source, capture.format, counters=capture.counters, warnings=capture.warnings)
@@ -54,7 +53,7 @@ def merge_host(
         ]
         # Every host is given the replays and the logs of requests, and only the first lists them as its inputs.
         listed_elsewhere = {c.source for c in captures if host.number > 0 and (c.replay or len(c.requests))}
-        traced_ranks, least_ranks = _ranks(captures, timeline, plan.base)
+        traced_ranks, least_ranks = _ranks(captures, timeline)
         del captures  # the timeline has what is needed, and the fit needs the memory
 
         progress("Attributing energy")
@@ -92,10 +91,10 @@ def merge_host(
     return replace(totals, inputs=inputs, warnings=()), outcome
 
 
-def _ranks(captures: Sequence[Capture], timeline: Timeline, base: Path) -> tuple[set[int], int]:
+def _ranks(captures: Sequence[Capture], timeline: Timeline) -> tuple[set[int], int]:
     """Return the ranks that were traced, with or without a GPU, and the fewest ranks that the job can have had."""
     traces = [capture for capture in captures if capture.format != "recording"]
     traced = {process.rank for trace in traces for process in trace.processes.values() if process.rank is not None}
     sizes = [process.rank + 1 for process in timeline.processes.values() if process.rank is not None]
-    sizes += [world_size(base / trace.source) for trace in traces if trace.format == "kineto"]
+    sizes += [trace.world_size for trace in traces]
     return traced, max(sizes, default=0)

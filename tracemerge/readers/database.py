@@ -1,6 +1,7 @@
 """Read-only access to a profiler's SQLite file: small look-ups, and bulk reads into columns."""
 
 import json
+import re
 import shlex
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import sqlite_utils
 from adbc_driver_manager import Error as BulkError
 from adbc_driver_sqlite import dbapi
 from numpy.typing import NDArray
@@ -17,27 +19,31 @@ from numpy.typing import NDArray
 from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.tables import Ints
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.source import Source, require_rows
+from tracemerge.readers.source import MALFORMED, Source, require_rows
 
-MAGIC = b"SQLite format 3\0"
 _BATCH_ROWS = 1 << 13  # the driver infers types from the first batch, which it reads slowly
 
 
 class Database:
+    """An open SQLite file. sqlite-utils reads its schema and its small tables, and ADBC its long columns."""
+
     def __init__(self, connection: sqlite3.Connection, uri: str, name: str) -> None:
-        self._connection, self._uri, self._name = connection, uri, name
-        self.tables = {name for (name,) in self.rows("select name from sqlite_master where type in ('table', 'view')")}
+        self._db, self._uri, self._name = sqlite_utils.Database(connection, execute_plugins=False), uri, name
+        self.tables = {*self._db.table_names(), *self._db.view_names()}
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
-        return self._connection.execute(sql, parameters).fetchall()
+        """Run a query that gives few rows."""
+        return self._db.execute(sql, parameters).fetchall()
 
     def columns(self, table: str) -> set[str]:
-        """Return the names of a table's columns, or none if it is not there."""
-        return {name for (name,) in self.rows("select name from pragma_table_info(?)", table)}
+        """Return the names of a table's columns, or none if the table is not there."""
+        return set(self._db[table].columns_dict) if table in self.tables else set()
 
     def select(self, table: str, *columns: str) -> list[Any]:
-        """Return every row of a small table, or none if the table or a column is not there."""
-        return self.rows(f"select {', '.join(columns)} from {table}") if set(columns) <= self.columns(table) else []
+        """Return these columns of every row of a small table, with None for a column that this version lacks."""
+        present = self.columns(table)
+        wanted = ", ".join(column if column in present else "null" for column in columns)
+        return self.rows(f"select {wanted} from {table}") if present else []
 
     def rows_at(self, table: str, positions: Ints, expressions: Sequence[str]) -> list[Any]:
         """Evaluate SQL expressions for a few rows of a large table, given by their ascending positions in it."""
@@ -75,7 +81,8 @@ class Database:
         require_rows(self._name, total)
         found, filled = {name: np.empty(total, dtype) for name, dtype in dtypes.items()}, 0
         for part in in_threads(self.arrays, queries):
-            rows = slice(filled, filled := filled + len(part[next(iter(part))]))
+            rows = slice(filled, filled + len(part[next(iter(part))]))
+            filled = rows.stop
             for name, values in part.items():
                 found[name][rows] = values
         return {name: values[:filled] for name, values in found.items()}
@@ -94,7 +101,8 @@ def numbers(result: pa.Table, name: str) -> NDArray[Any]:
 
 
 @contextmanager
-def database(source: Source) -> Iterator[Database]:
+def open_database(source: Source) -> Iterator[Database]:
+    """Open a SQLite file without writing to it. Damage that shows inside the block becomes a TracemergeError."""
     uri = f"{source.path.resolve().as_uri()}?mode=ro&immutable=1"
     log = source.path.with_name(f"{source.path.name}-wal")
     if log.exists() and log.stat().st_size:  # its rows would be missed
@@ -107,7 +115,10 @@ def database(source: Source) -> Iterator[Database]:
             connection.text_factory = lambda data: data.decode(errors="replace")
             yield Database(connection, uri, source.name)
     # A value of the wrong type shows only where it is used.
-    except (sqlite3.Error, BulkError, OSError, pa.ArrowException, TypeError, ValueError, AttributeError) as problem:
+    except (sqlite3.Error, BulkError, OSError, pa.ArrowException, *MALFORMED) as problem:
+        # The driver's own message quotes the whole query.
+        cause = re.search(r"no such \w+: [\w.]+|a row has no \w+|disk image is malformed|not a database", str(problem))
         raise TracemergeError(
-            f"{source.name} is a damaged or incomplete database ({problem}). Export or copy it again."
+            f"{source.name} is a damaged or incomplete database ({cause[0] if cause else 'a value cannot be read'}). "
+            "Export or copy it again."
         ) from problem

@@ -8,12 +8,13 @@ from tracemerge import text
 from tracemerge.model.columns.tables import coded, codes_of
 from tracemerge.model.errors import Caveat
 
+DESCRIPTOR_SUFFIX = r"\.kd$| \[clone \.kd\]$"  # AMD's profilers may name a kernel's descriptor in its place
 _LONGEST_SYMBOL = 10_000  # characters. The demangler recurses, and a far longer name can overflow the stack
 
 
 def demangled(names: pd.Series, source: str) -> tuple[pd.Categorical, list[Caveat]]:
     """Decode mangled C++ names, and warn of any that stay as they are."""
-    bare = names.cat.categories.str.replace(r"\.kd$| \[clone \.kd\]$", "", regex=True)  # AMD's kernel descriptors
+    bare = names.cat.categories.str.replace(DESCRIPTOR_SUFFIX, "", regex=True)
     plain = [_demangle(name) if name.startswith("_Z") else name for name in bare]
     caveats = []
     if left := [name for name in plain if name.startswith("_Z")]:

@@ -21,6 +21,7 @@ def require(name: str, least_bytes: int) -> None:
 
 
 def installed() -> int:
+    """Return the machine's memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -1,6 +1,5 @@
 """The Chrome trace of Triton's Proton. Times count from its first event, and each kernel lists its scopes."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,17 @@ from tracemerge.model.columns.tables import CALLS, RANGES, WORK, concat, table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers.source import Source
-from tracemerge.readers.text.documents import MALFORMED, whole_documents
-
-NAME = "Triton Proton trace (.chrome_trace)"
-_TRACE = re.compile(rb'\W*\{(?s:.*?)"call_stack"\s*:\s*\[\s*"ROOT"')
-_TREE = re.compile(rb'\W*\[\s*\{\s*"children"(?s:.*?)"frame"\s*:\s*\{\s*"name"')  # its default, a .hatchet file
-
-
-def recognises(source: Source) -> bool:
-    return bool(_TRACE.match(source.head) or _TREE.match(source.head))
+from tracemerge.readers.documents import whole_documents
+from tracemerge.readers.source import Source, refusing_malformed
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    try:
+    """Read a trace. Proton's default file, a tree with no times, is refused."""
+    with refusing_malformed(f"{source.name} is not laid out as Proton writes it. Copy it again."):
         events = [event for document in whole_documents(source) for event in document.get("traceEvents", [])]
         kernels = [event for event in events if event.get("cat") == "kernel" and event.get("ph") == "X"]
         if kernels:
             return [_capture(source.name, kernels)]
-    except MALFORMED:
-        raise TracemergeError(f"{source.name} is not laid out as Proton writes it. Copy it again.") from None
     raise TracemergeError(
         f'{source.name} is from Proton, but holds no times of kernels. Profile with proton.start(data="trace").'
     )
@@ -39,12 +29,8 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
 def _capture(name: str, kernels: list[Any]) -> Capture:
     # Proton writes microseconds with a decimal point. An early version wrote whole nanoseconds.
     in_ns = all(isinstance(event[key], int) for event in kernels for key in ("ts", "dur"))
-    start, length = (
-        np.rint(np.asarray_chkfinite([event[key] for event in kernels], float) * (1 if in_ns else 1000)).astype(
-            np.int64
-        )
-        for key in ("ts", "dur")
-    )
+    times = np.asarray_chkfinite([(event["ts"], event["dur"]) for event in kernels], float)
+    start, length = np.rint(times * (1 if in_ns else 1000)).astype(np.int64).T
     stream = pd.factorize(pd.Index([f"{event.get('pid')} {event.get('tid')}" for event in kernels]))[0]
     ids = np.arange(len(kernels))
     names = [str(event["name"]) for event in kernels]

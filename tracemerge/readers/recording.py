@@ -1,4 +1,4 @@
-"""tracemerge's own recordings, finished or not. docs/formats-recording.md describes them."""
+"""tracemerge's own recordings, finished or not. docs/reference/formats.md describes them."""
 
 from typing import Any
 
@@ -12,25 +12,42 @@ from tracemerge.model.columns.tables import NONE, RANGES, READINGS, concat, tabl
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
 from tracemerge.model.options import ReadOptions
+from tracemerge.model.outline import Outline
 from tracemerge.model.result import REPEATED
-from tracemerge.readers.source import Source
+from tracemerge.readers.repeats import one_pair_per_boot
+from tracemerge.readers.source import MALFORMED, Source
 
-NAME = "tracemerge recording (Parquet)"
 _PUBLISHED = ("job", "command", "tags", "runs", "repeat", "exit_code", "fenced")
 
 
-def recognises(source: Source) -> bool:
-    return source.head.startswith((b"PAR1", journal.MAGIC))
-
-
 def read(source: Source, options: ReadOptions) -> list[Capture]:
+    """Read a recording, or the journal of one that did not finish."""
     try:
         capture = _capture(source, _contents(source))
-    except (pa.ArrowException, OSError, LookupError, TypeError, ValueError, AttributeError) as problem:
+    except (pa.ArrowException, OSError, *MALFORMED) as problem:
         raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). Copy it again.") from None
     if not len(capture.readings):
         raise TracemergeError(f"{source.name} holds no readings. Record again with `tracemerge record`.")
     return [capture]
+
+
+def outline(source: Source) -> Outline | None:
+    """Outline a finished recording from its footer."""
+    about = recording.footer(source.path)
+    if about["format"] > recording.FORMAT:
+        return None
+    validate.check(about, recording.ABOUT)
+    pairs = about["clocks"]
+    return Outline(
+        source.name,
+        "recording",
+        frozenset({"readings"}),
+        host=about["host"],
+        clock=one_pair_per_boot(Clock(pairs=tuple(pairs))),
+        devices=tuple(map(_device, about["devices"])),
+        sensors=tuple(Sensor(sensor.id) for sensor in _sensors(about)),
+        measured_span=(int(pairs[0]["realtime"]), int(pairs[-1]["realtime"])),
+    )
 
 
 def _contents(source: Source) -> recording.Contents:

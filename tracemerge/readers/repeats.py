@@ -1,109 +1,162 @@
-"""Count a file once, when it was copied or is present in two formats."""
+"""Count a run once if it was copied or is there in two formats, and tell apart hosts that no file names."""
 
 import hashlib
+import re
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import PurePath
 
-from tracemerge.model.capture import Capture
+from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import Caveat
+from tracemerge.model.hardware import Sensor
+from tracemerge.model.outline import Outline, Traits
+
+_SAME_BOOT_NS = 20_000_000  # the wall clock and the boot clock are slewed alike, so only a step moves their difference
+_NODE_IN_PATH = re.compile(r"(?i)(?<![a-z])(?:node|nid|host|server|worker)[-_]?\d+")
 
 
-@dataclass(frozen=True)
-class Traits:
-    """All that is needed of a trace's events to know it for a repeat."""
+def outline_of(capture: Capture) -> Outline:
+    """Reduce a capture to what is needed to give it to a host."""
+    holds = {name for name in ("work", "ranges", "readings", "counters", "requests") if len(getattr(capture, name))}
+    return Outline(
+        capture.source,
+        capture.format,
+        frozenset({"replay"} if capture.replay else holds),
+        host=capture.host,
+        clock=one_pair_per_boot(capture.clock),
+        devices=capture.devices,
+        sensors=tuple(Sensor(sensor.id) for sensor in capture.sensors),
+        traced_span=capture.traced_span,
+        measured_span=capture.measured_span,
+        traits=_traits(capture),
+    )
 
-    fingerprint: Hashable
-    fullness: tuple[int, ...]
-    content: bytes
-    owner: str | None  # None if neither the file nor its name says whose it is
 
-    def equal(self, other: "Traits") -> bool:
-        return self.content == other.content and (self.owner == other.owner or None in (self.owner, other.owner))
+def one_pair_per_boot(clock: Clock) -> Clock:
+    """Thin a clock's pairs to one for each time of boot, to the millisecond. A day's recording has thousands."""
+    pairs = {(p["realtime"] - p["boottime"]) // 10**6: p for p in reversed(clock.pairs) if "boottime" in p}
+    return Clock(clock.kind, tuple(sorted(pairs.values(), key=lambda pair: pair["realtime"])))
 
 
-def once(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
-    """Keep the fullest of each set of repeats. Readings that repeat are left for alignment, which knows the sensors."""
-    prints = [_fingerprint(capture) for capture in captures]
-    seen = Counter(prints)
-    traits = [traits_of(capture) if seen[own] > 1 else None for capture, own in zip(captures, prints, strict=True)]
-    kept = dict(enumerate(captures))
-    caveats = []
-    for repeat, first in originals(captures, traits).items():
-        kept[first] = _completed(kept[first], kept.pop(repeat))
+def name_hosts(outlines: Sequence[Outline]) -> list[Outline]:
+    """Name the hosts of files that name none, as far as their clocks or their paths tell them apart.
+
+    Without this, every node's `GPU 0` would pass for one sensor.
+    """
+    outlines = _hosts_by_boot(outlines)
+    nodes = [None if one.host else _node_in_path(one.source) for one in outlines]
+    measured = {node for node, one in zip(nodes, outlines, strict=True) if node and one.sensors}
+    if len(measured) < 2 or len({one.host for one in outlines} - {None}) > 1:  # alignment finds named hosts in paths
+        return outlines
+    return [replace(one, host=node) if node in measured else one for node, one in zip(nodes, outlines, strict=True)]
+
+
+def _node_in_path(source: str) -> str | None:
+    return next(reversed(_NODE_IN_PATH.findall(source)), None)
+
+
+def _hosts_by_boot(outlines: Sequence[Outline]) -> list[Outline]:
+    """Give each file that names no host the host of a file with the same time of boot, or else a numbered one."""
+    named = sorted({(boot, one.host) for one in outlines if one.host for boot in _boot_times(one)})
+    unnamed = {at: boots[0] for at, one in enumerate(outlines) if not one.host and (boots := _boot_times(one))}
+    several = max(unnamed.values(), default=0) - min(unnamed.values(), default=0) > _SAME_BOOT_NS
+    found, numbered = list(outlines), 0
+    for at, boot in sorted(unnamed.items(), key=lambda item: item[1]):
+        first, last = (bisect_left(named, (edge,)) for edge in (boot - _SAME_BOOT_NS, boot + _SAME_BOOT_NS + 1))
+        hosts = {host for _, host in named[first:last]}
+        if several and not hosts:
+            numbered += 1
+            hosts = {f"host-{numbered}"}
+            insort(named, (boot, f"host-{numbered}"))
+        if len(hosts) == 1:
+            found[at] = replace(found[at], host=hosts.pop())
+    return found
+
+
+def _boot_times(outline: Outline) -> list[int]:
+    return [pair["realtime"] - pair["boottime"] for pair in outline.clock.pairs if "boottime" in pair]
+
+
+def drop_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
+    """Keep the fullest capture of each run. Readings that repeat are left to alignment, which knows the sensors."""
+    fingerprints = [_fingerprint(capture) for capture in captures]
+    seen = Counter(fingerprints)
+    suspects = [at for at, own in enumerate(fingerprints) if own and seen[own] > 1]
+    kept, caveats = dict(enumerate(captures)), []
+    for pair in find_repeats([outline_of(captures[at]) for at in suspects]).items():
+        repeat, first = (suspects[at] for at in pair)
+        kept[first] = _complete(kept[first], kept.pop(repeat))
         message = f"{captures[repeat].source} is the same run as {kept[first].source}, so it counts once."
         caveats.append(Caveat("repeated_trace", message))
     return list(kept.values()), caveats
 
 
-def originals(captures: Sequence[Capture], traits: Sequence[Traits | None]) -> dict[int, int]:
-    """Map each repeat's position to that of the capture which stands for it."""
-    known = {number: own for number, own in enumerate(traits) if own}
-    alike: dict[Hashable, dict[int, Capture]] = {}
+def find_repeats(outlines: Sequence[Outline]) -> dict[int, int]:
+    """Map the position of each repeat to that of the fullest file of its run."""
+    traits = {at: one.traits for at, one in enumerate(outlines) if one.traits}
+    originals: dict[Hashable, dict[int, Outline]] = {}
     found = {}
-    for number in sorted(known, key=lambda number: known[number].fullness, reverse=True):
-        capture, kept = captures[number], alike.setdefault(known[number].fingerprint, {})
-        for first, other in kept.items():
-            if _same(other, capture, known[first].equal(known[number])):
-                found[number], kept[first] = first, replace(other, host=other.host or capture.host)
+    for at in sorted(traits, key=lambda at: traits[at].fullness, reverse=True):
+        outline, alike = outlines[at], originals.setdefault(traits[at].fingerprint, {})
+        for first, original in alike.items():
+            if _is_repeat(outline, original, _are_copies(traits[at], traits[first])):
+                found[at], alike[first] = first, replace(original, host=original.host or outline.host)
                 break
         else:
-            kept[number] = capture
+            alike[at] = outline
     return found
 
 
-def traits_of(capture: Capture) -> Traits | None:
-    fingerprint = _fingerprint(capture)
-    return None if fingerprint is None else Traits(fingerprint, _fullness(capture), _content(capture), _owner(capture))
+def _are_copies(one: Traits, other: Traits) -> bool:
+    return one.content == other.content and (one.owner == other.owner or None in (one.owner, other.owner))
 
 
-def _fullness(capture: Capture) -> tuple[int, ...]:
-    regions = int((capture.ranges.role == "region").sum())
-    return _owner(capture) is not None, len(capture.sensors), regions, len(capture.calls), len(capture.work)
+def _is_repeat(outline: Outline, original: Outline, is_copy: bool) -> bool:
+    if original.host and outline.host and original.host != outline.host:
+        return False
+    if original.holds.isdisjoint({"work", "ranges"}):  # its fingerprint covers every reading
+        return is_copy
+    if not set(outline.sensors) <= set(original.sensors):
+        return False
+    if original.format != outline.format:  # formats number devices differently, and some have no pids
+        return "work" in original.holds and original.clock.kind == outline.clock.kind == "boottime"
+    return is_copy
+
+
+def _traits(capture: Capture) -> Traits | None:
+    if (fingerprint := _fingerprint(capture)) is None:
+        return None
+    rows = capture.work if len(capture.work) else capture.ranges
+    content = ascii([sorted(map(str, rows.name.unique())), int((rows.end_ns - rows.start_ns).sum())])
+    owner, regions = _owner(capture), int((capture.ranges.role == "region").sum())
+    fullness = owner is not None, len(capture.sensors), regions, len(capture.calls), len(capture.work)
+    return Traits(fingerprint, hashlib.sha256(content.encode()).digest(), owner, fullness)
 
 
 def _fingerprint(capture: Capture) -> Hashable | None:
-    """Return figures in which no two runs agree. Sums do not serve: some writers trim kernels that overlap."""
+    """Return figures in which no two runs agree. Sums do not serve, since some writers trim kernels that overlap."""
     if len(capture.requests):
         return len(capture.requests), capture.traced_span
     kernels = capture.work.kind == "kernel"
-    rows = capture.work.loc[kernels, ["start_ns", "end_ns"]] if kernels.any() else capture.work
-    if not len(rows):
-        rows = capture.ranges
-    if not len(rows):
-        return _readings_print(capture)
-    return rows is capture.ranges, len(rows), int(rows.start_ns.min()), int(rows.end_ns.max())
-
-
-def _readings_print(capture: Capture) -> Hashable | None:
-    """Hash the readings of a file whose sensors have no identity, so that only its name would tell them apart."""
+    work = capture.work.loc[kernels, ["start_ns", "end_ns"]] if kernels.any() else capture.work
+    for kind, rows in (("work", work), ("ranges", capture.ranges)):
+        if len(rows):
+            return kind, len(rows), int(rows.start_ns.min()), int(rows.end_ns.max())
+    # Sensors that have an identity are recognised by it later.
     if any(device.uuid or device.pci_bus_id for device in capture.devices) or not capture.readings.value.std() > 0:
         return None
     columns = (capture.readings[name].to_numpy().tobytes() for name in ("time_ns", "value"))
     return len(capture.sensors), *(hashlib.sha256(column).digest() for column in columns)
 
 
-def _same(one: Capture, other: Capture, identical: bool) -> bool:
-    if one.host and other.host and one.host != other.host:
-        return False
-    if not len(one.work) and not len(one.ranges):  # the fingerprint is of every reading
-        return identical
-    if not {sensor.id for sensor in other.sensors} <= {sensor.id for sensor in one.sensors}:
-        return False
-    if one.format != other.format:  # they number devices differently, and some have no pids
-        return bool(len(one.work)) and one.clock.kind == other.clock.kind == "boottime"
-    return identical
-
-
-def _content(capture: Capture) -> bytes:
-    rows = capture.work if len(capture.work) else capture.ranges
-    facts = rows.name.unique(), [(rows.end_ns - rows.start_ns).sum()]
-    return hashlib.sha256(ascii([sorted(map(str, values)) for values in facts]).encode()).digest()
-
-
 def _owner(capture: Capture) -> str | None:
-    """Spell what tells ranks in lockstep apart, where times are coarse. Kokkos has it only in a file's name."""
+    """Describe whose a capture is. That tells apart ranks in lockstep whose times are coarse, and nodes' equal logs."""
     rows = capture.work if len(capture.work) else capture.ranges
+    name = re.split(r"[.(]|copy", PurePath(capture.source).name)[0]  # without the marks of a copy
+    if not len(rows) and (numbers := re.findall(r"\d+", f"{_node_in_path(capture.source)} {name}")):
+        return " ".join(numbers)
     used = capture.work.device.unique() if len(rows) else range(len(capture.devices))
     devices = {capture.devices[number].label for number in used if number < len(capture.devices)}
     processes: set[tuple[int, int | None]] = {(int(pid), None) for pid in rows.pid.unique()}
@@ -113,18 +166,15 @@ def _owner(capture: Capture) -> str | None:
     return None
 
 
-def _completed(kept: Capture, repeat: Capture) -> Capture:
+def _complete(kept: Capture, repeat: Capture) -> Capture:
     """Add to a capture what only its repeat knows: the wall clock, the host or the GPUs' buses."""
     devices = list(kept.devices)
-    if len(kept.work) and len(repeat.work):
-        ours, theirs = (
-            capture.work[capture.work.kind == "kernel"].groupby("device").start_ns.min() for capture in (kept, repeat)
-        )
-        began = {start: repeat.devices[number] for number, start in zip(theirs.index, theirs, strict=True)}
-        for number, start in zip(ours.index, ours, strict=True):
-            if (other := began.get(start)) and len(began) == len(theirs):
-                known = devices[number]
-                bus = known.pci_bus_id or other.pci_bus_id
-                devices[number] = replace(known, pci_bus_id=bus, name=known.name or other.name)
+    ours, theirs = (one.work[one.work.kind == "kernel"].groupby("device").start_ns.min() for one in (kept, repeat))
+    # The two number GPUs differently, so each is known by the start of its first kernel.
+    by_start = {start: repeat.devices[number] for number, start in zip(theirs.index, theirs, strict=True)}
+    for number, start in zip(ours.index, ours, strict=True):
+        if (other := by_start.get(start)) and theirs.is_unique:
+            own = devices[number]
+            devices[number] = replace(own, pci_bus_id=own.pci_bus_id or other.pci_bus_id, name=own.name or other.name)
     clock = kept.clock if kept.clock.pairs else replace(kept.clock, pairs=repeat.clock.pairs)
     return replace(kept, host=kept.host or repeat.host, clock=clock, devices=tuple(devices))

@@ -19,13 +19,16 @@ from tracemerge.model.errors import TracemergeError
 from tracemerge.readers import memory
 
 HEAD_BYTES = 1 << 16
+SQLITE = b"SQLite format 3\0"
+# What Python raises where a file's values are not of the types and shapes that a reader expects.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
     b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
-# The least memory that reading takes. Nothing that might fit is refused.
+# The fewest bytes of memory that reading takes, so that nothing which might fit is refused.
 _PER_TEXT_BYTE, _PER_ROW = 3, 40
 _UNPACKING_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException)
 
@@ -36,6 +39,8 @@ class Unrecognised(TracemergeError):
 
 @dataclass(frozen=True)
 class Source:
+    """An input file, as readers get it."""
+
     name: str  # as the user gave it, for messages
     path: Path  # the plain bytes
     head: bytes  # their beginning, to recognise them by
@@ -52,13 +57,23 @@ class Source:
         return self.path.read_text("utf-8-sig", "replace")
 
 
+@contextmanager
+def refusing_malformed(message: str) -> Iterator[None]:
+    """Turn the errors that a file's unexpected values cause into a TracemergeError with this message."""
+    try:
+        yield
+    except MALFORMED as problem:
+        raise TracemergeError(message) from problem
+
+
 def peek(path: Path) -> Source:
-    """Return the beginning alone, without unpacking the rest: `path` may still be compressed."""
+    """Read only a file's first bytes, without unpacking the rest. The source's `path` may still be compressed."""
     return Source(str(path), path, _beginning(path, str(path))[0], path)
 
 
 @contextmanager
-def opened(path: Path, name: str | None = None) -> Iterator[Source]:
+def open_source(path: Path, name: str | None = None) -> Iterator[Source]:
+    """Open a file for a reader. A compressed one is unpacked to a temporary file, which lasts as long as the block."""
     name = name or str(path)
     head, layers = _beginning(path, name)
     with ExitStack() as stack:
@@ -86,7 +101,7 @@ def _beginning(path: Path, name: str) -> tuple[bytes, list[bytes]]:
         layers.append(magic)
         if len(layers) > limits.COMPRESSION_LAYERS:
             raise TracemergeError(f"{name} is compressed over {limits.COMPRESSION_LAYERS} times. Unpack it first.")
-        with _unpacked(path, layers, name) as (stream, _):
+        with _open_packed(path, layers, name) as (stream, _):
             head = stream.read(HEAD_BYTES)
     if not head:
         raise TracemergeError(f"{name} is empty. Check that the program that writes it has finished.")
@@ -94,7 +109,7 @@ def _beginning(path: Path, name: str) -> tuple[bytes, list[bytes]]:
 
 
 @contextmanager
-def _unpacked(path: Path, layers: list[bytes], name: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+def _open_packed(path: Path, layers: list[bytes], name: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Yield the plain bytes, and the file that they come from."""
     try:
         with ExitStack() as stack:
@@ -114,7 +129,7 @@ def _most_unpacked(packed_bytes: int) -> int:
 
 
 def _unpack(path: Path, layers: list[bytes], plain: Path, name: str) -> None:
-    with _unpacked(path, layers, name) as (stream, packed), plain.open("wb") as file:
+    with _open_packed(path, layers, name) as (stream, packed), plain.open("wb") as file:
         while block := stream.read(1 << 20):
             # By the part read so far, so that the refusal comes before gigabytes are written.
             if file.tell() + len(block) > (most := _most_unpacked(packed.tell())):
@@ -126,7 +141,7 @@ def _unpack(path: Path, layers: list[bytes], plain: Path, name: str) -> None:
 
 
 def _check_parquet(plain: Path, packed_bytes: int, name: str) -> None:
-    """Judge a Parquet file by its footer, since it is compressed inside."""
+    """Refuse a Parquet file that is too large once unpacked, as its footer shows."""
     import pyarrow.parquet as pq
 
     rows = stored = 0
@@ -144,6 +159,7 @@ def _check_parquet(plain: Path, packed_bytes: int, name: str) -> None:
 
 
 def require_rows(name: str, rows: int) -> None:
+    """Refuse a file that has more rows than the limit."""
     if rows > limits.ROWS:
         raise TracemergeError(
             f"{name} has {rows:,} rows, and the limit is {limits.ROWS:,}. Trace or record less of the run."

@@ -11,28 +11,21 @@ from tracemerge.model.columns.tables import CALLS, NONE, WORK, Ints, coded, tabl
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers.source import Source
-from tracemerge.readers.text.documents import MALFORMED, whole_documents
+from tracemerge.readers.documents import whole_documents
+from tracemerge.readers.source import Source, refusing_malformed
 
-NAME = "Intel unitrace trace (JSON)"
-_OWN = re.compile(rb'"cat"\s*:\s*"gpu_op"|"name"\s*:\s*"(RANK \d+ )?(HOST|DEVICE)<')
 _KINDS = (("copy", r"(zeCommandListAppend|clEnqueue)\w*(Copy|Read|Write|Memcpy)"), ("memset", r"(ze|cl)[A-Z]\w*Fill"))
 _WAITS = r"zeCommandListAppend(Barrier|WaitOnEvents|EventReset|SignalEvent|MemoryRangesBarrier)"
 
 
-def recognises(source: Source) -> bool:
-    return b'"traceEvents"' in source.head[:256] and bool(_OWN.search(source.head))
-
-
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    try:
+    """Read a trace's device work and API calls."""
+    with refusing_malformed(f"{source.name} is not laid out as unitrace writes it. Copy it again."):
         events = [event for document in whole_documents(source) for event in document["traceEvents"]]
         timed = [event for event in events if event.get("ph") == "X"]
         work = [event for event in timed if event.get("cat") == "gpu_op" and not re.match(_WAITS, event["name"])]
         if work:
             return [_capture(source, work, [event for event in timed if event.get("cat") == "cpu_op"])]
-    except MALFORMED:
-        raise TracemergeError(f"{source.name} is not laid out as unitrace writes it. Copy it again.") from None
     raise TracemergeError(f"{source.name} is from unitrace, but holds no kernels. Add --chrome-kernel-logging.")
 
 

@@ -27,29 +27,35 @@ class Field:
 
 @dataclass(frozen=True)
 class Messages:
+    """Many decoded messages of one type, by field number."""
+
     fields: dict[int, Field]
     damaged: Flags
 
     def has(self, number: int) -> Flags:
+        """Flag the messages that have a field."""
         found = np.zeros(len(self.damaged), bool)
         found[self.fields[number].message] = True
         return found
 
     def values(self, number: int, default: int | Words = 0) -> Words:
-        """Return one for each message: the last, if it has several."""
+        """Return each message's number in a field: the last, if it has several."""
         found = np.full(len(self.damaged), default, np.int64)
         found[self.fields[number].message] = self.fields[number].value
         return found
 
     def spans(self, number: int) -> tuple[Words, Words]:
-        """Return where each message's string or message lies. It is empty if absent."""
+        """Return where each message's string or inner message begins and ends. It is empty if absent."""
         end = np.zeros(len(self.damaged), np.int64)
         end[self.fields[number].message] = self.fields[number].end
         return self.values(number), end
 
 
 def decode(data: Bytes, start: Words, end: Words, wanted: Collection[int]) -> Messages:
-    """Decode the wanted fields. Each pass reads the next field of every message, and a damaged one gives none."""
+    """Decode the wanted fields of the messages that lie between `start` and `end` in `data`.
+
+    Each pass reads the next field of every message. A damaged message gives no fields.
+    """
     damaged = np.zeros(len(start), bool)
     found: dict[int, list[Words]] = {number: [np.zeros((3, 0), np.int64)] for number in wanted}
     message = np.flatnonzero(start < end)
@@ -94,6 +100,7 @@ def _varints(data: Bytes, at: Words) -> tuple[Words, Words]:
 
 
 def strings(data: Bytes, start: Words, end: Words) -> pa.Array:
+    """Copy the strings that lie between `start` and `end` into an Arrow array."""
     offsets = np.append(0, np.cumsum(end - start))
     content = data[expand(start, end - start)[1]]
     return pa.Array.from_buffers(pa.large_binary(), len(start), [None, pa.py_buffer(offsets), pa.py_buffer(content)])

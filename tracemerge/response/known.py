@@ -10,6 +10,7 @@ from tracemerge.response.signal import Signal
 
 HOPPER = Response(delay_s=4.1e-3, lag_s=13e-3, origin="measured")
 _NVIDIA_REFRESH_S, _BUFFER_S = 0.1, 0.02
+_FASTEST_REFRESH_S = 0.005  # readings that change more often than this are a physical meter's
 
 
 def _published(window_s: float = 0, lag_s: float = 0) -> Response:
@@ -36,6 +37,8 @@ def candidates(sensor: Sensor, device: Device | None, signal: Signal) -> list[Re
     """List the responses that this signal may have, the likeliest first."""
     if signal.name in sensor.profile:
         return [_aged(Response(**{**sensor.profile[signal.name], "origin": "calibrated"}), signal)]
+    if sensor.may_lag and signal.opens is None and signal.period_s > _FASTEST_REFRESH_S:
+        return [Response(delay_sd_s=2e-3), *(_aged(response, signal) for response in (*_NVIDIA, *_RISES))]
     if sensor.external or sensor.kind != "gpu":
         return [Response(delay_sd_s=2e-3)]
     if device and device.vendor == "amd":

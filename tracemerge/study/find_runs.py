@@ -8,7 +8,6 @@ from os import PathLike
 from pathlib import Path
 
 from tracemerge import text
-from tracemerge.formats import marks
 from tracemerge.formats import result as stored
 from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.comparison import PerUnit
@@ -17,11 +16,8 @@ from tracemerge.model.options import ReadOptions, UnitOptions
 from tracemerge.model.result import Result
 from tracemerge.pipeline import Progress, merge_files
 from tracemerge.pipeline.plan import MergeOptions
-from tracemerge.readers import Unrecognised, kineto, list_files, read_file, recording
-from tracemerge.readers.outline import skimmed
-from tracemerge.readers.rocm import perfetto
-from tracemerge.readers.source import peek
-from tracemerge.readers.xla import xplane
+from tracemerge.readers import Unrecognised, list_files, read_file, read_outline
+from tracemerge.readers.files import has_format
 from tracemerge.study.costs import with_work
 
 Given = str | PathLike[str] | Result  # runs as the user gives them
@@ -113,7 +109,7 @@ def _group_into_runs(files: Sequence[Path], warnings: list[Caveat]) -> Iterator[
     recordings, others, replays = [], [], []
     for path in files:
         try:
-            capture = read_file(path, ReadOptions())[0] if recording.recognises(peek(path)) else None
+            capture = read_file(path, ReadOptions())[0] if has_format(path, "recording") else None
         except TracemergeError:
             if path.suffix == ".parquet":
                 yield [path]  # as a run of its own, whose merge will say what is wrong with it
@@ -151,15 +147,13 @@ def _group_into_runs(files: Sequence[Path], warnings: list[Caveat]) -> Iterator[
 def _is_trace_or_marks(path: Path) -> bool:
     """Say whether a file's first bytes show it to be a profiler's trace, or a job's marks. That spares reading it."""
     with suppress(TracemergeError):
-        source = peek(path)
-        is_trace = any(reader.recognises(source) for reader in (kineto, xplane, perfetto))
-        return is_trace or source.head.lstrip().startswith(marks.SHELL_HEAD)
+        return has_format(path, "kineto", "xplane", "perfetto", "marks")
     return False
 
 
 def _time_span(path: Path) -> Span | None:
     """Return the time that an input covers by its own clock, or None for a file that is no input."""
-    if (outline := skimmed(path, str(path))) and outline.traced_span:  # the merge will read its events
+    if (outline := read_outline(path, str(path))) and outline.traced_span:  # the merge will read its events
         return outline.traced_span
     try:
         return next(filter(None, (c.traced_span or c.measured_span for c in read_file(path, ReadOptions()))), None)

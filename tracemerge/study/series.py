@@ -17,10 +17,10 @@ from tracemerge.model.result import RegionPath, Result, repeats
 from tracemerge.pipeline import Progress
 from tracemerge.pipeline.discover import read_hosts
 from tracemerge.pipeline.plan import MergeOptions
-from tracemerge.readers import recording
+from tracemerge.readers import sweeps
 from tracemerge.readers.checks import require_within_limits
-from tracemerge.readers.source import opened
-from tracemerge.readers.sweeps import frontier, table
+from tracemerge.readers.files import has_format
+from tracemerge.readers.source import open_source
 from tracemerge.study import costs, likeness
 from tracemerge.study.find_runs import Results, add_new_runs, find_results
 from tracemerge.totals.host import attribute
@@ -225,14 +225,14 @@ def _read_table(path: Path, by: str | None) -> Sweep | None:
     """Read a table of runs. None for a recording, and for a path that is no file."""
     if not path.is_file():
         return None
-    with opened(path) as source:
-        if recording.recognises(source):
+    with open_source(path) as source:
+        if has_format(path, "recording"):
             return None
-        if not table.recognises(source):
+        if not sweeps.is_table_of_runs(source):
             raise TracemergeError(
                 f"{path} is neither a recording nor a table of runs. A table has a header such as mhz,time_s,energy_j."
             )
-        runs, setting, warnings = table.read(source, str(path), by)
+        runs, setting, warnings = sweeps.read_runs(source, str(path), by)
     require_within_limits(runs, str(path))
     return Sweep(runs, setting, list(warnings))
 
@@ -240,7 +240,7 @@ def _read_table(path: Path, by: str | None) -> Sweep | None:
 def _read_frontier(root: Path, progress: Progress) -> Sweep | None:
     """Read the folders that a sweep of clocks on Frontier leaves, one for each job step. None for any other folder."""
     rows, warnings = [], []
-    for step in frontier.steps(root):
+    for step in sweeps.frontier_steps(root):
         progress(f"Reading {step.folder}")
         row: dict[str, object] = {"series": str(root), "setting": step.mhz, "source": str(step.folder)}
         row |= {"failed": step.failed, "time_s": step.time_s, "node_j": step.node_j, "hosts": step.nodes}
@@ -253,7 +253,7 @@ def _read_frontier(root: Path, progress: Progress) -> Sweep | None:
     return Sweep(run_table(pd.DataFrame(rows)), "mhz", warnings) if rows else None
 
 
-def _frontier_gpu_j(step: frontier.Step) -> float:
+def _frontier_gpu_j(step: sweeps.FrontierStep) -> float:
     """Estimate GPU energy as mean power times the run's time, since Omnistat's exports have a coarse grid."""
     watts = 0.0
     for host, captures in read_hosts(step.exports, MergeOptions())[0].items():

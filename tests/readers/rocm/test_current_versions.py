@@ -59,7 +59,10 @@ def test_the_cached_writers_copies_have_sizes_and_gpus():
 def test_threads_on_one_track_are_reported(second_call, warned):
     trace = Proto().slice("rocm_marker_api", "solve", 1, 50).kernel("k", 40, 45, 5)
     trace.slice("rocm_hip_api", "hipMemcpy", 10, 20).slice("rocm_hip_api", "hipMemcpy", second_call, 30)
-    assert codes(read(cached(trace))) == ["threads_collapsed"] * warned
+    found = read(cached(trace))
+    assert (codes(found), list(found.ranges.role)) == (
+        (["threads_collapsed"], ["other"]) if warned else ([], ["region"])
+    )
 
 
 @pytest.mark.parametrize(("label", "warnings"), [("solve", []), ("roctxThreadRangeA", ["unnamed_ranges"])])

@@ -10,8 +10,7 @@ from tests.support.files import EPOCH_NS, PID
 from tests.support.profilers import BOOT_NS, Proto
 from tests.support.reading import read, read_paths, rows
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.rocm import packets
-from tracemerge.readers.rocm.host import call_of
+from tracemerge.readers.rocm import call_of, packets
 
 
 def launched_by(capture):

@@ -8,7 +8,7 @@ from tests.support.files import PID
 from tests.support.profilers import BOOT_NS, Rocpd
 from tests.support.reading import read, read_paths, rows
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.rocm.host import call_of
+from tracemerge.readers.rocm import call_of
 
 
 @pytest.mark.parametrize("version", [3, 4])

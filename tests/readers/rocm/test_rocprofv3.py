@@ -7,7 +7,7 @@ from tests.support import codes
 from tests.support.files import PID
 from tests.support.profilers import BOOT_NS, rocprofv3
 from tests.support.reading import read_paths, rows
-from tracemerge.readers.rocm.host import call_of
+from tracemerge.readers.rocm import call_of
 
 KERNELS = [("gemm<int, 2>(float*, int)", 3, 20, 30)]
 RANGE = ("MARKER_CORE_API", "solve", 1, 1, 50)

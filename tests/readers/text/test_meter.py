@@ -1,15 +1,20 @@
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import tracemerge
 from tests.support import codes
+from tests.support.files import EPOCH_NS
 from tests.support.reading import values
+from tests.support.simulation import schedule, simulate
 from tests.support.tables import capture, captures, saved
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers import read_file
-from tracemerge.readers.source import opened
+from tracemerge.readers.source import open_source
 from tracemerge.readers.text import meter
 
 GPOWER = "sep=;\nTimestamp [us];Power measure [W]\n0.000000;45.1230\n16093.000000;145.1230"
@@ -30,15 +35,15 @@ GPOWER = "sep=;\nTimestamp [us];Power measure [W]\n0.000000;45.1230\n16093.00000
 def test_units_come_from_the_file_or_the_options(content, options):
     found = capture(content, **options)
     assert (found.readings.time_ns.tolist(), values(found)) == ([0, 500_000_000], [50, 60])
-    assert (found.clock.kind, found.sensors) == ("zero", (Sensor("table", external=True),))
+    assert (found.clock.kind, found.sensors) == ("zero", (Sensor("table", external=True, may_lag=True),))
     assert codes(found) == ["sensor_assumed"]
 
 
 def test_options_name_columns_that_nothing_recognises():
     options = ReadOptions("Zeit", "s", "Leistung", "W", "node")
-    with opened(saved("Zeit;Leistung\n0;50,5\n1;60,5\n")) as source:
+    with open_source(saved("Zeit;Leistung\n0;50,5\n1;60,5\n")) as source:
         assert not meter.recognises(source)
-        assert meter.named_by(source, options)
+        assert meter.recognises(source, options)
         (found,) = meter.read(source, options)
     assert (values(found), found.sensors[0].kind, codes(found)) == ([50.5, 60.5], "node", [])
 
@@ -151,7 +156,31 @@ def test_a_capital_m_is_decided_by_size(column, cell, watts, warned):
 
 
 def test_a_capital_m_that_fits_neither_is_refused():
-    with pytest.raises(TracemergeError, match="megawatts or milliwatts"):
+    with pytest.raises(TracemergeError, match="mega or milli"):
         capture("time_s,Power (MW)\n0,1.5\n1,1.6\n")
     assert values(capture("time_s,Energy (MJ)\n0,1\n1000,2\n", sensor="node")) == [1e6, 2e6]
     assert values(capture("time_s,Energy (mJ)\n0,1000\n1,9000\n", sensor="node")) == [1, 9]
+
+
+def test_flat_json_lines_are_a_table():
+    found = capture("".join(json.dumps({"time_s": n, "gpu_power_w": 50 + n, "fps": 30}) + "\n" for n in range(3)))
+    assert (found.format, values(found)) == ("meter", [50, 51, 52])
+
+
+def test_nanoseconds_since_boot_do_not_pass_for_unix_microseconds():
+    log = "timestamp,power_w\n" + "".join(f"{1_500_000 * 10**9 + n * 50 * 10**6},{100 + n}\n" for n in range(4))
+    with pytest.raises(TracemergeError, match="may count from a boot"):
+        capture(log)
+    assert np.ptp(capture(log, time_unit="ns").readings.time_ns) == 150 * 10**6
+
+
+@pytest.mark.parametrize("window", [0, 1])
+def test_a_log_that_does_not_say_whether_it_lags_gives_the_right_energies(window):
+    rng = np.random.default_rng(1)
+    kernels = schedule(rng, {"hot": 400, "warm": 200, "cool": 60}, seconds=30, shortest=0.05, longest=0.5)
+    run = simulate(kernels, 30, rng, noise_w=1, delay=0, lag=0, window=window, period=0.05)
+    rows = (
+        f"{EPOCH_NS + round(time * 1e9)},{watts:.2f}\n" for time, watts in zip(run.times, run.readings, strict=True)
+    )
+    found = tracemerge.merge(run.trace().write(), saved("time_ns,power_w\n" + "".join(rows))).kernels.set_index("name")
+    assert np.allclose(found.energy_j[run.truth.index], run.truth, rtol=0.03)

@@ -57,8 +57,23 @@ def test_dmon_with_repeated_headers_and_missing_values():
     assert np.ptp(found.readings.time_ns) == found.clock.resolution_ns == 10**9
 
 
-def test_dmon_with_no_times_says_what_it_assumed():
-    found = capture("# gpu pwr gtemp\n# Idx W C\n0 50 30\n1 60 30\n0 51 30\n1 61 30\n")
+def test_dmon_with_no_times_needs_its_interval():
+    log = "# gpu pwr gtemp\n# Idx W C\n0 50 30\n1 60 30\n0 51 30\n1 61 30\n"
+    with pytest.raises(TracemergeError, match="--time-unit 1s"):
+        capture(log)
+    found = capture(log, time_unit="5s")
     rows = found.readings.query("sensor == 'GPU 1' and signal == 'power'")
-    assert (rows.time_ns.tolist(), rows.value.tolist()) == ([0, 10**9], [60, 61])
-    assert (found.clock.kind, codes(found)) == ("zero", ["times_assumed"])
+    assert (rows.time_ns.tolist(), rows.value.tolist()) == ([0, 5 * 10**9], [60, 61])
+    assert (found.clock.kind, codes(found)) == ("zero", [])
+
+
+def test_one_gpu_under_a_coarse_timer_is_not_counted_twice():
+    ms = np.cumsum([31, 16] * 30)
+
+    def log(watts):
+        rows = (f"2024/10/13 03:33:{time / 1000:06.3f}, {value:.2f}\n" for time, value in zip(ms, watts, strict=True))
+        return "timestamp, power.draw [W]\n" + "".join(rows)
+
+    assert len(capture(log(100 + np.arange(60) // 2 / 10)).sensors) == 1
+    with pytest.raises(TracemergeError, match="come 2 at a time"):
+        capture(log(100 + np.arange(60) / 10))

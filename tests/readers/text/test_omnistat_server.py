@@ -12,7 +12,7 @@ from tests.support.omnistat import POWER, T0_MS, lines, mi250, series
 from tests.support.processes import until
 from tests.support.reading import values
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.text.omnistat.server import read_server
+from tracemerge.readers.text.omnistat import read_server
 
 LONG = [100 + n % 97 for n in range(40_000)]  # more points than the server's range queries allow
 DATA = lines(

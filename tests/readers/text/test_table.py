@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.support import codes
 from tests.support.tables import saved
 from tracemerge.model.errors import TracemergeError
-from tracemerge.readers.source import opened
+from tracemerge.readers.source import open_source
+from tracemerge.readers.text.rows import find_header, with_names
 from tracemerge.readers.text.table import read_table
 
 seeded = settings(
@@ -23,9 +24,9 @@ CLEAN = HEADER + BODY
 MOMENT = 1706708700_250_000_000  # 2024-01-31 13:45:00.25 UTC
 
 
-def read(content, *columns, **options):
-    with opened(saved(content)) as source:
-        return read_table(source, *(columns or ["power_w"]), **options)
+def read(content, **options):
+    with open_source(saved(content)) as source:
+        return read_table(source, find_header(source, with_names("power_w")), **options)
 
 
 def column(*cells):
@@ -79,9 +80,10 @@ def test_a_last_line_cut_just_after_a_quoted_cell_is_left_out():
     assert (list(rows.text("name")), codes(rows)) == (["a", "b"], ["truncated_file"])
 
 
-def test_a_quote_that_never_closes_costs_only_its_own_row():
-    rows = read('name,power_w\na,1\n"b,2\nc,3\n')
-    assert (rows.numbers("power_w").tolist(), rows.lines.tolist(), codes(rows)) == ([1, 3], [2, 4], ["rows_dropped"])
+@pytest.mark.parametrize("rest", ["c,3\n", '"c",3\n', ""])
+def test_a_quote_that_never_closes_is_refused_by_its_line(rest):
+    with pytest.raises(TracemergeError, match="line 4 opens a quote"):
+        read('name,power_w\n"a\nb",1\n"b,2\n' + rest)
 
 
 def test_a_last_value_that_may_be_cut_is_kept_with_a_warning():
@@ -127,6 +129,7 @@ def test_missing_values_are_not_zero():
         (["1", "about 2"], "line 3: 'about 2'.*not a number"),
         (["1 W", "2 mW"], "line 3.*one unit"),
         (["1.2.3"], "line 2"),
+        (["950", "1.020"], "line 3.*decimals or thousands"),
     ],
 )
 def test_ambiguous_numbers_are_refused(cells, cause):

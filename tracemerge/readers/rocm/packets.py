@@ -24,7 +24,7 @@ _PACKET_FIELDS = (_SNAPSHOT, _TIME, _SEQUENCE, _EVENT, _INTERNED, _FLAGS, _CONFI
 _BOOTTIME = 6
 
 
-def frames(data: Bytes) -> tuple[Words, Words, int]:
+def _packet_spans(data: Bytes) -> tuple[Words, Words, int]:
     """Return each packet's start and end, and how many bytes follow the last whole one.
 
     Omnitrace leaves stray zeros between packets, at which a strict parser stops.
@@ -54,7 +54,11 @@ def frames(data: Bytes) -> tuple[Words, Words, int]:
 
 @dataclass
 class TracePackets:
-    """`events` has a row for each track event, in file order. `state` names the interned strings that apply to it."""
+    """A whole trace, decoded.
+
+    `events` has a row for each track event, in file order. Its `state` says which interned strings apply to it, and its
+    `session` which of the traces that were joined into the file it is from.
+    """
 
     data: Bytes
     events: pd.DataFrame = field(init=False)
@@ -68,9 +72,9 @@ class TracePackets:
     _interned: dict[int, pd.Series] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        start, end, self.unread_bytes = frames(self.data)
+        start, end, self.unread_bytes = _packet_spans(self.data)
         blocks = [slice(first, first + BLOCK_PACKETS) for first in range(0, len(start) or 1, BLOCK_PACKETS)]
-        packets = concat([self._outlines(start[block], end[block]) for block in blocks])
+        packets = concat([self._packet_fields(start[block], end[block]) for block in blocks])
         cleared = pd.Series(np.where(packets.cleared, np.arange(len(packets)), NONE))
         # Strings and defaults hold from a clearing to the next one on the same sequence.
         last = cleared.groupby(packets.sequence.to_numpy()).cummax().to_numpy()
@@ -83,7 +87,7 @@ class TracePackets:
         events = self._with_defaults(packets[packets.kind == _EVENT], packets[packets.defaults_end > 0])
         self.events = concat([self._events(events[block]) for block in blocks])
 
-    def _outlines(self, start: Words, end: Words) -> pd.DataFrame:
+    def _packet_fields(self, start: Words, end: Words) -> pd.DataFrame:
         found = wire.decode(self.data, start, end, (*_PACKET_FIELDS, _TRACK))
         self.damaged += int(found.damaged.sum())
         kind, first, last = (np.zeros(len(start), np.int64) for _ in range(3))
@@ -102,12 +106,12 @@ class TracePackets:
         for number, rows in wire.decode(self.data, *spans, (_CATEGORIES, _NAMES, _ANNOTATION_NAMES)).fields.items():
             entries = wire.decode(self.data, rows.value, rows.end, (1, 2))
             keys = pd.MultiIndex.from_arrays([packets.state.to_numpy()[rows.message], entries.values(1)])
-            names = pd.Series(columns.decoded(wire.strings(self.data, *entries.spans(2))), keys)
+            names = pd.Series(columns.decode_names(wire.strings(self.data, *entries.spans(2))), keys)
             self._interned[number] = names[~keys.duplicated("last")]
 
-    def _named(self, table: int, state: Words, ids: Words, inline: tuple[Words, Words]) -> pd.Categorical:
+    def _strings(self, table: int, state: Words, ids: Words, inline: tuple[Words, Words]) -> pd.Categorical:
         """Look up strings that are either interned or written out."""
-        known, written = self._interned[table], columns.decoded(wire.strings(self.data, *inline))
+        known, written = self._interned[table], columns.decode_names(wire.strings(self.data, *inline))
         at = known.index.get_indexer(pd.MultiIndex.from_arrays([state, ids]))
         interned = take(known.cat.codes.to_numpy(np.int64), at) + len(written.categories)
         return coded(np.where(at == NONE, written.codes, interned), [*written.categories, *known.cat.categories])
@@ -133,8 +137,8 @@ class TracePackets:
         return events.assign(
             type=found.values(_TYPE).astype(np.int8),
             track=found.values(_ON_TRACK, events.track.to_numpy()),
-            name=self._named(_NAMES, state, found.values(_NAME_ID), found.spans(_NAME)),
-            category=self._named(_CATEGORIES, state, found.values(_CATEGORY_ID), found.spans(_CATEGORY)),
+            name=self._strings(_NAMES, state, found.values(_NAME_ID), found.spans(_NAME)),
+            category=self._strings(_CATEGORIES, state, found.values(_CATEGORY_ID), found.spans(_CATEGORY)),
             flow=flow,
             value=np.where(found.has(_REAL), found.values(_REAL).view(np.float64), found.values(_INTEGER)),
         )
@@ -151,12 +155,12 @@ class TracePackets:
         rows = wire.decode(self.data, *spans, (_ANNOTATION,)).fields[_ANNOTATION]
         found = wire.decode(self.data, rows.value, rows.end, (name_id, unsigned, signed, string, inline))
         state = events.state.to_numpy()[rows.message]
-        keys = self._named(_ANNOTATION_NAMES, state, found.values(name_id), found.spans(inline))
+        keys = self._strings(_ANNOTATION_NAMES, state, found.values(name_id), found.spans(inline))
         numbers, (start, end) = found.values(unsigned, found.values(signed)), found.spans(string)
         is_text, values = found.has(string), {}
         for name in names:
             at = np.flatnonzero(keys == name)
-            texts = columns.decoded(wire.strings(self.data, start[at], end[at]))
+            texts = columns.decode_names(wire.strings(self.data, start[at], end[at]))
             counts, distinct = pd.factorize(numbers[at])
             codes = np.zeros(len(events), np.int64)
             codes[rows.message[at]] = 1 + np.where(is_text[at], texts.codes, counts + len(texts.categories))

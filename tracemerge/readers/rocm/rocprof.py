@@ -8,19 +8,17 @@ import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.model.capture import Capture, Clock, Process
-from tracemerge.model.columns.tables import NONE, WORK, Ints, coded, concat, named, table
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.columns.tables import NONE, Ints, coded, concat, named, table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers import columns
-from tracemerge.readers.database import MAGIC, database
-from tracemerge.readers.rocm import gpus, host
-from tracemerge.readers.source import Source
-from tracemerge.readers.text.documents import MALFORMED, whole_documents
-from tracemerge.readers.text.table import find_header, has_columns, read_table
+from tracemerge.readers import columns, rocm
+from tracemerge.readers.database import open_database
+from tracemerge.readers.documents import whole_documents
+from tracemerge.readers.source import SQLITE, Source, refusing_malformed
+from tracemerge.readers.text.rows import find_header, with_names
+from tracemerge.readers.text.table import read_table
 
-NAME = "legacy rocprof results (CSV, JSON or database)"
-OPTIONS = {"rocprof-csv": ("time_unit",)}
 _NAMES = ("KernelName", "Name")
 _NUMBERS = (
     *("BeginNs", "EndNs", "DispatchNs", "CompleteNs", "Index", "pid", "tid"),
@@ -29,26 +27,28 @@ _NUMBERS = (
 _HOST = {"HIP": "hip_api", "HSA": "hsa_api", "rocTX": "roctx"}  # tables, and their categories
 _TABLES = ("KERN", "OPS", "COPY", *_HOST)
 _PROCESSES = {"0": "rocTX", "1": "COPY", "2": "HIP", "3": "HSA"}  # of the Chrome trace. From 6 on they are GPUs
-_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"traceEvents"\s*:\s*\[\s*\{\s*\}\s*[,\]]')
+_JSON = re.compile(rb'\W*"traceEvents"')
 _SKEW_NS = 10**6
 Tables = Mapping[str, pd.DataFrame]  # each has `name`, and those of _NUMBERS that the file has
 
 
 def recognises(source: Source) -> bool:
-    if source.head.startswith(MAGIC):
-        with database(source) as db:
+    """Say whether a file has legacy rocprof's tables or columns."""
+    if source.head.startswith(SQLITE):
+        with open_database(source) as db:
             return any({"BeginNs", "KernelName"} & db.columns(name) for name in _TABLES)
     if _JSON.match(source.head):
-        return b'"BeginNs"' in source.head or b'"sort_index"' in source.head
-    if any(has_columns(source, "KernelName", "BeginNs", own) for own in ("queue-index", "DispatchNs")):
+        return True
+    if any(find_header(source, with_names("KernelName", "BeginNs", own)) for own in ("queue-index", "DispatchNs")):
         return True
     # In another spelling, these alone may be a later rocprof's columns, or those of anyone's intervals.
     return any(find_header(source, {"kernelname", *own}.issubset) for own in (("gpu_id", "queue_id"), ("beginns",)))
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
+    """Read any of the three forms into one capture."""
     caveats: list[Caveat] = []
-    if source.head.startswith(MAGIC):
+    if source.head.startswith(SQLITE):
         form, tables = "db", _from_database(source)
     elif _JSON.match(source.head):
         form, tables = "json", _from_json(source)
@@ -68,8 +68,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         if "DispatchNs" in kernels:
             launches = kernels.assign(BeginNs=kernels.DispatchNs, EndNs=kernels.DispatchNs, Index=ids)
             slices.append(_slices(launches.assign(name=pd.Categorical(["dispatch"] * len(kernels))), "hip_api"))
-    work = concat([table(WORK), *parts])
-    ranges, calls = host.split(concat([host.no_slices(), *slices]), set())
+    work = concat([table(rocm.AMD_WORK), *parts])
     placed = work.device[work.device != NONE].unique()
     if len(placed) == 1:
         work["device"] = placed[0]
@@ -80,23 +79,13 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         )
         caveats.append(Caveat("unplaced_copies", message))
         work = work[~lost].reset_index(drop=True)
-    devices, work["device"] = gpus.used(work, {})
-    capture = Capture(
-        source.name,
-        f"rocprof-{form}",
-        clock=Clock("boottime"),
-        devices=devices,
-        processes={int(pid): Process() for rows in (work, ranges, calls) for pid in rows.pid.unique()},
-        work=work,
-        ranges=ranges,
-        calls=calls,
-        warnings=tuple(caveats),
-    )
-    return [capture]
+    on_host = rocm.ranges_and_calls(slices)
+    known = Capture(source.name, f"rocprof-{form}", clock=Clock("boottime"), warnings=tuple(caveats), **on_host)
+    return [rocm.build_capture(known, [work])]
 
 
 def _from_csv(source: Source, caveats: list[Caveat]) -> Tables:
-    rows = read_table(source, "KernelName", units_row=False, loose="KernelName")
+    rows = read_table(source, find_header(source, with_names("KernelName")), units_row=False, loose="KernelName")
     found = {name: rows.integers(name, 0) for name in _NUMBERS if name in rows}
     caveats += rows.warnings
     return {"KERN": pd.DataFrame({"name": rows.text("KernelName"), **found})}
@@ -104,7 +93,7 @@ def _from_csv(source: Source, caveats: list[Caveat]) -> Tables:
 
 def _from_database(source: Source) -> Tables:
     tables = {}
-    with database(source) as db:
+    with open_database(source) as db:
         for name in _TABLES:
             present = db.columns(name)
             if "BeginNs" in present and (label := next((one for one in _NAMES if one in present), None)):
@@ -112,12 +101,12 @@ def _from_database(source: Source) -> Tables:
                 cells = ", ".join(f'cast(coalesce("{one}", 0) as integer) "{one}"' for one in wanted)
                 rows = db.arrow(f"select cast(coalesce({label}, '') as text) label, {cells} from {name}")
                 found = {one: np.asarray(rows[one], np.int64) for one in wanted}
-                tables[name] = pd.DataFrame({"name": columns.decoded(rows["label"]), **found})
+                tables[name] = pd.DataFrame({"name": columns.decode_names(rows["label"]), **found})
     return tables
 
 
 def _from_json(source: Source) -> Tables:
-    try:
+    with refusing_malformed(f"{source.name} is not laid out as rocprof writes it. Give its results.db."):
         events = [event for document in whole_documents(source) for event in document["traceEvents"]]
         grouped: dict[str, list[Any]] = {}
         for event in events:
@@ -126,8 +115,6 @@ def _from_json(source: Source) -> Tables:
                 grouped.setdefault(_PROCESSES.get(str(event["pid"]), device), []).append(event)
         tables = {name: _json_table(found) for name, found in grouped.items()}
         _link(tables, [event for event in events if event.get("cat") == "DataFlow"])
-    except MALFORMED:
-        raise TracemergeError(f"{source.name} is not laid out as rocprof writes it. Give its results.db.") from None
     return tables
 
 
@@ -177,19 +164,22 @@ def _slices(rows: pd.DataFrame, category: str) -> pd.DataFrame:
 def _work(rows: pd.DataFrame, kind: str) -> pd.DataFrame:
     rows = rows[~named(rows["name"], "<barrier|(Marker|Barrier)$|CopyHostToHost")]
     names = [re.sub(r'^"|( \[clone \.kd\]|\.kd)?"?$', "", name) for name in rows["name"].cat.categories]
-    kinds = ["memset" if name == "FillBuffer" else "copy" if kind == "COPY" else "kernel" for name in names]
+    usual = "copy" if kind == "COPY" else "kernel"
+    kinds = ["memset" if name == "FillBuffer" else usual for name in names]
     codes = rows["name"].cat.codes.to_numpy()
+    ones = np.ones(len(rows), np.int64)  # it gives only the products of x, y and z
+    grid, workgroup = ([_numbers(rows, name), ones, ones] for name in ("grd", "wgr"))
     linked = kind == "KERN" or "dev-id" in rows  # HSA's copies are numbered by themselves
     return table(
-        WORK,
+        rocm.AMD_WORK,
         start_ns=rows.BeginNs,
         end_ns=rows.EndNs,
-        name=coded(codes, [gpus.copy_name(name) if kind == "COPY" else name for name in names]),
+        name=coded(codes, [rocm.copy_name(name) if kind == "COPY" else name for name in names]),
         kind=coded(codes, kinds),
         device=_numbers(rows, "gpu-id", "dev-id", absent=NONE),
         pid=_numbers(rows, "pid"),
         stream=_numbers(rows, "stream-id", "queue-id"),
-        shape=columns.launch_shape(*(_numbers(rows, name, absent=1) for name in ("grd", "", "", "wgr", "", ""))),
+        **rocm.launch_columns(grid, workgroup),
         correlation=_numbers(rows, "Index", absent=NONE) if linked else NONE,
     )
 
@@ -201,6 +191,11 @@ def _on_host_clock(source: str, kernels: pd.DataFrame, caveats: list[Caveat]) ->
     if max((timed.DispatchNs - timed.BeginNs).median(), (timed.EndNs - timed.CompleteNs).median()) < _SKEW_NS:
         return kernels
     shift_ns = int((timed.CompleteNs - timed.EndNs).min())
+    if (timed.DispatchNs - timed.BeginNs - shift_ns).median() > _SKEW_NS:
+        raise TracemergeError(
+            f"{source}: no shift puts the kernels between the times at which the host dispatched them and saw them "
+            "complete, so their clock is unknown. Profile without counters."
+        )
     message = (
         f"{source}: the kernels lie {text.seconds(abs(shift_ns) / 1e9)} from the times at which the host saw them "
         "complete, and were moved there. Profile without counters for times that need no correction."

@@ -5,36 +5,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.capture import Capture, Clock, Process
-from tracemerge.model.columns.tables import WORK, Ints, concat, table
+from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.columns.tables import Ints, table
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers import columns
-from tracemerge.readers.rocm import gpus, host
-from tracemerge.readers.source import Source
-from tracemerge.readers.text.documents import MALFORMED, whole_documents
+from tracemerge.readers import columns, rocm
+from tracemerge.readers.documents import whole_documents
+from tracemerge.readers.source import Source, refusing_malformed
 
-NAME = "rocprofv3 trace (JSON)"
 _TOOL = "rocprofiler-sdk-tool"
 _GPU = 2
 _HOST_RECORDS = ("hip_api", "hsa_api", "marker_api", "rccl_api")
 
 
-def recognises(source: Source) -> bool:
-    return f'"{_TOOL}"'.encode() in source.head[:256]
-
-
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    try:
+    """Return one capture for each process."""
+    with refusing_malformed(
+        f"{source.name} is not laid out as the versions of rocprofv3 that tracemerge knows write it. "
+        "Profile with `--output-format rocpd` or `csv`."
+    ):
         entries = [entry for document in whole_documents(source) for entry in document[_TOOL]]
         captures = [_capture(source.name, entry) for entry in entries]
-    except MALFORMED as problem:
-        raise TracemergeError(
-            f"{source.name} is not laid out as the versions of rocprofv3 that tracemerge knows write it "
-            f"({problem!r}). Profile with `--output-format rocpd` or `csv`."
-        ) from None
-    if not (captures := [one for one in captures if len(one.work) or len(one.ranges) or len(one.calls)]):
+    if not (captures := [one for one in captures if one.traced_span]):
         raise TracemergeError(f"{source.name} holds no kernels or ranges. Profile with `rocprofv3 --runtime-trace`.")
     return captures
 
@@ -43,35 +36,20 @@ def _capture(name: str, entry: Any) -> Capture:
     pid, records = int(entry["metadata"]["pid"]), entry["buffer_records"]
     agents = [agent for agent in entry["agents"] if agent["type"] == _GPU]
     numbers = {agent["id"]["handle"]: int(agent.get("gpu_index", n)) for n, agent in enumerate(agents)}
-    known = {
+    devices = {
         numbers[agent["id"]["handle"]]: Device(
-            pci_bus_id=gpus.bus(agent.get("domain", 0), agent.get("location_id", 0)),
+            pci_bus_id=rocm.bus(agent.get("domain", 0), agent.get("location_id", 0)),
             ordinal=numbers[agent["id"]["handle"]],
             name=agent.get("product_name") or None,
         )
         for agent in agents
     }
     slices = [_slices(entry, records[kind], pid) for kind in _HOST_RECORDS if records.get(kind)]
-    ranges, calls = host.split(concat([host.no_slices(), *slices]), set())
-    work = concat(
-        [
-            _kernels(entry, records.get("kernel_dispatch", []), numbers),
-            _copies(entry, records.get("memory_copy", []), numbers),
-        ]
-    ).assign(pid=np.int32(pid))
-    work["correlation"] = host.launches(work, calls)
-    devices, work["device"] = gpus.used(work, known)
-    return Capture(
-        name,
-        "rocprofv3-json",
-        host=str(entry["metadata"].get("node", {}).get("hostname") or "") or None,
-        clock=Clock("boottime"),
-        devices=devices,
-        processes={pid: Process()},
-        work=work,
-        ranges=ranges,
-        calls=calls,
-    )
+    host = str(entry["metadata"].get("node", {}).get("hostname") or "") or None
+    known = Capture(name, "rocprofv3-json", host, Clock("boottime"), **rocm.ranges_and_calls(slices))
+    kernels = _kernels(entry, records.get("kernel_dispatch", []), numbers)
+    copies = _copies(entry, records.get("memory_copy", []), numbers)
+    return rocm.build_capture(known, [rows.assign(pid=np.int32(pid)) for rows in (kernels, copies)], devices)
 
 
 def _field(records: list[Any], *path: str) -> Ints:
@@ -106,14 +84,15 @@ def _kernels(entry: Any, records: list[Any], numbers: dict[int, int]) -> pd.Data
         for symbol in entry["kernel_symbols"]
     }
     launches = [record["dispatch_info"] for record in records]
-    extents = (_field(launches, size, axis) for size in ("grid_size", "workgroup_size") for axis in "xyz")
+    grid, workgroup = ([_field(launches, size, axis) for axis in "xyz"] for size in ("grid_size", "workgroup_size"))
     return table(
-        WORK,
+        rocm.AMD_WORK,
         **_common(records),
-        name=columns.looked_up(_field(launches, "kernel_id"), names),
+        name=columns.names_by_id(_field(launches, "kernel_id"), names),
         device=[numbers[launch["agent_id"]["handle"]] for launch in launches],
         stream=_field(records, "stream_id", "handle"),
-        shape=columns.launch_shape(*extents),
+        **rocm.launch_columns(grid, workgroup),
+        shared_bytes=_field(launches, "group_segment_size"),
     )
 
 
@@ -122,11 +101,9 @@ def _copies(entry: Any, records: list[Any], numbers: dict[int, int]) -> pd.DataF
     devices = [next((numbers[agent] for agent in agents if agent in numbers), None) for agents in ends]
     records = [record for record, device in zip(records, devices, strict=True) if device is not None]
     return table(
-        WORK,
+        rocm.AMD_WORK,
         **_common(records),
-        name=[gpus.copy_name(name) for name in _operations(entry, records)],
-        kind="copy",
+        **rocm.copy_columns(pd.Categorical(_operations(entry, records)), _field(records, "bytes")),
         device=[device for device in devices if device is not None],
         stream=_field(records, "stream_id", "handle"),
-        shape=columns.transfer_shape(_field(records, "bytes")),
     )

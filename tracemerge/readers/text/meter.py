@@ -8,22 +8,19 @@ from typing import cast, get_args
 
 import numpy as np
 
+from tracemerge import text
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, SensorKind, canonical_bus, canonical_uuid
 from tracemerge.model.options import ReadOptions
+from tracemerge.readers.readings import LogSeries, devices_in_turn, readings_table
 from tracemerge.readers.source import Source
-from tracemerge.readers.text import units
-from tracemerge.readers.text.header import Header, find_header_of_numbers
-from tracemerge.readers.text.series import LogSeries, interleaved, with_readings
-from tracemerge.readers.text.table import TextTable, key, read_table
-from tracemerge.readers.text.times import time_column
+from tracemerge.readers.text.cells import SECOND, TIME_UNITS
+from tracemerge.readers.text.log_layouts import Json
+from tracemerge.readers.text.rows import Header, find_header_above_numbers, key
+from tracemerge.readers.text.table import JOULES, WATTS, TextTable, read_table, time_column, unit_in_name
 
-NAME = "a meter's CSV of time and power, or gpowerSAMPLER's"
-OPTIONS = dict.fromkeys(
-    ("meter", "gpowerSAMPLER"), ("time_column", "time_unit", "power_column", "power_unit", "sensor")
-)
 _NOT_DRAWN = {"limit", "cap", "factor", "max", "min", "peak", "reactive", "apparent", "state", "tdp"}
 _RAILS = ("channel", "sensor", "domain")  # these may be parts of one GPU, so their numbers are not GPUs' indexes
 _CHANNELS = ("uuid", "gpu", "gpu_id", "gpu_index", "device", "device_id", "index", "card", *_RAILS)
@@ -40,20 +37,26 @@ class _Subject:
     id: str | None = None
 
 
-def recognises(source: Source) -> bool:
-    return _header(source, ReadOptions()) is not None
+def recognises(source: Source, options: ReadOptions | None = None) -> bool:
+    """Say whether a table has columns of time and power, by their names or as the options name them."""
+    return bool(_header(source, options or ReadOptions()) or _is_json_lines(source, options or ReadOptions()))
 
 
-def named_by(source: Source, options: ReadOptions) -> bool:
-    """Whether the options name columns of a file that nothing recognises by itself."""
-    return _header(source, options) is not None
+def _fits(keys: Sequence[str], options: ReadOptions) -> bool:
+    return bool(_time_column(keys, options) and _power_columns(keys, options))
+
+
+def _is_json_lines(source: Source, options: ReadOptions) -> bool:
+    """Say whether the file has a flat JSON object on each line, whose keys name a time and a power."""
+    first = re.match(rb"\W*(\{[^{}\[\n]*\})\s*\{", source.head)
+    return bool(
+        first
+        and _fits([key(name) for name in re.findall(r'"([^"]*)"\s*:', first[1].decode(errors="replace"))], options)
+    )
 
 
 def _header(source: Source, options: ReadOptions) -> Header | None:
-    def fits(keys: Sequence[str]) -> bool:
-        return bool(_time_column(keys, options) and _power_columns(keys, options))
-
-    header = find_header_of_numbers(source, fits)
+    header = find_header_above_numbers(source, lambda keys: _fits(keys, options))
     if header and _is_gpower(header):
         # gpowerSAMPLER's file of utilisation has the header of its power file, but three cells a row.
         below = source.head.splitlines()[header.line + 1 : header.line + 2]
@@ -77,32 +80,40 @@ def _power_columns(keys: Sequence[str], options: ReadOptions) -> list[str]:
     if options.power_column and key(options.power_column) in keys:
         return [key(options.power_column)]
     drawn = [name for name in keys if not _NOT_DRAWN & set(name.split("_"))]
-    power = [name for name in drawn if re.search("power|pwr", name) or units.named_in(name, units.WATTS)]
+    power = [name for name in drawn if re.search("power|pwr", name) or unit_in_name(name, WATTS)]
     power = [name for name in power if not _is_energy(name)]
     energy = [name for name in drawn if "energy" in name and _is_energy(name) and "time" not in name]
     return power or energy or [name for name in keys if re.fullmatch(r"gpu_?\d+", name)]  # as a dashboard names them
 
 
 def _is_energy(column: str) -> bool:
-    return units.named_in(column, units.JOULES) is not None
+    return unit_in_name(column, JOULES) is not None
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    rows = read_table(source, header=_header(source, options) or _header(source, ReadOptions()))
+    """Return one capture for each host in the table."""
+    header = _header(source, options) or _header(source, ReadOptions())
+    rows = read_table(source, header) if header else Json("").read(source, bool)
     if _is_gpower(rows.header):  # Options are meant for another file, unless they say which GPU it sampled.
-        options = ReadOptions(sensor=options.sensor if _given(options).kind in ("gpu", _NVML) else None)
+        options = ReadOptions(sensor=options.sensor if _subject_of_option(options).kind in ("gpu", _NVML) else None)
     time = options.time_column or str(_time_column(rows.header.keys, options))
-    rows = rows.filled(time)
+    rows = rows.with_values_in(time)
     used = {key(name) for name in (time, options.power_column or "")}
-    return [replace(_capture(source, part, time, options), host=host) for host, part in by_host(rows, used).items()]
+    return [
+        replace(_capture(source, part, time, options), host=host) for host, part in split_by_host(rows, used).items()
+    ]
 
 
-def by_host(rows: TextTable, used: Collection[str]) -> dict[str | None, TextTable]:
+def host_column(rows: TextTable, used: Collection[str]) -> str | None:
+    """Find the column that names hosts, among those that are not `used` for something else."""
+    return next((name for name in _HOSTS if name in rows and name not in used and not rows.missing(name).all()), None)
+
+
+def split_by_host(rows: TextTable, used: Collection[str]) -> dict[str | None, TextTable]:
     """Split the rows by a column of hosts, if there is one besides those `used`."""
-    named = (name for name in _HOSTS if name in rows and name not in used and not rows.missing(name).all())
-    if not (column := next(named, None)):
+    if not (column := host_column(rows, used)):
         return {None: rows}
-    rows = rows.filled(column)
+    rows = rows.with_values_in(column)
     hosts = rows.text(column)
     if len(hosts.categories) > max(len(rows) / 2, 1):
         raise TracemergeError(f"{rows.source}: column '{rows.name(column)}' does not hold hosts' names. Rename it.")
@@ -111,22 +122,24 @@ def by_host(rows: TextTable, used: Collection[str]) -> dict[str | None, TextTabl
 
 def _capture(source: Source, rows: TextTable, time: str, options: ReadOptions) -> Capture:
     gpower = _is_gpower(rows.header)
-    times = units.times(rows, time, options.time_unit, day_column(rows, time))
+    times = rows.times(time, options.time_unit)
+    if not (options.time_unit or rows.has_dates(time) or rows.unit_among(time, TIME_UNITS)):
+        _require_unix_times(rows, time, times.ns)
     columns = [options.power_column] if options.power_column else _power_columns(rows.header.keys, options)
     used = {key(name) for name in (time, *columns)}
-    channels, given = _channels(rows, times.ns, used), _given(options)
+    channels, given = _channels(rows, times.ns, used), _subject_of_option(options)
     for _, chosen in channels:
         _require_one_series(rows.where(chosen), used)
     devices: list[Device] = []
-    sensors, found, assumed = [], [], False
-    for column, named in _subjects(rows, columns).items():
+    sensors, found = [], []
+    for column, named in _subjects_of_columns(rows, columns).items():
         values = _values(rows, column, times.ns, [chosen for _, chosen in channels], options)
         for channel, chosen in channels:
             kind = given.kind or channel.kind or named.kind
             if kind in ("gpu", None) and (gpower or re.search("nvml|smi|draw", key(column))):
                 kind = _NVML
-            assumed |= kind in ("gpu", None) and given.kind is None
-            sensors.append(_sensor(_Subject(kind, channel.id or given.id or named.id), source.name, devices))
+            sensor = _sensor(_Subject(kind, channel.id or given.id or named.id), source.name, devices)
+            sensors.append(replace(sensor, may_lag=kind in ("gpu", None) and given.kind is None))
             signal = "energy" if _is_energy(column) else "power"
             found.append(LogSeries(sensors[-1].id, signal, times.ns, values).where(chosen))
     unplaced = sum(sensor.kind == "gpu" and not sensor.devices for sensor in sensors)
@@ -136,14 +149,38 @@ def _capture(source: Source, rows: TextTable, time: str, options: ReadOptions) -
             "--power-column, sum those that are parts of one device, or number them by GPU in a column 'gpu'."
         )
     form = "gpowerSAMPLER" if gpower else "meter"
-    warnings = (*rows.warnings, *([_assumed(source.name)] if assumed else []))
-    capture = Capture(source.name, form, clock=times.clock, devices=(*devices,), sensors=(*sensors,), warnings=warnings)
-    return with_readings(capture, found)
+    warnings = list(rows.warnings)
+    if any(sensor.may_lag for sensor in sensors):
+        message = (
+            f"{source.name} does not say what took its readings. They count as a GPU's, and any lag in them is found "
+            "from the trace. Give --sensor gpu for a physical meter, nvml for the GPU's own, or cpu, memory or node."
+        )
+        warnings.append(Caveat("sensor_assumed", message))
+    return Capture(
+        source.name,
+        form,
+        clock=times.clock,
+        devices=tuple(devices),
+        sensors=tuple(sensors),
+        readings=readings_table(source.name, found),
+        warnings=tuple(warnings),
+    )
 
 
-def day_column(rows: TextTable, time: str) -> str | None:
-    undated = re.match(r"\d\d?:", str(rows.where(slice(1)).text(time)[0]))
-    return "date" if undated and "date" in rows else None
+def _require_unix_times(rows: TextTable, time: str, ns: Ints) -> None:
+    """Refuse times with no unit that pass for Unix times only by their size.
+
+    For some days after a boot, a steady clock in a finer unit has that size too. Its readings then seem to lie a
+    thousand times as far apart as they do.
+    """
+    steps_s = np.diff(np.unique(ns)).astype(float) / SECOND
+    in_microseconds = 1e15 <= rows.numbers(time)[0] < 1e16  # or in nanoseconds since boot, the commonest such clock
+    longest_s = 5 if in_microseconds else 600
+    if len(steps_s) and np.median(steps_s) > longest_s and not re.search("unix|epoch", key(time)):
+        raise TracemergeError(
+            f"{rows.source}: column '{rows.name(time)}' states no unit. As Unix time, its readings would be "
+            f"{text.seconds(float(np.median(steps_s)))} apart, so it may count from a boot. Give --time-unit."
+        )
 
 
 def _channels(rows: TextTable, ns: Ints, used: Collection[str]) -> list[tuple[_Subject, Flags]]:
@@ -152,9 +189,13 @@ def _channels(rows: TextTable, ns: Ints, used: Collection[str]) -> list[tuple[_S
         cells = rows.text(column)
         if 1 < len(cells.categories) <= len(rows) / 2:
             prefix = f"{column} " if column in _RAILS else ""
-            named = {cell: _subject(cell) for cell in cells.categories if _subject(cell).kind and "-" not in cell}
+            named = {
+                cell: _subject_in_name(cell)
+                for cell in cells.categories
+                if _subject_in_name(cell).kind and "-" not in cell
+            }
             return [(named.get(cell, _Subject(None, prefix + cell)), cells == cell) for cell in cells.categories]
-    if interleaved(ns) > 1:
+    if devices_in_turn(ns) > 1:
         raise TracemergeError(
             f"{rows.source} has several rows for each moment, and no column that tells them apart. If they are several "
             "devices, add a column 'device'. If they are one, write the times with more digits."
@@ -163,7 +204,7 @@ def _channels(rows: TextTable, ns: Ints, used: Collection[str]) -> list[tuple[_S
 
 
 def _require_one_series(rows: TextTable, used: set[str]) -> None:
-    """Refuse a column that goes round a few values, row by row, since it says whose turn it is."""
+    """Refuse a column that goes round a few values, row by row, since it probably names several meters."""
     sample = rows.where(slice(2000))
     for position in (position for position, name in enumerate(rows.header.keys) if name not in used):
         turn = sample.text(position).codes
@@ -175,15 +216,7 @@ def _require_one_series(rows: TextTable, used: set[str]) -> None:
             )
 
 
-def _assumed(source: str) -> Caveat:
-    return Caveat(
-        "sensor_assumed",
-        f"{source} does not say what took its readings, and was taken as a physical meter on the GPU's supply. "
-        "Give --sensor gpu to confirm, cpu, memory or node, or nvml if it logs the GPU's own slow sensor.",
-    )
-
-
-def _given(options: ReadOptions) -> _Subject:
+def _subject_of_option(options: ReadOptions) -> _Subject:
     if options.sensor is None:
         return _Subject()
     kind, _, name = options.sensor.partition(":")
@@ -192,15 +225,15 @@ def _given(options: ReadOptions) -> _Subject:
     return _Subject(kind.lower(), name or None)
 
 
-def _subject(name: str) -> _Subject:
+def _subject_in_name(name: str) -> _Subject:
     """Read from a name what it measures: `gpu1_power_w` is GPU 1's."""
     found = re.search(rf"(?:^|_)({'|'.join(_KINDS)})_?(\d{{1,3}})?(?:_|$)", key(name))
     return _Subject(_KINDS[found[1]], found[2]) if found else _Subject()
 
 
-def _subjects(rows: TextTable, columns: Sequence[str]) -> dict[str, _Subject]:
-    """Say what each column measures. Several must each name it, or they might be rails, or a total and its parts."""
-    subjects = {column: _subject(column) for column in columns}
+def _subjects_of_columns(rows: TextTable, columns: Sequence[str]) -> dict[str, _Subject]:
+    """Say what each column measures. Several must each name a device, or they might be a total and its parts."""
+    subjects = {column: _subject_in_name(column) for column in columns}
     distinct = set(subjects.values())
     total = any(one.id is None and other.id and one.kind == other.kind for one in distinct for other in distinct)
     if len(columns) > 1 and (len(distinct) < len(columns) or _Subject() in distinct or total):
@@ -213,18 +246,18 @@ def _values(rows: TextTable, column: str, ns: Ints, channels: Sequence[Flags], o
     if rows.missing(column).all():
         raise TracemergeError(f"{rows.source}: column '{rows.name(column)}' is empty. Choose with --power-column.")
     if not _is_energy(column):
-        return units.watts(rows, column, options.power_unit)
-    joules = rows.numbers(column) * units.JOULES[str(units.named_in(column, units.JOULES))]
+        return rows.watts(column, options.power_unit)
+    joules = rows.numbers(column) * JOULES[str(unit_in_name(column, JOULES))]
     if any((np.diff(joules[chosen]) < 0).sum() > max(2, chosen.sum() / 10) for chosen in channels):
         raise TracemergeError(
             f"{rows.source}: column '{rows.name(column)}' is not a running total of energy. Give a column of power."
         )
     mean_w = np.nansum(np.abs(np.diff(joules[channels[0]]))) / max(np.ptp(ns) / 1e9, 1e-9)
-    return joules * units.mega_or_milli(rows, column, "MJ", mean_w)
+    return joules * rows.mega_factor(column, "MJ", mean_w)
 
 
 def _sensor(subject: _Subject, source: str, devices: list[Device]) -> Sensor:
-    """Append the GPU that it names to `devices`."""
+    """Make the sensor of a series. If it names a GPU, that is appended to `devices`."""
     stem, own = Path(source).name.split(".")[0], subject.kind == _NVML
     kind, name = cast(SensorKind, "gpu" if subject.kind in (None, _NVML) else subject.kind), subject.id or ""
     if kind != "gpu":

@@ -1,11 +1,17 @@
-"""Choose the lines below a header that are data, and have Arrow parse them.
+"""Find a text table's header, and split the lines below it into cells.
 
-Arrow's parser needs rows of one width, and knows no line numbers. So lines that are no data are taken out first, and
-the others are brought to the header's width. Whatever is left out is either harmless or reported.
+Arrow parses the rows that have the header's width, and the `csv` module the few that do not. A line that is left out
+is either no data, such as a comment or a repeated header, or is reported.
 """
 
+import csv
+import io
 import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -15,196 +21,313 @@ import pyarrow.csv
 from tracemerge import text
 from tracemerge.model.columns.tables import Flags, Ints
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.readers.text.header import SPACES, Header, split
-from tracemerge.readers.text.numbers import MISSING, NUMERIC, matches
+from tracemerge.readers.source import Source
+from tracemerge.readers.text.cells import MISSING, NUMERIC, matches
 
-_MOST_DAMAGED = 0.05  # of the rows; more is a misunderstanding, not damage
-_TEXT = pa.large_string()
-_QUOTED = r'"(?:[^"]|"")*"'
+SPACES = " "  # as a separator, it stands for any run of white space
+Fits = Callable[[Sequence[str]], bool]  # says whether a line's cells, as `key` writes them, are the wanted header
+_JSON_LINE = r'\s*(\[?\{|"[^"]*"\s*:\s)'
+_DATA_LINE = r'[\s"]*\d[\d./: -]*"?[,;\t]|.*[,;\t]"?\d{6}'  # begins with a number or a date, or holds a long number
+_PADDING = " \t\xa0\x1a\ufeff#-"  # around the cells of comments, rules, and the headers of files joined end to end
+_TOTAL = r"(?i)\s*(grand )?(totals?|sum|average|mean):?\s*"
+_MOST_DAMAGED = 0.05  # of the rows. More means that the table was misunderstood
 
 
-def left_out(name: str, lines: Ints, why: str) -> Caveat:
+@dataclass(frozen=True)
+class Header:
+    """A table's line of column names."""
+
+    line: int  # counted from 0, and -1 for a file that has no header
+    separator: str
+    names: tuple[str, ...]  # as written
+    keys: tuple[str, ...]  # as `key` writes them
+
+    @classmethod
+    def from_names(cls, names: Sequence[str], separator: str = ",", line: int = -1) -> "Header":
+        """Make the header that has these column names."""
+        return cls(line, separator, tuple(names), tuple(map(key, names)))
+
+    def position(self, column: str) -> int | None:
+        """Find a column by its name in any spelling: `BeginNs` is also `Begin Ns`."""
+        if (wanted := key(column)) in self.keys:
+            return self.keys.index(wanted)
+        return next((at for at, one in enumerate(self.keys) if _letters(one) == _letters(wanted)), None)
+
+
+def key(name: str) -> str:
+    """Reduce a column's name to its words: `Power.Draw [W]` and `power draw (w)` are both `power_draw_w`."""
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold().replace("μ", "u")).strip("_")
+
+
+def _letters(name_key: str) -> str:
+    return name_key.replace("_", "")
+
+
+def with_names(*columns: str) -> Fits:
+    """Make the test for a header that has all these columns, in any spelling."""
+    wanted = {_letters(key(column)) for column in columns}
+    return lambda keys: wanted.issubset(map(_letters, keys))
+
+
+def find_header(source: Source, fits: Fits) -> Header | None:
+    """Return the first line that `fits` accepts, under any separator. Titles and other text may stand above it."""
+    return next((header for header in _possible_headers(source.head) if fits(header.keys)), None)
+
+
+def find_header_above_numbers(source: Source, fits: Fits) -> Header | None:
+    """Find a header that has numbers below it. This is for formats with no fixed names, which a title could fit."""
+    fitting = [header for header in _possible_headers(source.head) if fits(header.keys)]
+    lines = source.head.rstrip().splitlines()
+    for header in fitting:
+        stop = min([header.line + 20, *(other.line for other in fitting if other.line > header.line)])
+        only_line = len(lines) == 1 and header.separator != SPACES
+        if only_line or any(_holds_numbers(line, header) for line in lines[header.line + 1 : stop]):
+            return header
+    return None
+
+
+def _holds_numbers(line: bytes, header: Header) -> bool:
+    cells = split(line.decode(errors="replace"), header.separator)
+    numbers = sum(bool(re.match(r"[+-]?[.,]?\d|.*\d:\d\d", cell)) for cell in cells)
+    if header.separator == SPACES:
+        return len(cells) == len(header.names) and numbers >= 2
+    return len(cells) >= len(header.names) and numbers >= 1
+
+
+@lru_cache(maxsize=2)  # every text reader asks about the same file in turn
+def _possible_headers(head: bytes) -> tuple[Header, ...]:
+    found: list[Header] = []
+    stated_separator = ""
+    for number, data in enumerate(head.splitlines()):
+        line = data.decode("utf-8-sig", "replace")
+        if "\0" in line and not found:  # a binary file
+            break
+        if excel_hint := re.fullmatch(r'"?sep=([\t !#-/:-@|~^])"?[,;\s]*', line, re.IGNORECASE):
+            stated_separator = excel_hint[1]
+        elif re.search(r"[^\W\d]{2}", line) and not re.match(f"{_JSON_LINE}|{_DATA_LINE}", line):
+            separators = [mark for mark in stated_separator + "\t;,|" if mark in line] or [SPACES]
+            names = {mark: _trim(split(line.strip(" ").removeprefix("#"), mark)) for mark in separators}
+            widest_first = sorted(names, key=lambda mark: -len(names[mark]))
+            found += [Header.from_names(names[mark], mark, number) for mark in widest_first if len(names[mark]) > 1]
+    return tuple(found)
+
+
+def why_unknown(source: Source) -> str | None:
+    """Say what keeps a text file from being recognised, if its first lines show it."""
+    lines = [line for line in source.head[:4096].decode("utf-8-sig", "replace").splitlines() if line.strip()][:20]
+    if not lines or b"\0" in source.head[:4096] or re.match(r"\s*[\[{]", lines[0]):
+        return None
+    if any(re.match(r'\s*\[?\{\s*("|$)', line) for line in lines[1:4]):
+        return f"It has {lines[0][:40]!r} above its JSON. Keep only the JSON."
+    if sum(bool(re.match(_DATA_LINE, line)) for line in lines) > len(lines) / 2:
+        return "It has rows of figures, but no header that says what they are. Name its columns, as in time_s,power_w."
+    return None
+
+
+def split(line: str, separator: str) -> list[str]:
+    """Split one line into its cells."""
+    if separator == SPACES:
+        return line.split()
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return []
+
+
+def _trim(cells: list[str], width: int = 0) -> list[str]:
+    """Drop the empty cells that end a row, down to `width`."""
+    while len(cells) > width and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def rows_dropped(source: str, lines: Ints, why: str) -> Caveat:
+    """Make the warning that these lines were left out."""
     listed = text.listed(lines.tolist(), 5)
     which = f"line {listed} was" if len(lines) == 1 else f"lines {listed} were"
-    return Caveat("rows_dropped", f"{name}: {which} left out ({why}). Correct the file if that is data.", why)
+    return Caveat("rows_dropped", f"{source}: {which} left out ({why}). Correct the file if that is data.", why)
 
 
-class Records:
-    """The records below a header, as text, and the line on which each begins."""
+class Rows:
+    """The data below a header: its `cells` as text, each row's place in `lines`, and `warnings` of what was left out.
 
-    def __init__(self, name: str, content: str, header: Header) -> None:
-        self._name, self._header, self._mark = name, header, re.escape(header.separator)
+    `table.read_table` describes the arguments.
+    """
+
+    def __init__(self, source: str, content: str, header: Header, *, ragged: bool, loose: int | None) -> None:
+        self._source, self._header = source, header
         self.warnings: list[Caveat] = []
-        lines = pc.split_pattern(pa.array([content], _TEXT), "\n").values
-        lines = pc.utf8_ltrim(lines, "\ufeff")  # files joined end to end keep their marks
-        self._records, starts = _records(lines[header.line + 1 :], self._mark)
-        self.lines = starts + header.line + 2
-        self._unended = int(self.lines[-1]) if len(starts) else 0  # is an empty line if the file ends properly
-        above = pc.utf8_trim_whitespace(lines[: header.line + 1])
-        self._drop(matches(self._records, r"\x00{64}"), "a block of zero bytes, where rows were lost")
-        self._drop(matches(self._records, rf'^[\s\x00\x1a\x{{a0}}"{self._mark}\-]*$'))  # empty, or a rule
-        self._drop(np.asarray(pc.is_in(pc.utf8_trim_whitespace(self._records), above)))
-        if header.separator == SPACES:
-            self._records = _joined(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(self._records)), SPACES)
+        *above, body = content.split("\n", header.line + 1)
+        if len(above) <= header.line:  # the header ends the file
+            body = ""
+        self._last_line = content.count("\n") + 1  # it is empty in a file that ends properly
+        self._ends_in_quote = body.endswith('"')
+        if body[body.rfind("\n") + 1 :].count('"') % 2 and body.count('"') % 2:
+            body = body[: body.rfind("\n") + 1]
+            self._warn_of_cut(kept=False)
+        self._parse(body, ragged, loose)
+        headings = [cell for line in above for cell in split(line.lstrip("\ufeff"), header.separator)]
+        self._keep(~self._made_of(cell for cell in headings if not re.match(NUMERIC, cell)))
+        self._drop_misfits({line.strip() for line in above})
+        if "\0" in body:
+            zeroed = np.any([matches(column, r"\x00{64}") for column in self.cells.columns], axis=0)
+            self._keep(~zeroed, "a block of zero bytes, where rows were lost")
 
-    def _drop(self, rows: Flags, why: str | None = None) -> None:
-        if rows.any():
-            self.warnings += [left_out(self._name, self.lines[rows], why)] if why else []
-            self._records, self.lines = self._records.filter(~rows), self.lines[~rows]
+    def _parse(self, body: str, ragged: bool, loose: int | None) -> None:
+        """Fill `cells` and `lines`, and keep the text of the rows that cannot be given the header's width."""
+        separator, width = self._header.separator, len(self._header.names)
+        body = _standard_csv(body, separator, width)
+        cells, irregular = _read_csv(body, separator, width)
+        lines = self._first_lines(body, len(cells) + len(irregular))
+        written = {row: split(words, separator) for row, words in irregular.items()}
+        shortest = min((len(one) for row, one in written.items() if lines[row] < self._last_line), default=width)
+        fitted = {}
+        self._misfits: dict[int, str] = {}
+        for row, own in written.items():
+            if loose is not None and len(_trim(own, width)) > width:
+                own = _join_surplus(irregular[row], separator, width, loose)
+            elif ragged and len(own) >= (2 if lines[row] < self._last_line else max(shortest, 2)):
+                own = own + [""] * (width - len(own))
+            if len(_trim(own, width)) == width:
+                fitted[row] = own
+            else:
+                self._misfits[lines[row]] = irregular[row]
+        rows = np.append(np.delete(np.arange(len(lines)), list(irregular)), list(fitted)).astype(int)
+        if fitted:
+            added = pa.table(list(zip(*fitted.values(), strict=True)), schema=cells.schema)
+            cells = pa.concat_tables([cells, added]).take(np.argsort(rows))
+        self.cells, self.lines = cells, lines[np.sort(rows)]
+
+    def _first_lines(self, body: str, rows: int) -> Ints:
+        """Return the line on which each row begins, counted from 1. A quoted cell may span several."""
+        first = self._header.line + 2
+        if rows == body.count("\n"):
+            return np.arange(rows) + first
+        reader, lines = csv.reader(io.StringIO(body), delimiter=self._header.separator, strict=True), [first]
+        try:
+            lines.extend(first + reader.line_num for _ in reader)
+        except csv.Error:
+            message = f"{self._source}: line {lines[-1]} opens a quote that never closes. Close it."
+            raise TracemergeError(message) from None
+        return np.array(lines[:-1])
+
+    def _made_of(self, words: Iterable[str]) -> Flags:
+        """Flag the rows in which every cell is empty or one of these words."""
+        known = pa.array({"", *(word.strip(_PADDING) for word in words)}, pa.large_string())
+        found = np.ones(len(self.lines), bool)
+        for column in self.cells.columns:
+            found[found] = pc.is_in(pc.utf8_trim(column.filter(found), _PADDING), known).to_numpy()
+        return found
+
+    def _keep(self, rows: Flags, why_not: str | None = None) -> None:
+        if why_not and not rows.all():
+            self.warnings.append(rows_dropped(self._source, self.lines[~rows], why_not))
+        self.cells, self.lines = self.cells.filter(rows), self.lines[rows]
+
+    def _drop_misfits(self, headings: set[str]) -> None:
+        """Report the rows of the wrong width, and refuse a table that has many. A line of one cell is only a remark."""
+        separator, width = self._header.separator, len(self._header.names)
+        widths = {
+            line: len(split(words, separator))
+            for line, words in self._misfits.items()
+            if words.strip(f'{_PADDING}"{separator}')
+            and words.strip("\ufeff ") not in headings
+            and not re.match(r'[\s"]*(#|==)', words)  # comments, and Nsight Compute's messages
+        }
+        if widths.pop(self._last_line, None) is not None:
+            self._warn_of_cut(kept=False)
+        if not widths:
+            return
+        damaged = [line for line, count in widths.items() if count != 1]
+        if not len(self.lines) or len(damaged) > max(1, _MOST_DAMAGED * (len(self.lines) + len(widths))):
+            line = min(damaged or widths)
+            unquoted = separator == "," and widths[line] > width
+            remedy = "Put quotes around values that hold commas" if unquoted else "Give every row one cell per column"
+            raise TracemergeError(
+                f"{self._source}: line {line} has {text.count(widths[line], 'cell')}, but the header on line "
+                f"{self._header.line + 1} has {width}. {remedy}."
+            )
+        self.warnings.append(rows_dropped(self._source, np.array([*widths]), f"not {width} cells, as the header has"))
+
+    def _row(self, number: int) -> list[str]:
+        return [column[number].as_py().strip() for column in self.cells.columns]
 
     def take_units(self) -> list[str]:
-        """Remove and return a first row that has words where the second has numbers, and its repeats."""
+        """Remove and return a row of units: a first row that has words where the second has numbers."""
         if len(self.lines) < 2:
             return []
-        units, second = (split(record, self._header.separator) for record in self._records[:2].to_pylist())
-        if len(units) != len(second) or any(re.match(NUMERIC, unit) for unit in units):
+        units = self._row(0)
+        above_numbers = [unit for unit, cell in zip(units, self._row(1), strict=True) if re.match(NUMERIC, cell)]
+        if any(re.match(NUMERIC, unit) for unit in units) or all(re.match(MISSING, unit) for unit in above_numbers):
             return []
-        above_numbers = [unit for unit, cell in zip(units, second, strict=True) if re.match(NUMERIC, cell)]
-        if all(re.match(MISSING, unit) for unit in above_numbers):
-            return []
-        self._drop(np.asarray(pc.equal(self._records, self._records[0])))
+        self._keep(~self._made_of(units))
         return units
 
-    def parse(self, ragged: bool, loose: int | None, last_matters: bool) -> pa.Table:
-        """Return the cells as text, in as many columns as the header has. `read_table` describes the arguments."""
-        separator, width = self._header.separator, len(self._header.names)
-        ends_in_quote = matches(self._records[-1:], '"$').any()
-        written = self._widths(self._records)
-        trimmed, needed = self._narrowed(loose)
-        self._records = _side_by_side(trimmed, pc.binary_repeat(_text(separator), np.maximum(width - needed, 0)))
-        wrong = (needed > width) | (needed == 0) | (written < (2 if ragged else width))
-        cut_off = (self.lines == self._unended) & (wrong | (ragged & (written < written[:-1].min(initial=width))))
-        kept = ~cut_off & ~(wrong & matches(trimmed, r'^[\s"]*(#|==)'))  # comments, and Nsight Compute's messages
-        self._refuse_damage(wrong[kept], written[kept], self.lines[kept])
-        self._drop(~kept)
-        self._drop(wrong[kept], f"not {width} cells, as the header has")
-        cells = _parsed(self._records, separator, width)
-        if cut_off.any():
-            self._check_end(False)
-        elif len(cells) > 1 and self.lines[-1] == self._unended and last_matters and not ends_in_quote:
-            self._check_end(written[-1] > width or _looks_whole(cells[int(written[-1]) - 1]))
-        if _ends_in_totals(cells[: len(self.lines)]):
-            self._drop(self.lines == self.lines[-1], "a row of totals")
-        return cells[: len(self.lines)]
-
-    def _narrowed(self, loose: int | None) -> tuple[pa.Array, Ints]:
-        """Take off the empty cells that end records, and quote the `loose` column where it spills. Add the widths."""
-        mark, width = self._mark, len(self._header.names)
-        records = pc.utf8_rtrim(self._records, self._header.separator + " ")
-        if (widths := self._widths(records)).max(initial=0) <= width:
-            return records, widths
-        records = pc.replace_substring_regex(records, f'({mark} *("")? *)+$', "")
-        if loose is not None:
-            left, right = f"(?:[^{mark}]*{mark}){{{loose}}}", f"(?:{mark}[^{mark}]*){{{width - loose - 1}}}"
-            before, cell, after = pc.extract_regex(records, f"(?s)^(?P<a>{left})(?P<b>.*)(?P<c>{right})$").flatten()
-            quoted = _side_by_side(before, '"', pc.replace_substring(cell, '"', '""'), '"', after)
-            records = pc.if_else(self._widths(records) > width, quoted, records)
-        return records, self._widths(records)
-
-    def _widths(self, records: pa.Array) -> Ints:
-        """Count each record's cells. One whose quote never closes has 0."""
-        separator = self._header.separator
-        if not matches(records, '"').any():
-            return np.asarray(pc.add(pc.count_substring(records, separator), 1))
-        bare = pc.replace_substring_regex(_side_by_side(separator, records), f"{self._mark} *{_QUOTED}", separator)
-        return np.where(matches(bare, f'{self._mark} *"'), 0, pc.count_substring(bare, separator))
-
-    def _refuse_damage(self, wrong: Flags, widths: Ints, lines: Ints) -> None:
-        """Refuse a table with many rows of the wrong width. A line of one cell is a remark, and does not count."""
-        damaged, header = wrong & (widths != 1), self._header
-        if wrong.any() and (wrong.all() or damaged.sum() > max(1, _MOST_DAMAGED * len(wrong))):
-            row = int((damaged if damaged.any() else wrong).argmax())
-            if not widths[row]:
-                raise TracemergeError(f"{self._name}: line {lines[row]} opens a quote that never closes. Close it.")
-            commas = header.separator == "," and widths[row] > len(header.names)
-            raise TracemergeError(
-                f"{self._name}: line {lines[row]} has {text.count(int(widths[row]), 'cell')}, but the header on line "
-                f"{header.line + 1} has {len(header.names)}. "
-                + ("Put quotes around values that hold commas." if commas else "Give every row one cell per column.")
-            )
-
-    def _check_end(self, whole: bool | None) -> None:
-        """Warn of a last line with no line end, unless it is whole. It is kept if that is not known."""
-        if whole:
+    def check_last_cell(self) -> None:
+        """In a file with no final line end, warn if the last cell looks like the beginning of one above it."""
+        if len(self.lines) < 2 or self.lines[-1] != self._last_line or self._ends_in_quote:
             return
-        self._drop((self.lines == self._unended) & (whole is False))
-        how = "has no line end, and its last value may be cut short" if whole is None else "is cut off and was left out"
-        message = f"{self._name}: line {self._unended}, the last, {how}. If it is whole, end the line."
-        self.warnings.append(Caveat("truncated_file", message, "kept" if whole is None else "left out"))
+        forms = pc.replace_substring_regex(pc.utf8_trim_whitespace(self.cells.columns[-1]), r"\d", "0")
+        last, above = forms[-1].as_py(), set(pc.unique(forms[:-1]).to_pylist())
+        if any(form.startswith(last) for form in above - {last}) and not (last == "" and last in above):
+            # 25 may be whole among 250 and 310, but 60.7 is not among 56.25 and 61.50.
+            may_be_whole = min(map(len, above)) <= len(last) or above <= {"00", "000", "0000"}
+            self._keep(may_be_whole | (self.lines != self._last_line))
+            self._warn_of_cut(kept=may_be_whole)
+
+    def _warn_of_cut(self, kept: bool) -> None:
+        how = "has no line end, and its last value may be cut short" if kept else "is cut off and was left out"
+        message = f"{self._source}: line {self._last_line}, the last, {how}. If it is whole, end the line."
+        self.warnings.append(Caveat("truncated_file", message, "kept" if kept else "left out"))
+
+    def drop_totals(self) -> None:
+        """Leave out a last row that is labelled as totals and is unlike the others. A region may be called Total."""
+        if len(self.lines) < 2 or not any(re.fullmatch(_TOTAL, cell) for cell in self._row(-1)):
+            return
+        lacks_number, is_sum = False, []
+        for column in map(pc.utf8_trim_whitespace, self.cells.columns):
+            numeric = matches(column, NUMERIC)
+            lacks_number |= bool(numeric[:-1].all() and not numeric[-1])
+            with suppress(ValueError):
+                values = np.asarray(column.cast(pa.float64()))
+                is_sum.append(len(values) > 2 and np.isclose(values[-1], values[:-1].sum(), rtol=1e-9))
+        if lacks_number or (is_sum and all(is_sum)):
+            self._keep(self.lines != self.lines[-1], "a row of totals")
 
 
-def _text(words: str) -> pa.Scalar:
-    return pa.scalar(words, _TEXT)
+def _standard_csv(body: str, separator: str, width: int) -> str:
+    """Take out the spaces and trailing separators that Arrow would take for data, and end with an empty line."""
+    mark, first_row = re.escape(separator), body[: body.find("\n")]
+    if separator == SPACES:
+        body = re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+|[ \t]+$", "", body))
+    elif len(split(first_row, separator)) > width:
+        body = re.sub(rf"(?m){mark} *$", "", body)
+    if re.search(f'{mark} +"', body):
+        body = re.sub(rf'(?m)(^|{mark}) *("(?:[^"]|"")*")', r"\1\2", body)
+    return f"{body}\n\n"  # a quote that never closes swallows that line, and so shows
 
 
-def _side_by_side(*parts: pa.Array | str) -> pa.Array:
-    return pc.binary_join_element_wise(*(_text(part) if isinstance(part, str) else part for part in (*parts, "")))
+def _read_csv(body: str, separator: str, width: int) -> tuple[pa.Table, dict[int, str]]:
+    """Return the rows that have `width` cells, and the text of the others by their position among all rows."""
+    irregular = {}
 
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        irregular[row.number - 1] = row.text
+        return "skip"
 
-def _joined(lists: pa.Array, separator: str) -> pa.Array:
-    return pc.binary_join(lists, _text(separator))
-
-
-def _records(lines: pa.Array, mark: str) -> tuple[pa.Array, Ints]:
-    """Rejoin lines that break inside a quoted cell. Also return the line on which each record begins."""
-    odd = np.flatnonzero(np.asarray(pc.count_substring(lines, '"')) % 2)
-    opens = matches(lines.take(odd), rf'(^|{mark}) *"([^"]|"")*$')
-    closes = matches(lines.take(odd), rf'^([^"]|"")*" *({mark}|$)')
-    begins = np.ones(len(lines), bool)
-    for pair in np.flatnonzero(opens[:-1] & closes[1:]):
-        if begins[odd[pair]]:
-            begins[odd[pair] + 1 : odd[pair + 1] + 1] = False
-    starts = np.flatnonzero(begins)
-    if not begins.all():
-        lines = _joined(pa.LargeListArray.from_arrays(np.append(starts, len(lines)), lines), "\n")
-    return lines, starts
-
-
-def _parsed(records: pa.Array, separator: str, width: int) -> pa.Table:
-    schema = pa.schema([(str(position), _TEXT) for position in range(width)])
-    if not len(records):
-        return schema.empty_table()
-    mark = re.escape(separator)
-    if matches(records, f'(^|{mark}) +"').any():  # to Arrow, a quote after a space is text
-        records = pc.replace_substring_regex(records, f"(^|{mark}) *({_QUOTED})", r"\1\2")
-    block_bytes = max(2 * pc.max(pc.binary_length(records)).as_py(), 1 << 24)
-    return pyarrow.csv.read_csv(
-        pa.BufferReader(_joined(pa.LargeListArray.from_arrays([0, len(records)], records), "\n")[0].as_buffer()),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=block_bytes, column_names=schema.names),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+    data, schema = body.encode(), pa.schema([(str(position), pa.large_string()) for position in range(width)])
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=1 << 26, column_names=schema.names),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+        ),
         pyarrow.csv.ConvertOptions(column_types=schema),
     )
+    return cells, irregular
 
 
-def _looks_whole(cells: pa.Array) -> bool | None:
-    """Judge the last cell by the form of those above it. None if they do not settle it."""
-    cells = pc.utf8_trim_whitespace(cells)
-    last, above = cells[-1].as_py(), cells[:-1]
-    if last == "":
-        return bool(matches(above, "^$").any())
-    if not re.match(NUMERIC, last):
-        return True if last in above.to_pylist() or not pc.any(pc.starts_with(above, last)).as_py() else None
-    above = above.filter(matches(above, NUMERIC))
-    if not len(above):
-        return None
-    tails = np.asarray(pc.utf8_length(pc.utf8_ltrim(above, "+-0123456789")))  # decimals and unit
-    lengths, tail = np.asarray(pc.utf8_length(above)), len(last.lstrip("+-0123456789"))
-    if tail < tails.min() or (len(last) < lengths.min() and lengths.min() > 6 and not tail):
-        return False
-    return True if (tail and tail >= tails.max()) or len(last) >= lengths.max() else None
-
-
-def _ends_in_totals(cells: pa.Table) -> bool:
-    """Whether the last row is named as totals are, and is also unlike the others: a region may be called Total."""
-    label = r"(?i)\s*(grand )?(totals?|sum|average|mean):?\s*"
-    if len(cells) < 2 or not any(re.fullmatch(label, column[-1].as_py()) for column in cells.columns):
-        return False
-    sums = []
-    for column in map(pc.utf8_trim_whitespace, cells.columns):
-        numeric, empty = matches(column, NUMERIC), matches(column, "^$")
-        if (numeric[:-1].all() and not numeric[-1]) or (empty[-1] and not empty[:-1].any()):
-            return True
-        with suppress(ValueError):
-            values = np.asarray(column.cast(pa.float64()))
-            sums.append(len(cells) > 2 and np.isclose(values[-1], values[:-1].sum(), rtol=1e-9))
-    return bool(sums) and all(sums)
+def _join_surplus(row: str, separator: str, width: int, column: int) -> list[str]:
+    """Split a row that has too many separators, leaving the surplus ones inside `column`."""
+    *before, rest = row.split(separator, column)
+    return [*before, *rest.rsplit(separator, width - column - 1)]

@@ -6,18 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracemerge.model.capture import Capture
-from tracemerge.model.columns.tables import Floats
+from tracemerge.model.columns.tables import NONE, Floats
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
-from tracemerge.readers.text import units
-from tracemerge.readers.text.header import find_header_of_numbers
-from tracemerge.readers.text.table import TextTable, read_table
-from tracemerge.readers.text.times import TIME_UNITS, Times
-from tracemerge.serving.logs.log import capture_of
+from tracemerge.readers.text.cells import TIME_UNITS, Times
+from tracemerge.readers.text.rows import find_header_above_numbers
+from tracemerge.readers.text.table import TextTable, read_table, unit_symbol
+from tracemerge.serving.logs import capture_of
 
-NAME = "CSV of requests (start, first_token, end, input_tokens, output_tokens)"
-OPTIONS = {"requests": ("time_unit",)}
 # Each column's names, without a unit of time and without the words of _ABOUT.
 _NAMES = {
     "start": "start|started|sent|arrival|",
@@ -36,7 +33,7 @@ _ABOUT = ("request", "time", "timestamp", "unix", "at", "in", "num")
 def _columns(keys: Sequence[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for key in reversed(keys):
-        name = "_".join(word for word in key.split("_") if word not in _ABOUT and units.symbol(word) not in TIME_UNITS)
+        name = "_".join(word for word in key.split("_") if word not in _ABOUT and unit_symbol(word) not in TIME_UNITS)
         if name or key.startswith("timestamp"):
             found |= {column: key for column, names in _NAMES.items() if re.fullmatch(names, name)}
     return found
@@ -47,20 +44,20 @@ def _fits(keys: Sequence[str]) -> bool:
 
 
 def recognises(source: Source) -> bool:
-    return find_header_of_numbers(source, _fits) is not None
+    """Say whether a table has columns of input and output tokens."""
+    return find_header_above_numbers(source, _fits) is not None
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    header = find_header_of_numbers(source, _fits)
+    """Read each row as one request."""
+    header = find_header_above_numbers(source, _fits)
     named = _columns(header.keys if header else ())
     if "start" not in named or not {"end", "latency"} & named.keys():
         raise TracemergeError(
             f"{source.name} does not say when each request began and ended, so it cannot be set against the power. "
             "Add the columns start_s, first_token_s and end_s, in Unix time."
         )
-    rows = read_table(source, header=header, spare=set(header.keys if header else ()) - set(named.values()))
-    if not len(rows):
-        rows.filled()  # which says so
+    rows = read_table(source, header, unused=set(header.keys if header else ()) - set(named.values())).with_values_in()
     start_s, starts = _seconds(rows, named["start"], options.time_unit)
 
     def since_start(moment: str, duration: str) -> Floats:
@@ -79,7 +76,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         "first_token_s": since_start("first_token", "ttft"),
         "queue_s": since_start("", "queue"),
         "name": rows.text(named["id"]) if "id" in named else "",
-    } | {count: rows.numbers(named[count]) for count in ("input_tokens", "output_tokens")}
+    } | {count: rows.integers(named[count], NONE) for count in ("input_tokens", "output_tokens")}
     return [capture_of(source.name, "requests", starts.clock, rows.warnings, start_s, **columns)]  # type: ignore[arg-type]
 
 
@@ -87,14 +84,14 @@ def _seconds(rows: TextTable, column: str, unit: str | None) -> tuple[Floats, Ti
     """Read times, with NaN for an empty cell. The option may be meant for a meter's file, so it only fills in."""
     filled, seconds = ~rows.missing(column), np.full(len(rows), np.nan)
     known = rows.where(filled)
-    stated = None if known.is_dates(column) else units.unit_of(known, column, TIME_UNITS, None, "--time-unit")
-    times = units.times(known, column, stated or unit)
+    stated = None if known.has_dates(column) else known.unit_among(column, TIME_UNITS)
+    times = known.times(column, stated or unit)
     seconds[filled] = times.ns / 1e9
     return seconds, times
 
 
 def _duration(rows: TextTable, column: str, unit: str | None) -> Floats:
-    if not (unit or units.unit_of(rows, column, TIME_UNITS, None, "--time-unit")):
+    if not (unit or rows.unit_among(column, TIME_UNITS)):
         name = rows.name(column)
         raise TracemergeError(f"{rows.source}: column '{name}' states no unit. Name it '{name}_s' or '{name}_ms'.")
     return _seconds(rows, column, unit)[0]

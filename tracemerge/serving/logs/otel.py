@@ -1,43 +1,43 @@
 """The spans that vLLM sends to --otlp-traces-endpoint, as OTLP JSON, such as the Collector's file exporter writes."""
 
+from collections.abc import Iterator
+
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
-from tracemerge.serving.logs.log import Log, number
-from tracemerge.serving.logs.stream import has_keys, streamed
-
-NAME = "OpenTelemetry spans of vLLM (OTLP JSON)"
-
-
-def recognises(source: Source) -> bool:
-    return has_keys(source, "resourceSpans")
+from tracemerge.serving.logs import JsonStream, Request, number, read_requests
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    log = Log()
+    """Read each span named llm_request once."""
+    return [read_requests(source, "otel", "vLLM's OpenTelemetry exporter", _requests)]
+
+
+def _requests(stream: JsonStream) -> Iterator[Request]:
     seen: set[int] = set()  # an exporter that retries sends a span twice
-    with streamed(source, "vLLM's OpenTelemetry exporter") as stream:
-        for span in (span for _, spans in stream.lists("spans") for span in spans if span.get("name") == "llm_request"):
-            facts = {
-                one["key"].removeprefix("gen_ai."): next(iter(one["value"].values()), None)
-                for one in span.get("attributes", ())
-            }
-            if (key := hash((span.get("spanId"), span.get("startTimeUnixNano"), facts.get("request.id")))) in seen:
-                continue
-            seen.add(key)
-            start_s, end_s = (number(span.get(key)) / 1e9 for key in ("startTimeUnixNano", "endTimeUnixNano"))
-            first_token_s = number(facts.get("latency.time_to_first_token"))
-            # The span itself ends only when it is exported, and its time in the queue leaves out tokenising.
-            length_s, prefill_s = facts.get("latency.e2e"), facts.get("latency.time_in_model_prefill")
-            log.add(
-                facts.get("request.id"),
-                (start_s, start_s + number(length_s) if length_s else end_s, first_token_s),
-                (facts.get("usage.prompt_tokens"), facts.get("usage.completion_tokens")),
-                queue_s=first_token_s - number(prefill_s) if prefill_s else facts.get("latency.time_in_queue"),
-            )
+    for span in (span for _, spans in stream.lists("spans") for span in spans if span.get("name") == "llm_request"):
+        facts = {
+            one["key"].removeprefix("gen_ai."): next(iter(one["value"].values()), None)
+            for one in span.get("attributes", ())
+        }
+        if (key := hash((span.get("spanId"), span.get("startTimeUnixNano"), facts.get("request.id")))) in seen:
+            continue
+        seen.add(key)
+        start_s, end_s = (number(span.get(key)) / 1e9 for key in ("startTimeUnixNano", "endTimeUnixNano"))
+        first_token_s = number(facts.get("latency.time_to_first_token"))
+        # The span itself ends only when it is exported, and its time in the queue leaves out tokenising.
+        length_s, prefill_s = facts.get("latency.e2e"), facts.get("latency.time_in_model_prefill")
+        yield Request(
+            name=facts.get("request.id"),
+            start_s=start_s,
+            end_s=start_s + number(length_s) if length_s else end_s,
+            first_token_s=first_token_s,
+            input_tokens=facts.get("usage.prompt_tokens"),
+            output_tokens=facts.get("usage.completion_tokens"),
+            queue_s=first_token_s - number(prefill_s) if prefill_s else facts.get("latency.time_in_queue"),
+        )
     if not seen:
         raise TracemergeError(
-            f"{source.name} has no span named llm_request. Start vLLM with --otlp-traces-endpoint, and export those."
+            f"{stream.name} has no span named llm_request. Start vLLM with --otlp-traces-endpoint, and export those."
         )
-    return [log.capture(source.name, "otel", stream.cut_off)]

@@ -1,31 +1,36 @@
 """The files of an SGLang server's --export-metrics-to-file: one line for each request."""
 
+from collections.abc import Iterator
+
 from tracemerge.model.capture import Capture
+from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
-from tracemerge.serving.logs.log import Log
-from tracemerge.serving.logs.stream import has_keys, streamed
+from tracemerge.serving.logs import JsonStream, Request, read_requests
 
-NAME = "SGLang request metrics (JSON Lines)"
-
-
-def recognises(source: Source) -> bool:
-    return has_keys(source, "request_parameters|request_received_ts")
+FLAGS = "--enable-metrics --export-metrics-to-file --export-metrics-to-file-dir FOLDER"
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
-    log = Log()
-    with streamed(source, "SGLang") as stream:
-        for record in stream.records():
-            reason = record.get("finish_reason")
-            log.add(
-                record.get("id"),
-                (
-                    record.get("request_received_ts"),
-                    record.get("request_finished_ts"),
-                    record.get("first_token_latency"),
-                ),
-                (record.get("prompt_tokens"), record.get("completion_tokens")),
-                failed=isinstance(reason, dict) and reason.get("type") == "abort",
-            )
-    return [log.capture(source.name, "sglang_metrics", stream.cut_off)]
+    """Read the requests that the server answered or aborted."""
+    return [read_requests(source, "sglang_metrics", "SGLang", _requests)]
+
+
+def _requests(stream: JsonStream) -> Iterator[Request]:
+    timed = False
+    for record in stream.records():
+        timed |= "request_received_ts" in record
+        reason = record.get("finish_reason")
+        yield Request(
+            name=record.get("id"),
+            start_s=record.get("request_received_ts"),
+            end_s=record.get("request_finished_ts"),
+            first_token_s=record.get("first_token_latency"),
+            input_tokens=record.get("prompt_tokens"),
+            output_tokens=record.get("completion_tokens"),
+            failed=isinstance(reason, dict) and reason.get("type") == "abort",
+        )
+    if not timed:
+        raise TracemergeError(
+            f"{stream.name} does not say when each request began. Start SGLang's server with {FLAGS}."
+        )

@@ -1,6 +1,8 @@
 """The result of `vllm bench serve --save-result --save-detailed`: one list for each figure, and a line for each run."""
 
 import math
+import mmap
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,30 +13,36 @@ from tracemerge.model.columns.tables import Floats
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
-from tracemerge.serving.logs.log import capture_of, gaps_of, number
-from tracemerge.serving.logs.stream import has_keys, streamed
+from tracemerge.serving.logs import capture_of, gaps_of, number, open_stream, sglang
 
-NAME = "vllm bench serve result (JSON)"
 _NEEDED = ("start_times", "ttfts", "itls", "input_lens", "output_lens")
 _LISTS = (*_NEEDED, "errors", "server_queue_times")
 
 
-def recognises(source: Source) -> bool:
-    return has_keys(source, "total_input_tokens") or has_keys(source, "|".join(_NEEDED))
-
-
 def read(source: Source, options: ReadOptions) -> list[Capture]:
+    """Read the requests of every run in a result."""
     runs: dict[str, list[Floats]] = {key: [] for key in _LISTS}
-    with streamed(source, "vllm bench serve") as stream:
+    with open_stream(source, "vllm bench serve") as stream:
         for key, values in stream.lists(*_LISTS):
             runs[key].append(_column(key, values))
     if stream.cut_off:
         raise TracemergeError(f"{source.name} is cut off, so some of its lists are missing. Copy it again.")
+    if not runs["output_lens"] and runs["input_lens"] and not _has_key(source, "total_output_tokens"):
+        raise TracemergeError(
+            f"{source.name} is from a benchmark of embeddings, for which vLLM does not save what is needed of each "
+            "request. Give the server's spans (--otlp-traces-endpoint), or a CSV of requests."
+        )
     if not runs["start_times"]:
         raise TracemergeError(
             f"{source.name} does not say when each request began, so it cannot be set against the power. Run a recent "
             "`vllm bench serve` with --save-result --save-detailed. SGLang's benchmark saves no start times: start "
-            "its server with --export-metrics-to-file instead."
+            f"its server with {sglang.FLAGS} instead."
+        )
+    from_rust = _has_key(source, "steady_state")
+    if from_rust and len(runs["start_times"]) > 1:
+        raise TracemergeError(
+            f"{source.name} holds several runs of vLLM's Rust client, each of which counts time from its own start. "
+            "Give each run, which is one line, as a file of its own."
         )
     sizes = [len(run) for run in runs["start_times"]]
     if uneven := [key for key in _NEEDED if [len(run) for run in runs[key]] != sizes]:
@@ -47,7 +55,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     capture = capture_of(
         source.name,
         "vllm_bench",
-        Clock("monotonic"),  # Python's perf_counter, on Linux
+        Clock("zero" if from_rust else "monotonic"),  # the Python client's perf_counter counts from boot on Linux
         (),
         start_s,
         start_s + first_token_s + decode_s,
@@ -62,6 +70,12 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         gap_s=gap_s,
     )
     return [capture]
+
+
+def _has_key(source: Source, key: str) -> bool:
+    """Say whether a key stands anywhere in the file. Inside a string, its quotes would be escaped."""
+    with source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return bool(re.search(rb'"%b"\s*:' % key.encode(), content))
 
 
 def _column(key: str, values: Iterator[Any]) -> Floats:

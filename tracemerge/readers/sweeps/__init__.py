@@ -1,1 +1,0 @@
-"""Sweeps that other tools made."""
