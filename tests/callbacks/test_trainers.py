@@ -112,6 +112,21 @@ def test_a_step_that_is_cut_in_two_is_left_out_and_an_interrupted_run_is_closed_
     assert (len(marks(interrupted.path, "step")), len(marks(meter.path, "step"))) == (1, 3)
 
 
+def test_on_amd_a_rank_counts_the_gpu_that_hip_s_list_names(monkeypatch):
+    gpus = Gpus(count=2, watts=300, vendor="amd").install(monkeypatch)
+    gpus.set(0, hip_id=1)
+    gpus.set(1, hip_id=0)
+    gpus.draw(500, gpu=1)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
+    meter = StepMeter("power", None)
+    meter.begin_step()
+    time.sleep(1.5)
+    meter.end_step(10)
+    figures = meter.metrics(last=True)
+    meter.close()
+    assert (figures["energy/gpus"], figures["energy/power_w"]) == (1, pytest.approx(500, rel=0.1))
+
+
 def test_training_goes_on_without_a_sensor():
     said = train(Gpus(unsupported="all"), "lightning", steps=10)
     assert "training goes on, but no energy is logged. No power sensor was found" in said

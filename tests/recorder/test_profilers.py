@@ -41,7 +41,7 @@ def test_the_trace_that_a_command_writes_is_found(command, written, monkeypatch)
 
 
 def test_of_several_forms_of_one_trace_the_database_is_taken():
-    expected = profilers.ExpectedTraces.matching(profilers.in_folder("rocprof-sys", Path()))
+    expected = profilers.ExpectedTraces.matching(profilers.patterns_in("rocprof-sys", Path()))
     for name in "rocpd-1.db", "perfetto-trace-1.pftrace", "merged.pftrace":
         Path(name).touch()
     assert expected.written() == [Path("rocpd-1.db")]
@@ -65,7 +65,7 @@ def test_a_launcher_whose_arguments_hold_nsys_does_not_name_the_trace_twice():
 
 @pytest.mark.parametrize("profiler", profilers.PROGRAMS)
 def test_a_wrapped_command_is_recognised_and_ends_with_the_program(profiler):
-    command, variables = profilers.wrapped(profiler, ["./app", "-n"], Path("traces"), "7")
+    command, variables = profilers.wrap(profiler, ["./app", "-n"], Path("traces"), "7")
     assert (profilers.named_in(command), command[-2:]) == (profiler, ["./app", "-n"])
     assert "traces/7" in [*command, *variables.values()]
     assert profilers.named_in(["./app", "profile"]) is None

@@ -201,7 +201,7 @@ def _expected_traces(
     """Note where the traces will appear: those of our own profiler, or of one in the command. None if there is none."""
     if profile:
         _trace_folder(session).mkdir(exist_ok=True)
-        return profilers.ExpectedTraces.matching(profilers.in_folder(profile, _trace_folder(session)))
+        return profilers.ExpectedTraces.matching(profilers.patterns_in(profile, _trace_folder(session)))
     patterns = profilers.patterns_of(command)
     return profilers.ExpectedTraces.matching(patterns) if patterns else None
 
@@ -239,7 +239,7 @@ def _run_program(
             raise SystemExit(128 + forwarder.stop_signal)
         words, variables = command, dict[str, str]()
         if profile:
-            words, variables = profilers.wrapped(profile, command, _trace_folder(session), f"{os.getpid()}-{number}")
+            words, variables = profilers.wrap(profile, command, _trace_folder(session), f"{os.getpid()}-{number}")
         start_ns = time.time_ns()
         try:
             pid = forwarder.start(words, environment | variables)

@@ -35,7 +35,7 @@ class EnergyCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._meter = StepMeter(self._output or Path(args.output_dir, "power"), self._devices)
-        self.path, self._seen = self._meter.path, state.num_input_tokens_seen
+        self.path, self._tokens_seen = self._meter.path, state.num_input_tokens_seen
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._meter
@@ -43,13 +43,13 @@ class EnergyCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._meter
-        counted, self._seen = state.num_input_tokens_seen - self._seen, state.num_input_tokens_seen
+        counted, self._tokens_seen = state.num_input_tokens_seen - self._tokens_seen, state.num_input_tokens_seen
         self._meter.end_step(self._tokens or counted / args.world_size or math.nan)  # its count is of all ranks
-        self._follow(control)
+        self._log_and_pause(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # By `on_train_end` the loggers have closed.
-        self._follow(control, last=control.should_training_stop or state.epoch >= state.num_train_epochs)
+        self._log_and_pause(control, last=control.should_training_stop or state.epoch >= state.num_train_epochs)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._meter and control.should_save:
@@ -66,7 +66,7 @@ class EnergyCallback(TrainerCallback):
             self._meter.close()
         self._meter = None
 
-    def _follow(self, control: Any, last: bool = False) -> None:
+    def _log_and_pause(self, control: Any, last: bool = False) -> None:
         """Log, and mark what the trainer is about to do. It has no event for the start of either."""
         assert self._meter
         should_log = control.should_log

@@ -18,7 +18,7 @@ else:
 __all__ = ["EnergyCallback"]
 
 
-def _input_ids(batch: Any) -> float:
+def _count_input_ids(batch: Any) -> float:
     return batch["input_ids"].numel() if isinstance(batch, Mapping) and "input_ids" in batch else math.nan
 
 
@@ -33,7 +33,11 @@ class EnergyCallback(Callback):
     """
 
     def __init__(
-        self, *, tokens: float | Callable[[Any], float] = _input_ids, output: Output = None, devices: Devices = None
+        self,
+        *,
+        tokens: float | Callable[[Any], float] = _count_input_ids,
+        output: Output = None,
+        devices: Devices = None,
     ) -> None:
         self._tokens, self._output, self._devices = tokens, output, devices
         self._meter: StepMeter | None = None
@@ -48,15 +52,15 @@ class EnergyCallback(Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         assert self._meter
         if self._began_at is None:
-            self._began_at, self._taken = trainer.global_step, 0.0
+            self._began_at, self._step_tokens = trainer.global_step, 0.0
             self._meter.begin_step()
-        self._taken += self._tokens(batch) if callable(self._tokens) else self._tokens
+        self._step_tokens += self._tokens(batch) if callable(self._tokens) else self._tokens
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         assert self._meter
         if trainer.accumulate_grad_batches > 1 and trainer.global_step == self._began_at:
             return
-        self._meter.end_step(float(self._taken))
+        self._meter.end_step(float(self._step_tokens))
         self._began_at, self._steps = None, self._steps + 1
         if self._steps % (trainer.log_every_n_steps or 1) == 0:
             _log(trainer, self._meter.metrics())
@@ -88,5 +92,6 @@ class EnergyCallback(Callback):
 
 
 def _log(trainer: Any, metrics: dict[str, float]) -> None:
-    for logger in trainer.loggers if metrics else ():
-        logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))  # the number that the step's loss has
+    if metrics:
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))  # the number that the step's loss has

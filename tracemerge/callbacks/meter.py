@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class _Step(NamedTuple):
     tokens: float
 
 
-class _Share(NamedTuple):
+class _RankFigures(NamedTuple):
     """One rank's figures for the steps that its readings have reached. Sensors are named by host and id."""
 
     step_s: float  # the median of its latest steps, reached or not
@@ -56,14 +56,15 @@ class StepMeter:
     def __init__(self, folder: str | os.PathLike[str], devices: Devices) -> None:
         if StepMeter._latest:  # still open if its run was interrupted, as in a notebook
             StepMeter._latest.close()
-        self._whole, self._part = ExitStack(), ExitStack()
-        self._waiting: list[_Step] = []
-        self._steps, self._due, self._warned = 0, 0, False
+        self._whole = ExitStack()  # holds the recording, and the region of all training
+        self._part = ExitStack()  # holds the region of the current step or pause
+        self._waiting: list[_Step] = []  # those that no figures have covered yet
+        self._steps, self._next_exchange, self._warned = 0, 0, False  # the first two count steps
         self._live: LiveEnergy | None = None
         self.path: Path | None = None
         try:
             if regions.stores:
-                self.path = journal.of_marks(Path(regions.stores[-1].folder))
+                self.path = journal.recording_of(Path(regions.stores[-1].folder))
             else:
                 self.path = self._whole.enter_context(record(f"{os.fspath(folder)}/", devices=devices)).path
             self._live = LiveEnergy(self.path, time.time_ns())
@@ -73,7 +74,7 @@ class StepMeter:
         except TracemergeError as problem:
             self._give_up(problem)
         self._whole.enter_context(regions.region("train"))
-        self._since_ns: int | None = None
+        self._since_ns: int | None = None  # when the time that counts for the current step began
         self._in_step = False
         StepMeter._latest = self
         atexit.register(self.close)  # not every trainer tells its callbacks of an exception
@@ -101,7 +102,7 @@ class StepMeter:
         self._since_ns, self._in_step = None, False
 
     def resume(self) -> None:
-        wait()
+        _wait_for_gpus()
         self._part.close()
         self._since_ns = time.time_ns()
 
@@ -111,37 +112,41 @@ class StepMeter:
         All ranks must call this after the same steps. They exchange figures about once a second at most.
         The `last` call waits for the readings of every step.
         """
-        if not self._waiting or (self._steps < self._due and not last):
+        if not self._waiting or (self._steps < self._next_exchange and not last):
             return {}
         if last:
             self._finish_work()
             self._note_own_gpus()  # again, since the sampler notes what the environment says of a rank
-        shares = gathered(self._share(last))
-        count = min(len(share.seconds) for share in shares)
-        seconds = shares[0].seconds[:count]
+        ranks = _from_all_ranks(self._own_figures(last))
+        count = min(len(rank.seconds) for rank in ranks)
+        seconds = ranks[0].seconds[:count]
         ready = count and (last or seconds.sum() >= _LEAST_S)
-        self._due = self._steps + math.ceil((_LEAST_S if ready else _LEAST_S / 2) / max(shares[0].step_s, 1e-4))
+        # All ranks go by the first one's times, so that they agree on the step of the next exchange.
+        pause_s = _LEAST_S if ready else _LEAST_S / 2
+        self._next_exchange = self._steps + math.ceil(pause_s / max(ranks[0].step_s, 1e-4))
         if not ready:
             return {}
         if self._live:
             self._live.forget(self._waiting[count - 1].end_ns)
         del self._waiting[:count]
-        if not all(share.joules for share in shares):
+        if not all(rank.joules for rank in ranks):
             return {}
         # Ranks that share a sensor count it once.
-        joules = sum({key: own[:count] for share in shares for key, own in share.joules.items()}.values(), np.zeros(1))
-        totals = {key: own[count - 1] for share in shares for key, own in share.total_j.items()}
+        joules = sum({key: own[:count] for rank in ranks for key, own in rank.joules.items()}.values(), np.zeros(1))
+        totals = {key: own[count - 1] for rank in ranks for key, own in rank.total_j.items()}
         known = np.isfinite(joules)
         if not known.all() and not self._warned:
             self._warned = True
             message = "Some steps have no readings of power. The means leave them out, and energy/total_j may be off."
             warnings.warn(f"tracemerge: {message} Merge {self.path} to see why.", stacklevel=2)
-        gpus = set().union(*(share.gpus for share in shares))
+        gpus = set().union(*(rank.gpus for rank in ranks))
         figures = {"total_j": sum(totals.values()), "gpus": len(gpus)} if known.any() else {}
         if seconds[known].sum() >= _LEAST_S:
-            energy_j, tokens = joules[known].sum(), sum(share.tokens[:count][known].sum() for share in shares)
+            energy_j, tokens = joules[known].sum(), sum(rank.tokens[:count][known].sum() for rank in ranks)
             figures |= {"step_j": energy_j / known.sum(), "power_w": energy_j / seconds[known].sum()}
-            figures |= {"steps": known.sum()} | ({"token_j": energy_j / tokens} if tokens > 0 else {})
+            figures["steps"] = known.sum()
+            if tokens > 0:
+                figures["token_j"] = energy_j / tokens
         return {f"energy/{name}": float(value) for name, value in figures.items()}
 
     def close(self) -> None:
@@ -155,7 +160,7 @@ class StepMeter:
 
     def _finish_work(self) -> None:
         """Wait for the GPU, and extend the latest step over the work that it had left in the queue."""
-        wait()
+        _wait_for_gpus()
         if self._waiting and self._waiting[-1].end_ns == self._since_ns and not self._in_step:
             self._since_ns = time.time_ns()
             self._waiting[-1] = self._waiting[-1]._replace(end_ns=self._since_ns)
@@ -165,11 +170,11 @@ class StepMeter:
         self._update()
         if not (self._live and self.path):
             return
-        self._live.gpus = own_gpus(self._live.notes.get("devices", {}))
+        self._live.gpus = _own_gpus(self._live.notes.get("devices", {}))
         pid = str(os.getpid())
         with suppress(OSError), closing(journal.Writer(self.path)) as writer:  # another user may be recording
             writer.note(pids={gpu: {pid: True} for gpu in self._live.gpus})
-            if (rank := number()) is not None:
+            if (rank := _rank()) is not None:
                 writer.note(processes={pid: {"rank": rank}})
 
     def _update(self, until_ns: int = 0) -> None:
@@ -184,57 +189,57 @@ class StepMeter:
         self._live = None
         warnings.warn(f"tracemerge: training goes on, but no energy is logged. {problem}", stacklevel=3)
 
-    def _share(self, last: bool) -> _Share:
+    def _own_figures(self, last: bool) -> _RankFigures:
+        """Compute this rank's figures for the waiting steps that the readings have reached, or are overdue for."""
         self._update(self._waiting[-1].end_ns if last else 0)
         times = np.array([step[:2] for step in self._waiting], np.int64)
         seconds, live, host = np.diff(times)[:, 0] / 1e9, self._live, os.uname().nodename
         reached_ns = max(live.known_until_ns(), time.time_ns() - _OVERDUE_NS) if live and not last else times[-1, 1]
         count = int(np.searchsorted(times[:, 1], reached_ns, "right"))
         tokens = np.array([step.tokens for step in self._waiting[:count]], float)
-        share = _Share(float(np.median(seconds[-9:])), seconds[:count], tokens, {}, {}, set())
-        for sensor, gpus in live.sensors.items() if live else ():
-            assert live
-            joules, gap_s = live.until(sensor, times[:count])
-            share.joules[host, sensor] = np.where(np.diff(gap_s) > 0, np.nan, np.diff(joules))[:, 0]
-            share.total_j[host, sensor] = joules[:, 1]
-            share.gpus.update((host, gpu) for gpu in gpus)
-        return share
+        own = _RankFigures(float(np.median(seconds[-9:])), seconds[:count], tokens, {}, {}, set())
+        if live is None:
+            return own
+        for sensor, gpus in live.sensors.items():
+            joules, gap_s = live.joules_until(sensor, times[:count])
+            own.joules[host, sensor] = np.where(np.diff(gap_s) > 0, np.nan, np.diff(joules))[:, 0]
+            own.total_j[host, sensor] = joules[:, 1]
+            own.gpus.update((host, gpu) for gpu in gpus)
+        return own
 
 
-Value = TypeVar("Value")
-
-
-def number() -> int | None:
+def _rank() -> int | None:
     return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
 
-def gathered(own: Value) -> list[Value]:
-    """Exchange a value with all ranks, each of which must make this call."""
-    if number() is None:
+def _from_all_ranks(own: _RankFigures) -> list[_RankFigures]:
+    """Exchange figures with all ranks, each of which must make this call."""
+    if _rank() is None:
         return [own]
     values = [own] * distributed.get_world_size()
     distributed.all_gather_object(values, own)
     return values
 
 
-def _used() -> list[int]:
+def _used_gpus() -> list[int]:
+    """List PyTorch's numbers of the GPUs on which this process holds memory."""
     if not torch.cuda.is_initialized():
         return []
     return [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
 
 
-def wait() -> None:
-    for gpu in _used():
+def _wait_for_gpus() -> None:
+    for gpu in _used_gpus():
         torch.cuda.synchronize(gpu)
 
 
-def own_gpus(recorded: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def _own_gpus(recorded: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Pick from a journal's devices those on which this process holds memory, or failing that those that it sees."""
     names = set()
-    for gpu in map(torch.cuda.get_device_properties, _used()):
+    for gpu in map(torch.cuda.get_device_properties, _used_gpus()):
         names.add(canonical_uuid(str(getattr(gpu, "uuid", ""))))
         if hasattr(gpu, "pci_bus_id"):
             names.add(canonical_bus(f"{gpu.pci_domain_id:x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
-    gpus = [Gpu(**{key: value for key, value in facts.items() if key != "profile"}) for facts in recorded.values()]
+    gpus = [Gpu.from_notes(notes) for notes in recorded.values()]
     used = [gpu for gpu in gpus if {gpu.uuid, gpu.pci_bus_id} & (names - {None})]
     return [gpu.id for gpu in used or selection.visible(sorted(gpus, key=lambda gpu: gpu.index), os.environ)]

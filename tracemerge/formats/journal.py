@@ -1,6 +1,6 @@
 """What a recording is until it ends: frames that any number of writers append to one file.
 
-docs/reference/formats.md describes it. Only reading loads NumPy.
+A frame holds notes, which are JSON, and readings. docs/reference/formats.md describes it. Only reading loads NumPy.
 """
 
 import json
@@ -37,7 +37,7 @@ def marks_folder(path: Path) -> Path:
     return path.with_name(f".{path.name}.marks")
 
 
-def of_marks(folder: Path) -> Path:
+def recording_of(folder: Path) -> Path:
     """Return the recording that a `marks_folder` belongs to."""
     return folder.with_name(folder.name.removeprefix(".").removesuffix(".marks"))
 
@@ -59,9 +59,11 @@ class Writer:
         self._readings += _READING.pack(time_ns, series, value)
 
     def note(self, **facts: Any) -> None:
-        _update(self._notes, facts)
+        """Add facts to the next frame. A mapping is laid over what earlier frames said under its key."""
+        _lay_over(self._notes, facts)
 
     def flush(self) -> OSError | None:
+        """Append what has been added as one frame, with a clock pair. Return the error if that fails."""
         notes = json.dumps({**self._notes, "clock": clock_pair()}, separators=(",", ":")).encode()
         body = notes + self._readings
         frame = _FRAME.pack(_SYNC, len(notes), len(self._readings), zlib.crc32(body)) + body
@@ -88,6 +90,7 @@ class Journal(NamedTuple):
 
 
 def version(head: bytes) -> int:
+    """Read the format's version from a journal's first bytes."""
     return int(head[len(MAGIC) :].split(b"\n", 1)[0])
 
 
@@ -113,27 +116,28 @@ def read_on(data: bytes, notes: dict[str, Any]) -> tuple[Journal, int]:
     for noted, rows, end in _frames(data):  # noqa: B007
         facts = json.loads(bytes(noted))
         clocks.append(facts.pop("clock"))
-        _update(notes, facts)
+        _lay_over(notes, facts)
         readings += rows
     fields = [("time", "<i8"), ("series", "<u8"), ("value", "<f8")]
     return Journal(notes, clocks, np.frombuffer(readings, fields)), end
 
 
 def _frames(data: bytes) -> Iterator[tuple[memoryview, memoryview, int]]:
+    """Yield each sound frame's notes and readings, and where it ends. After damage, look for the next frame."""
     view, at = memoryview(data), 0
     while 0 <= (at := data.find(_SYNC, at)) <= len(data) - _FRAME.size:
-        _, noted, rows, checksum = _FRAME.unpack_from(data, at)
-        body = view[at + _FRAME.size : at + _FRAME.size + noted + rows]
-        if noted and len(body) == noted + rows and zlib.crc32(body) == checksum:
+        _, notes_bytes, readings_bytes, checksum = _FRAME.unpack_from(data, at)
+        body = view[at + _FRAME.size : at + _FRAME.size + notes_bytes + readings_bytes]
+        if notes_bytes and len(body) == notes_bytes + readings_bytes and zlib.crc32(body) == checksum:
             at += _FRAME.size + len(body)
-            yield body[:noted], body[noted:], at
+            yield body[:notes_bytes], body[notes_bytes:], at
         else:
             at += 1
 
 
-def _update(known: dict[str, Any], facts: Mapping[str, Any]) -> None:
+def _lay_over(known: dict[str, Any], facts: Mapping[str, Any]) -> None:
     for key, value in facts.items():
         if isinstance(value, Mapping):
-            _update(known.setdefault(key, {}), value)
+            _lay_over(known.setdefault(key, {}), value)
         else:
             known[key] = value

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-Variables = Callable[[str], str | None]
+Variables = Callable[[str], str | None]  # looks one up by name, as `os.environ.get` does
 
 # The innermost launcher first: torchrun or mpirun may run inside srun.
 _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK", "SLURM_PROCID")
@@ -10,12 +10,12 @@ _LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANK
 _JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 
 
-def _number(variable: Variables, names: tuple[str, ...]) -> int | None:
+def _first_number(variable: Variables, names: tuple[str, ...]) -> int | None:
     return next((int(value) for name in names if (value := variable(name)) and value.isdecimal()), None)
 
 
 def rank(variable: Variables) -> int | None:
-    return _number(variable, _RANK)
+    return _first_number(variable, _RANK)
 
 
 def job(variable: Variables) -> str | None:
@@ -24,15 +24,19 @@ def job(variable: Variables) -> str | None:
 
 
 def ranks_are_slurm_tasks(variable: Variables) -> bool:
-    """Whether srun started this rank itself, and not through another launcher."""
-    return bool(variable("SLURM_STEP_TASKS_PER_NODE")) and _number(variable, (*_LOCAL_SIZE, "FLUX_JOB_SIZE")) is None
+    """Say whether srun started this rank itself, and not through another launcher."""
+    return (
+        bool(variable("SLURM_STEP_TASKS_PER_NODE")) and _first_number(variable, (*_LOCAL_SIZE, "FLUX_JOB_SIZE")) is None
+    )
 
 
 def ranks_here(variable: Variables) -> int:
     """Return how many ranks the launcher starts on this host; 1 if it does not say."""
-    if (size := _number(variable, _LOCAL_SIZE)) is not None:
+    if (size := _first_number(variable, _LOCAL_SIZE)) is not None:
         return size
-    if (tasks := _number(variable, ("FLUX_JOB_SIZE",))) and (nodes_in_job := _number(variable, ("FLUX_JOB_NNODES",))):
+    if (tasks := _first_number(variable, ("FLUX_JOB_SIZE",))) and (
+        nodes_in_job := _first_number(variable, ("FLUX_JOB_NNODES",))
+    ):
         return max(tasks // nodes_in_job, 1)  # it states no count for one host
     try:  # Slurm writes 4(x2),3 for two nodes of four tasks and one of three
         groups = [part.rstrip(")").partition("(x") for part in (variable("SLURM_STEP_TASKS_PER_NODE") or "").split(",")]

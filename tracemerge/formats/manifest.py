@@ -12,7 +12,7 @@ def read(folder: Path) -> dict[str, Files]:
     """Read the list, by kind of output. With no list, or a damaged one, no file counts as ours."""
     try:
         kinds = json.loads((folder / NAME).read_text(encoding="utf-8"))["kinds"]
-        return {kind: {name: list(marks) for name, marks in files.items()} for kind, files in kinds.items()}
+        return {kind: {name: list(prints) for name, prints in files.items()} for kind, files in kinds.items()}
     except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
         return {}
 

@@ -5,6 +5,7 @@ Programs import this module to mark regions, so only `read_marks` loads NumPy an
 
 import json
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +23,7 @@ CUT_SHORT_AT, EXITED_AT = 52, 56
 SPAN = struct.Struct("=qqIIBBBBI")
 _SPAN_FIELDS = ("start_ns", "end_ns", "tid", "name", "role", "fence", "backend", "device", "outer")
 ROLES = ("region", "kernel", "launch", "other")  # stored from 1, since 0 is an empty slot
+REGION = 1
 TASK_REGION = len(ROLES) + 1  # the stored role of a region in an asyncio task. Its `outer` is its parent's slot, or 0
 UNSTATED, FENCED, UNFENCED = range(3)
 _BACKENDS = ("Serial", "OpenMP", "Cuda", "HIP", "OpenMPTarget", "HPX", "Threads", "SYCL", "OpenACC")  # from 1
@@ -36,7 +38,9 @@ SHELL_HEAD = b'{"format": %d, "name": ' % FORMAT
 
 
 class Marks(NamedTuple):
-    """`ranges` has the columns of tables.RANGES in Unix time, and `device`: Kokkos's number for a GPU, or NONE.
+    """What a folder of markers holds.
+
+    `ranges` has the columns of tables.RANGES in Unix time, and `device`: Kokkos's number for a GPU, or NONE.
     A Kokkos kernel's `domain` names its backend and device, as in "Kokkos Cuda:0".
     """
 
@@ -48,9 +52,9 @@ class Marks(NamedTuple):
 
 class ShellMark(NamedTuple):
     name: str
-    shell: int
+    shell: int  # the pid of the script that set it
     start_ns: int
-    end_ns: int = 0
+    end_ns: int = 0  # while it is open
 
 
 def boot_id() -> str:
@@ -62,6 +66,7 @@ def boot_id() -> str:
 
 
 def shell_file(folder: Path, host: str) -> Path:
+    """Name the file of a host's shell marks, by its `boot_id`."""
     return folder / f"{host or 'host'}.shell"
 
 
@@ -89,14 +94,19 @@ def read_marks(folder: Path | str, until_ns: int | None = None) -> Marks:
 
     from tracemerge.model.columns import tables
 
-    spans, pids, exits, names, warnings = _gather(Path(folder))
+    spans, pids, exits, names, warnings = _read_spans(Path(folder))
     start, end = spans["start_ns"], spans["end_ns"]
     unclosed = np.flatnonzero(end == 0)
     if len(unclosed):
         # The last reading may be older than the last mark, and a region must hold its children.
         last = max(start.max(), end.max(), until_ns or 0)
         end[unclosed] = np.where(exits[unclosed] > 0, exits[unclosed], last)
-        warnings.append(_unclosed(len(unclosed), names[spans["name"][unclosed[0]]]))
+        message = (
+            f"{len(unclosed):,} of the marked regions never closed, such as '{names[spans['name'][unclosed[0]]]}'. "
+            "Each counts until its process exited, or if that was killed, until the run ended. Close every region to "
+            "time it exactly."
+        )
+        warnings.append(Caveat("unclosed_ranges", message))
     in_task = spans["role"] == TASK_REGION
     places, place = np.unique(spans["backend"].astype(np.int32) << 8 | spans["device"], return_inverse=True)
     ranges = tables.table(
@@ -111,13 +121,14 @@ def read_marks(folder: Path | str, until_ns: int | None = None) -> Marks:
         pid=pids,
         tid=np.where(pids == tables.NONE, tables.NONE, spans["tid"].astype(np.int64)),
     ).assign(device=spans["device"].astype(np.int16) - 1)
-    fenced = False if UNFENCED in spans["fence"] else True if FENCED in spans["fence"] else None
+    choices = spans["fence"][np.isin(spans["fence"], (FENCED, UNFENCED))]
+    fenced = bool((choices == FENCED).all()) if len(choices) else None
     if (ranges.role == "kernel").any():
         warnings.append(_FENCED)
     return Marks(ranges.sort_values("start_ns", kind="stable", ignore_index=True), fenced, len(unclosed), (*warnings,))
 
 
-def _gather(folder: Path) -> tuple[Any, Any, Any, list[str], list[Caveat]]:
+def _read_spans(folder: Path) -> tuple[Any, Any, Any, list[str], list[Caveat]]:
     """Return the spans of all files, each one's pid and time of exit, and the names that they index.
 
     A span's `outer` becomes its parent's position among them all, counted from 1.
@@ -129,11 +140,12 @@ def _gather(folder: Path) -> tuple[Any, Any, Any, list[str], list[Caveat]]:
     kinds = ["i8", "i8", "u4", "u4", "u1", "u1", "u1", "u1", "u4"]
     layout = np.dtype({"names": _SPAN_FIELDS, "formats": kinds, "itemsize": SPAN.size})
     host = (folder / HOST_FILE).read_text() if (folder / HOST_FILE).exists() else ""
-    shell = shell_marks(shell_file(folder, host or boot_id()))
+    own_shell_file = shell_file(folder, host or boot_id())
+    shell = shell_marks(own_shell_file)
     names = [mark.name for mark in shell]
-    rows = [(mark.start_ns, mark.end_ns, 0, number, 1, UNSTATED, 0, 0, 0) for number, mark in enumerate(shell)]
+    rows = [(mark.start_ns, mark.end_ns, 0, number, REGION, UNSTATED, 0, 0, 0) for number, mark in enumerate(shell)]
     parts, owners = [np.array(rows, layout)], [(NONE, 0)]
-    foreign = sum(path != shell_file(folder, host or boot_id()) for path in folder.glob("*.shell"))
+    foreign = sum(path != own_shell_file for path in folder.glob("*.shell"))
     incomplete = 0
     for path in sorted(folder.glob("*.spans")):
         try:
@@ -152,7 +164,8 @@ def _gather(folder: Path) -> tuple[Any, Any, Any, list[str], list[Caveat]]:
             found = np.frombuffer(data, layout, (len(data) - HEADER.size) // SPAN.size, HEADER.size)
             used = (found["role"] > 0) & (found["start_ns"] > 0)
             sound = used & (found["name"] < len(known)) & (found["role"] <= TASK_REGION)
-            incomplete += bool(cut_short or (used != sound).any())
+            if cut_short or (used != sound).any():
+                incomplete += 1
             position = np.where(sound, np.cumsum(sound) + sum(map(len, parts)), 0)
             by_slot = np.concatenate([np.zeros(HEADER.size // SPAN.size, int), position, [0]])
             parts.append(found[sound])
@@ -161,36 +174,27 @@ def _gather(folder: Path) -> tuple[Any, Any, Any, list[str], list[Caveat]]:
             names += known
             owners.append((pid, exited_ns))
     pids, exits = (np.repeat(column, [len(part) for part in parts]) for column in zip(*owners, strict=True))
-    warnings = [caveat(count) for caveat, count in ((_incomplete, incomplete), (_foreign, foreign)) if count]
-    return np.concatenate(parts), pids, exits, names, warnings
+    return np.concatenate(parts), pids, exits, names, list(_loss_warnings(incomplete, foreign))
 
 
 def _domain(backend: int, device: int) -> str:
+    """Name a Kokkos span's backend and device. Both are stored from 1, and are 0 where there is none."""
     if not backend:
         return ""
     name = f"Kokkos {_BACKENDS[backend - 1]}" if backend <= len(_BACKENDS) else "Kokkos"
     return f"{name}:{device - 1}" if device else name
 
 
-def _unclosed(count: int, example: str) -> Caveat:
-    return Caveat(
-        "unclosed_ranges",
-        f"{count:,} of the marked regions never closed, such as '{example}'. Each counts until its process exited, or "
-        "if that was killed, until the run ended. Close every region to time it exactly.",
-    )
-
-
-def _incomplete(count: int) -> Caveat:
-    return Caveat(
-        "marks_lost",
-        f"{count:,} of the processes could not store all their markers, so regions are missing. Record to a file "
-        "system that has room and supports mmap, and use one version of tracemerge throughout.",
-    )
-
-
-def _foreign(count: int) -> Caveat:
-    return Caveat(
-        "marks_from_other_hosts",
-        f"The markers of {count:,} of the processes were left out: they ran on hosts whose sensors this recorder "
-        "cannot read. Put the recorder inside the launcher: srun tracemerge record -o run/ -- ./app",
-    )
+def _loss_warnings(incomplete: int, foreign: int) -> Iterator[Caveat]:
+    if incomplete:
+        yield Caveat(
+            "marks_lost",
+            f"{incomplete:,} of the processes could not store all their markers, so regions are missing. Record to a "
+            "file system that has room and supports mmap, and use one version of tracemerge throughout.",
+        )
+    if foreign:
+        yield Caveat(
+            "marks_from_other_hosts",
+            f"The markers of {foreign:,} of the processes were left out: they ran on hosts whose sensors this recorder "
+            "cannot read. Put the recorder inside the launcher: srun tracemerge record -o run/ -- ./app",
+        )

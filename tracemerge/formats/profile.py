@@ -15,6 +15,7 @@ RESPONSE_FIELDS = ("delay_s", "lag_s", "window_s", "delay_sd_s", "shape_sd")
 
 
 def path(device: str) -> Path:
+    """Return where this user keeps the profile of the device with this id."""
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111 (HOME may be unset)
     name = re.sub(r"[^\w.-]", "_", device)
     return Path(config, "tracemerge", "profiles", f"{name}.json")

@@ -48,6 +48,7 @@ class Contents(NamedTuple):
 
 
 def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
+    """Read a journal and its markers, also while it is written or after its recorder was killed."""
     import numpy as np
     import pyarrow as pa
 
@@ -61,31 +62,34 @@ def from_journal(path: Path, marks_folder: Path | None = None) -> Contents:
 
     def column(names: list[str]) -> Any:
         distinct, codes = np.unique(np.array(names, str), return_inverse=True)
-        return pa.DictionaryArray.from_arrays(_array(codes.astype(np.int32)[series], pa.int32()), _strings(distinct))
+        return pa.DictionaryArray.from_arrays(
+            _arrow_array(codes.astype(np.int32)[series], pa.int32()), _arrow_strings(distinct)
+        )
 
     readings = pa.table(
         {
-            "time": _array(rows["time"], pa.timestamp("ns", "UTC")),
+            "time": _arrow_array(rows["time"], pa.timestamp("ns", "UTC")),
             "device": column([device for _, device, _ in named]),
             "signal": column([signal for _, _, signal in named]),
-            "value": _array(rows["value"], pa.float64()),
+            "value": _arrow_array(rows["value"], pa.float64()),
         }
     )
     clocks.sort(key=lambda pair: pair["monotonic"])
-    if len(rows) and (early_ns := clocks[0]["realtime"] - int(rows["time"][0])) > 0:  # from a sensor's buffer
+    if len(rows) and (early_ns := clocks[0]["realtime"] - int(rows["time"][0])) > 0:
+        # A sensor's buffer gave readings from before the first clock pair, so the pairs are extended back to them.
         clocks.insert(0, {name: value - early_ns for name, value in clocks[0].items()})
-    about = _about(notes, _thinned(clocks))
+    about = _about(notes, _thin_clock_pairs(clocks))
     return Contents(about, readings, _marks(marks_folder or journal.marks_folder(path), about))
 
 
-def _array(values: Any, kind: Any) -> Any:
+def _arrow_array(values: Any, kind: Any) -> Any:
     """Wrap numbers as an Arrow array. `pyarrow.array` would load pandas, for which every recording would wait."""
     import pyarrow as pa
 
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values.tobytes())])
 
 
-def _strings(names: Any) -> Any:
+def _arrow_strings(names: Any) -> Any:
     import numpy as np
     import pyarrow as pa
 
@@ -95,8 +99,9 @@ def _strings(names: Any) -> Any:
 
 
 def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any]:
+    """Turn a journal's notes into a recording's metadata, with a warning if it was not finished."""
     last_ns = clocks[-1]["realtime"] if clocks else 0
-    _pair(notes)
+    _join_dies(notes)
     warnings = [*notes.get("warnings", {}).values()]
     runs = [*notes.get("runs", {}).values()]
     if clocks and (not notes.get("ended") or any("end_ns" not in run for run in runs)):
@@ -127,7 +132,7 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
         "devices": devices,
         "sensors": [*notes.get("sensors", {}).values()],
         "processes": [{"pid": int(pid), **facts} for pid, facts in notes.get("processes", {}).items()],
-        "runs": _runs(runs, last_ns),
+        "runs": _join_runs(runs, last_ns),
         "warnings": warnings,
     }
     # The rank that failed first is the cause: launchers then kill the others.
@@ -136,7 +141,7 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
     return about
 
 
-def _pair(notes: dict[str, Any]) -> None:
+def _join_dies(notes: dict[str, Any]) -> None:
     """Join the two dies of a card where each rank saw only one of them."""
     for sensor in notes.get("sensors", {}).values():
         mates = sensor.pop("mates", ())
@@ -146,7 +151,7 @@ def _pair(notes: dict[str, Any]) -> None:
                 notes["warnings"].pop(f"shared_sensor {sensor['id']}", None)
 
 
-def _runs(runs: list[dict[str, int]], last_ns: int) -> list[list[int]]:
+def _join_runs(runs: list[dict[str, int]], last_ns: int) -> list[list[int]]:
     """Join the ranks' runs: each lasts from its first rank's start to its last rank's end, and none overlap."""
     joined: list[list[int]] = []
     for number in sorted({run["number"] for run in runs}):
@@ -159,18 +164,19 @@ def _runs(runs: list[dict[str, int]], last_ns: int) -> list[list[int]]:
     return joined
 
 
-def _thinned(clocks: list[dict[str, int]]) -> list[dict[str, int]]:
+def _thin_clock_pairs(clocks: list[dict[str, int]]) -> list[dict[str, int]]:
     """Return the first and last pairs, one every few seconds, and those on both sides of a step."""
 
-    def steps(before: dict[str, int], after: dict[str, int]) -> bool:
+    def is_step(before: dict[str, int], after: dict[str, int]) -> bool:
         moved = [after[name] - before[name] for name in ("realtime", "monotonic", "boottime")]
         return max(moved) - min(moved) > _CLOCK_STEP_NS
 
     kept = clocks[:1]
     for before, pair, after in zip(clocks, clocks[1:], clocks[2:], strict=False):
-        if pair["monotonic"] - kept[-1]["monotonic"] >= _CLOCK_EVERY_NS or steps(before, pair) or steps(pair, after):
+        is_due = pair["monotonic"] - kept[-1]["monotonic"] >= _CLOCK_EVERY_NS
+        if is_due or is_step(before, pair) or is_step(pair, after):
             kept.append(pair)
-    return kept + clocks[1:][-1:]
+    return [*kept, clocks[-1]] if len(clocks) > 1 else kept
 
 
 def _marks(folder: Path, about: dict[str, Any]) -> Any:
@@ -205,6 +211,7 @@ def _marks(folder: Path, about: dict[str, Any]) -> Any:
 
 
 def write(contents: Contents, path: Path) -> None:
+    """Write the Parquet file. The markers follow the readings, as rows of the signal `mark`."""
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -234,6 +241,7 @@ def footer(path: Path) -> Any:
 
 
 def from_parquet(path: Path, about: dict[str, Any]) -> Contents:
+    """Read a finished recording, whose `footer` the caller has read and checked."""
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 

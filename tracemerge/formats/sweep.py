@@ -21,10 +21,12 @@ WAITING, DONE, FAILED, NOT_ACHIEVED = "waiting", "done", "failed", "not_achieved
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """What a sweep is to do. The fields are stored as they are, and most are options of `tracemerge sweep`."""
+
     command: list[str]
     name: str  # of the setting, and of the runs' tag
     values: list[str]
-    through: str = "words"  # words (placeholders alone), environment, or driver
+    through: str = "words"  # how a value takes effect: words (as {NAME} in the commands), environment, or driver
     rounds: int = 5
     warm_up: int = 1
     cool_down_s: float = 5
@@ -53,6 +55,7 @@ class SweepPlan:
         return [first, replace(first, name=self.second_name, values=self.second_values, through=self.second_through)]
 
     def values_of(self, run: "SweepRun") -> dict[str, str]:
+        """Give a run's value of each setting, by name."""
         return {self.name: run.value} | ({self.second_name: str(run.second_value)} if self.second_name else {})
 
     def label(self, run: "SweepRun") -> str:
@@ -67,7 +70,7 @@ class SweepRun:
     reason: str | None = None  # why it does not count
     folder: str | None = None  # within the sweep's
     exit_code: int | None = None
-    achieved: str | None = None
+    achieved: str | None = None  # the setting as it was read back or recorded
     start_temperature_c: float | None = None
     second_value: str | None = None
 

@@ -11,12 +11,14 @@ def check(value: Any, shape: Any, where: str = "") -> None:
     """
     if isinstance(shape, dict):
         fits = isinstance(value, dict)
-        for key, item in value.items() if fits else ():
-            check(item, shape.get(key, shape.get(str, object)), f"{where}.{key}".lstrip("."))
+        if fits:
+            for key, item in value.items():
+                check(item, shape.get(key, shape.get(str, object)), f"{where}.{key}".lstrip("."))
     elif isinstance(shape, list | tuple):
         fits = isinstance(value, list) and (isinstance(shape, list) or len(value) == len(shape))
-        for number, item in enumerate(value) if fits else ():
-            check(item, shape[number % len(shape)], f"{where}[{number}]")
+        if fits:
+            for number, item in enumerate(value):
+                check(item, shape[0] if isinstance(shape, list) else shape[number], f"{where}[{number}]")
     elif isinstance(shape, set):
         fits = isinstance(value, str) and value in shape
     else:

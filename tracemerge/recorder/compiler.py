@@ -18,7 +18,7 @@ _OPTIONS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden", "-pt
 def compiled(source: Path, name: str, purpose: str, builder: str) -> Path:
     """Return the library `name`, built from a folder's C files. Any number of processes may ask at once.
 
-    `builder` is a command that builds it, which a message suggests where there is no compiler.
+    Messages call it the `purpose` library. Where there is no compiler, they suggest the command `builder`.
     """
     # One home folder may serve hosts of several kinds.
     identity = sha256(repr((_OPTIONS, platform.machine(), platform.libc_ver())).encode())
@@ -28,7 +28,7 @@ def compiled(source: Path, name: str, purpose: str, builder: str) -> Path:
     built = cache / f"{source.parent.name}-{identity.hexdigest()[:16]}" / name
     try:
         if not built.exists():
-            _build(_compiler(purpose, builder), source, built, purpose)
+            _build(_find_compiler(purpose, builder), source, built, purpose)
     except OSError as problem:
         if not built.exists():
             raise TracemergeError(
@@ -54,9 +54,10 @@ def _build(compiler: list[str], source: Path, built: Path, purpose: str) -> None
         staged.rename(built.parent)
 
 
-def _compiler(purpose: str, builder: str) -> list[str]:
+def _find_compiler(purpose: str, builder: str) -> list[str]:
     named = shlex.split(os.environ.get("CC", ""))
-    for command in [named] if named else [[name] for name in _COMPILERS]:
+    commands = [named] if named else [[name] for name in _COMPILERS]
+    for command in commands:
         if shutil.which(command[0]):
             return command
     raise TracemergeError(

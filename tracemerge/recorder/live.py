@@ -26,22 +26,25 @@ class _Integral:
         self._signal, self._value = _SIGNALS[-1], 0.0  # of the last reading
 
     def add(self, signal: str, times: Floats, values: Floats) -> None:
+        """Go on with new readings of a signal. A worse signal than the last is used only once that is silent."""
         if not values.any():  # some chips give zeros for a signal that they lack
             return
         if not len(self.times):  # before its first reading, a sensor drew what that shows
             self.times, self.joules, self.gap_s = np.minimum(times[:1], 0), np.zeros(1), np.zeros(1)
             self._signal, self._value = signal, values[0]
-        worse = _SIGNALS.index(signal) > _SIGNALS.index(self._signal)
+        is_worse = _SIGNALS.index(signal) > _SIGNALS.index(self._signal)
         later = times > self.times[-1]
-        if not later.any() or (worse and times[-1] < self.times[-1] + _SILENT_S):
+        if not later.any() or (is_worse and times[-1] < self.times[-1] + _SILENT_S):
             return
-        times, values = np.append(self.times[-1], times[later]), values[later]
-        values = np.append(self._value if (signal == "energy") == (self._signal == "energy") else values[0], values)
+        # The last reading begins the new stretch, unless one of them is of power and the other of energy.
+        is_same_kind = (signal == "energy") == (self._signal == "energy")
+        times = np.append(self.times[-1], times[later])
+        values = np.append(self._value if is_same_kind else values[later][0], values[later])
         gained = values - values[0] if signal == "energy" else PowerSteps.from_power(times, values).cumulative_j()
         steps = np.diff(times)
         self.times = np.append(self.times, times[1:])
         self.joules = np.append(self.joules, self.joules[-1] + gained[1:])
-        self.gap_s = np.append(self.gap_s, self.gap_s[-1] + np.cumsum(steps * (steps > _SILENT_S)))
+        self.gap_s = np.append(self.gap_s, self.gap_s[-1] + np.cumsum(np.where(steps > _SILENT_S, steps, 0)))
         self._signal, self._value = signal, values[-1]
 
     def forget(self, before_s: float) -> None:
@@ -53,10 +56,10 @@ class LiveEnergy:
     """The energy of a recording's primary sensors since `start_ns`. Readings are joined by straight lines."""
 
     def __init__(self, path: Path, start_ns: int) -> None:
-        self._path, self._start_ns, self._offset = path, start_ns, 0
+        self._path, self._start_ns, self._bytes_read = path, start_ns, 0
         self._integrals: dict[str, _Integral] = {}
         self._at_start_j: dict[str, float] = {}
-        self.notes: dict[str, Any] = {}
+        self.notes: dict[str, Any] = {}  # the journal's, so far
         self.gpus: Collection[str] = ()  # the ids of those to count; all if empty
 
     @property
@@ -84,7 +87,7 @@ class LiveEnergy:
         ends = [one.times[-1] if len(one.times) else 0 for one in map(self._integral, self.sensors)]
         return self._start_ns + int(min(ends, default=0) * 1e9)
 
-    def until(self, sensor: str, times_ns: NDArray[np.int64]) -> tuple[Floats, Floats]:
+    def joules_until(self, sensor: str, times_ns: NDArray[np.int64]) -> tuple[Floats, Floats]:
         """Return a sensor's joules from the start to each time, and how many of those seconds had no readings."""
         one, times = self._integral(sensor), (times_ns - self._start_ns) / 1e9
         if sensor not in self._at_start_j:
@@ -95,7 +98,7 @@ class LiveEnergy:
     def total_j(self, time_ns: int) -> float:
         """Sum the sensors' joules up to a time, and forget the readings before it."""
         self.forget(time_ns)
-        return float(sum(self.until(sensor, np.array([time_ns]))[0][0] for sensor in self.sensors))
+        return float(sum(self.joules_until(sensor, np.array([time_ns]))[0][0] for sensor in self.sensors))
 
     def forget(self, before_ns: int) -> None:
         """Free the readings before a time that will not be asked about again."""
@@ -103,25 +106,26 @@ class LiveEnergy:
             one.forget((before_ns - self._start_ns) / 1e9)
 
     def _integral(self, sensor: str) -> _Integral:
-        return self._integrals.get(sensor) or self._integrals.setdefault(sensor, _Integral())
+        return self._integrals.setdefault(sensor, _Integral())
 
     def _read(self) -> None:
+        """Take in the frames that the journal has gained."""
         try:
             with self._path.open("rb") as file:
                 if file.read(len(journal.MAGIC)) != journal.MAGIC:
                     raise TracemergeError(f"The recording {self._path} has ended. Merge it for its energy.")
-                file.seek(self._offset)
+                file.seek(self._bytes_read)
                 (_, _, rows), end = journal.read_on(file.read(), self.notes)
         except OSError as problem:
             raise TracemergeError(f"Cannot read {self._path}: {problem.strerror}. Record it elsewhere.") from None
-        self._offset += end
+        self._bytes_read += end
         series = [
             (_SIGNALS.index(signal), sensor, int(number))
             for number, (sensor, signal) in self.notes.get("series", {}).items()
             if signal in _SIGNALS
         ]
-        for signal, sensor, number in sorted(series) if len(rows) else ():
+        for rank, sensor, number in sorted(series):  # the best signals first
             own, one = rows[rows["series"] == number], self._integral(sensor)
-            one.add(_SIGNALS[signal], (own["time"] - self._start_ns) / 1e9, own["value"])
+            one.add(_SIGNALS[rank], (own["time"] - self._start_ns) / 1e9, own["value"])
             if sensor not in self._at_start_j and len(one.times) and one.times[-1] >= 0:
                 self._at_start_j[sensor] = float(np.interp(0, one.times, one.joules))

@@ -25,15 +25,14 @@ def create(wanted: Path, force: bool, held: ExitStack) -> Path:
     """
     if wanted.exists() and not wanted.is_file():
         raise TracemergeError(f"{wanted} is not a plain file. Name a file or a folder with -o.")
-    path = wanted
-    for number in itertools.count(2):
-        if _take(path, force and path == wanted, held):
-            break
-        path = wanted.with_name(f"{wanted.stem}.{number}{wanted.suffix}")
-    return path
+    if _take(wanted, force, held):
+        return wanted
+    others = (wanted.with_name(f"{wanted.stem}.{number}{wanted.suffix}") for number in itertools.count(2))
+    return next(path for path in others if _take(path, False, held))
 
 
 def _take(path: Path, replaces: bool, held: ExitStack) -> bool:
+    """Create the journal under this name, if the name can be had. With `replaces`, an earlier file is set aside."""
     if path.exists() and not replaces:
         return False
     marks = journal.marks_folder(path)
@@ -44,7 +43,7 @@ def _take(path: Path, replaces: bool, held: ExitStack) -> bool:
         except (BlockingIOError, FileNotFoundError):  # another recorder has the name, or has just finished there
             return False
         if replaces and path.exists():
-            if _grows_unseen(path, locked):
+            if _may_still_grow(path, locked):
                 return False
             _move(path, _backup(path, len(backups(path)) + 1))
         try:
@@ -75,11 +74,11 @@ def lock(path: Path, held: ExitStack, how: int = fcntl.LOCK_SH) -> bool:
     except OSError:
         return False
     if not os.path.samestat(os.fstat(handle), journal.marks_folder(path).stat()):
-        raise BlockingIOError
+        raise BlockingIOError  # the folder was removed and made again meanwhile, so this lock holds nothing
     return True
 
 
-def _grows_unseen(path: Path, locked: bool) -> bool:
+def _may_still_grow(path: Path, locked: bool) -> bool:
     """Say whether a journal may still have a writer whose lock does not show here, as on another host."""
     with suppress(OSError), path.open("rb") as file:
         head = file.read(1 << 16)
@@ -89,7 +88,7 @@ def _grows_unseen(path: Path, locked: bool) -> bool:
 
 
 def _backup(path: Path, number: int) -> Path:
-    return path.with_name(f".{path.name}.replaced" + f".{number}" * (number > 1))
+    return path.with_name(f".{path.name}.replaced.{number}" if number > 1 else f".{path.name}.replaced")
 
 
 def backups(path: Path) -> list[Path]:
@@ -118,9 +117,10 @@ def remove(path: Path, replaces: bool) -> None:
         marks.rmdir()
 
 
-def settle(path: Path, replaces: bool) -> None:
+def clean_up(path: Path, replaces: bool) -> None:
     """Remove what a whole recording makes needless. The marks folder goes last, since that frees the name."""
-    for older in reversed(backups(path)) if replaces else ():
-        shutil.rmtree(journal.marks_folder(older), ignore_errors=True)
-        older.unlink(missing_ok=True)
+    if replaces:
+        for older in reversed(backups(path)):
+            shutil.rmtree(journal.marks_folder(older), ignore_errors=True)
+            older.unlink(missing_ok=True)
     shutil.rmtree(journal.marks_folder(path), ignore_errors=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracemerge.formats import launcher
 
@@ -12,7 +12,7 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 
 def describe(name: str, environment: Mapping[str, str]) -> dict[str, Any]:
-    visible = next((environment[name] for name in _VISIBLE if name in environment), None)
+    visible = next((environment[variable] for variable in _VISIBLE if variable in environment), None)
     if (outer := environment.get("ROCR_VISIBLE_DEVICES")) and (inner := environment.get("HIP_VISIBLE_DEVICES")):
         left = {str(place): entry for place, entry in enumerate(outer.split(","))}  # HIP chooses among these
         visible = ",".join(left.get(entry.strip(), entry) for entry in inner.split(","))
@@ -35,25 +35,28 @@ def is_last_slurm_task() -> bool:
     """Whether every other task of this Slurm step has ended on this host. False where that cannot be seen."""
     with suppress(OSError):
         task = os.getpid()
-        while (parent := _status(task)[2]) > 1 and not _status(parent)[0].startswith("slurmstepd"):
+        while (parent := status_of(task).parent) > 1 and not status_of(parent).name.startswith("slurmstepd"):
             task = parent
         if parent > 1:
-            return not any(pid != task and _lives_under(pid, parent) for pid in _pids())
+            pids = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
+            return not any(pid != task and _lives_under(pid, parent) for pid in pids)
     return False
-
-
-def _pids() -> list[int]:
-    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
 
 
 def _lives_under(pid: int, parent: int) -> bool:
     with suppress(OSError):
-        _, state, own_parent = _status(pid)
-        return own_parent == parent and state != "Z"
+        status = status_of(pid)
+        return status.parent == parent and status.state != "Z"  # a zombie has ended
     return False
 
 
-def _status(pid: int) -> tuple[str, str, int]:
-    """Return a process's name, state and parent."""
+class Status(NamedTuple):
+    name: str
+    state: str
+    parent: int
+
+
+def status_of(pid: int) -> Status:
     before, _, after = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
-    return before.partition("(")[2], after.split()[0], int(after.split()[1])
+    state, parent, *_ = after.split()
+    return Status(before.partition("(")[2], state, int(parent))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracemerge.model.errors import TracemergeError
+from tracemerge.recorder.processes import status_of
 
 PROGRAMS = {"nsys": "nsys", "rocprof-sys": "rocprof-sys-run", "rocprofv3": "rocprofv3"}
 NSYS = ("nsys", "profile", "-t", "cuda,nvtx", "--export", "sqlite", "-f", "true")
@@ -40,7 +41,7 @@ def check(profiler: str) -> None:
         )
 
 
-def wrapped(profiler: str, command: Sequence[str], folder: Path, name: str) -> tuple[list[str], dict[str, str]]:
+def wrap(profiler: str, command: Sequence[str], folder: Path, name: str) -> tuple[list[str], dict[str, str]]:
     """Return the command and variables that trace `command` into `folder`. `name` differs between runs and ranks."""
     if profiler == "nsys":
         output = str(folder / name).replace("%", "%%")
@@ -55,7 +56,7 @@ def wrapped(profiler: str, command: Sequence[str], folder: Path, name: str) -> t
 
 def named_in(command: Sequence[str]) -> str | None:
     """Return the profiler that a command line runs, if it runs one."""
-    if _nsys_options(command) is not None:
+    if _split_nsys(command)[0] is not None:
         return "nsys"
     names = {Path(word).name for word in command}
     if "rocprofv3" in names:
@@ -67,41 +68,42 @@ class ExpectedTraces(NamedTuple):
     """Traces that are still to be written: the new or changed files of the first pattern that has any."""
 
     patterns: Sequence[str]
-    before: dict[str, int]
+    before: dict[str, int]  # when each file that matches already was last changed
 
     @classmethod
     def matching(cls, patterns: Sequence[str]) -> "ExpectedTraces":
-        return cls(patterns, {name: stamp for pattern in patterns for name, stamp in _stamps(pattern).items()})
+        return cls(patterns, {name: stamp for pattern in patterns for name, stamp in _change_times(pattern).items()})
 
     def written(self) -> list[Path]:
         found = (
-            [Path(name) for name, stamp in sorted(_stamps(pattern).items()) if self.before.get(name) != stamp]
+            [Path(name) for name, stamp in sorted(_change_times(pattern).items()) if self.before.get(name) != stamp]
             for pattern in self.patterns
         )
         return next(filter(None, found), [])
 
 
-def _stamps(pattern: str) -> dict[str, int]:
+def _change_times(pattern: str) -> dict[str, int]:
     return {name: os.lstat(name).st_mtime_ns for name in glob.glob(pattern, recursive=True)}  # noqa: PTH207
 
 
-def in_folder(profiler: str, folder: Path) -> list[str]:
+def patterns_in(profiler: str, folder: Path) -> list[str]:
+    """Return globs for the traces that a profiler writes into a folder."""
     return [f"{glob.escape(str(folder))}/{files}" for files in _TRACES[profiler]]
 
 
 def patterns_of(command: Sequence[str]) -> list[str]:
     """Return globs for the traces that the profiler in a command line will write, if it runs one."""
-    if (options := _nsys_options(command)) is not None:
+    if (options := _split_nsys(command)[0]) is not None:
         return [_nsys_name(options, "*", glob.escape)]
     if (profiler := named_in(command)) is None:
         return []
     flags = ("-d", "--output-directory") if profiler == "rocprofv3" else ("-o", "--output")
-    own = itertools.takewhile(lambda pair: pair[0] != "--", itertools.pairwise(command))
-    folder = next((value for flag, value in own if flag in flags), None)
+    own_options = itertools.takewhile(lambda pair: pair[0] != "--", itertools.pairwise(command))
+    folder = next((value for flag, value in own_options if flag in flags), None)
     if profiler == "rocprofv3":
-        return in_folder(profiler, Path(folder or os.uname().nodename))
+        return patterns_in(profiler, Path(folder or os.uname().nodename))
     if folder := folder or os.environ.get("ROCPROFSYS_OUTPUT_PATH"):
-        return in_folder(profiler, Path(folder))
+        return patterns_in(profiler, Path(folder))
     return [f"rocprofsys-*-output/{files}" for files in _TRACES[profiler]]
 
 
@@ -110,20 +112,21 @@ def program_of(command: Sequence[str]) -> list[str]:
     return _split_nsys(command)[1]
 
 
-def _nsys_options(command: Sequence[str]) -> dict[str, str] | None:
-    return _split_nsys(command)[0]
-
-
 def _split_nsys(command: Sequence[str]) -> tuple[dict[str, str] | None, list[str]]:
-    """Split off `nsys profile` and its options, each of which takes a value. They are None if it is not there."""
+    """Return the options of the `nsys profile` in a command, or None if there is none, and the command without it.
+
+    Each of its options takes a value.
+    """
     pairs = enumerate(itertools.pairwise(command))
     start = next((at for at, (word, verb) in pairs if Path(word).name == "nsys" and verb == "profile"), None)
     if start is None:
         return None, list(command)
     options, words = dict[str, str](), iter(command[start + 2 :])
     for word in words:
-        if not word.startswith("-") or word == "--":
-            return options, [*command[:start], *[word] * (word != "--"), *words]
+        if word == "--":
+            return options, [*command[:start], *words]
+        if not word.startswith("-"):
+            return options, [*command[:start], word, *words]
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
             options[flag] = value if equals else next(words, "")
@@ -133,9 +136,9 @@ def _split_nsys(command: Sequence[str]) -> tuple[dict[str, str] | None, list[str
 
 
 def _nsys_name(options: dict[str, str], number: str, quote: Callable[[str], str] = str) -> str:
-    """Expand nsys's placeholders. What cannot be known here becomes *."""
+    """Work out the name of nsys's trace, with `number` for %n. A placeholder that cannot be known here becomes *."""
 
-    def expanded(part: str) -> str:
+    def expand(part: str) -> str:
         if part.startswith("%q{"):
             return quote(os.environ[part[3:-1]]) if part[3:-1] in os.environ else "*"
         return {"%h": quote(os.uname().nodename), "%p": "*", "%n": number, "%%": "%"}.get(part) or quote(part)
@@ -143,18 +146,19 @@ def _nsys_name(options: dict[str, str], number: str, quote: Callable[[str], str]
     name = (options.get("-o") or options.get("--output") or "report%n").removesuffix(".nsys-rep")
     exported = "sqlite" in options.get("--export", "").split(",") or options.get("--stats") == "true"
     parts = re.split(r"(%q\{\w+\}|%[hpn%])", name)
-    return "".join(map(expanded, parts)) + (".sqlite" if exported else ".nsys-rep")
+    return "".join(map(expand, parts)) + (".sqlite" if exported else ".nsys-rep")
 
 
 def outer_nsys_trace() -> str | None:
     """Return the trace that an `nsys profile` around this process will write when it ends. It may hold a *."""
     for folder, command in _outer_commands():
         # A launcher such as srun has our own arguments, and so any nsys inside us. A script's name comes second.
-        if "nsys" not in (Path(word).name for word in command[:2]) or (options := _nsys_options(command)) is None:
+        if "nsys" not in (Path(word).name for word in command[:2]) or (options := _split_nsys(command)[0]) is None:
             continue
-        for number in itertools.count(1):
+        is_numbered = _nsys_name(options, "1") != _nsys_name(options, "2")
+        for number in itertools.count(1):  # nsys takes the first number that is free
             name = _nsys_name(options, str(number))
-            if name == _nsys_name(options, "0") or not (folder / name).with_suffix(".nsys-rep").exists():
+            if not is_numbered or not (folder / name).with_suffix(".nsys-rep").exists():
                 return name if folder == Path.cwd() else str(folder / name)
     return None
 
@@ -166,4 +170,4 @@ def _outer_commands() -> Iterator[tuple[Path, list[str]]]:
         while pid > 0:
             process = Path(f"/proc/{pid}")
             yield (process / "cwd").readlink(), os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-            pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            pid = status_of(pid).parent

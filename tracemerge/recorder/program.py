@@ -22,8 +22,10 @@ class NotStartedError(TracemergeError):
 
     def __init__(self, program: str, problem: OSError) -> None:
         self.status = 127 if isinstance(problem, FileNotFoundError) else 126
-        remedy = f"Write ./{program}." if "/" not in program and Path(program).exists() else "Check its path."
-        remedy = "Check that it is an executable file." if self.status == 126 else remedy
+        if self.status == 126:
+            remedy = "Check that it is an executable file."
+        else:
+            remedy = f"Write ./{program}." if "/" not in program and Path(program).exists() else "Check its path."
         super().__init__(f"Cannot run {program}: {problem.strerror}. {remedy}")
 
 
@@ -36,13 +38,14 @@ class SignalForwarder:
     """
 
     def __init__(self, always_interrupt: bool = False) -> None:
-        self._always = (signal.SIGINT,) if always_interrupt else ()  # scripts start background jobs with it ignored
+        """With `always_interrupt`, SIGINT is caught even if it was ignored, as it is in a script's background jobs."""
+        self._always = (signal.SIGINT,) if always_interrupt else ()
         self.stop_signal: int | None = None  # the first signal that asked us to end
         self._program: subprocess.Popen[bytes] | None = None
         self._group_probe: subprocess.Popen[bytes] | None = None
-        self._handlers: dict[int, Any] = {}
-        self._waiting: list[int] = []
-        self._busy = False
+        self._handlers: dict[int, Any] = {}  # those that ours replaced
+        self._waiting: list[int] = []  # signals that are yet to be forwarded
+        self._busy = False  # starting the program or forwarding, which a handler must not do at the same time
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -58,6 +61,7 @@ class SignalForwarder:
         self._stop_group_probe()
 
     def start(self, command: Sequence[str], environment: Mapping[str, str], **options: Any) -> int:
+        """Start a program, and return its pid. The options are those of `subprocess.Popen`."""
         self._busy = True
         try:
             if self._handlers:
@@ -108,15 +112,16 @@ class SignalForwarder:
             self._busy = False
 
     def _forward(self, number: int) -> None:
-        to_all = False
+        """Send a signal to the program, unless the probe shows that its whole process group has had it."""
+        to_group = False
         if self._group_probe:
             with suppress(subprocess.TimeoutExpired):
-                to_all = self._group_probe.wait(0.1) == -number
+                to_group = self._group_probe.wait(0.1) == -number
                 self._stop_group_probe()
                 self._start_group_probe()
         with suppress(ProcessLookupError):
             program = self._program
-            if program and program.returncode is None and not (to_all and os.getpgid(program.pid) == os.getpgrp()):
+            if program and program.returncode is None and not (to_group and os.getpgid(program.pid) == os.getpgrp()):
                 os.kill(program.pid, number)
 
     def _start_group_probe(self) -> None:

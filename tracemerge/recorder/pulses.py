@@ -1,4 +1,4 @@
-"""A known load on an NVIDIA GPU. It needs only the driver's libcuda, which compiles burn.ptx."""
+"""Pulses of work on an NVIDIA GPU, for calibration. They need only the driver's libcuda, which compiles burn.ptx."""
 
 import ctypes
 import math
@@ -17,14 +17,15 @@ _SHORT_S, _LONG_S = (4e-3, 0.25), (0.5, 1.2)  # for quick sensors, and for means
 _LONG_EVERY = 25
 _THREADS = 1024
 _MULTIPROCESSOR_COUNT = 16  # CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-_LATE_NS = 5_000_000
+_LATE_NS = 5_000_000  # by which a pulse may typically end late
 
 
 def train(duration_s: float) -> list[tuple[float, float]]:
     """Return each pulse's seconds on and off. They are irregular, so that no sensor's grid can lock onto them."""
     draw, pulses, total = random.Random(0), list[tuple[float, float]](), 0.0
     while total < duration_s:
-        least, most = map(math.log, _SHORT_S if (len(pulses) + 1) % _LONG_EVERY else _LONG_S)
+        is_long = (len(pulses) + 1) % _LONG_EVERY == 0
+        least, most = map(math.log, _LONG_S if is_long else _SHORT_S)
         pulses.append((math.exp(draw.uniform(least, most)), math.exp(draw.uniform(least, most))))
         total += sum(pulses[-1])
     return pulses
@@ -67,6 +68,8 @@ class PulseKernel:
 
 
 class _Driver:
+    """Calls the CUDA driver's functions by name, and raises their errors."""
+
     def __init__(self) -> None:
         try:
             self._library = ctypes.CDLL("libcuda.so.1")

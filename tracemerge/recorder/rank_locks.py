@@ -1,7 +1,13 @@
 """How the ranks of one host share a recording: through locks on one small file in memory.
 
 The kernel drops a dead process's locks, so no rank ever waits for one that was killed. The file is on the host
-itself, because parallel file systems often have no locks.
+itself, because parallel file systems often have no locks. It holds the recording's path and how many ranks have joined,
+and each lock is on one of its bytes:
+
+    _MUTEX      exclusive, while a rank joins or leaves.
+    _RANKS      shared by all ranks that record. Whoever can take it alone is the only one.
+    _SAMPLERS   shared by all samplers that run.
+    _SENSORS    and the bytes after it: exclusive, one for each sensor, held by the sampler that reads it.
 """
 
 import fcntl
@@ -15,21 +21,25 @@ from pathlib import Path
 
 from tracemerge.model.errors import TracemergeError
 
-_MUTEX, _RANKS, _SAMPLERS, _SENSORS = range(4)  # the bytes that are locked
+_MUTEX, _RANKS, _SAMPLERS, _SENSORS = range(4)
 LATE_RANK_S = 15  # how much later than another a rank may start, and still share a short run's recording
-_SAMPLER_S = 15
+_SAMPLER_S = 15  # how long to wait for the samplers to end
 
 
-def _key(text: str) -> int:
+def _hash(text: str) -> int:
+    """Hash to 62 bits, alike in every process, and without loading hashlib."""
     return zlib.crc32(os.fsencode(text)) << 30 ^ zlib.adler32(os.fsencode(text))
 
 
 def name_for(output: Path) -> Path:
+    """Name the file of locks for this user, host and recording."""
     folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
-    return Path(folder, f"tracemerge-{os.getuid()}-{_key(f'{os.uname().nodename} {output.resolve()}'):x}")
+    return Path(folder, f"tracemerge-{os.getuid()}-{_hash(f'{os.uname().nodename} {output.resolve()}'):x}")
 
 
 class RankLocks:
+    """One process's hold on the file of locks."""
+
     def __init__(self, name: Path) -> None:
         self.name, self._since = name, time.monotonic()
         self._open()
@@ -61,7 +71,7 @@ class RankLocks:
         finally:
             self._lock(_MUTEX, fcntl.LOCK_UN)
 
-    def _state(self) -> tuple[str, int]:
+    def _path_and_count(self) -> tuple[str, int]:
         path, joined = json.loads(os.pread(self._file, 1 << 16, 0))
         return path, joined
 
@@ -77,7 +87,7 @@ class RankLocks:
                     self.name.unlink()
                     raise
             else:
-                path, joined = self._state()
+                path, joined = self._path_and_count()
             self._lock(_RANKS, fcntl.LOCK_SH)
             os.ftruncate(self._file, os.pwrite(self._file, json.dumps([path, joined + 1]).encode(), 0))
         return Path(path)
@@ -92,7 +102,8 @@ class RankLocks:
         while True:
             with self._exclusive():
                 last = self._try_lock(_RANKS)
-                if not last or self._state()[1] >= expected or time.monotonic() > deadline or not may_come():
+                awaits_others = last and self._path_and_count()[1] < expected and time.monotonic() <= deadline
+                if not (awaits_others and may_come()):
                     try:
                         yield last
                     finally:
@@ -117,7 +128,7 @@ class RankLocks:
     def claim(self, sensor: str) -> bool:
         """Claim a sensor for this sampler, and say whether that succeeded. Each rank may see different GPUs."""
         self._lock(_SAMPLERS, fcntl.LOCK_SH)
-        return self._try_lock(_SENSORS + _key(sensor))
+        return self._try_lock(_SENSORS + _hash(sensor))
 
     def wait_for_ranks(self) -> None:
         """Block a sampler until no rank is left, then remove the lock file, which a killed rank cannot do."""

@@ -1,4 +1,7 @@
-"""The sampling loop: one thread for each family of sensors, so that one that hangs stops no other."""
+"""Poll the sensors into a journal: in this process's threads, or in a process of its own.
+
+Each family of sensors has a thread, so that one that hangs stops no other.
+"""
 
 import ctypes
 import json
@@ -21,17 +24,22 @@ from tracemerge.formats import journal, launcher, profile
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import processes, selection
 from tracemerge.recorder.rank_locks import RankLocks
-from tracemerge.recorder.sensors import probe
-from tracemerge.recorder.sensors.base import LiveSensor, Poll, Readings
+from tracemerge.recorder.sensors import GPU_FAMILIES, missing_gpus, probe
+from tracemerge.recorder.sensors.base import LiveSensor, Poll, ProbeResult, Readings
 from tracemerge.recorder.settings import Settings
 
 _FLUSH_S = 0.5
 _PIDS_S = 1
 _TIMEOUT_S = 5  # for a driver that does not answer
+_EXIT_S = 15  # for a sampler's process to end
+# A scheduler sends these to every process of a job. A sampler's process ends with the ranks instead.
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class SamplerStatus(NamedTuple):
-    tail_s: float
+    """What a sampler reports once it has started."""
+
+    tail_s: float  # how long to go on after the program, so that the readings catch up
     own_gpus: list[str]  # those that this process is confined to, if it is
     warnings: list[str]
 
@@ -40,37 +48,27 @@ class Sampler:
     """Appends to a journal from construction until `stop`. `claim` says whether a sensor is ours to read."""
 
     def __init__(self, path: Path, settings: Settings, claim: Callable[[str], bool] = lambda name: True) -> None:
-        found = probe(settings)
-        here = [sensor for family in found for sensor in family.sensors]
-        # A rank that sees only an MI250's second die relies on the rank that sees the first.
-        if not any(sensor.kind or launcher.ranks_here(os.environ.get) > 1 for sensor in here):
-            tried = [f"{family.family}: {reason}" for family in found for reason in family.missing]
-            tried += [caveat.message for sensor in here for caveat in sensor.warnings.values()]
-            raise TracemergeError("\n  ".join(["No power sensor was found, so nothing was started. Tried:", *tried]))
-        chosen = selection.select(here, settings.devices)
-        if not any(sensor.gpu for sensor in here):
-            reasons = " ".join(f"{family.family}: {reason}" for family in found[:2] for reason in family.missing)
-            chosen[0].warn("no_gpu_sensor", f"No GPU's own sensor was read. {reasons}".strip())
-        for family in found[:2]:
-            if family.missing and (first := next((sensor for sensor in family.sensors if sensor in chosen), None)):
-                first.warn("gpu_missing", " ".join(family.missing))
+        families = probe(settings)
+        here = [sensor for family in families for sensor in family.sensors]
+        chosen = _choose_sensors(families, here, settings)
         ours = [sensor for sensor in chosen if claim(sensor.id)]
         self._stop = threading.Event()
         self.threads = [
             _SamplingThread(path, sensors, self._stop)
-            for family in found
+            for family in families
             if (sensors := [sensor for sensor in family.sensors if sensor in ours])
         ]
         for thread in self.threads:
             thread.start()
         # Where a vendor's module has no cached bytecode, compiling it leaves 15 MB behind.
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            malloc_trim(0)
         for thread in self.threads:
             thread.ready.wait(_TIMEOUT_S)
         self.started = SamplerStatus(
-            max(sensor.delay_s for sensor in chosen) if settings.tail_s is None else settings.tail_s,
-            _confined_to(here),
-            [caveat.message for sensor in ours for caveat in [*sensor.warnings.values()]],
+            tail_s=max(sensor.delay_s for sensor in chosen) if settings.tail_s is None else settings.tail_s,
+            own_gpus=_only_visible_gpu(here),
+            warnings=[caveat.message for sensor in ours for caveat in list(sensor.warnings.values())],  # polls add more
         )
 
     def stop(self) -> None:
@@ -79,7 +77,25 @@ class Sampler:
             thread.join(_TIMEOUT_S)
 
 
-def _confined_to(sensors: Sequence[LiveSensor]) -> list[str]:
+def _choose_sensors(families: Sequence[ProbeResult], here: list[LiveSensor], settings: Settings) -> list[LiveSensor]:
+    """Select the sensors to read, and warn through them of GPUs that cannot be. Raise if there is nothing to read."""
+    # A rank that sees only an MI250's second die relies on the rank that sees the first.
+    if not any(sensor.kind or launcher.ranks_here(os.environ.get) > 1 for sensor in here):
+        tried = [f"{family.family}: {reason}" for family in families for reason in family.missing]
+        tried += [caveat.message for sensor in here for caveat in sensor.warnings.values()]
+        raise TracemergeError("\n  ".join(["No power sensor was found, so nothing was started. Tried:", *tried]))
+    chosen = selection.select(here, settings.devices)
+    if not any(sensor.gpu for sensor in here):
+        reasons = " ".join(f"{family}: {reason}" for family, reason in missing_gpus(families))
+        chosen[0].warn("no_gpu_sensor", f"No GPU's own sensor was read. {reasons}".strip())
+    for family in families:
+        own = [sensor for sensor in family.sensors if sensor in chosen]
+        if family.family in GPU_FAMILIES and family.missing and own:
+            own[0].warn("gpu_missing", " ".join(family.missing))
+    return chosen
+
+
+def _only_visible_gpu(sensors: Sequence[LiveSensor]) -> list[str]:
     """Return the GPU that this process must use if it sees only one. In a container the driver hides its pid."""
     seen = selection.visible([sensor.gpu for sensor in sensors if sensor.gpu], os.environ)
     return [gpu.id for gpu in seen] if len(seen) == 1 else []
@@ -89,7 +105,7 @@ class _ScheduledPoll:
     def __init__(self, sensor: LiveSensor, poll: Poll) -> None:
         self.sensor, self.poll = sensor, poll
         self.turn = -1  # the last multiple of its period at which it ran
-        self.period_s = poll.period_s
+        self.period_s = poll.period_s  # that `turn` counts in. A sensor may change the poll's own
 
 
 class _SamplingThread(threading.Thread):
@@ -99,9 +115,9 @@ class _SamplingThread(threading.Thread):
         self._journal = journal.Writer(path)
         self._journal.note(reading={sensor.id: True for sensor in sensors})
         self._tasks = [_ScheduledPoll(sensor, poll) for sensor in sensors for poll in sensor.polls]
-        self._failing: dict[str, tuple[int, dict[str, None]]] = {}
-        self._journaled: set[Caveat] = set()
-        self._pids: set[tuple[str, int]] = set()
+        self._failing: dict[str, tuple[int, list[str]]] = {}  # by sensor: since when, and which polls
+        self._noted_warnings: set[Caveat] = set()
+        self._noted_pids: set[tuple[str, int]] = set()
         for sensor in sensors:
             self._journal.note(**_journal_notes(sensor))
             if sensor.pids:
@@ -109,23 +125,24 @@ class _SamplingThread(threading.Thread):
                 self._tasks.append(_ScheduledPoll(sensor, poll))
 
     def run(self) -> None:
+        """Make each poll at the multiples of its period, so that delays never add up, and all once more at the end."""
         with suppress(OSError):  # a rank is often bound to one core, which this thread would share with it
             os.sched_setaffinity(0, range(os.cpu_count() or 1))
         origin, flushed = time.monotonic(), -1
         while True:
-            last, now = self._halt.is_set(), time.monotonic() - origin
+            is_last, now = self._halt.is_set(), time.monotonic() - origin
             due = math.inf
             for task in self._tasks:
                 period_s = task.poll.period_s
-                if last or now >= (task.turn + 1) * task.period_s or period_s != task.period_s:
+                if is_last or now >= (task.turn + 1) * task.period_s or period_s != task.period_s:
                     self._read(task)
                     task.turn, task.period_s = int(now / period_s + 1e-9), period_s
                 due = min(due, (task.turn + 1) * period_s)
-            if last or now >= (flushed + 1) * _FLUSH_S:
+            if is_last or now >= (flushed + 1) * _FLUSH_S:
                 self._flush()
                 flushed = int(now / _FLUSH_S)
                 self.ready.set()
-            if last:
+            if is_last:
                 self._journal.note(reading={sensor.id: False for sensor in self._sensors})
                 self._journal.close()
                 return
@@ -137,9 +154,9 @@ class _SamplingThread(threading.Thread):
             for name, time_ns, value in task.poll.read():
                 self._journal.add(sensor.id, name, time_ns, value)
         except Exception as problem:  # whatever a driver raises, the other sensors go on
-            since_ns, names = self._failing.setdefault(sensor.id, (time.time_ns(), {}))
+            since_ns, names = self._failing.setdefault(sensor.id, (time.time_ns(), []))
             if task.poll.name not in names:
-                names[task.poll.name] = None
+                names.append(task.poll.name)
                 sensor.warn(
                     "sensor_failed",
                     f"Reading {sensor.label} failed at {text.date(since_ns)} ({problem}), which leaves a gap in its "
@@ -147,10 +164,11 @@ class _SamplingThread(threading.Thread):
                 )
 
     def _note_processes(self, sensor: LiveSensor) -> Readings:
+        """Note the processes that have newly come to use a GPU. As a poll, it gives no readings."""
         with suppress(Exception):  # many containers and drivers do not tell
             for pid in sensor.pids() if sensor.pids else ():
-                if pid > 0 and (sensor.id, pid) not in self._pids:
-                    self._pids.add((sensor.id, pid))
+                if pid > 0 and (sensor.id, pid) not in self._noted_pids:
+                    self._noted_pids.add((sensor.id, pid))
                     self._journal.note(pids={sensor.id: {str(pid): True}})
                     if facts := processes.look_up(pid):
                         self._journal.note(processes={str(pid): facts})
@@ -159,9 +177,9 @@ class _SamplingThread(threading.Thread):
     def _flush(self) -> None:
         for sensor in self._sensors:
             for caveat in sensor.warnings.values():
-                if caveat not in self._journaled:
+                if caveat not in self._noted_warnings:
                     self._journal.note(warnings={f"{caveat.code} {sensor.id}": caveat.stored()})
-        self._journaled = {caveat for sensor in self._sensors for caveat in sensor.warnings.values()}
+        self._noted_warnings = {caveat for sensor in self._sensors for caveat in sensor.warnings.values()}
         if (problem := self._journal.flush()) and "disk_full" not in self._sensors[0].warnings:
             self._sensors[0].warn(
                 "disk_full",
@@ -171,14 +189,13 @@ class _SamplingThread(threading.Thread):
 
 
 def _journal_notes(sensor: LiveSensor) -> dict[str, Any]:
+    """Describe a sensor, and its GPU with any calibrated profile, as a journal holds them."""
     notes: dict[str, Any] = {}
     if sensor.kind:
         facts = {"id": sensor.id, "kind": sensor.kind, "devices": sensor.covers, "inside": sensor.inside}
         notes["sensors"] = {sensor.id: facts | ({"mates": sensor.mates} if sensor.mates else {})}
     if sensor.gpu:
-        device = {key: value for key, value in asdict(sensor.gpu).items() if key not in ("aliases", "ordinal")}
-        if sensor.gpu.ordinal is not None:
-            device["hip_index"] = sensor.gpu.ordinal
+        device = sensor.gpu.as_notes()
         try:
             if calibrated := profile.load(sensor.id):
                 device["profile"] = calibrated
@@ -188,12 +205,9 @@ def _journal_notes(sensor: LiveSensor) -> dict[str, Any]:
     return notes
 
 
-_EXIT_S = 15
-# A scheduler sends these to every process of a job. The sampler ends with the ranks instead.
-_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+class SamplerProcess:
+    """A sampler in a process of its own, where it holds nobody's interpreter lock and can outlive its rank."""
 
-
-class RemoteSampler:
     def __init__(self, path: Path, settings: Settings, locks: RankLocks | None) -> None:
         self._locks = locks
         request = json.dumps([str(path), asdict(settings), locks and str(locks.name)])
@@ -231,10 +245,11 @@ class RemoteSampler:
 
 
 def serve() -> None:
+    """Be a `SamplerProcess`: reply with the status or an error, and sample until told to stop or no rank is left."""
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
-    path, fields, shared = json.loads(sys.argv[1])
-    settings, locks = Settings(**fields), RankLocks(Path(shared)) if shared else None
+    path, fields, locks_file = json.loads(sys.argv[1])
+    settings, locks = Settings(**fields), RankLocks(Path(locks_file)) if locks_file else None
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)  # vendors' libraries print
         try:

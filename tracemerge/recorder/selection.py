@@ -1,4 +1,4 @@
-"""Which GPUs --device names."""
+"""Find the GPUs that --device names, and those that a program's environment lets it see."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,12 @@ def select(sensors: Sequence[LiveSensor], wanted: Sequence[str]) -> list[LiveSen
     if not names or "all" in names:
         return list(sensors)
     gpus = [sensor.gpu for sensor in sensors if sensor.gpu]
-    chosen = {gpu.id for name in names for gpu in _named(name, gpus)}
+    chosen = {gpu.id for name in names for gpu in _gpus_named(name, gpus)}
     chosen |= {other for sensor in sensors if chosen.intersection(sensor.covers) for other in sensor.covers}
     return [sensor for sensor in sensors if not sensor.gpu or sensor.gpu.id in chosen]
 
 
-def _named(name: str, gpus: list[Gpu]) -> list[Gpu]:
+def _gpus_named(name: str, gpus: list[Gpu]) -> list[Gpu]:
     if name == "visible":
         found = visible(gpus, os.environ)
     elif name.startswith("opencl:"):
@@ -33,7 +33,7 @@ def _named(name: str, gpus: list[Gpu]) -> list[Gpu]:
         return found
     here = "; ".join(f"{gpu.index}: {gpu.id} at {gpu.pci_bus_id}" for gpu in gpus) or "none"
     raise TracemergeError(
-        f"--device {name} matches {len(found) or 'no'} GPU{'s' * bool(found)}. Give an index, a UUID, a PCI address, "
+        f"--device {name} matches {f'{len(found)} GPUs' if found else 'no GPU'}. Give an index, a UUID, a PCI address, "
         f"`visible` or opencl:PLATFORM:DEVICE. The GPUs here are: {here}."
     )
 
@@ -54,16 +54,20 @@ def visible(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     amd = [gpu for gpu in gpus if gpu.vendor == "amd"]
     # CUDA numbers unlike GPUs fastest first, which NVML does not reveal, and MIG instances take numbers too.
     by_bus = len({gpu.name for gpu in nvidia}) < 2 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    nvidia = _listed(nvidia, environment.get("CUDA_VISIBLE_DEVICES"), by_bus and not any(g.aliases for g in nvidia))
+    nvidia = _apply_list(nvidia, environment.get("CUDA_VISIBLE_DEVICES"), by_bus and not any(g.aliases for g in nvidia))
+    # HIP chooses among the GPUs that ROCr leaves.
     ordered = len(amd) < 2 or all(gpu.ordinal is not None for gpu in amd)
-    amd = _listed(sorted(amd, key=lambda gpu: gpu.ordinal or 0), environment.get("ROCR_VISIBLE_DEVICES"), ordered)
-    return nvidia + _listed(
-        amd, environment.get("HIP_VISIBLE_DEVICES") or environment.get("CUDA_VISIBLE_DEVICES"), ordered
-    )
+    amd.sort(key=lambda gpu: gpu.ordinal or 0)
+    amd = _apply_list(amd, environment.get("ROCR_VISIBLE_DEVICES"), ordered)
+    amd = _apply_list(amd, environment.get("HIP_VISIBLE_DEVICES") or environment.get("CUDA_VISIBLE_DEVICES"), ordered)
+    return nvidia + amd
 
 
-def _listed(gpus: list[Gpu], listed: str | None, ordered: bool) -> list[Gpu]:
-    """Apply a *_VISIBLE_DEVICES list as the runtimes do, stopping at the first entry that names no GPU."""
+def _apply_list(gpus: list[Gpu], listed: str | None, ordered: bool) -> list[Gpu]:
+    """Apply a *_VISIBLE_DEVICES list as the runtimes do, stopping at the first entry that names no GPU.
+
+    Numbers in it can be followed only if the GPUs are `ordered` as the runtime has them. Otherwise all may be meant.
+    """
     if listed is None:
         return gpus
     found: list[Gpu] = []

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,24 @@ from tracemerge.formats.atomic import replacing
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import naming, processes
 from tracemerge.recorder.rank_locks import LATE_RANK_S, RankLocks, name_for
-from tracemerge.recorder.sampler import RemoteSampler, Sampler
+from tracemerge.recorder.sampler import Sampler, SamplerProcess
 from tracemerge.recorder.settings import Settings
 
 DEFAULT_NAME = "power.parquet"
 
 
 class RecordingSession:
-    """A recording in progress. It samples from construction on: with `own_process`, or in a job, in a subprocess."""
+    """A recording in progress, which samples from its construction on.
+
+    It does so in a separate process if `own_process` is set, and whenever ranks may share the recording.
+
+    Attributes:
+        wanted: The file that was asked for.
+        path: The file that it got, which has a number if that name was taken.
+        folder: The folder that a job's hosts share, if `output` is one.
+        marks: The folder for the program's markers.
+        started: What the sampler reported as it started.
+    """
 
     def __init__(
         self,
@@ -41,9 +51,9 @@ class RecordingSession:
         self.folder = Path(given) if given.endswith("/") or Path(given).is_dir() else None
         self.wanted = self.folder / f"{host}.parquet" if self.folder else Path(given)
         ranks = launcher.ranks_here(os.environ.get)
-        self._expected = ranks if self.folder else 1  # a file may well be one rank's own
+        self._expected_ranks = ranks if self.folder else 1  # a file may well be one rank's own
         self._settings, self._locks, self._runs = settings, None, 0
-        self._created = [folder for folder in self.wanted.parents if not folder.exists()]
+        self._new_folders = [folder for folder in self.wanted.parents if not folder.exists()]
         self._held = ExitStack()  # keeps other recorders from this name
         try:
             self.wanted.parent.mkdir(parents=True, exist_ok=True)
@@ -62,14 +72,15 @@ class RecordingSession:
             raise TracemergeError(
                 f"Cannot write {self.wanted}: {problem.strerror}. Make room, or name another place with -o."
             ) from None
-        self._name = os.urandom(4).hex()
+        self._key = os.urandom(4).hex()  # tells this rank's runs from the others' in the journal
         self._replaces = force and self.path == self.wanted
         try:
-            about = {**about, "job": job} if (job := launcher.job(os.environ.get)) else about
+            if job := launcher.job(os.environ.get):
+                about = {**about, "job": job}
             older = naming.backups(self._file) if self._replaces else []
             self.note(version=__version__, host=host, replaced=[file.name for file in older], **about)
-            self._sampler: Sampler | RemoteSampler = (
-                RemoteSampler(self._file, settings, self._locks)
+            self._sampler: Sampler | SamplerProcess = (
+                SamplerProcess(self._file, settings, self._locks)
                 if own_process or self._locks
                 else Sampler(self._file, settings)
             )
@@ -93,7 +104,7 @@ class RecordingSession:
     def run_began(self, start_ns: int, pid: int, name: str, environment: Mapping[str, str]) -> None:
         self._runs += 1
         self.note(
-            runs={f"{self._name} {self._runs}": {"number": self._runs, "start_ns": start_ns}},
+            runs={f"{self._key} {self._runs}": {"number": self._runs, "start_ns": start_ns}},
             processes={str(pid): processes.describe(name, environment)},
             pids={gpu: {str(pid): True} for gpu in self.started.own_gpus},
         )
@@ -106,16 +117,11 @@ class RecordingSession:
             message = f"The recording stopped after {lasted}, before the program did. Raise --duration to cover it all."
             self.warn(Caveat("duration_reached", message))
         status = {} if exit_code is None else {"exit_code": exit_code}
-        self.note(runs={f"{self._name} {self._runs}": {"end_ns": end_ns, **status}})
+        self.note(runs={f"{self._key} {self._runs}": {"end_ns": end_ns, **status}})
 
     def finish(self, failed: bool = False, say: Callable[[str], None] = lambda line: None) -> recording.Contents | None:
         """Stop, and write the file. None if other ranks go on. A rank that `failed` waits for none to start."""
-        with (
-            self._locks.leave(1 if failed else self._expected, _LateRanks(say))
-            if self._locks
-            else nullcontext(True) as last,
-            self._held,
-        ):
+        with self._leave(1 if failed else self._expected_ranks, say) as last, self._held:
             if not last:
                 self._journal.close()
                 return None
@@ -127,6 +133,10 @@ class RecordingSession:
             self._journal.close()
             return _pack(self._file, self._replaces)
 
+    def _leave(self, expected_ranks: int, say: Callable[[str], None]) -> AbstractContextManager[bool]:
+        """Leave the recording, and give whether this is the last rank to do so."""
+        return self._locks.leave(expected_ranks, _LateRanks(say)) if self._locks else nullcontext(True)
+
     def abandon(self) -> None:
         """Stop and remove the recording of a program that never started."""
         if not self._locks:
@@ -135,7 +145,7 @@ class RecordingSession:
 
     def _remove(self) -> None:
         self._journal.close()
-        with self._locks.leave(1) if self._locks else nullcontext(True) as last, self._held:
+        with self._leave(1, lambda line: None) as last, self._held:
             if not last:
                 return
             if self._locks:
@@ -144,7 +154,7 @@ class RecordingSession:
                 if journal.read(self._file).notes.get("runs"):  # other ranks did run
                     return
             naming.remove(self._file, self._replaces)
-            for folder in self._created:
+            for folder in self._new_folders:
                 if folder.is_dir() and not any(folder.iterdir()):
                     folder.rmdir()
 
@@ -168,6 +178,7 @@ class _LateRanks:
 
 
 def _pack(path: Path, replaces: bool) -> recording.Contents:
+    """Replace the journal by its Parquet file. If that cannot be written, the journal stays, and merges as well."""
     try:
         contents = recording.from_journal(path)
     except OSError as problem:
@@ -180,5 +191,5 @@ def _pack(path: Path, replaces: bool) -> recording.Contents:
         message = f"{path.name} could not be packed into Parquet ({reason}). It merges as it is."
         contents.about["warnings"].append(Caveat("disk_full", message).stored())
         return contents
-    naming.settle(path, replaces and len(contents.readings) > 0)
+    naming.clean_up(path, replaces and len(contents.readings) > 0)
     return contents

@@ -1,4 +1,7 @@
-"""The closing lines: what each sensor drew while the program ran. `merge` gives the bounds."""
+"""The closing lines of `record`: what each sensor drew while the program ran. Only `merge` gives bounds.
+
+It uses neither pandas nor the calls of pyarrow that would load it, since every recording would wait for that.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,20 +14,22 @@ from tracemerge.formats.recording import Contents
 from tracemerge.model.hardware import COUNTER_SLACK, POWER_SIGNALS
 from tracemerge.model.power import Floats, PowerSteps, is_gap
 
-_COUNTER_STEP_S = 0.1
+_COUNTER_STEP_S = 0.1  # an energy counter may be this stale at either end
 
 
-class Steps(NamedTuple):
-    """Mean power between consecutive times. NaN in a gap."""
+class _Steps(NamedTuple):
+    """The mean and the peak power between consecutive times. The mean is NaN in a gap."""
 
     edges: Floats
     watts: Floats
     peaks: Floats
 
     def seconds_in(self, windows: Floats) -> Floats:
-        """Return how much of each step lies in the windows and is known."""
+        """Return how much of each step lies in the windows, which are rows of start and end. A gap has none."""
         edges = windows.ravel()
-        inside = np.concatenate([[0], np.cumsum(np.diff(edges) * (np.arange(len(edges) - 1) % 2 == 0))])
+        lengths = np.diff(edges)
+        lengths[1::2] = 0  # between the windows
+        inside = np.append(0, np.cumsum(lengths))
         return np.where(np.isnan(self.watts), 0, np.diff(np.interp(self.edges, edges, inside)))
 
     def joules(self, seconds: Floats) -> float:
@@ -32,6 +37,7 @@ class Steps(NamedTuple):
 
 
 def lines(contents: Contents, threshold_w: float | None) -> Iterator[str]:
+    """Yield a line for each sensor that is no part of another of its kind."""
     about, rows = contents.about, contents.readings
     if not len(rows):
         return
@@ -40,41 +46,42 @@ def lines(contents: Contents, threshold_w: float | None) -> Iterator[str]:
     windows = (np.array(about["runs"] or [[times[0], times[-1]]]) - times[0]) / 1e9
     devices = {device["id"]: device for device in about["devices"]}
     kinds = {sensor["id"]: sensor["kind"] for sensor in about["sensors"]}
-    codes = {name: _codes(rows[name]) for name in ("device", "signal")}
     for sensor in about["sensors"]:
         if kinds.get(sensor["inside"]) == sensor["kind"]:
             continue
-        mine = codes["device"][0] == codes["device"][1].get(sensor["id"], -1)
+        is_own = _equals(rows["device"], sensor["id"])
         series = {
             signal: (seconds[chosen], values[chosen])
             for signal in (*POWER_SIGNALS, "energy")
-            if (chosen := mine & (codes["signal"][0] == codes["signal"][1].get(signal, -1))).sum() > 1
+            if (chosen := is_own & _equals(rows["signal"], signal)).sum() > 1
         }
         covered = [devices[name] for name in sensor["devices"] if name in devices]
         numbers = "+".join(str(gpu["pci_bus_id"] if gpu["index"] is None else gpu["index"]) for gpu in covered)
         label = f"GPU {numbers} ({covered[0]['name']})" if covered else sensor["id"]
-        yield from _sensor(label, series, windows, threshold_w)
+        yield from _sensor_lines(label, series, windows, threshold_w)
 
 
 def _values(array: Any, kind: Any) -> NDArray[Any]:
-    """View a journal's array, which is whole and has no nulls, as NumPy. `to_numpy` would load pandas."""
+    """View a journal's array, which is whole and has no nulls, as NumPy."""
     return np.frombuffer(array.buffers()[1], kind, len(array))
 
 
-def _codes(column: Any) -> tuple[NDArray[np.int32], dict[str, int]]:
+def _equals(column: Any, name: str) -> NDArray[np.bool_]:
+    """Flag the rows of a dictionary column that hold this name."""
     coded = column.chunk(0)
-    return _values(coded.indices, np.int32), {name: code for code, name in enumerate(coded.dictionary.to_pylist())}
+    names = coded.dictionary.to_pylist()
+    return np.asarray(_values(coded.indices, np.int32) == (names.index(name) if name in names else -1))
 
 
-def _sensor(
+def _sensor_lines(
     label: str, series: dict[str, tuple[Floats, Floats]], windows: Floats, threshold_w: float | None
 ) -> Iterator[str]:
-    powers = [_power(*series[signal]) for signal in POWER_SIGNALS if signal in series and series[signal][1].any()]
+    powers = [_from_power(*series[signal]) for signal in POWER_SIGNALS if signal in series and series[signal][1].any()]
     power = max(powers, key=lambda steps: np.isfinite(steps.watts).sum(), default=None)
-    counter = _slope(*series["energy"]) if "energy" in series else None
-    ratio = _ratio(series["energy"], power) if "energy" in series and power else None
-    sharper = counter and power and len(counter.watts) >= len(power.watts) and ratio is None
-    steps = counter if sharper or not power else power
+    counter = _from_counter(*series["energy"]) if "energy" in series else None
+    ratio = _counter_mismatch(series["energy"], power) if "energy" in series and power else None
+    prefers_counter = counter and power and len(counter.watts) >= len(power.watts) and ratio is None
+    steps = counter if prefers_counter or not power else power
     if steps is None or not (known := steps.seconds_in(windows)).sum():
         yield f"{label}: no readings of power"
         return
@@ -86,7 +93,7 @@ def _sensor(
     if wanted_s - time_s > 0.2:
         line += f"; no readings for another {text.seconds(wanted_s - time_s)}"
     if threshold_w is not None:
-        above = known * (steps.watts > threshold_w)
+        above = np.where(steps.watts > threshold_w, known, 0)
         line += f"; above {threshold_w:g} W: {text.seconds(above.sum())}"
         if above.any():
             line += f", {text.rounded(steps.joules(above))} J, mean {text.rounded(steps.joules(above) / above.sum())} W"
@@ -95,17 +102,17 @@ def _sensor(
         yield f"Warning: the energy counter of {label} gives {ratio:.2f} times its integrated power, which is shown."
 
 
-def _power(times: Floats, watts: Floats) -> Steps:
+def _from_power(times: Floats, watts: Floats) -> _Steps:
     means = PowerSteps.from_power(times, watts).watts
-    return Steps(times, np.where(is_gap(np.diff(times)), np.nan, means), np.maximum(watts[1:], watts[:-1]))
+    return _Steps(times, np.where(is_gap(np.diff(times)), np.nan, means), np.maximum(watts[1:], watts[:-1]))
 
 
-def _slope(times: Floats, joules: Floats) -> Steps | None:
+def _from_counter(times: Floats, joules: Floats) -> _Steps | None:
     edges, watts = PowerSteps.from_counter(times, joules)
-    return Steps(edges, watts, watts) if len(watts) else None
+    return _Steps(edges, watts, watts) if len(watts) else None
 
 
-def _ratio(counter: tuple[Floats, Floats], power: Steps) -> float | None:
+def _counter_mismatch(counter: tuple[Floats, Floats], power: _Steps) -> float | None:
     """Return the counter over integrated power, if they differ by more than their timing explains."""
     times, joules = counter
     known, span_s = power.seconds_in(times[[0, -1]]), times[-1] - times[0]

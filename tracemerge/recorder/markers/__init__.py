@@ -1,4 +1,7 @@
-"""Turn markers on for a program. `formats.marks` reads what they leave."""
+"""Turn markers on for a program, and build the library through which C, C++, Fortran and Kokkos set them.
+
+Markers write to a folder that the recorder names in a variable. `formats.marks` reads what they leave.
+"""
 
 import os
 from contextlib import suppress
@@ -8,6 +11,8 @@ from tracemerge.formats import marks
 from tracemerge.formats.atomic import replacing
 from tracemerge.model.errors import TracemergeError
 
+SOURCE = Path(__file__).parent / "c"
+LIBRARY, HEADER = "libtracemerge.so", "tracemerge.h"
 _KOKKOS_VARIABLES = ("KOKKOS_TOOLS_LIBS", "KOKKOS_PROFILE_LIBRARY")
 
 
@@ -16,13 +21,12 @@ def environment(
 ) -> dict[str, str]:
     """Create the folder, and return the variables that send a program's markers to it.
 
-    `kokkos` builds the connector if need be, and raises TracemergeError if it cannot. The connector fences unless
-    `fence` is False or a profiler runs: `profiler` (nsys, rocprof-sys or rocprofv3), or one that it finds itself.
+    With `kokkos`, they also make Kokkos load our library as its tool, which is built if need be. That tool waits for
+    each kernel, unless `fence` is False or a profiler runs: the one named in `profiler`, or one that it finds itself.
     """
-    variables = {marks.ENV: _prepared(folder)}
+    variables = {marks.ENV: _prepare_folder(folder)}
     if not kokkos:
         return variables
-
     connector = str(library())
     for name in _KOKKOS_VARIABLES:
         if (other := os.environ.get(name)) and Path(other).name != Path(connector).name:
@@ -39,7 +43,7 @@ def activate(folder: Path | str) -> None:
     """Send the markers of this process, and of those that it starts, to the folder until `deactivate`. Calls nest."""
     from tracemerge.recorder.markers import regions
 
-    regions.stores.append(regions.Store(_prepared(folder)))
+    regions.stores.append(regions.Store(_prepare_folder(folder)))
     _announce(regions.stores[-1].folder)
 
 
@@ -51,7 +55,8 @@ def deactivate() -> None:
     _announce(regions.stores[-1].folder if regions.stores else None)
 
 
-def _prepared(folder: Path | str) -> str:
+def _prepare_folder(folder: Path | str) -> str:
+    """Create the folder, note in it which host is recorded, and return its absolute path."""
     folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     # Not truncated: other ranks write the same bytes, and one may be reading them.
@@ -69,11 +74,7 @@ def _announce(folder: str | None) -> None:
     else:
         os.environ.pop(marks.ENV, None)
     with suppress(OSError):
-        ctypes.CDLL("libtracemerge.so", os.RTLD_NOLOAD).tracemerge_restart()
-
-
-SOURCE = Path(__file__).parent / "c"
-LIBRARY, HEADER = "libtracemerge.so", "tracemerge.h"
+        ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD).tracemerge_restart()
 
 
 def library() -> Path:

@@ -12,23 +12,25 @@ from tracemerge.formats import marks
 
 def start(name: str, job: Path | None = None) -> None:
     """Open a mark of this host, or of the job whose folder is given."""
-    if path := _file(job):
+    if path := _marks_file(job):
         _append(path, marks.ShellMark(name, os.getppid(), time.time_ns()))
 
 
 def stop(name: str | None = None, job: Path | None = None) -> None:
     """Close the innermost mark, of this name if one is given. The calling shell's own marks come first."""
     now_ns = time.time_ns()
-    if not (path := _file(job)):
+    if not (path := _marks_file(job)):
         return
-    open_ = [mark for mark in marks.shell_marks(path) if not mark.end_ns and name in (None, mark.name)]
-    if open_:
-        _append(path, max(open_, key=lambda mark: (mark.shell == os.getppid(), mark.start_ns))._replace(end_ns=now_ns))
+    unclosed = [mark for mark in marks.shell_marks(path) if not mark.end_ns and name in (None, mark.name)]
+    if unclosed:
+        innermost = max(unclosed, key=lambda mark: (mark.shell == os.getppid(), mark.start_ns))
+        _append(path, innermost._replace(end_ns=now_ns))
     else:
         _warn(f"no mark {f'named {name!r} ' if name else ''}is open, so there is none to stop")
 
 
-def _file(job: Path | None) -> Path | None:
+def _marks_file(job: Path | None) -> Path | None:
+    """Return the job's file, or else this host's. None if no recorder runs."""
     if job:
         with suppress(OSError):  # storing the mark will say why
             job.mkdir(parents=True, exist_ok=True)

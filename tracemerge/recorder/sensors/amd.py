@@ -15,8 +15,7 @@ from tracemerge.model.hardware import UNSUPPORTED, canonical_bus
 from tracemerge.recorder.sensors.base import EnergyCounter, Gpu, LiveSensor, Poll, ProbeResult, Readings, timed_poll
 from tracemerge.recorder.settings import Settings
 
-_COUNTER_S = 0.02
-_POWER_S = 0.05
+_COUNTER_S, _POWER_S = 0.02, 0.05  # between polls. Without a counter, power is polled as often as that would be
 _SLOWEST_S = 10  # a 32-bit counter goes round in about two minutes
 _POWER_KEYS = {"power_instant": "current_socket_power", "power_average": "average_socket_power"}
 _MODELS = {0x7408: "MI250X", 0x740C: "MI250X / MI250", 0x74A0: "MI300A"}  # names can be missing, or just this number
@@ -51,31 +50,33 @@ def probe(settings: Settings) -> ProbeResult:
         smi = load()
         handles = smi.amdsmi_get_processor_handles()
     except Exception as problem:
-        found.missing.append(_why(problem))
+        found.missing.append(_why_not_loaded(problem))
         return found
     for index, handle in enumerate(handles):
         try:
-            found.sensors.append(_sensor(smi, handle, _identity(smi, handle, index, found.sensors), settings))
+            found.sensors.append(_sensor(smi, handle, _identify(smi, handle, index, found.sensors), settings))
         except smi.AmdSmiException as problem:
-            found.missing.append(f"GPU {index} does not answer ({_line(problem)}). Check it with amd-smi.")
+            found.missing.append(f"GPU {index} does not answer ({_one_line(problem)}). Check it with amd-smi.")
     if not handles:
         found.missing.append("amdsmi shows no GPU. Ask the scheduler or the container for one.")
-    _share(found.sensors)
+    _mark_shared_sensors(found.sensors)
     return found
 
 
-def _line(problem: Exception) -> str:
+def _one_line(problem: Exception) -> str:
     return " ".join(str(problem).split())
 
 
-def _why(problem: Exception) -> str:
+def _why_not_loaded(problem: Exception) -> str:
     if isinstance(problem, ImportError):
         return "The amdsmi package is missing. On an AMD node, load ROCm or set ROCM_PATH: ROCm has a copy."
     if isinstance(problem, KeyError | OSError):
         return "amdsmi cannot find libamd_smi.so. On an AMD node, load ROCm or set ROCM_PATH."
     if isinstance(problem, AttributeError):
         return f"amdsmi does not match its library ({problem}). Run `pip uninstall amdsmi`, so that ROCm's own is used."
-    return f"amdsmi did not start ({_line(problem)}). Check that amd-smi works, and that you are in the render group."
+    return (
+        f"amdsmi did not start ({_one_line(problem)}). Check that amd-smi works, and that you are in the render group."
+    )
 
 
 def _optional(call: Callable[..., Any] | None, *arguments: Any) -> Any:
@@ -87,10 +88,11 @@ def _optional(call: Callable[..., Any] | None, *arguments: Any) -> Any:
 
 
 def _number(value: Any) -> float | None:
+    """Return a value, or None for what amdsmi gives in place of one: "N/A", or all bits set."""
     return value if isinstance(value, int | float) and value not in UNSUPPORTED else None
 
 
-def _identity(smi: Any, handle: Any, index: int, earlier: list[LiveSensor]) -> Gpu:
+def _identify(smi: Any, handle: Any, index: int, earlier: list[LiveSensor]) -> Gpu:
     bus = canonical_bus(smi.amdsmi_get_gpu_device_bdf(handle))
     chip = _optional(smi.amdsmi_get_gpu_asic_info, handle) or {}
     runtime = _optional(getattr(smi, "amdsmi_get_gpu_enumeration_info", None), handle) or {}
@@ -98,21 +100,23 @@ def _identity(smi: Any, handle: Any, index: int, earlier: list[LiveSensor]) -> G
     if number in _MODELS and "MI" not in name:
         name = f"AMD Instinct {_MODELS[number]}"
     uuid = _optional(smi.amdsmi_get_gpu_device_uuid, handle)
-    own = f"GPU-{uuid or os.uname().nodename}"
-    if not uuid or any(sensor.id == own for sensor in earlier):  # the partitions of one GPU may share it
-        own = f"{own}@{bus}"
+    gpu_id = f"GPU-{uuid or os.uname().nodename}"
+    if not uuid or any(sensor.id == gpu_id for sensor in earlier):  # the partitions of one GPU may share it
+        gpu_id = f"{gpu_id}@{bus}"
     # ROCR_VISIBLE_DEVICES names a GPU by its serial number. Profilers do not know amdsmi's UUID, so the bus matches.
     serial = _optional(int, chip.get("asic_serial"), 16)
     aliases = tuple(filter(None, (runtime.get("hip_uuid"), serial and f"GPU-{serial:016x}")))
     driver = (_optional(smi.amdsmi_get_gpu_driver_info, handle) or {}).get("driver_version")
     ordinal = runtime.get("hip_id") if _number(runtime.get("hip_id")) is not None else None
-    return Gpu(own, "amd", name, index, bus, driver, None, aliases, ordinal)
+    return Gpu(
+        id=gpu_id, vendor="amd", name=name, index=index, pci_bus_id=bus, driver=driver, aliases=aliases, ordinal=ordinal
+    )
 
 
 def _sensor(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor:
-    sensor = LiveSensor(gpu.id, gpu.name, "gpu", [], gpu, covers=(gpu.id,), delay_s=1.0)
+    sensor = LiveSensor(gpu.id, gpu.name, "gpu", gpu=gpu, covers=(gpu.id,), delay_s=1.0)
 
-    def counted() -> tuple[float, float]:
+    def read_counter() -> tuple[float, float]:
         """Read the count, and the joules of one step."""
         reply = smi.amdsmi_get_energy_count(handle)
         return reply.get("energy_accumulator", reply.get("power")), reply["counter_resolution"] * 1e-6
@@ -125,19 +129,20 @@ def _sensor(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor:
         return [(signal, now, watts) for signal, key in _POWER_KEYS.items() if (watts := _number(reply.get(key)))]
 
     def energy() -> float | None:
-        count, step_j = counted()
+        count, step_j = read_counter()
         return counter.update(count * step_j) if 0 < count < UNSUPPORTED[-1] else None
 
-    powered, first = _optional(power), _optional(counted)
-    silent_die = not powered and "MI250" in gpu.name and _optional(smi.amdsmi_get_power_info, handle)
+    gives_power, first = _optional(power), _optional(read_counter)
+    # An MI250's second die answers, but with no power, and then its counter is not used either.
+    silent_die = not gives_power and "MI250" in gpu.name and _optional(smi.amdsmi_get_power_info, handle)
     if first and 0 < first[0] < UNSUPPORTED[-1] and not silent_die:
         counter = EnergyCounter(sensor, 2**32 * first[1])
         sensor.polls.append(timed_poll("energy", min(settings.power_period_s(_COUNTER_S), _SLOWEST_S), energy))
-    if powered:
+    if gives_power:
         sensor.polls.append(Poll("power", settings.power_period_s(_POWER_S if sensor.polls else _COUNTER_S), power))
     if not sensor.polls:
         sensor.kind, sensor.covers = None, ()
-    sensor.polls += _state(smi, handle, settings.state_period_s)
+    sensor.polls += _state_polls(smi, handle, settings.state_period_s)
     sensor.pids = lambda: [
         process["pid"] if isinstance(process, dict) else process.value
         for process in smi.amdsmi_get_gpu_process_list(handle)
@@ -155,7 +160,9 @@ def _sensor(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor:
     return sensor
 
 
-def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
+def _state_polls(smi: Any, handle: Any, period_s: float) -> list[Poll]:
+    """Make the polls of temperature, clocks, cap and utilization that this GPU answers."""
+
     def clock(kind: Any) -> float | None:
         reply = smi.amdsmi_get_clock_info(handle, kind)
         return _number(reply.get("clk", reply.get("cur_clk")))
@@ -184,7 +191,7 @@ def _state(smi: Any, handle: Any, period_s: float) -> list[Poll]:
     return [poll for poll in polls if _optional(poll.read)]
 
 
-def _share(sensors: list[LiveSensor]) -> None:
+def _mark_shared_sensors(sensors: list[LiveSensor]) -> None:
     """Mark the GPUs that share a sensor: both dies of an MI250, and all partitions of a partitioned GPU."""
     gpus = [(sensor, sensor.gpu.pci_bus_id or "") for sensor in sensors if sensor.gpu]
     for sensor, bus in gpus:
@@ -193,12 +200,13 @@ def _share(sensors: list[LiveSensor]) -> None:
         domain, number, slot = bus.split(":")
         dies = [f"{domain}:{int(number, 16) + step:02x}:{slot}" for step in range(1, _DIE_BUSES + 1)]
         sensor.mates = tuple(dies) if "MI250" in sensor.name else ()
-        for other, at in gpus:
-            if (at in sensor.mates and not other.kind) or (at[:-1] == bus[:-1] and at > bus):
+        for other, other_bus in gpus:
+            is_partition = other_bus[:-1] == bus[:-1] and other_bus > bus  # they differ in the PCI function alone
+            if is_partition or (other_bus in sensor.mates and not other.kind):
                 sensor.covers += (other.id,)
                 other.kind, other.covers = None, ()
                 other.polls = [poll for poll in other.polls if poll.name not in ("power", "energy")]
-                if at in sensor.mates:
+                if other_bus in sensor.mates:
                     sensor.mates = ()
         if sensor.mates:
             sensor.warn(

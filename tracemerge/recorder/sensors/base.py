@@ -1,7 +1,7 @@
-"""The types that every family's `probe` returns."""
+"""What all families of sensors share: the types that their probes return, and the handling of energy counters."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,9 @@ from tracemerge.model.hardware import SensorKind
 
 Readings = Iterable[tuple[str, int, float]]  # signal, Unix ns, value in SI units
 _INTERRUPTED_NS = 15_000_000  # a call that took longer has no good time, and is made again
+_NOTED = ("id", "vendor", "name", "index", "pci_bus_id", "driver", "uuid")  # of a GPU, in a journal
+_MOST_W = 20_000  # more than any one sensor covers
+_SLACK_S = 0.2  # a counter may move in steps this far apart
 
 
 @dataclass
@@ -25,15 +28,24 @@ class Poll:
 
 @dataclass(frozen=True)
 class Gpu:
-    id: str
+    id: str  # unique among all hosts
     vendor: str
     name: str
     index: int
     pci_bus_id: str | None
     driver: str | None
-    uuid: str | None  # as profilers write it
+    uuid: str | None = None  # as profilers write it
     aliases: tuple[str, ...] = ()  # other names that select it, such as those of its MIG instances
     ordinal: int | None = None  # the runtime's number for it when no list hides any GPU, if that is known
+
+    def as_notes(self) -> dict[str, Any]:
+        """Describe it as a journal holds it."""
+        notes = {name: getattr(self, name) for name in _NOTED}
+        return notes if self.ordinal is None else notes | {"hip_index": self.ordinal}
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[str, Any]) -> "Gpu":
+        return cls(**{name: notes[name] for name in _NOTED}, ordinal=notes.get("hip_index"))
 
 
 @dataclass
@@ -47,10 +59,10 @@ class LiveSensor:
     gpu: Gpu | None = None
     covers: tuple[str, ...] = ()  # ids of GPUs
     mates: tuple[str, ...] = ()  # PCI addresses at which it may cover a GPU that only another rank sees
-    inside: str | None = None
+    inside: str | None = None  # the id of a sensor that includes this one
     delay_s: float = 0.2  # how long its readings take to follow the load
     pids: Callable[[], Iterable[int]] | None = None  # the processes that use the GPU now
-    # The latest word on each trouble. Polls add to it as they go.
+    # The latest warning of each code. Polls add to it as they go.
     warnings: dict[str, Caveat] = field(default_factory=dict)
 
     @property
@@ -69,7 +81,7 @@ class ProbeResult:
 
 
 def timed_poll(signal: str, period_s: float, read: Callable[[], Any], scale: float = 1) -> Poll:
-    """Stamp a value with the middle of the call that read it. None is no reading."""
+    """Make a poll that stamps a value with the middle of the call that read it. None is no reading."""
 
     def poll() -> Readings:
         for _ in range(2):
@@ -81,16 +93,15 @@ def timed_poll(signal: str, period_s: float, read: Callable[[], Any], scale: flo
     return Poll(signal, period_s, poll)
 
 
-_MOST_W = 20_000  # more than any one sensor covers
-_SLACK_S = 0.2  # a counter may move in steps this far apart
-
-
 class EnergyCounter:
-    """Turns raw joules into a total that never falls. An interval that cannot be known adds nothing, and warns."""
+    """Turns a raw counter, which may wrap at `range_j`, step back or start again, into a total that never falls.
+
+    An interval whose energy cannot be known adds nothing, and gives a warning.
+    """
 
     def __init__(self, sensor: LiveSensor, range_j: float | None, now: Callable[[], float] = time.monotonic) -> None:
         self._sensor, self._range_j, self._now = sensor, range_j, now
-        self._last: tuple[float, float] | None = None
+        self._last: tuple[float, float] | None = None  # the time and the raw joules
         self._total_j = self._lost_s = self._watts = 0.0
 
     def update(self, raw_j: float, restarted: bool = False) -> float | None:
@@ -102,7 +113,7 @@ class EnergyCounter:
         elapsed_s, step_j = now - self._last[0], raw_j - self._last[1]
         most_j = _MOST_W * (elapsed_s + _SLACK_S)
         if step_j < 0 and self._range_j and step_j + self._range_j <= min(most_j, self._range_j / 2):
-            step_j += self._range_j
+            step_j += self._range_j  # it has wrapped
         elif -min(most_j / 10, raw_j) < step_j < 0 and elapsed_s < 1 and not restarted:
             self._sensor.warn(
                 "counter_step",

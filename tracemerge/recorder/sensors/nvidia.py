@@ -16,7 +16,7 @@ from tracemerge.recorder.settings import Settings
 _DRAIN_S = 0.5  # the buffer holds about 2.4 s
 _POLL_S = 0.02
 _COUNTER_S = 10  # a call takes 4 ms, and frequent ones make the counter read high
-_SILENT_NS = 10**9
+_SILENT_NS = 10**9  # a buffer with nothing newer has stopped
 _LEAD_NS = 50_000_000  # the buffer remembers, so readings start before the program without delaying it
 _SUPERCHIP, _MODULE_SCOPE = r"\bGH200", 1
 _ACTIVITY_S = 0.2  # NVML wants its samples more than 100 ms apart
@@ -59,22 +59,31 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
     """Return the GPU's sensor and, on a superchip, that of its module."""
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
     bus = canonical_bus(_optional(lambda: nvml.nvmlDeviceGetPciInfo(handle).busId))
-    instances = _instances(handle)
-    gpu = Gpu(uuid, "nvidia", name, index, bus, driver, uuid, tuple(instances))
-    sensor = LiveSensor(uuid, name, "gpu", [], gpu, covers=(uuid,))
-    # From Hopper on the buffer follows the load within 0.1 s. Other readings may be means over a second.
-    quick = (_optional(nvml.nvmlDeviceGetArchitecture, handle) or 0) == nvml.NVML_DEVICE_ARCH_HOPPER
-    power, buffer = _power(handle, settings), _Buffer(sensor, handle, since_ns)
+    instances = _mig_instances(handle)
+    gpu = Gpu(
+        id=uuid,
+        vendor="nvidia",
+        name=name,
+        index=index,
+        pci_bus_id=bus,
+        driver=driver,
+        uuid=uuid,
+        aliases=tuple(instances),
+    )
+    sensor = LiveSensor(uuid, name, "gpu", gpu=gpu, covers=(uuid,))
+    # On Hopper the buffer follows the load within 0.1 s. Other readings may be means over a second.
+    is_quick = _optional(nvml.nvmlDeviceGetArchitecture, handle) == nvml.NVML_DEVICE_ARCH_HOPPER
+    power, buffer = _power_poll(handle, settings), _SampleBuffer(sensor, handle, since_ns)
     if buffer.works():
         sensor.polls.append(Poll("power_sample", _DRAIN_S, buffer.drain))
-        sensor.delay_s = 0.3 if quick else 1.2
-        if power and not settings.interval_s:
+        sensor.delay_s = 0.3 if is_quick else 1.2
+        if power and not settings.interval_s:  # it is then only a fallback, and can be slow until it is needed
             power.period_s, buffer.fallback = settings.state_period_s, power
     else:
-        sensor.delay_s = 0.4 if quick and power and power.name == "power_instant" else 1.2
+        sensor.delay_s = 0.4 if is_quick and power and power.name == "power_instant" else 1.2
     if power:
         sensor.polls.append(power)
-    module = _module(handle, sensor, settings) if re.search(_SUPERCHIP, name) else None
+    module = _module_sensor(handle, sensor, settings) if re.search(_SUPERCHIP, name) else None
     if _optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle) is not None:
         counted = module or sensor
         counter, period_s = EnergyCounter(counted, None), _COUNTER_S if counted.polls else settings.power_period_s(0.1)
@@ -86,7 +95,7 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
     if not sensor.polls:
         sensor.kind = None
         sensor.warn("no_sensor", f"{sensor.label} does not report its power, so it is not measured. Use another GPU.")
-    sensor.polls += _state(handle, settings.state_period_s)
+    sensor.polls += _state_polls(handle, settings.state_period_s)
     if settings.activity:
         _add_activity(sensor, handle, max(settings.power_period_s(_ACTIVITY_S), 0.11))
     # Under MIG only root may list the whole GPU's processes.
@@ -101,21 +110,22 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
     return [sensor]
 
 
-def _module(handle: Any, gpu: LiveSensor, settings: Settings) -> LiveSensor:
+def _module_sensor(handle: Any, gpu: LiveSensor, settings: Settings) -> LiveSensor:
     """Make the sensor of a GH200's module, which holds the CPU and memory too. NVML's energy counter is this one's."""
-    read = partial(_instant, handle, _MODULE_SCOPE)
+    read = partial(_instant_mw, handle, _MODULE_SCOPE)
     polls = [timed_poll("power_instant", settings.power_period_s(0.1), read, 1e-3)] if _optional(read) else []
     return LiveSensor(f"module:{gpu.id}", f"{gpu.name} module", "node", polls, delay_s=0.4)
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Call NVML, and return None if this GPU or driver cannot answer."""
     try:
         return call(*arguments)
     except nvml.NVMLError:
         return None
 
 
-def _instances(handle: Any) -> dict[str, Any]:
+def _mig_instances(handle: Any) -> dict[str, Any]:
     """Return the handles of a GPU's MIG instances, by UUID."""
     if not (_optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
         return {}
@@ -127,29 +137,29 @@ def _instances(handle: Any) -> dict[str, Any]:
     return found
 
 
-def _instant(handle: Any, scope: int = 0) -> int:
+def _instant_mw(handle: Any, scope: int = 0) -> int:
     (field,) = nvml.nvmlDeviceGetFieldValues(handle, [(nvml.NVML_FI_DEV_POWER_INSTANT, scope)])
     if field.nvmlReturn != nvml.NVML_SUCCESS:
         raise nvml.NVMLError(field.nvmlReturn)
     return int(field.value.uiVal)
 
 
-def _power(handle: Any, settings: Settings) -> Poll | None:
-    # Whether the older call gives a mean depends on the chip and the driver.
-    for signal, call in (("power_instant", _instant), ("power", nvml.nvmlDeviceGetPowerUsage)):
+def _power_poll(handle: Any, settings: Settings) -> Poll | None:
+    """Poll the instant power, or else use the older call, which gives a mean on some chips and drivers."""
+    for signal, call in (("power_instant", _instant_mw), ("power", nvml.nvmlDeviceGetPowerUsage)):
         if _optional(call, handle) is not None:
             return timed_poll(signal, settings.power_period_s(_POLL_S), partial(call, handle), 1e-3)
     return None
 
 
-class _Buffer:
+class _SampleBuffer:
     """The readings that the driver keeps, each with its own time."""
 
     def __init__(self, sensor: LiveSensor, handle: Any, since_ns: int) -> None:
         self._sensor, self._handle, self._newest_us = sensor, handle, since_ns // 1000
         self.fallback: Poll | None = None  # polled quickly if the buffer falls silent
 
-    def _since(self, time_us: int) -> list[tuple[int, int]]:
+    def _samples_since(self, time_us: int) -> list[tuple[int, int]]:
         try:
             _, samples = nvml.nvmlDeviceGetSamples(self._handle, nvml.NVML_TOTAL_POWER_SAMPLES, time_us)
         except nvml.NVMLError as problem:
@@ -160,17 +170,17 @@ class _Buffer:
 
     def works(self) -> bool:
         """Say whether the buffer is fresh and stamped in Unix time."""
-        samples = _optional(self._since, 0)
+        samples = _optional(self._samples_since, 0)
         if samples == []:  # the driver has only just woken
             time.sleep(0.05)
-            samples = _optional(self._since, 0)
+            samples = _optional(self._samples_since, 0)
         return bool(samples) and abs(samples[-1][0] * 1000 - time.time_ns()) < _SILENT_NS
 
     def drain(self) -> Readings:
         now_us = time.time_ns() // 1000
         self._newest_us = min(self._newest_us, now_us)  # the clock may have been set back
         try:
-            samples = [sample for sample in self._since(self._newest_us) if sample[0] > self._newest_us]
+            samples = [sample for sample in self._samples_since(self._newest_us) if sample[0] > self._newest_us]
             if samples:
                 self._newest_us = samples[-1][0]
         finally:
@@ -186,20 +196,22 @@ class _Buffer:
         return [("power_sample", time_us * 1000, milliwatts / 1e3) for time_us, milliwatts in samples]
 
 
-def _newest(names: tuple[str, ...], *arguments: Any) -> Callable[[], Any]:
+def _first_that_works(names: tuple[str, ...], *arguments: Any) -> Callable[[], Any]:
     """Choose the first call that both the bindings and the driver have. CUDA 14 removes the older ones."""
     calls = (partial(call, *arguments) for name in names if (call := getattr(nvml, f"nvmlDeviceGet{name}", None)))
     return next((call for call in calls if _optional(call) is not None), lambda: None)
 
 
-def _state(handle: Any, period_s: float) -> list[Poll]:
+def _state_polls(handle: Any, period_s: float) -> list[Poll]:
+    """Make the polls of temperature, clocks, cap, throttling and utilization that this GPU answers."""
+
     def utilization() -> Readings:
         rates, now = nvml.nvmlDeviceGetUtilizationRates(handle), time.time_ns()
         return ("utilization", now, rates.gpu / 100), ("memory_utilization", now, rates.memory / 100)
 
     clock = partial(nvml.nvmlDeviceGetClockInfo, handle)
-    temperature = _newest(("TemperatureV", "Temperature"), handle, nvml.NVML_TEMPERATURE_GPU)
-    reasons = _newest(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"), handle)
+    temperature = _first_that_works(("TemperatureV", "Temperature"), handle, nvml.NVML_TEMPERATURE_GPU)
+    reasons = _first_that_works(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"), handle)
     polls = [
         timed_poll("temperature", period_s, temperature),
         timed_poll("core_clock", period_s, partial(clock, nvml.NVML_CLOCK_SM), 1e6),
