@@ -7,6 +7,7 @@ import pytest
 
 import tracemerge
 from tests.support import codes
+from tests.support.files import EPOCH_NS, write_recording
 from tests.support.tables import capture, saved
 from tracemerge.model.errors import TracemergeError
 
@@ -77,6 +78,36 @@ def test_nodes_that_share_a_name_are_told_apart(labels):
 def test_equal_logs_count_once_for_each_node(header, names, counted):
     log = f"{header}\n" + "".join(f"{T + second},{100 + 200 * load}\n" for second, load in enumerate(LOAD))
     assert total_j(*(saved(log, name) for name in names)) == pytest.approx(counted * 4900, rel=0.01)
+
+
+@pytest.mark.parametrize(("booted_later_s", "hosts"), [(0, ["localhost"]), (5, ["localhost", "localhost-2"])])
+def test_recordings_of_machines_with_one_name_are_told_apart_by_their_boots(booted_later_s, hosts):
+    paths = [
+        write_recording(
+            {(gpu, "power"): (np.arange(30) - late_s, 100 + 200 * LOAD)},
+            f"{gpu}.parquet",
+            "localhost",
+            EPOCH_NS + late_s * 10**9,
+        )
+        for gpu, late_s in enumerate((0, booted_later_s))
+    ]
+    assert sorted(set(tracemerge.merge(*paths, jobs=1).sensors.host)) == hosts
+
+
+def test_runs_of_one_client_are_placed_together_on_one_log_of_power():
+    rng, seconds = np.random.default_rng(0), np.arange(0, 100, 0.1)
+    busy, logs = np.zeros(len(seconds), bool), []
+    for run in range(3):
+        starts = 10 + 30 * run + np.cumsum(rng.uniform(1.2, 3, 8))
+        busy |= ((seconds[:, None] >= starts) & (seconds[:, None] < starts + 1)).any(axis=1)
+        lists = {"input_lens": [50] * 8, "output_lens": [10] * 8, "ttfts": [0.1] * 8, "itls": [[0.1] * 9] * 8}
+        logs.append(saved(json.dumps({"start_times": (5000 + starts).tolist(), **lists}), f"run{run}.json"))
+    watts = 100 + 300 * busy + rng.normal(0, 1, len(busy))
+    power = "time_s,power_w\n" + "".join(
+        f"{T + time:.1f},{value:.2f}\n" for time, value in zip(seconds, watts, strict=True)
+    )
+    result = tracemerge.merge(*logs, saved(power), sensor="gpu")
+    assert result.requests.energy_j.sum() == pytest.approx(24 * 400, rel=0.05)
 
 
 def test_aiperfs_telemetry_counts_a_gpu_once_under_two_exporters():

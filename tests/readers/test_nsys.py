@@ -192,7 +192,7 @@ def test_damage_is_named(damage, message):
 def test_a_cut_database_is_refused(share):
     path = Nsys(9).kernel("k", 1, 2).write()
     os.truncate(path, int(path.stat().st_size * share))
-    with pytest.raises(TracemergeError, match="damaged or incomplete"):
+    with pytest.raises(TracemergeError, match=r"damaged or incomplete database \([\w ]+\)\. Export"):
         read(path)
 
 

@@ -96,7 +96,9 @@ def activity_of(parts: Sequence[tuple[Capture, Collection[int]]]) -> Activity:
     is_work = any(len(capture.work) for capture, _ in parts)
     frames = [_work_on(capture, devices) if is_work else _host_activity(capture) for capture, devices in parts]
     fullest = max(range(len(parts)), key=lambda number: len(frames[number]))
-    first, last = int(frames[fullest].start_ns.min()), int(frames[fullest].end_ns.max())
+    # What ran between two traces is unknown, whereas a server is taken to be idle between the runs of its client.
+    known = concat(frames) if all(len(capture.requests) for capture, _ in parts) else frames[fullest]
+    first, last = int(known.start_ns.min()), int(known.end_ns.max())
     if window := parts[fullest][0].window:
         return Activity(concat(frames), (min(window[0], first), max(window[1], last + 1)), is_work)
     # A file that does not say when tracing was on is taken to hold the work's beginning and end.

@@ -13,7 +13,7 @@ from tracemerge.formats import sweep as stored_sweep
 from tracemerge.model.comparison import Comparison, Difference, PerUnit
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
-from tracemerge.readers.sweeps import frontier
+from tracemerge.readers.sweeps import frontier_steps
 from tracemerge.report.html import notebook
 from tracemerge.report.study import compare as comparison_writer
 from tracemerge.report.study import diff as difference_writer
@@ -197,7 +197,7 @@ def _other_files(given: Sequence[Path | Result], results: Results) -> list[Path]
     """List the files that a comparison read beside its results' inputs: tables, sweeps' records and Frontier's."""
     files: list[Path] = []
     for path in (item for item in given if isinstance(item, Path)):
-        for step in frontier.steps(path) if path.is_dir() else []:
+        for step in frontier_steps(path) if path.is_dir() else []:
             files += [*sorted(step.folder.glob("*.txt")), *step.exports]
         files += [file for file in (path, path / stored_sweep.FILE) if file.is_file() and str(file) not in results]
     return files

@@ -62,7 +62,8 @@ def merge(
         omnistat: The URL of an Omnistat server to read `job` from.
         job: The id of the Omnistat job to keep.
         time_column: The name of the time column of a meter's CSV.
-        time_unit: Its unit, if the header has none: "s", "ms", "us" or "ns".
+        time_unit: Its unit, if the header has none: "s", "ms", "us" or "ns". For a log with no times, the interval
+            between its readings, such as "1s".
         power_column: The name of the power column of a meter's CSV.
         power_unit: Its unit, if the header has none: "W", "mW", "uW" or "kW".
         sensor: What a meter measures, as KIND or KIND:ID. The kinds are gpu, nvml, cpu, memory and node.

@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from tracemerge.cli import console, launch
+from tracemerge.model import hide_numeric_warnings
 from tracemerge.model.errors import MORE_MEMORY, TracemergeError, is_out_of_memory
 
 # For glibc's mallopt: M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
@@ -18,6 +19,7 @@ _MALLOC = {-8: 1, -3: 4 << 20, -1: 32 << 20}
 def main() -> None:
     """Run the command line, and turn an error into a message and an exit status."""
     _fill_closed_streams()
+    hide_numeric_warnings()
     try:
         with redirect_stdout(console.CheckedOutput(sys.stdout)) as output:
             try:

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from tracemerge.model.options import ReadOptions
 
 TimeColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's time column.")]
-TimeUnit = Annotated[str | None, Option(metavar="s|ms|us|ns", help="Its unit, if the header has none.")]
+TimeUnit = Annotated[
+    str | None,
+    Option(metavar="s|ms|us|ns", help="Its unit, if the header has none. For a log with no times, its interval: 1s."),
+]
 PowerColumn = Annotated[str | None, Option(metavar="NAME", help="A meter CSV's power column.")]
 PowerUnit = Annotated[str | None, Option(metavar="W|mW|uW|kW", help="Its unit, if the header has none.")]
 Sensor = Annotated[str | None, Option(metavar="KIND[:ID]", help="What a meter measures: gpu, nvml, cpu, memory, node.")]

@@ -29,7 +29,7 @@ from tracemerge.pipeline.plan import MergeOptions, MergePlan
 from tracemerge.pipeline.pools import Failure, Pool, Task, pool_for, run_tasks
 from tracemerge.pipeline.provenance import with_provenance
 from tracemerge.readers import find_groups
-from tracemerge.readers.siblings import newer_recordings
+from tracemerge.readers.files import newer_recordings
 from tracemerge.recorder import profilers
 from tracemerge.report import html
 from tracemerge.totals.combine import HostSum, combine

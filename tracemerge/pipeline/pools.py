@@ -22,6 +22,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Generic, Protocol, TypeVar
 
 from tracemerge.export.folder import NO_ROOM
+from tracemerge.model import hide_numeric_warnings
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.blocks import cores
 from tracemerge.model.errors import TracemergeError, is_out_of_memory
@@ -223,6 +224,7 @@ class _Worker:
 
 def serve() -> None:
     """Be a worker: run tasks until the process that sends them is gone."""
+    hide_numeric_warnings()
     with suppress(EOFError, BrokenPipeError), os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # what a library prints is no reply
         while task := pickle.load(sys.stdin.buffer):

@@ -14,6 +14,7 @@ from tracemerge.model.hardware import Sensor
 from tracemerge.model.outline import Outline, Traits
 
 _SAME_BOOT_NS = 20_000_000  # the wall clock and the boot clock are slewed alike, so only a step moves their difference
+_NEAR_BOOT_NS = 10**9  # allows for a small step of the wall clock between two recordings
 _NODE_IN_PATH = re.compile(r"(?i)(?<![a-z])(?:node|nid|host|server|worker)[-_]?\d+")
 
 
@@ -45,12 +46,33 @@ def name_hosts(outlines: Sequence[Outline]) -> list[Outline]:
 
     Without this, every node's `GPU 0` would pass for one sensor.
     """
-    outlines = _hosts_by_boot(outlines)
+    outlines = _hosts_by_boot(_split_namesakes(outlines))
     nodes = [None if one.host else _node_in_path(one.source) for one in outlines]
     measured = {node for node, one in zip(nodes, outlines, strict=True) if node and one.sensors}
     if len(measured) < 2 or len({one.host for one in outlines} - {None}) > 1:  # alignment finds named hosts in paths
         return outlines
     return [replace(one, host=node) if node in measured else one for node, one in zip(nodes, outlines, strict=True)]
+
+
+def _split_namesakes(outlines: Sequence[Outline]) -> list[Outline]:
+    """Number the hosts that share a name, such as `localhost`. Other GPUs and another time of boot show them apart."""
+    machines: dict[str, list[Outline]] = {}  # by name: the first recording of each
+    names: dict[int, str] = {}
+    for position, one in enumerate(outlines):
+        if one.host and _boot_times(one) and any(device.uuid for device in one.devices):
+            known = machines.setdefault(one.host, [])
+            number = next((at for at, other in enumerate(known) if _may_be_one_machine(one, other)), len(known))
+            if number == len(known):
+                known.append(one)
+            names[position] = f"{one.host}-{number + 1}" if number else one.host
+    # A shared name says nothing of the other files that bear it, so those are placed as if they named no host.
+    shared = {name for name, known in machines.items() if len(known) > 1}
+    return [replace(one, host=names.get(at)) if one.host in shared else one for at, one in enumerate(outlines)]
+
+
+def _may_be_one_machine(one: Outline, other: Outline) -> bool:
+    same_gpu = {device.uuid for device in one.devices} & {device.uuid for device in other.devices} - {None}
+    return bool(same_gpu) or any(abs(a - b) < _NEAR_BOOT_NS for a in _boot_times(one) for b in _boot_times(other))
 
 
 def _node_in_path(source: str) -> str | None:

@@ -160,7 +160,3 @@ def _counter(path: Path) -> tuple[int, int]:
     if not (match := _COUNTER.fullmatch(written)):
         raise TracemergeError(f"{path} holds {written[:40]!r}, not a Cray energy counter")
     return int(match[1]), int(match[2] or 0)
-
-
-class frontier:
-    steps = staticmethod(frontier_steps)
