@@ -1,4 +1,4 @@
-"""Check replay on a real NVIDIA GPU that nothing else uses, and print the figures of docs/replay.md.
+"""Check replay on a real NVIDIA GPU that nothing else uses, and print the figures of docs/validation.md.
 
 python -m benchmarks.replay.check FOLDER [CHECK ...]
 
