@@ -56,7 +56,7 @@ def simulated_replay(seed=0, long=tuple(WATTS), signals=None, **options):
     made[made.columns[1:]] = EPOCH_NS + (made[made.columns[1:]] * 1e9).round().astype(int)
     short = tables.table(BURSTS, **made[:16], trial=range(16), variant="warm", repeats=18, kernel_s=18 * LAUNCH_S)
     replay = replace(replay_of(KERNELS), bursts=short, long_bursts=tables.table(LONG_BURSTS, **made[16:]))
-    return replace(bursts.measured(replay, channel), windows=replay.windows, long_bursts_asked=bool(long))
+    return replace(bursts.read_energies(replay, channel), windows=replay.windows, long_bursts_asked=bool(long))
 
 
 def written(replay):

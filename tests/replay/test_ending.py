@@ -69,7 +69,7 @@ def test_after_a_fault_rerun_goes_on_without_that_kernel(gpu, replay):
 
 
 def test_a_fault_in_the_first_trial_is_remembered_and_no_power_is_made_up(gpu, replay):
-    done = replay("--", *program(0, UNTIL_LET_GO, "fragile:500:2:0", "onesweep:300:2:1"))
+    done = replay("--", *program(0, UNTIL_LET_GO, "fragile:500:2:0", "all_reduce:300:2:1"))
     assert (done.status, done.output) == (1, "") and "'fragile' faulted" in done.said
     assert skipped() == {"fragile": "fault"} and "Power W" not in done.said
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -13,9 +12,11 @@ from tests.support import FIXTURES, printed, refusal
 from tests.support.replay import table
 from tests.support.replay_files import CLOCK_HZ, IDLE_W, KERNELS, burst, replay_of, write_replay
 from tracemerge.align.names import with_short_names
+from tracemerge.model.options import ReadOptions
+from tracemerge.readers import read_file
 from tracemerge.replay import file as replay_file
-from tracemerge.replay.estimate.kernels import kernel_powers
-from tracemerge.replay.estimate.plan import never_launched, plan
+from tracemerge.replay.estimate.kernels import kernel_powers, site_table
+from tracemerge.replay.estimate.plan import plan, skip_reasons
 from tracemerge.replay.estimate.power import site_powers
 
 ONE = {"gemv": (500, 2e-5)}
@@ -103,7 +104,8 @@ def test_a_faster_repeat_is_tried_cold():
 
 def test_collectives_are_known_by_name():
     names = ["ncclDevKernel_AllReduce", "vllm::cross_device_reduce_1stage", "customAllReduce", "small_reduce", "gemm"]
-    assert list(never_launched(pd.Series(names, dtype="category"))) == [True, True, True, False, False]
+    found = powers(dict.fromkeys(names, (300, 1e-3)))
+    assert list(found.sites.name[skip_reasons(found) == "communication"]) == names[:3]
 
 
 def test_very_many_sites_are_bounded_and_lose_no_time():
@@ -121,10 +123,26 @@ def test_format_1_opens():
     assert "tensor_mma" in printed("inspect", FIXTURES / "formats" / "replay-1.parquet")
 
 
+def test_format_2_opens_with_what_a_trace_would_say_of_each_site():
+    """A real GPU's replay of CUB's sort, two copies and a memset."""
+    path = FIXTURES / "formats" / "replay-2.parquet"
+    assert table(path)["kernels"]["DeviceRadixSortOnesweepKernel"]["power_w"] == pytest.approx(540, rel=0.03)
+    sites = site_table(read_file(path, ReadOptions())[0].replay).drop_duplicates("short_name").set_index("short_name")
+    sort, copy, untried = (
+        sites.loc[name]
+        for name in ("DeviceRadixSortOnesweepKernel", "memcpy DtoD", "DeviceRadixSortExclusiveSumKernel")
+    )
+    assert sort.symbol.startswith("_Z") and sort.registers > 16 and sort.static_shared_bytes > 0 and sort.trials
+    assert (copy.kind, copy["bytes"]) == ("copy", 2**27) and copy.duration_s == pytest.approx(64e-6, rel=0.02)
+    assert copy.own_power_w == pytest.approx(copy.power_w, abs=copy.own_sd_w)
+    assert not untried.trials and np.isnan(untried.own_power_w) and untried.sd_w > 100
+    assert (copy.power_limit_w, copy.program_clock_hz) == pytest.approx((700, 1.98e9)) and 100 < copy.idle_w < 140
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2}, "replay of format 2"),
+        ({"format": 3}, "replay of format 3"),
         ({"bursts": {}}, "damaged"),
         ({"skipped": {"gemm": 7}}, "damaged"),
         ({"power_limit_w": -1}, "damaged"),

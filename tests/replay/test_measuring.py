@@ -38,7 +38,7 @@ def assert_recovered(kernel, watts):
 @pytest.mark.long
 def test_known_powers_are_recovered_and_a_repeat_with_no_work_is_not_believed(gpu, replay):
     kernels = [
-        "reset_early:100:0.01:4",  # too long before its kernel to be repeated with it
+        "reset_early:100:0.01:4",  # too long before its kernel to be repeated with it, so the counter is put back
         "plain:600:2:0",
         "cached:300:2:1",
         *("memset:2", "counted_after_memset:450:2:2"),
@@ -48,15 +48,13 @@ def test_known_powers_are_recovered_and_a_repeat_with_no_work_is_not_believed(gp
     done = replay("--seconds", 16, "--stop", "--", *program(10**6, *kernels))
     assert (done.status, done.output) == (0, ""), done.said  # stopped before it could print
     found = table()
-    truth = {"plain": 600, "cached": 300, "counted_after_memset": 450, "counted_after_reset": 520}
+    truth = {"plain": 600, "cached": 300, "counted_after_memset": 450, "counted_after_reset": 520, "counted_alone": 400}
     for name, watts in truth.items():
         assert_recovered(found["kernels"][name], watts)
         assert name in done.said
-    plain, alone = found["kernels"]["plain"], found["kernels"]["counted_alone"]
+    plain = found["kernels"]["plain"]
     assert plain["resolved"] and plain["launch_j"] == pytest.approx(plain["power_w"] * 2e-3, rel=0.01)
-    assert alone["rejected"] and not alone["trials"] and not alone["resolved"]
-    assert alone["low_w"] < 400 < alone["high_w"]  # a repeat draws 110 W
-    assert "Not measured, as its repeats do not behave like the original: counted_alone" in done.said
+    assert found["kernels"]["counted_alone"]["rejected"]  # its first trial, in which it drew 110 W
     assert found["complete"] and "Next: tracemerge merge" in done.said
 
     kept = Path("replay.parquet").read_bytes()
@@ -179,7 +177,7 @@ def test_long_bursts_give_a_traced_loop_its_induced_energy(gpu, monkeypatch, rep
     ("options", "kernel", "cause"),
     [
         (["--seconds", 1], "plain", "Raise --seconds"),
-        (["--seconds", 30], "DeviceRadixSortOnesweepKernel", "None of the program's kernels can be repeated"),
+        (["--seconds", 30], "custom_all_reduce", "None of the program's kernels can be repeated"),
     ],
 )
 def test_the_reason_is_given_when_replay_ends_with_no_trial(gpu, replay, options, kernel, cause):

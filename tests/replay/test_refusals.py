@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.folders import executable
 from tests.support.gpus import Gpus
 from tests.support.replay import UNTIL_LET_GO, CudaGpu, program, trials
 
@@ -21,7 +22,7 @@ def assert_refused(done, *words, status=1):
 @pytest.mark.parametrize(
     ("settings", "words", "said"),
     [
-        ({"free_gib": 0.01}, PAIR, ["too little memory", "--no-restore"]),
+        ({"free_mib": 10}, PAIR, ["too little memory", "--no-restore"]),
         ({}, ["shared=0", *PAIR], ["memory with another process", "--no-restore"]),
         ({}, ["ncclAllReduce:300:2:2", *PAIR], ["memory with other GPUs", "--no-restore"]),
         ({"fail": "subscribe"}, PAIR, ["CUPTI_ERROR_STAND_IN", "one tool at a time"]),
@@ -123,6 +124,8 @@ def test_another_file_is_replaced_only_by_a_forced_replay_that_measured_somethin
 def test_record_refuses_before_its_first_run_what_could_not_be_replayed(gpu, command, monkeypatch):
     assert_refused(command("record", "--replay", *MARKING), "--replay needs --profile nsys")
     monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "4")
+    executable("bin/nsys", "#!/bin/sh\ntouch ran\n")
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=":")
     assert_refused(command("record", "--profile", "nsys", "--replay", *MARKING), "Replay measures one GPU")
 
 

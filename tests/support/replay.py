@@ -4,9 +4,10 @@ They have the settings of tests/support/gpus.py, and these:
 
 | setting | |
 |---|---|
-| free_gib | the memory that is free |
+| free_mib | the memory that is free |
+| pageable | if present, kernels can use ordinary host memory |
 | after_w | the after-effect of kernels named `tensor`, which comes and goes with a lag of 0.15 s |
-| fail | also: restore, subscribe |
+| fail | also: restore, subscribe, combine |
 | harmless_bursts | how many bursts pass before a `flagged` kernel hangs |
 | signal, signal_alone | sent once, in the next burst, to the process group; if present, to the program alone |
 """
@@ -25,18 +26,21 @@ from tests.support import ROOT, environment, printed, run
 from tests.support.files import uuid
 from tests.support.gpus import SOURCES, Gpus
 
-_INCLUDE = ROOT / "tracemerge/replay/inject/c"
-_CACHE = Path(tempfile.gettempdir(), f"tracemerge-stand-in-{os.getuid()}-replay")
+LIBRARY_SOURCES = ROOT / "tracemerge/replay/inject/c"
+CACHE = Path(tempfile.gettempdir(), f"tracemerge-stand-in-{os.getuid()}-replay")
 UNTIL_LET_GO = "bursts=9999"
 
 
 @functools.cache
 def _built():
     """The stand-in library and a module for it, which are built once for each state of their source."""
-    inputs = [SOURCES / "cupti.c", SOURCES / "state.h", _INCLUDE / "nvidia.h"]
-    folder = _CACHE / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
+    inputs = [SOURCES / "cupti.c", SOURCES / "state.h", LIBRARY_SOURCES / "nvidia.h"]
+    folder = CACHE / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
     sources = {
-        "driver.so": ('#include "cupti.c"', ["-shared", "-fPIC", "-I", SOURCES, "-I", _INCLUDE, "-lm", "-ldl"]),
+        "driver.so": (
+            '#include "cupti.c"',
+            ["-O2", "-shared", "-fPIC", "-I", SOURCES, "-I", LIBRARY_SOURCES, "-lm", "-ldl"],
+        ),
         "module.cubin": ('__attribute__((section(".nv.global"))) long variable;', ["-c"]),  # ELF, as a real one is
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,7 +63,7 @@ class CudaGpu(Gpus):
         for name, target in {"libcuda.so.1": driver, "libcupti.so.13": driver, "module.cubin": module}.items():
             (self.cuda / name).symlink_to(target)
         self.env["LD_LIBRARY_PATH"] += f":{self.cuda}"
-        self.env |= {"XDG_CACHE_HOME": str(_CACHE), "CUDA_VISIBLE_DEVICES": "0", "OPENBLAS_NUM_THREADS": "1"}
+        self.env |= {"XDG_CACHE_HOME": str(CACHE), "CUDA_VISIBLE_DEVICES": "0", "OPENBLAS_NUM_THREADS": "1"}
 
     def replay(self, *arguments, check=True, **env):
         return run("replay", "--cupti", self.cuda, *arguments, env=self.env | env, check=check)
@@ -67,7 +71,7 @@ class CudaGpu(Gpus):
     def repeated(self):
         """The names of the kernels that replay has launched since this was last asked."""
         log = self.folder / "0/repeated"
-        names = set(log.read_text().split()[::2]) if log.exists() else set()
+        names = {line.split()[0] for line in log.read_text().splitlines()} if log.exists() else set()
         log.unlink(missing_ok=True)
         return names
 

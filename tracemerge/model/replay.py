@@ -1,4 +1,4 @@
-"""What `tracemerge replay` measures. docs/replay.md describes the method, and docs/formats.md the columns."""
+"""What `tracemerge replay` measures. docs/method.md describes how, and docs/reference/formats.md the columns."""
 
 import json
 from collections.abc import Mapping
@@ -11,21 +11,29 @@ from tracemerge.model.columns.tables import Schema, table
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device
 
+_UNKNOWN = ("float64", float("nan"))
+
 # A site is a kernel in one launch shape, after two given kernels: one place in the program's step, in every layer.
-# Each `key` is a hash of a kernel's name and shape.
+# Each `key` is a hash of a kernel's name and shape. Copies or memsets of one size are one site, whatever precedes them.
 SITE = ["key", "previous_key", "second_previous_key"]
 _SITE: Schema = dict.fromkeys(SITE, ("int64", 0))
 EXTENTS = ["grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z"]
+RESOURCES = ["registers", "static_shared_bytes", "dynamic_shared_bytes"]  # of a thread, and of a block
 
 # What the program ran while it was left alone. The reader adds `shape`, as in a capture's work.
 SITES: Schema = {
     **_SITE,
-    "name": ("category", None),
+    "kind": ("category", "kernel"),  # kernel, copy or memset
+    "name": ("category", None),  # a copy's has its direction: memcpy DtoD
+    "symbol": ("category", ""),  # a kernel's mangled name
     **dict.fromkeys(EXTENTS, ("int32", 1)),
+    **dict.fromkeys(RESOURCES, _UNKNOWN),
+    "bytes": _UNKNOWN,  # of a copy or a memset
     "launches": ("int64", 0),
     "time_s": ("float64", 0),
     "shortest_s": ("float64", 0),  # the 5th and 95th percentiles of one launch's duration
     "longest_s": ("float64", 0),
+    "refusal": ("category", ""),  # one of SKIPS, if the library would not repeat it
 }
 # When it was left alone. The sites' launches are those of these windows.
 WINDOWS: Schema = {
@@ -33,8 +41,9 @@ WINDOWS: Schema = {
     "end_ns": ("int64", None),
     "busy_s": ("float64", 0),
     "transfer_s": ("float64", 0),  # of copies and memsets
-    "energy_j": ("float64", float("nan")),
-    "clock_hz": ("float64", float("nan")),
+    "energy_j": _UNKNOWN,
+    "clock_hz": _UNKNOWN,
+    "temperature_c": _UNKNOWN,
 }
 # A trial holds the program once, for one burst of repeats or for three.
 BURSTS: Schema = {
@@ -43,40 +52,47 @@ BURSTS: Schema = {
     # warm: the kernel again and again.  cold: the L2 cache is evicted before each repeat.  evictions: those alone.
     "variant": ("category", None),
     "with_previous": ("bool", False),  # the kernel before it was repeated too
+    "reset": ("bool", False),  # its counters were put back before each repeat
     "quiet_start_ns": ("int64", None),  # from here to `quiet_end_ns` the GPU ran nothing but the burst
     "start_ns": ("int64", None),
     "end_ns": ("int64", None),
     "quiet_end_ns": ("int64", None),
     "repeats": ("int64", 0),
     "kernel_s": ("float64", 0),  # the time of the kernel's repeats, or of the evictions where they are alone
-    "other_s": ("float64", 0),  # and of all else in the burst
-    "excess_j": ("float64", float("nan")),  # above idle
-    "excess_sd_j": ("float64", float("nan")),
-    "idle_w": ("float64", float("nan")),
-    "clock_hz": ("float64", float("nan")),
+    "reset_s": ("float64", 0),  # of the tiny operations that cleared its counters
+    "other_s": ("float64", 0),  # of all else in the burst
+    "excess_j": _UNKNOWN,  # above idle
+    "excess_sd_j": _UNKNOWN,
+    "idle_w": _UNKNOWN,
+    "clock_hz": _UNKNOWN,
+    "temperature_c": _UNKNOWN,
 }
 # A long burst is a warm one that lasts until the kernel's after-effect has built up.
 LONG_BURSTS: Schema = {
     **_SITE,
     **dict.fromkeys(("quiet_start_ns", "start_ns", "end_ns", "quiet_end_ns"), ("int64", None)),
     "slowing": ("float64", 0),  # how much further apart the last repeats began than the first, relatively
-    "first_w": ("float64", float("nan")),  # the power at its start, and once it had settled
-    "last_w": ("float64", float("nan")),
-    "rise_sd_w": ("float64", float("nan")),  # of their difference
-    "tail_w": ("float64", float("nan")),  # above idle, soon after its end
-    "idle_w": ("float64", float("nan")),
-    "throttled": ("float64", float("nan")),  # 1 if the GPU reported lowered or changing clocks, else 0
+    "first_w": _UNKNOWN,  # the power at its start, and once it had settled
+    "last_w": _UNKNOWN,
+    "rise_sd_w": _UNKNOWN,  # of their difference
+    "tail_w": _UNKNOWN,  # above idle, soon after its end
+    "idle_w": _UNKNOWN,
+    "throttled": _UNKNOWN,  # 1 if the GPU reported lowered or changing clocks, else 0
 }
 MOST_BURSTS = 6000  # estimating from them takes time with the cube of their number
 MOST_LONG_BURSTS = 500
 
-Skip = Literal["communication", "waits", "hang", "fault", "unlaunchable"]
-SKIPS: Mapping[Skip, str] = {
+Skip = Literal["communication", "waits", "partitioned", "follows", "large", "unlaunchable", "hang", "fault", "overflow"]
+SKIPS: Mapping[str, str] = {
     "communication": "it communicates, or waits for flags that other blocks set",
     "waits": "it uses the memory of the host, of another GPU or of malloc()",
+    "partitioned": "it runs on a part of the GPU, in a green context",
+    "follows": "its inputs may come from a graph's node that cannot be repeated, such as a conditional",
+    "large": "it changes more memory than what is free on the GPU could put back",
+    "unlaunchable": "the driver would not launch it from a graph",
     "hang": "it hung when repeated",
     "fault": "it faulted when repeated",
-    "unlaunchable": "the driver would not launch it from a graph",
+    "overflow": "its repeats changed more memory than could be put back",
 }
 
 
@@ -109,10 +125,15 @@ class Replay:
         windows = self.windows.dropna(subset="clock_hz")
         return float(windows.clock_hz @ windows.busy_s / windows.busy_s.sum()) if len(windows) else float("nan")
 
+    @property
+    def burst_clock_hz(self) -> float:
+        """The core clock during bursts, which are too short for the power cap to lower it, or NaN."""
+        return float(self.bursts.clock_hz.quantile(0.75))
+
 
 @dataclass(frozen=True)
 class KernelPowers:
-    """What a replay says by itself. docs/replay.md defines the columns of its tables."""
+    """What a replay says by itself. docs/reference/outputs.md defines the columns of its tables."""
 
     gpu: str | None
     kernels: pd.DataFrame

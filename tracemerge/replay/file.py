@@ -1,4 +1,7 @@
-"""A replay's Parquet file: a row for each site, and the rest as JSON in the metadata. docs/formats.md describes it."""
+"""A replay's Parquet file: a row for each site, and the rest as JSON in the metadata.
+
+docs/reference/formats.md describes it.
+"""
 
 import json
 from dataclasses import asdict
@@ -14,10 +17,12 @@ from tracemerge.formats import validate
 from tracemerge.formats.atomic import replacing
 from tracemerge.model.columns.tables import Schema, table
 from tracemerge.model.hardware import Device
-from tracemerge.model.replay import BURSTS, LONG_BURSTS, SITES, SKIPS, WINDOWS, Replay
+from tracemerge.model.replay import BURSTS, LONG_BURSTS, RESOURCES, SITES, SKIPS, WINDOWS, Replay
 
-FORMAT = 1
+FORMAT = 2
 KEY = b"tracemerge.replay"
+# Format 1 lacks these columns, which then have their defaults. It has no sites for copies and memsets.
+_SINCE_2 = {"kind", "symbol", *RESOURCES, "bytes", "refusal", "reset", "reset_s", "temperature_c"}
 _DEVICE = ("uuid", "name", "vendor", "driver")
 _ABOUT = {
     "command": [str],
@@ -61,17 +66,18 @@ def read(path: Path, about: dict[str, Any]) -> Replay:
     validate.check(about, _ABOUT)
     with path.open("rb") as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
         sites = file.read().to_pandas()
+    absent = _SINCE_2 if about["format"] == 1 else set()
+
+    def stored_table(schema: Schema, columns: Any) -> pd.DataFrame:
+        return table(schema, **{name: columns[name] for name in schema if name not in absent})
+
     return Replay(
         tuple(about["command"]),
         Device(**{name: about["device"][name] for name in _DEVICE}),
         **{name: about[name] for name in _ABOUT if name not in ("command", "device")},
-        sites=_table(SITES, sites),
-        windows=_table(WINDOWS, about["windows"]),
-        bursts=_table(BURSTS, about["bursts"]),
-        long_bursts=_table(LONG_BURSTS, about["long_bursts"]) if "long_bursts" in about else table(LONG_BURSTS),
+        sites=stored_table(SITES, sites),
+        windows=stored_table(WINDOWS, about["windows"]),
+        bursts=stored_table(BURSTS, about["bursts"]),
+        long_bursts=stored_table(LONG_BURSTS, about["long_bursts"]) if "long_bursts" in about else table(LONG_BURSTS),
         long_bursts_asked="long_bursts" in about,
     )
-
-
-def _table(schema: Schema, columns: Any) -> pd.DataFrame:
-    return table(schema, **{name: columns[name] for name in schema})

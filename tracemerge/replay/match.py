@@ -87,29 +87,39 @@ def match(
     return (found[0], [*caveats, *found[0].warnings]) if found else (None, caveats)
 
 
-def _groups(powers: SitePowers, classes: pd.DataFrame, launch_s: Floats) -> tuple[Ints, sparse.csr_array, int]:
-    """Match classes to groups of sites, by short name, which every demangler agrees on, and by shape.
+def _groups(powers: SitePowers, classes: pd.DataFrame, launch_s: Floats) -> tuple[Ints, sparse.csr_array, Flags]:
+    """Match each class to the narrowest group of sites that has its mangled name, or else its short name.
 
-    Returns each class's group, the groups' seconds in each site, and how many groups are of one shape. The others are
-    whole kernels, for shapes that are new.
+    Returns each class's group, the groups' seconds in each site, and whether each group is of one launch shape. The
+    others stand in for shapes that the replay did not see.
     """
-    sites = powers.sites.assign(kernel=powers.sites.short_name.astype(str))[powers.repeated]
-    names, site_shapes = classes.short_name.astype(str), pd.MultiIndex.from_frame(sites[["kernel", "shape"]])
-    shapes, kernels = site_shapes.unique(), pd.Index(sites.kernel.unique())
-    by_shape = shapes.get_indexer(pd.MultiIndex.from_arrays([names, classes["shape"]]))
-    group = np.where(by_shape != NONE, by_shape, len(shapes) + kernels.get_indexer(names))
+    texts = {"symbol": str, "short_name": str}
+    sites = powers.sites[powers.repeated].astype(texts)
+    classes = classes.assign(symbol=classes.symbol.astype(object).fillna("")).astype(texts)
     # Launches of a very different length do other work, whatever their name.
-    shortest_s = sites.groupby("kernel").shortest_s.min().reindex(names).to_numpy() / parameters.UNLIKE_LENGTH
-    longest_s = sites.groupby("kernel").longest_s.max().reindex(names).to_numpy() * parameters.UNLIKE_LENGTH
-    group = np.where((launch_s >= shortest_s) & (launch_s <= longest_s), group, NONE)
-    rows = np.append(shapes.get_indexer(site_shapes), len(shapes) + kernels.get_indexer(pd.Index(sites.kernel)))
-    size = len(shapes) + len(kernels), len(powers.sites)
-    return group, sparse.csr_array((np.tile(sites.time_s, 2), (rows, np.tile(sites.index, 2))), size), len(shapes)
+    by_kernel = sites.groupby("short_name")
+    shortest_s = by_kernel.shortest_s.min().reindex(classes.short_name).to_numpy() / parameters.UNLIKE_LENGTH
+    longest_s = by_kernel.longest_s.max().reindex(classes.short_name).to_numpy() * parameters.UNLIKE_LENGTH
+    is_alike = (launch_s >= shortest_s) & (launch_s <= longest_s)
+
+    group = np.full(len(classes), NONE)
+    seconds = []
+    has_one_shape: list[bool] = []
+    for keys in (["symbol", "shape"], ["short_name", "shape"], ["symbol"], ["short_name"]):
+        named = sites[sites[keys[0]] != ""]
+        site_keys = pd.MultiIndex.from_frame(named[keys])
+        groups = site_keys.unique()
+        found = groups.get_indexer(pd.MultiIndex.from_frame(classes[keys]))
+        group = np.where((group == NONE) & (found != NONE) & is_alike, len(has_one_shape) + found, group)
+        cells = groups.get_indexer(site_keys), named.index
+        seconds.append(sparse.csr_array((named.time_s, cells), (len(groups), len(powers.sites))))
+        has_one_shape += ["shape" in keys for _ in groups]
+    return group, sparse.csr_array(sparse.vstack(seconds)), np.array(has_one_shape, bool)
 
 
 def _matched(powers: SitePowers, channel: Channel, load: Load, classes: pd.DataFrame, time_s: Floats) -> Match | None:
     """Match one replay, and judge how well its groups stand for the classes. None if they share no kernel."""
-    group, seconds, shapes = _groups(powers, classes, time_s / np.bincount(load.class_id, minlength=len(time_s)))
+    group, seconds, has_one_shape = _groups(powers, classes, time_s / np.bincount(load.class_id, minlength=len(time_s)))
     if not (matched := group != NONE).any():
         return None
     # Work that ran beside other work is a group apart, since it shared the GPU's units and so draws less.
@@ -124,7 +134,7 @@ def _matched(powers: SitePowers, channel: Channel, load: Load, classes: pd.DataF
     wholeness = indicator(group, values=time_s**2).sum(axis=1) / np.maximum(indicator(group) @ time_s, 1e-30) ** 2
     doubts_w = (
         np.sqrt(np.maximum((shares @ powers.watts**2 - watts**2) * (1 - wholeness), 0)),
-        (used >= shapes) * fit_parameters.CLASS_SD_W * power_scale(powers.replay),
+        np.where(has_one_shape[used], 0, fit_parameters.CLASS_SD_W * power_scale(powers.replay)),
         sharing[first] * (watts - powers.replay.idle_w) / 2,
         watts * parameters.CLASS_SD,
     )

@@ -10,7 +10,8 @@ from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.model.replay import EXTENTS, MOST_BURSTS, MOST_LONG_BURSTS, Replay
-from tracemerge.readers.columns import launch_shape
+from tracemerge.readers.columns import launch_shape, transfer_shape
+from tracemerge.readers.demangle import demangled
 from tracemerge.readers.source import Source
 from tracemerge.replay import file as replay_file
 
@@ -37,8 +38,21 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         _check(replay)
     except _DAMAGE as problem:
         raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). Copy it again.") from None
-    sites = replay.sites.assign(shape=launch_shape(*replay.sites[EXTENTS].to_numpy().T))
-    return [Capture(source.name, "replay", replay=replace(replay, sites=sites, source=source.name))]
+    replay = _demangle_leftovers(replay)
+    sites = replay.sites
+    of_launch = launch_shape(*sites[EXTENTS].to_numpy().T)
+    shape = np.where(sites.kind == "kernel", of_launch, transfer_shape(sites["bytes"].fillna(0).to_numpy()))
+    return [Capture(source.name, "replay", replay=replace(replay, sites=sites.assign(shape=shape), source=source.name))]
+
+
+def _demangle_leftovers(replay: Replay) -> Replay:
+    """Decode the names that the version which wrote the file left mangled, as format 1 did with long ones."""
+    sites = replay.sites
+    plain, _ = demangled(sites.name, replay.source)
+    symbol = sites.symbol.astype(str).mask(sites.name.str.startswith("_Z"), sites.name.astype(str))
+    renamed = dict(zip(sites.name, plain, strict=True))
+    skipped = {renamed.get(name, name): why for name, why in replay.skipped.items()}
+    return replace(replay, sites=sites.assign(name=plain, symbol=symbol.astype("category")), skipped=skipped)
 
 
 def _check(replay: Replay) -> None:
@@ -55,5 +69,6 @@ def _check(replay: Replay) -> None:
             raise ValueError(f"its `{column.name}` is not always a positive number")
     if replay.power_limit_w is not None and not replay.power_limit_w >= 0:
         raise ValueError("its `power_limit_w` is negative")
-    if not len(sites) or not len(windows) or sites.name.isna().any() or bursts.duplicated(["trial", "variant"]).any():
+    is_unnamed = sites[["kind", "name", "symbol", "refusal"]].isna().any(axis=None)
+    if not len(sites) or not len(windows) or is_unnamed or bursts.duplicated(["trial", "variant"]).any():
         raise ValueError("its rows are missing or repeated")

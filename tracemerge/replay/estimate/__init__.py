@@ -1,4 +1,4 @@
-"""From a replay's bursts to each kernel's power. docs/replay.md gives the method.
+"""From a replay's bursts to each kernel's power. docs/method.md gives the method.
 
 bursts.py         reads each burst's energy off the sensor
 long_bursts.py    reads how power rose within each long burst, and its tail
@@ -7,5 +7,4 @@ power.py          estimates every site's power from the trials
 after_effects.py  estimates every site's after-effect from the long bursts
 kernels.py        sums sites into replay's own table
 plan.py           chooses the next trials
-match.py          gives a merge's fit the kernels' powers as its prior
 """

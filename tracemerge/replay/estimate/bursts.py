@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import hypot
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,16 +13,25 @@ from tracemerge.model.replay import Replay
 from tracemerge.replay.estimate import long_bursts, parameters
 from tracemerge.response import Response, SensorFilter, Signal
 
-_CHOOSING_BURSTS, _CLOCK_POINTS = 40, 50
+_CHOOSING_BURSTS = 40  # so many choose among the sensor's likely responses
+_AVERAGED_POINTS = 50
 
 
-def timing(channel: Channel) -> tuple[float, float, float]:
-    """Choose the idle time before a burst, its length and the idle time after it, to suit the sensor."""
+class Timing(NamedTuple):
+    """The parts of one burst."""
+
+    lead_s: float  # idle
+    burst_s: float
+    trail_s: float  # idle
+
+
+def timing(channel: Channel) -> Timing:
+    """Choose the shortest timing that this sensor can read."""
     unit_s = max(channel.resolution_s, 2 * channel.signal.period_s, parameters.SHORTEST_UNIT_S)
-    return parameters.LEAD * unit_s, parameters.BURST * unit_s, parameters.TRAIL * unit_s
+    return Timing(parameters.LEAD * unit_s, parameters.BURST * unit_s, parameters.TRAIL * unit_s)
 
 
-def measured(replay: Replay, channel: Channel) -> Replay:
+def read_energies(replay: Replay, channel: Channel) -> Replay:
     """Fill in the energy of the bursts and windows that the channel's readings cover."""
     _, limits = channel.series("power_limit")
     rows, times = _covered_bursts(replay.bursts, channel)
@@ -37,12 +47,14 @@ def measured(replay: Replay, channel: Channel) -> Replay:
     )
 
 
-def _mean_clock_hz(channel: Channel, start: Floats, end: Floats) -> Floats:
-    """Average the core clock over each interval. NaN if it was not recorded."""
-    times, hertz = channel.series("core_clock")
-    if not len(times):
-        return np.full(len(start), np.nan)
-    return np.asarray(np.interp(np.linspace(start, end, _CLOCK_POINTS), times, hertz).mean(axis=0))
+def _conditions(channel: Channel, start: Floats, end: Floats) -> dict[str, Floats]:
+    """Average the core clock and the temperature over each interval, where they were recorded."""
+    points, columns = np.linspace(start, end, _AVERAGED_POINTS), {}
+    for column, signal in {"clock_hz": "core_clock", "temperature_c": "temperature"}.items():
+        times, values = channel.series(signal)
+        if len(times):
+            columns[column] = np.interp(points, times, values).mean(axis=0)
+    return columns
 
 
 def _covered(channel: Channel, start: Floats, end: Floats) -> Ints:
@@ -58,7 +70,7 @@ def _windows(windows: pd.DataFrame, channel: Channel) -> pd.DataFrame:
     edges = SensorFilter(channel.signal, channel.candidates[0]).cell_edges()
     so_far = np.append(0, np.cumsum(channel.signal.watts * np.diff(edges)))
     energy_j = np.interp(end[rows], edges, so_far) - np.interp(start[rows], edges, so_far)
-    return _filled(windows, rows, energy_j=energy_j, clock_hz=_mean_clock_hz(channel, start[rows], end[rows]))
+    return _filled(windows, rows, energy_j=energy_j, **_conditions(channel, start[rows], end[rows]))
 
 
 def _filled(table: pd.DataFrame, rows: Ints, **columns: Floats) -> pd.DataFrame:
@@ -92,8 +104,9 @@ def _best_way(channel: Channel, times: Floats) -> tuple[Signal, Response]:
 def _bursts(channel: Channel, signal: Signal, response: Response, times: Floats) -> dict[str, Floats]:
     """Compute the measured columns of BURSTS."""
     excess_w, sd_w, idle_w, _ = _fit_bursts(signal, response, times)
-    length_s, clock_hz = times[2] - times[1], _mean_clock_hz(channel, times[0], times[1])
-    return {"excess_j": excess_w * length_s, "excess_sd_j": sd_w * length_s, "idle_w": idle_w, "clock_hz": clock_hz}
+    length_s = times[2] - times[1]
+    energy = {"excess_j": excess_w * length_s, "excess_sd_j": sd_w * length_s, "idle_w": idle_w}
+    return energy | _conditions(channel, times[0], times[1])
 
 
 def _fit_bursts(signal: Signal, response: Response, times: Floats) -> Floats:

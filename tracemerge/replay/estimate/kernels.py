@@ -1,4 +1,4 @@
-"""Sum a replay's sites into its table of kernels."""
+"""Make a replay's tables: of its kernels for people, and of its sites to learn from."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,11 @@ from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.tables import codes_of
 from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
-from tracemerge.model.replay import SKIPS, KernelPowers
+from tracemerge.model.replay import SKIPS, KernelPowers, Replay
 from tracemerge.replay.estimate import parameters
 from tracemerge.replay.estimate.after_effects import after_effects, by_kernel
-from tracemerge.replay.estimate.plan import never_launched
-from tracemerge.replay.estimate.power import SitePowers
+from tracemerge.replay.estimate.plan import skip_reasons
+from tracemerge.replay.estimate.power import SitePowers, site_powers
 
 
 def kernel_powers(powers: SitePowers) -> KernelPowers:
@@ -25,8 +25,7 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
     energy_j, (closure, closure_sd) = seconds @ powers.watts, powers.closure
     unexplained = float(np.sqrt(np.fmax(closure**2 - (Z95 * closure_sd) ** 2, 0)))
     mix_sd = np.hypot(parameters.MIX_SD, unexplained)
-    skips = sites.name.astype(str).map(replay.skipped).mask(never_launched(sites.name), "communication")
-    grouped = sites.assign(note=skips.map(SKIPS)).groupby("short_name", observed=True)  # the largest site is first
+    grouped = sites.assign(note=skip_reasons(powers).map(SKIPS)).groupby("short_name", observed=True)
     rows = pd.DataFrame(
         {
             "name": sites.short_name.cat.categories,
@@ -52,6 +51,35 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
     warnings = tuple(_warnings(closure, unexplained))
     after = by_kernel(after_effects(powers)) if replay.long_bursts_asked else None
     return KernelPowers(replay.device.name, rows, closure, replay.spent_s, replay.complete, warnings, after)
+
+
+def site_table(replay: Replay) -> pd.DataFrame:
+    """Make a row for each site, with the columns of SITES, its `short_name`, and these.
+
+    duration_s              of one launch
+    trials                  how many of its own were believed
+    power_w, sd_w           its power at the program's clock, idle included, from all of the replay's trials
+    own_power_w, own_sd_w   the same from its own trials alone, or NaN
+    idle_w, power_limit_w, burst_clock_hz, program_clock_hz     the replay's, and so equal in all rows
+
+    The deviations leave out how a burst differs from the program's real mix of kernels.
+    """
+    powers = site_powers(replay)
+    sites, trials = powers.sites, powers.believed
+    weight = trials.noise_w**-2
+    weights = weight.groupby(trials.site).sum()
+    return sites.assign(
+        duration_s=sites.time_s / sites.launches,
+        trials=np.bincount(trials.site, minlength=len(sites)),
+        power_w=powers.watts,
+        sd_w=np.sqrt(np.maximum(np.diag(powers.covariance), 0)),
+        own_power_w=replay.idle_w + (weight * trials.excess_w).groupby(trials.site).sum() / weights,
+        own_sd_w=np.sqrt(1 / weights + trials.bias_w.groupby(trials.site).median() ** 2),
+        idle_w=replay.idle_w,
+        power_limit_w=replay.power_limit_w,
+        burst_clock_hz=replay.burst_clock_hz,
+        program_clock_hz=replay.clock_hz,
+    )
 
 
 def _warnings(closure: float, unexplained: float) -> Iterator[Caveat]:

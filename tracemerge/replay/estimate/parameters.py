@@ -16,6 +16,7 @@ BURST_SD = 0.015  # between trials of one site, beyond their readings' noise; fr
 FASTEST, SLOWEST = 0.5, 1.5  # a repeat's duration over the original's, past which it is rejected; judgement
 UNLIKE_SD, UNLIKE_IDLE_SD = 0.8, 0.2  # of the excess and of idle, per log of that ratio; from warm against cold trials
 OVERHEAD_SD = 0.3  # the same where the cache is ruled out: a uniform spread between equal power and equal energy
+RESET_IDLE_SHARE = 0.3  # what tiny memsets draw above idle, and the doubt of that, over the idle power; judgement
 CLOCK_EXPONENT = 0.85  # power against clock; from two kernels that the cap held to 0.82 of the bursts' clock
 CLOCK_EXPONENT_SD = 0.2  # between kernels; judgement
 
@@ -38,6 +39,7 @@ POOR_CLOSURE, OTHER_CONDITIONS = 0.05, 0.03  # from which the closure, and anoth
 # The plan (plan.py)
 LEAST_SHARE = 1e-3  # kernels with less of the energy are not worth the risk of a hang; judgement
 ALIKE, EVICTION_S = 0.96, 3e-5  # a faster repeat is tried cold, if that is worth an eviction's noise; judgement
+COLD_COST = 2.5  # the time of a cold trial, with its three bursts, over that of a warm one
 PLANNED_SD, MOST_TRIALS = 0.025, 12  # the noise of a trial in the captures; of one site, judgement
 LEAST_GAIN = 3e-6  # in the mean relative standard deviation, for which a trial is still made; judgement
 

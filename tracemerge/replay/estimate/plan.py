@@ -13,29 +13,44 @@ from tracemerge.model.replay import SITE
 from tracemerge.replay.estimate import parameters
 from tracemerge.replay.estimate.after_effects import after_effects, at_cap
 from tracemerge.replay.estimate.power import SitePowers
-from tracemerge.replay.estimate.trials import site_of
+from tracemerge.replay.estimate.trials import WAY, site_of
 
-# Never launched: collectives, and CUB's sort, whose blocks wait for flags that a repeat has used up.
-# The library matches this against mangled names, so it is POSIX's syntax too.
+COLLECTIVE_LIBRARIES = "nccl|nvshmem|mscclpp|deep_ep"
+# Kernels that are never launched. The library matches this against mangled names, so it is POSIX's syntax too.
 _ALL = "(^|[^m]|[^s]m)all_?"  # and not "small"
-COMMUNICATION = f"nccl|nvshmem|mscclpp|deep_ep|{_ALL}(reduce|gather|to_?all)|reduce_?scatter|cross_device|multimem"
-NEVER = f"{COMMUNICATION}|onesweep"
-_RESETS = re.compile("init|reset|prepare|memset|zero", re.IGNORECASE)  # the counters of the kernel that follows
+COMMUNICATION = f"{COLLECTIVE_LIBRARIES}|{_ALL}(reduce|gather|to_?all)|reduce_?scatter|cross_device|multimem"
+_RESETS = "init|reset|prepare|memset|zero"  # these clear the counters of the kernel that follows
+_WAITS_FOR_OWN_FLAGS = "onesweep"  # CUB's sort, whose blocks hang unless their counter and flags have been cleared
 _WRITES_RESULT_TO_HOST = re.compile(r"Kokkos.*Parallel(Reduce|Scan)")  # and waits for nothing there
+_COPIES_TO_GPU = ("memcpy DtoD", "memcpy HtoD")
 _SHORT_S = 2e-5
 
 
 class Trial(NamedTuple):
+    """A site to repeat, and how. inject/c/replay.h explains the flags."""
+
     site: tuple[int, int, int]
     launch_s: float
-    cold: bool
-    with_previous: bool
-    host_memory_allowed: bool
+    cold: bool = False
+    with_previous: bool = False
+    reset: bool = False
+    needs_memset: bool = False
+    host_memory_allowed: bool = False
     long: bool = False
 
 
-def never_launched(names: pd.Series) -> Flags:
-    return np.array([bool(re.search(NEVER, name, re.IGNORECASE)) for name in names.cat.categories])[codes_of(names)]
+def _contain(names: pd.Series, pattern: str) -> Flags:
+    found = [bool(re.search(pattern, name, re.IGNORECASE)) for name in names.cat.categories]
+    return np.array(found, bool)[codes_of(names)]
+
+
+def skip_reasons(powers: SitePowers) -> pd.Series:
+    """By site: why it is not repeated, as a key of SKIPS, or else null."""
+    sites = powers.sites
+    reasons = sites.name.astype(str).map(powers.replay.skipped).astype(object)
+    reasons = reasons.mask(sites.refusal != "", sites.refusal.astype(object))
+    reasons = reasons.mask((sites.kind == "copy") & ~sites.name.isin(_COPIES_TO_GPU), "waits")
+    return reasons.mask(_contain(sites.name, COMMUNICATION), "communication")
 
 
 class _Uncertainty:
@@ -67,40 +82,44 @@ class _Uncertainty:
         return np.asarray(slope @ self._with_sites**2 / (self._site_variance + self._noise_w**2))
 
 
-def plan(powers: SitePowers, pending: Sequence[Trial], missed: Mapping[int, int], count: int) -> list[Trial]:
+def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int], count: int) -> list[Trial]:
     """Choose up to `count` trials to follow those that are `pending`. There are none once the bounds are narrow.
 
-    `missed` counts, by key, the orders that expired because the program no longer launched that kernel.
+    `expired` counts, by key, the orders that waited in vain because the program no longer launched that kernel.
     """
     sites, trials = powers.sites, powers.trials
+    ways = _choose_ways(powers)
+    current = trials[_made_in(ways, trials, WAY)]
     waiting = _sites_of(pending, sites)
-    unread = trials.site[trials.excess_w.isna() & ~trials.rejected].to_numpy()
-    cold, with_previous, hopeless = _ways(powers)
-    same_way = (trials.cold == cold[trials.site]) & (trials.with_previous == with_previous[trials.site])
-    tried = np.bincount(np.append(trials.site[same_way], waiting), minlength=len(sites))
-    # A site's first trial shows whether its repeats need another way.
-    most = np.where(np.isin(np.arange(len(sites)), trials.site[same_way]), parameters.MOST_TRIALS, 1)
+    tried = np.bincount(np.append(current.site, waiting), minlength=len(sites))
     # More trials in the same way do not reduce a bias.
-    bias_w = trials.bias_w[same_way].groupby(trials.site).min().reindex(range(len(sites)), fill_value=0).fillna(0)
-    noise_w = np.hypot(parameters.PLANNED_SD * powers.watts * (1 + cold / 2), tried * bias_w.to_numpy())
+    bias_w = current.bias_w.groupby(current.site).min().reindex(sites.index).fillna(0).to_numpy()
+    cold = ways.cold.to_numpy()
+    noise_w = np.hypot(parameters.PLANNED_SD * powers.watts * np.where(cold, 1.5, 1), tried * bias_w)
     uncertainty = _Uncertainty(powers, noise_w + 1e-3)
+    unread = trials.site[trials.excess_w.isna() & ~trials.rejected]
     for site in np.append(unread, waiting).tolist():
         uncertainty.expect(site)
 
-    allowed = ~hopeless & ~sites.name.isin(powers.replay.skipped).to_numpy() & ~never_launched(sites.name)
+    hopeless = sites.index.isin(current.site[current.rejected]) & ~sites.index.isin(trials.site[~trials.rejected])
+    allowed = ~hopeless & skip_reasons(powers).isna().to_numpy()
     allowed &= uncertainty.share[codes_of(sites.short_name)] >= parameters.LEAST_SHARE
-    # A cold trial takes twice as long, and a kernel whose orders expired may never come again.
-    worth = allowed * 0.25 ** sites.key.map(missed).fillna(0).to_numpy() / (1 + cold)
+    worth = np.where(allowed, _chance_of_coming(sites, expired), 0) / np.where(cold, parameters.COLD_COST, 1)
     chosen: list[Trial] = []
-    while len(chosen) < count and (gains := uncertainty.gains() * worth * (tried < most)).max() > parameters.LEAST_GAIN:
+    for _ in range(count):
+        gains = np.where(tried < parameters.MOST_TRIALS, uncertainty.gains() * worth, 0)
         site = int(gains.argmax())
-        chosen.append(_trial(sites.iloc[site], bool(cold[site]), bool(with_previous[site])))
+        if gains[site] <= parameters.LEAST_GAIN:
+            break
+        # A site's first trial shows whether its repeats need another way. Until then, its next ones only take up room.
+        if not tried[site] or site in current.site.to_numpy():
+            chosen.append(_make_trial(sites.iloc[site], ways.iloc[site]))
         tried[site] += 1
         uncertainty.expect(site)
     return chosen
 
 
-def plan_long(powers: SitePowers, pending: Sequence[Trial], missed: Mapping[int, int], count: int) -> list[Trial]:
+def plan_long(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int], count: int) -> list[Trial]:
     """Choose up to `count` long bursts, which would tell most about the kernels' induced joules.
 
     They are of sites whose short repeats did their work, and whose power the cap would allow.
@@ -110,11 +129,11 @@ def plan_long(powers: SitePowers, pending: Sequence[Trial], missed: Mapping[int,
     faithful = trials[trials.excess_w.notna() & (trials.ratio >= parameters.FASTEST)].drop_duplicates("site")
     failed = sites.key.iloc[bursts.site[bursts.note.notna() & ~bursts.unread]]
     allowed = sites.index.isin(faithful.site) & ~at_cap(powers.replay, powers.watts)
-    allowed &= (~sites.key.isin(failed) & ~sites.name.isin(powers.replay.skipped)).to_numpy()
+    allowed &= (~sites.key.isin(failed) & skip_reasons(powers).isna()).to_numpy()
     allowed &= (sites.time_s / sites.launches).to_numpy() <= parameters.LONGEST_LAUNCH_S
-    worth = allowed * 0.25 ** sites.key.map(missed).fillna(0).to_numpy()
+    worth = np.where(allowed, _chance_of_coming(sites, expired), 0)
     tried = np.bincount(np.append(bursts.site, waiting), minlength=len(sites))
-    with_previous = sites.index.isin(faithful.site[faithful.with_previous])
+    ways = _choose_ways(powers).assign(cold=False)
     seconds = indicator(codes_of(sites.short_name), values=sites.time_s.to_numpy())
     covariance, noise_w2 = effects.covariance.copy(), (parameters.PLANNED_AFTER_SD * powers.watts) ** 2 + 1e-6
 
@@ -127,7 +146,7 @@ def plan_long(powers: SitePowers, pending: Sequence[Trial], missed: Mapping[int,
     while len(chosen) < count and (open_worth := worth * (tried < parameters.MOST_LONG)).any():
         gains = np.sum((seconds @ covariance) ** 2, axis=0) / (np.diag(covariance) + noise_w2)
         site = int(np.argmax(np.where(open_worth > 0, gains * open_worth, -1)))
-        chosen.append(_trial(sites.iloc[site], False, bool(with_previous[site]))._replace(long=True))
+        chosen.append(_make_trial(sites.iloc[site], ways.iloc[site])._replace(long=True))
         tried[site] += 1
         expect(site)
     return chosen
@@ -137,28 +156,46 @@ def _sites_of(pending: Sequence[Trial], sites: pd.DataFrame) -> Ints:
     return site_of(pd.DataFrame([trial.site for trial in pending], columns=SITE, dtype="int64"), sites)
 
 
-def _trial(site: pd.Series, cold: bool, with_previous: bool) -> Trial:
-    keys = int(site.key), int(site.previous_key), int(site.second_previous_key)
-    writes_to_host = bool(_WRITES_RESULT_TO_HOST.search(site["name"]))
-    return Trial(keys, float(site.time_s / site.launches), cold, with_previous, writes_to_host)
+def _chance_of_coming(sites: pd.DataFrame, expired: Mapping[int, int]) -> Floats:
+    """By site: how likely the program is to launch it again, given how often its orders have expired."""
+    return np.asarray(0.25 ** sites.key.map(expired).fillna(0).to_numpy())
 
 
-def _ways(powers: SitePowers) -> tuple[Flags, Flags, Flags]:
-    """By site: whether to evict the cache, whether to repeat the previous kernel too, and whether both have failed."""
+def _make_trial(site: pd.Series, way: pd.Series) -> Trial:
+    return Trial(
+        site=(int(site.key), int(site.previous_key), int(site.second_previous_key)),
+        launch_s=float(site.time_s / site.launches),
+        cold=bool(way.cold),
+        with_previous=bool(way.with_previous),
+        reset=bool(way.reset),
+        needs_memset=bool(re.search(_WAITS_FOR_OWN_FLAGS, site["name"], re.IGNORECASE)),
+        host_memory_allowed=bool(_WRITES_RESULT_TO_HOST.search(site["name"])),
+    )
+
+
+def _made_in(ways: pd.DataFrame, trials: pd.DataFrame, columns: list[str]) -> Flags:
+    """Flag the trials that were made in their site's way, as far as these columns of it go."""
+    return np.asarray((trials[columns].to_numpy() == ways[columns].to_numpy()[trials.site]).all(axis=1))
+
+
+def _choose_ways(powers: SitePowers) -> pd.DataFrame:
+    """Choose how to repeat each site, as the columns WAY, from what its trials so far have shown."""
     sites, trials = powers.sites, powers.trials
     launch_s: Floats = (sites.time_s / sites.launches).to_numpy()
-
-    def seen(flags: pd.Series) -> Flags:
-        return np.bincount(trials.site[flags], minlength=len(sites)) > 0
+    is_kernel = (sites.kind == "kernel").to_numpy()
+    # A repeat that is many times too fast found no work to do, since the launch before it had used up a counter.
+    workless = trials.site[trials.rejected & (trials.ratio < parameters.FASTEST / 2)]
+    reset = sites.name.isin(sites.name.iloc[workless]).to_numpy() | _contain(sites.name, _WAITS_FOR_OWN_FLAGS)
 
     as_previous = sites[SITE].assign(key=sites.previous_key, previous_key=sites.second_previous_key)
-    previous = sites.iloc[site_of(as_previous, sites)]
-    short = (previous.time_s / previous.launches).to_numpy() < np.maximum(_SHORT_S, launch_s / 20)
-    short &= ~previous.name.isin(powers.replay.skipped).to_numpy()
-    resets = np.array([bool(_RESETS.search(str(name))) for name in previous.short_name], bool)
-    with_previous = short & (resets | seen(trials.rejected & (trials.ratio < parameters.FASTEST / 2)))
+    previous = site_of(as_previous, sites)
+    may_help = sites.index.isin(workless) | _contain(sites.short_name, _RESETS)[previous]
+    is_short = launch_s[previous] < np.maximum(_SHORT_S, launch_s / 20)
+    is_harmless = skip_reasons(powers).isna().to_numpy() & ~_contain(sites.name, _WAITS_FOR_OWN_FLAGS)
+    with_previous = may_help & is_short & is_harmless[previous]
+    ways = pd.DataFrame({"reset": reset & is_kernel, "with_previous": with_previous & is_kernel})
+
     # An eviction's noise outweighs a small saving in a short kernel.
     saved = (1 - trials.ratio) * np.minimum(launch_s[trials.site] / parameters.EVICTION_S, 1)
-    cold = seen((saved > 1 - parameters.ALIKE) & (trials.with_previous == with_previous[trials.site]))
-    failed = trials.rejected & (trials.cold == cold[trials.site]) & (trials.with_previous == with_previous[trials.site])
-    return cold, with_previous, seen(failed) & ~seen(~trials.rejected)
+    spared = (saved > 1 - parameters.ALIKE) & _made_in(ways, trials, ["reset", "with_previous"])
+    return ways.assign(cold=sites.index.isin(trials.site[spared]))

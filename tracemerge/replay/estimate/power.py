@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from tracemerge.align import names
 from tracemerge.model.columns.tables import Flags, Floats, Ints, codes_of, group_ids
 from tracemerge.model.replay import Replay
 from tracemerge.replay.estimate import parameters
@@ -23,6 +24,7 @@ class SitePowers:
     replay: Replay
     sites: pd.DataFrame  # the replay's, with the rare ones of each kernel joined
     trials: pd.DataFrame
+    believed: pd.DataFrame  # the trials that count
     excess_w: Floats
     covariance: Floats  # of `excess_w`: the part that more trials would reduce
 
@@ -33,8 +35,8 @@ class SitePowers:
     @cached_property
     def repeated(self) -> Flags:
         """By site: whether any trial of its kernel was believed."""
-        names = self.sites.short_name
-        return np.asarray(names.isin(names.iloc[self.trials.site[self.trials.excess_w.notna()]]))
+        kernel = self.sites.short_name
+        return np.asarray(kernel.isin(kernel.iloc[self.trials.site[self.trials.excess_w.notna()]]))
 
     @cached_property
     def closure(self) -> tuple[float, float]:
@@ -48,7 +50,8 @@ class SitePowers:
             return np.nan, np.nan
         excess_j = windows.energy_j.sum() - replay.idle_w * (windows.end_ns - windows.start_ns).sum() / 1e9
         excess_j *= busy_s / windows.busy_s.sum()
-        others = 1 - time_s[repeated].sum() / (time_s.sum() + replay.windows.transfer_s.sum())
+        work_s = time_s[self.sites.kind == "kernel"].sum() + replay.windows.transfer_s.sum()
+        others = 1 - time_s[repeated].sum() / work_s
         summed_j = time_s[repeated] @ self.excess_w[repeated] + others * excess_j
         measured_j = max(excess_j + replay.idle_w * busy_s, 1e-30)
         return (summed_j - excess_j) / measured_j, np.sqrt(max(time_s @ self.covariance @ time_s, 0)) / measured_j
@@ -60,11 +63,12 @@ def power_scale(replay: Replay) -> float:
 
 
 def site_powers(replay: Replay) -> SitePowers:
-    """Estimate the powers. The replay's sites must have their `short_name`."""
-    sites = _bounded(replay.sites)
+    """Estimate the powers."""
+    sites = _bounded(replay.sites.assign(short_name=names.short_names(replay.sites.name)))
     trials = trials_of(replay, sites)
     seen = trials.dropna(subset="excess_w")
-    seen = seen[seen.cold | (seen.ratio >= parameters.ALIKE) | ~seen.site.isin(seen.site[seen.cold])]  # superseded
+    superseded = ~seen.cold & (seen.ratio < parameters.ALIKE) & seen.site.isin(seen.site[seen.cold])
+    seen = seen[~superseded]
     scale, at = power_scale(replay), seen.site.to_numpy()
     prior, mean_w = scale**2 * _prior_covariance(sites), scale * parameters.MEAN_EXCESS_W
     # Trials of one kernel that were corrected in one way are wrong alike.
@@ -80,7 +84,7 @@ def site_powers(replay: Replay) -> SitePowers:
         noise_w = np.sqrt(np.maximum((freedom * stated_w**2 + residual_w**2) / (freedom + 1), stated_w**2))
     gain = np.linalg.solve(together + np.diag(noise_w**2), prior[at]).T
     excess_w = np.maximum(mean_w + gain @ change_w, 0)
-    return SitePowers(replay, sites, trials, excess_w, prior - gain @ prior[at])
+    return SitePowers(replay, sites, trials, seen, excess_w, prior - gain @ prior[at])
 
 
 def _bounded(sites: pd.DataFrame) -> pd.DataFrame:

@@ -12,6 +12,8 @@ from tracemerge.model.columns.tables import NONE, Ints
 from tracemerge.model.replay import SITE, Replay
 from tracemerge.replay.estimate import parameters
 
+WAY = ["cold", "with_previous", "reset"]  # the columns of a trial that say how it was made
+
 
 def site_of(trials: pd.DataFrame, sites: pd.DataFrame) -> Ints:
     """Find each trial's row of `sites`: the one with most time of those that share the most of its predecessors."""
@@ -25,8 +27,7 @@ def site_of(trials: pd.DataFrame, sites: pd.DataFrame) -> Ints:
 
 def clock_ratio(replay: Replay) -> float:
     """Divide the program's own clock by that of the bursts, which are too short for the power cap to lower it."""
-    bursts_hz = replay.bursts.clock_hz.dropna()
-    ratio = replay.clock_hz / bursts_hz.quantile(0.75) if len(bursts_hz) else np.nan
+    ratio = replay.clock_hz / replay.burst_clock_hz if replay.burst_clock_hz > 0 else np.nan
     return min(float(ratio), 1.0) if ratio > 0 else 1.0
 
 
@@ -39,7 +40,7 @@ def trials_of(replay: Replay, sites: pd.DataFrame) -> pd.DataFrame:
     bursts, idle_w, clock = replay.bursts, replay.idle_w, clock_ratio(replay)
     each = bursts.assign(
         seconds=bursts.kernel_s / bursts.repeats,
-        joules=bursts.excess_j / bursts.repeats,
+        joules=(bursts.excess_j - parameters.RESET_IDLE_SHARE * idle_w * bursts.reset_s) / bursts.repeats,
         sd_j=np.hypot(bursts.excess_sd_j, parameters.BURST_SD * bursts.excess_j) / bursts.repeats,
     )
     warm = each[each.variant == "warm"]
@@ -62,14 +63,16 @@ def trials_of(replay: Replay, sites: pd.DataFrame) -> pd.DataFrame:
     left, companions = np.abs(np.log(seconds / original_s)), warm.other_s / (warm.kernel_s + warm.other_s)
     # With the cache ruled out, the original either drew the same power for longer, or used the same energy.
     tried_cold = cold.seconds.notna()
-    length_s = seconds.mask(tried_cold, np.sqrt(seconds * original_s))
+    not_cached = tried_cold | (seconds > original_s)
+    length_s = seconds.mask(not_cached, np.sqrt(seconds * original_s))
     excess_w = (warm.joules + change_j) / length_s * (1 - companions / 2)
     unlike_w = parameters.UNLIKE_SD * excess_w.abs() + parameters.UNLIKE_IDLE_SD * idle_w
     watts = (idle_w + excess_w) * clock**parameters.CLOCK_EXPONENT
     doubts = (
         bias_j / seconds,
-        left * unlike_w.mask(tried_cold, parameters.OVERHEAD_SD * excess_w),
+        left * unlike_w.mask(not_cached, parameters.OVERHEAD_SD * excess_w),
         excess_w * companions / 2,
+        parameters.RESET_IDLE_SHARE * idle_w * warm.reset_s / warm.kernel_s,
         watts * np.log(clock) * parameters.CLOCK_EXPONENT_SD,
     )
     rejected = ~(seconds / original_s).between(parameters.FASTEST, parameters.SLOWEST)
@@ -81,6 +84,7 @@ def trials_of(replay: Replay, sites: pd.DataFrame) -> pd.DataFrame:
         "ratio": warm.seconds / original_s,
         "cold": tried_cold,
         "with_previous": warm.with_previous,
+        "reset": warm.reset,
         "rejected": rejected,
     }
     return pd.DataFrame(columns).reset_index(drop=True)

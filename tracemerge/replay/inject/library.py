@@ -38,7 +38,7 @@ def require_alone(command: Sequence[str]) -> None:
 def find_cupti(command: Sequence[str], cupti: Path | None) -> Path:
     """Find libcupti, in the folder `cupti` if one is given."""
     folders = [cupti, *(found for part in _TOOLKIT for found in cupti.glob(part))] if cupti else _folders(command)
-    library = next((found for folder in folders for found in sorted(folder.glob("libcupti.so*"), key=_length)), None)
+    library = next((found for folder in folders for found in sorted(folder.glob("libcupti.so*"))), None)
     if not library:
         raise TracemergeError(
             f"Replay needs NVIDIA's CUPTI library, and found no libcupti.so in {cupti or 'pip packages or a toolkit'}. "
@@ -51,17 +51,13 @@ def find_cupti(command: Sequence[str], cupti: Path | None) -> Path:
 def environment(command: Sequence[str], cupti: Path | None, restore: bool, never: str) -> dict[str, str]:
     """Make the variables that inject the library. `never` is a POSIX pattern for kernels that it must not launch."""
     return {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # JAX would take most of the memory, and leave no room for a copy
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # a full GPU makes each trial slower
         **os.environ,
         _INJECTION: str(build()),
         "TRACEMERGE_REPLAY_CUPTI": str(find_cupti(command, cupti)),
         "TRACEMERGE_REPLAY_RESTORE": "1" if restore else "",
         "TRACEMERGE_REPLAY_NEVER": never,
     }
-
-
-def _length(path: Path) -> int:
-    return len(path.name)
 
 
 def _folders(command: Sequence[str]) -> Iterator[Path]:

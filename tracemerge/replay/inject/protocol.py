@@ -3,14 +3,23 @@
 The library sends frames of a kind, a length and a body. Kind W holds WORK records. Kind E is one event, with tabs
 between its fields:
 
-    kernel KEY EXTENTS NAME     device ORDINAL UUID     what keys and devices in the records stand for
-    shared                                              another process can write to this one's GPU memory
-    unable CAUSE DETAIL                                 the library cannot work in this process
-    holding ID KEY KEY                                  the program is held for an order, after these two kernels
-    repeating ID    repeated ID                         between these, the GPU runs what the library launches
-    burst ID VARIANT AFTER LAST QUIET_START QUIET_END   its launches have the correlation ids in (AFTER, LAST]
-    fault ID ERROR    unrestored ID ERROR               the program cannot go on
-    released ID OUTCOME                                 measured, missed, waits, undrained, unlaunchable or unsaved
+    kernel KEY NUMBERS SYMBOL       what a key stands for. The numbers are the EXTENTS and RESOURCES of model/replay.py
+    transfer KEY DIRECTION BYTES    the same for a copy, with CUPTI's number of its direction, or a memset, with 0
+    device ORDINAL UUID             what a device in the records stands for
+    shared                          another process or device can write to this one's GPU memory
+    unable CAUSE DETAIL             the library cannot work in this process; ../problems.py words the causes
+
+and for each order that it serves:
+
+    holding ID KEY KEY              the program is held, at a launch that comes after these two kernels
+    repeating ID, repeated ID       between these, the GPU runs what the library launches
+    burst ID VARIANT AFTER LAST QUIET_START QUIET_END       its launches have the correlation ids in (AFTER, LAST]
+    fault, overflow or unrestored ID ERROR                  the program cannot go on
+    released ID OUTCOME
+
+The outcome is `measured`, or one of the SKIPS of model/replay.py if the library refused. `surveyed` means that it only
+watched what the program's own launch changes, and can now make the trial. After `missed` it may succeed another time,
+and after `undrained` the program's earlier work did not end.
 
 The supervisor sends orders, each a struct of a fixed size.
 """
@@ -21,6 +30,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntFlag
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +39,27 @@ from numpy.typing import NDArray
 
 from tracemerge.model.errors import TracemergeError
 
-WORK = np.dtype([("start_ns", "i8"), ("end_ns", "i8"), ("key", "i8"), ("device", "u4"), ("correlation", "u4")])
-WITH_PREVIOUS, COLD, HOST_MEMORY_ALLOWED, CANCEL, FINISH = 1, 2, 4, 8, 16
-_HEAD, _ORDER, _CREDENTIALS = struct.Struct("II"), struct.Struct("IIqqqiidddd"), struct.Struct("iii")
+WORK = np.dtype(
+    [(name, "i8") for name in ("start_ns", "end_ns", "key")]
+    + [(name, "u4") for name in ("device", "correlation", "stream", "is_kernel")]
+)
+FRAME_HEAD, ORDER = struct.Struct("II"), struct.Struct("IIqqqiidddd")
+_CREDENTIALS = struct.Struct("iii")
 _PATIENCE = 300  # launches of a kernel after other predecessors, before an order takes any
 
 Records = NDArray[Any]  # of WORK
+
+
+class Flag(IntFlag):
+    """An order's flags, which c/replay.h explains."""
+
+    WITH_PREVIOUS = 1
+    COLD = 2
+    HOST_MEMORY_ALLOWED = 4
+    CANCEL = 8
+    FINISH = 16
+    RESET = 32
+    NEEDS_MEMSET = 64
 
 
 @dataclass(eq=False)
@@ -45,12 +70,20 @@ class Connection:
     socket: socket.socket
     unread: bytearray = field(default_factory=bytearray)
 
-    def order(self, number: int, flags: int, site: tuple[int, ...], device: int, seconds: tuple[float, ...]) -> None:
+    def order(
+        self,
+        number: int,
+        flags: int,
+        site: tuple[int, ...],
+        device: int,
+        seconds: tuple[float, ...],
+        patience: int = _PATIENCE,
+    ) -> None:
         """Order a trial. `seconds` are one launch's duration, and the idle time before, burst and idle time after."""
         with suppress(OSError):  # the process has ended, which reading will show
-            self.socket.sendall(_ORDER.pack(number, flags, *site, device, _PATIENCE, *seconds))
+            self.socket.sendall(ORDER.pack(number, flags, *site, device, patience, *seconds))
 
-    def tell(self, flag: int) -> None:
+    def tell(self, flag: Flag) -> None:
         self.order(0, flag, (0, 0, 0), 0, (0, 0, 0, 0))
 
 
@@ -94,8 +127,12 @@ class Listener:
         with suppress(ConnectionError):
             data = connection.socket.recv(1 << 22)
         unread += data
-        while len(unread) >= _HEAD.size and len(unread) >= (end := _HEAD.size + _HEAD.unpack_from(unread)[1]):
-            kind, body = _HEAD.unpack_from(unread)[0], bytes(unread[_HEAD.size : end])
+        while len(unread) >= FRAME_HEAD.size:
+            kind, length = FRAME_HEAD.unpack_from(unread)
+            end = FRAME_HEAD.size + length
+            if len(unread) < end:
+                break
+            body = bytes(unread[FRAME_HEAD.size : end])
             del unread[:end]
             yield np.frombuffer(body, WORK) if kind == ord("W") else body.decode(errors="replace").split("\t")
         if not data:

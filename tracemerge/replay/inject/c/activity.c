@@ -1,68 +1,75 @@
 /* Pass CUPTI's records of what ran on the GPU to the supervisor. */
 #include "replay.h"
 
-#include <search.h>
 #include <stdio.h>
 
-/* Small, because CUPTI hands over a buffer that is in use only when it is full. */
+/* Buffers are small, because CUPTI hands over one that is in use only when it is full. */
 enum { BUFFER_BYTES = 1 << 16, MOST_DEVICES = 64 };
 static const int KINDS[] = {ACTIVITY_KERNEL, ACTIVITY_MEMCPY, ACTIVITY_MEMSET};
 
-typedef struct { uint64_t start_ns, end_ns, key; uint32_t device, correlation; } Work;
+typedef struct {
+    uint64_t start_ns, end_ns, key;
+    uint32_t device, correlation, stream, is_kernel;
+} Work;
 
-static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
-static void *named_keys;
-static char uuids[MOST_DEVICES][33];
-static bool used[MOST_DEVICES];
+static pthread_mutex_t taking = PTHREAD_MUTEX_INITIALIZER;
+static Map described; /* the keys that the supervisor knows */
+static atomic_bool used[MOST_DEVICES];
 
-static uint64_t hashed(uint64_t hash, const void *data, size_t bytes) { /* FNV-1a */
-    for (size_t i = 0; i < bytes; i++) hash = (hash ^ ((const unsigned char *)data)[i]) * 0x100000001b3;
-    return hash;
+static uint64_t as_key(uint64_t hash) { return hash >> 1 | 1; }
+
+uint64_t kernel_key(const char *name, const unsigned grid[3], const unsigned block[3]) {
+    uint64_t hash = hash_bytes(FIRST_HASH, name, strlen(name));
+    return as_key(hash_bytes(hash_bytes(hash, grid, 3 * sizeof *grid), block, 3 * sizeof *block));
 }
 
-/* Equal for launches of one kernel in one shape, in every run. Never 0. */
-uint64_t key_of(const char *name, const unsigned grid[3], const unsigned block[3]) {
-    uint64_t hash = hashed(0xcbf29ce484222325, name, strlen(name));
-    return hashed(hashed(hash, grid, 3 * sizeof *grid), block, 3 * sizeof *block) >> 1 | 1;
+uint64_t transfer_key(uint32_t direction, uint64_t bytes) {
+    return as_key(hash_bytes(hash_bytes(FIRST_HASH, &direction, sizeof direction), &bytes, sizeof bytes));
 }
 
-static int by_value(const void *one, const void *other) { return (one > other) - (one < other); }
+static bool is_new(uint64_t key) {
+    if (map_get(&described, key)) return false;
+    map_set(&described, key, &described);
+    return true;
+}
 
-static uint64_t named_key(const KernelRecord *kernel) {
+static Work kernel_work(const KernelRecord *kernel) {
     const char *name = kernel->name ? kernel->name : "";
     const uint32_t *grid = kernel->grid, *block = kernel->block;
-    uint64_t key = key_of(name, grid, block);
-    if (!tfind((void *)key, &named_keys, by_value)) {
-        tsearch((void *)key, &named_keys, by_value);
-        report("kernel\t%lu\t%u %u %u %u %u %u\t%s", key,
-               grid[0], grid[1], grid[2], block[0], block[1], block[2], name);
-    }
-    return key;
+    uint64_t key = kernel_key(name, grid, block);
+    if (is_new(key))
+        report("kernel\t%lu\t%u %u %u %u %u %u %u %u %u\t%s", key, grid[0], grid[1], grid[2], block[0], block[1],
+               block[2], kernel->registers, kernel->static_shared_bytes, kernel->dynamic_shared_bytes, name);
+    return (Work){kernel->start_ns, kernel->end_ns, key, kernel->device, kernel->correlation, kernel->stream, true};
+}
+
+static Work transfer_work(const TransferRecord *transfer) {
+    uint32_t direction = transfer->kind == ACTIVITY_MEMSET ? DIRECTION_MEMSET : transfer->direction;
+    uint64_t key = transfer_key(direction, transfer->bytes);
+    if (is_new(key)) report("transfer\t%lu\t%u\t%lu", key, direction, transfer->bytes);
+    return (Work){transfer->start_ns,    transfer->end_ns, key,  transfer->device,
+                  transfer->correlation, transfer->stream, false};
 }
 
 static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
-    *buffer = malloc(BUFFER_BYTES), *bytes = *buffer ? BUFFER_BYTES : 0, *most_records = 0;
+    *buffer = allocate(BUFFER_BYTES, 1);
+    *bytes = *buffer ? BUFFER_BYTES : 0;
+    *most_records = 0;
 }
 
 static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t bytes, size_t filled) {
     static Work work[BUFFER_BYTES / sizeof(TransferRecord)];
     size_t count = 0;
-    pthread_mutex_lock(&naming);
-    for (void *record = NULL;
-         count < sizeof work / sizeof *work && !cuptiActivityGetNextRecord(buffer, filled, &record);) {
-        const KernelRecord *kernel = record;
-        const TransferRecord *transfer = record;
-        if (kernel->kind == ACTIVITY_KERNEL)
-            work[count] =
-                (Work){kernel->start_ns, kernel->end_ns, named_key(kernel), kernel->device, kernel->correlation};
-        else if (kernel->kind == ACTIVITY_MEMCPY || kernel->kind == ACTIVITY_MEMSET)
-            work[count] = (Work){transfer->start_ns, transfer->end_ns, 0, transfer->device, transfer->correlation};
-        else
-            continue;
+    void *record = NULL;
+    pthread_mutex_lock(&taking);
+    while (count < sizeof work / sizeof *work && !cuptiActivityGetNextRecord(buffer, filled, &record)) {
+        uint32_t kind = *(const uint32_t *)record;
+        if (kind != ACTIVITY_KERNEL && kind != ACTIVITY_MEMCPY && kind != ACTIVITY_MEMSET) continue;
+        work[count] = kind == ACTIVITY_KERNEL ? kernel_work(record) : transfer_work(record);
         used[work[count++].device % MOST_DEVICES] = true;
     }
-    send_work(work, count * sizeof *work);
-    pthread_mutex_unlock(&naming);
+    if (!memory_ran_out) send_work(work, count * sizeof *work); /* else a key may have gone undescribed */
+    pthread_mutex_unlock(&taking);
     free(buffer);
 }
 
@@ -78,11 +85,14 @@ void activity_stop(void) {
 
 /* Also names the devices that have been used, since the driver must not be called while a buffer is taken. */
 void activity_flush(bool forced) {
+    static bool named[MOST_DEVICES];
     cuptiActivityFlushAll(forced);
-    unsigned char uuid[16];
     for (int device = 0; device < MOST_DEVICES; device++) {
-        if (!used[device] || *uuids[device] || cuDeviceGetUuid_v2(uuid, device)) continue;
-        for (int i = 0; i < 16; i++) sprintf(uuids[device] + 2 * i, "%02x", uuid[i]);
-        report("device\t%d\t%s", device, uuids[device]);
+        unsigned char uuid[16];
+        char digits[2 * sizeof uuid + 1];
+        if (!used[device] || named[device] || cuDeviceGetUuid_v2(uuid, device)) continue;
+        for (size_t i = 0; i < sizeof uuid; i++) sprintf(digits + 2 * i, "%02x", uuid[i]);
+        report("device\t%d\t%s", device, digits);
+        named[device] = true;
     }
 }

@@ -1,99 +1,57 @@
-/* Save and restore the GPU's memory.
- *
- * CUPTI's checkpoints are not used. They also restore pinned host memory, and so undo whatever the program's other
- * threads, such as a data loader's, write there in the meantime.
- */
+/* Which of the GPU's memory is the program's, and so has to be put back after a trial. */
 #include "replay.h"
-
-enum { SPARE_BYTES = 64 << 20, ALIGNMENT = 512 };
 
 static Ranges allocated;
 
-void add_range(Ranges *list, uint64_t address, uint64_t bytes) {
-    if (list->count == list->room)
-        list->items = realloc(list->items, (list->room = 2 * list->room + 64) * sizeof(Range));
-    if (bytes) list->items[list->count++] = (Range){address, bytes};
+void memory_track(Range range) { ranges_add(&allocated, range); }
+
+void memory_unmap(Range range) { ranges_remove(&allocated, range); }
+
+void memory_free(uint64_t address) {
+    const Range *found = ranges_find(&allocated, address);
+    if (found && found->address == address) ranges_remove(&allocated, *found);
 }
 
-/* With no size, the allocation that begins there. Mapped memory can also be unmapped in part. */
-void memory_forget(uint64_t address, uint64_t bytes) {
-    for (size_t i = allocated.count; i--;) {
-        Range old = allocated.items[i];
-        uint64_t end = bytes ? address + bytes : old.address + old.bytes, old_end = old.address + old.bytes;
-        if (bytes ? end <= old.address || address >= old_end : address != old.address) continue;
-        allocated.items[i] = allocated.items[--allocated.count];
-        if (old.address < address) add_range(&allocated, old.address, address - old.address);
-        if (end < old_end) add_range(&allocated, end, old_end - end);
-    }
-}
-
-void memory_track(uint64_t address, uint64_t bytes) {
-    memory_forget(address, bytes), add_range(&allocated, address, bytes);
+int memory_type(uint64_t address) {
+    int type = 0;
+    if (!could_be_address(address) || cuPointerGetAttribute(&type, POINTER_MEMORY_TYPE, address) || !type) return 0;
+    return type == MEMORY_HOST ? MEMORY_HOST : MEMORY_DEVICE;
 }
 
 bool is_on_device(uint64_t address, int device) {
-    int type, owner;
-    return could_be_address(address) && !cuPointerGetAttribute(&type, POINTER_MEMORY_TYPE, address) &&
-           type != MEMORY_HOST && !cuPointerGetAttribute(&owner, POINTER_DEVICE, address) && owner == device;
+    int owner;
+    return memory_type(address) == MEMORY_DEVICE && !cuPointerGetAttribute(&owner, POINTER_DEVICE, address) &&
+           owner == device;
 }
 
-static bool holds(const Ranges *list, uint64_t address) {
-    for (size_t i = 0; i < list->count; i++)
-        if (address - list->items[i].address < list->items[i].bytes) return true;
-    return false;
-}
-
-/* Memory that no call of the program allocated, such as another module's variable, may still be an argument. */
-static void add_pointed_to(Ranges *list, uint64_t address, int device) {
-    uint64_t start;
-    size_t bytes;
-    if (could_be_address(address) && !holds(list, address) && is_on_device(address, device) &&
-        !cuMemGetAddressRange_v2(&start, &bytes, address))
-        add_range(list, start, bytes);
-}
-
-static uint64_t padded(uint64_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
-
-static int copy(const Backup *backup, void *stream, bool back) {
-    int status = 0;
-    uint64_t at = backup->address;
-    const Range *end = backup->ranges.items + backup->ranges.count;
-    for (const Range *range = backup->ranges.items; range < end && !status; range++) {
-        status = cuMemcpyDtoDAsync_v2(back ? range->address : at, back ? at : range->address, range->bytes, stream);
-        at += padded(range->bytes);
-    }
-    return status ? status : cuCtxSynchronize();
-}
-
-static void release(Backup *backup) {
-    if (backup->address) cuMemFree_v2(backup->address);
-    free(backup->ranges.items);
-}
-
-/* Copy all that these operations could change. If that fails, the supervisor has been told why. */
-bool memory_save(Backup *backup, const Operation *operations, size_t count, int device, void *stream) {
-    Ranges *ranges = &backup->ranges;
+bool add_allocations(Ranges *ranges, int device) {
     for (size_t i = 0; i < allocated.count; i++)
-        if (is_on_device(allocated.items[i].address, device))
-            add_range(ranges, allocated.items[i].address, allocated.items[i].bytes);
-    add_variables(ranges, operations, count);
-    for (const Operation *operation = operations; operation < operations + count; operation++) {
-        if (operation->type == NODE_MEMSET) add_pointed_to(ranges, operation->memset.address, device);
-        if (operation->type == NODE_MEMCPY) add_pointed_to(ranges, operation->memcpy.to.address, device);
-        for (size_t at = 0; operation->type == NODE_KERNEL && at < operation->function->bytes; at += sizeof(uint64_t))
-            add_pointed_to(ranges, *(uint64_t *)(operation->arguments + at), device);
-    }
-    size_t bytes = ALIGNMENT, free_bytes = 0, all_bytes;
-    for (size_t i = 0; i < ranges->count; i++) bytes += padded(ranges->items[i].bytes);
-    int status = cuMemGetInfo_v2(&free_bytes, &all_bytes);
-    if (!status && (bytes + SPARE_BYTES > free_bytes || cuMemAlloc_v2(&backup->address, bytes)))
-        return report("unable\tmemory\t%zu %zu", bytes, free_bytes), release(backup), false;
-    if (status || (status = copy(backup, stream, false)))
-        return report("unable\tsave\t%s", driver_error(status)), release(backup), false;
+        if (is_on_device(allocated.items[i].address, device) && !PUSH(ranges, allocated.items[i])) return false;
     return true;
 }
 
-int memory_restore(Backup *backup, void *stream) {
-    int status = copy(backup, stream, true);
-    return release(backup), status;
+/* A stale pointer among a kernel's arguments may point to where the backup now lies, which is not the program's. */
+bool find_allocation(uint64_t address, int device, Range *allocation) {
+    return !backup_holds(address) && is_on_device(address, device) &&
+           !cuMemGetAddressRange_v2(&allocation->address, &allocation->bytes, address);
+}
+
+static bool add_pointed_to(Ranges *ranges, uint64_t address, int device) {
+    Range allocation;
+    if (!could_be_address(address) || ranges_find(ranges, address) || !find_allocation(address, device, &allocation))
+        return true;
+    return ranges_add(ranges, allocation);
+}
+
+/* Memory that no call of the program allocated, such as another module's variable, may still be an argument. */
+bool add_operands(Ranges *ranges, const Operations *operations, int device) {
+    bool added = true;
+    for (size_t i = 0; i < operations->count && added; i++) {
+        const Operation *operation = &operations->items[i];
+        if (operation->type == NODE_MEMSET) added = add_pointed_to(ranges, operation->set.address, device);
+        if (operation->type == NODE_MEMCPY) added = add_pointed_to(ranges, operation->copy.to.address, device);
+        for (size_t word = 0; word < argument_words(operation) && added; word++)
+            added = add_pointed_to(ranges, operation->arguments[word], device);
+    }
+    return added;
 }

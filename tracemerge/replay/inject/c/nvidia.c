@@ -5,17 +5,20 @@
 #include <stdio.h>
 
 #define DEFINE(name, ...) int (*name)(__VA_ARGS__);
-DRIVER_CALLS(DEFINE) CUPTI_CALLS(DEFINE)
+DRIVER_CALLS(DEFINE)
+CUPTI_CALLS(DEFINE)
 
-static bool found(void *library, const char *name, void *call, const char *cause) {
-    if (library && (*(void **)call = dlsym(library, name))) return true;
+static bool look_up(void *library, const char *name, void *call, const char *cause) {
+    void *address = library ? dlsym(library, name) : NULL;
+    memcpy(call, &address, sizeof address);
+    if (address) return true;
     const char *why = dlerror();
     report("unable\t%s\t%s", cause, why ? why : name);
     return false;
 }
 
 /* A process can hold only one CUPTI, so one that the program has loaded comes first. */
-static void *cupti(void) {
+static void *load_cupti(void) {
     for (int version = 20; version >= 12; version--) {
         char name[32];
         snprintf(name, sizeof name, "libcupti.so.%d", version);
@@ -26,11 +29,13 @@ static void *cupti(void) {
 }
 
 bool nvidia_load(void) {
-#define LOOK_UP(name, ...) if (!found(library, #name, &name, cause)) return false;
+#define LOOK_UP(name, ...) \
+    if (!look_up(library, #name, &name, cause)) return false;
     const char *cause = "driver";
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     DRIVER_CALLS(LOOK_UP)
-    cause = "cupti", library = cupti();
+    cause = "cupti";
+    library = load_cupti();
     CUPTI_CALLS(LOOK_UP)
     return true;
 }
