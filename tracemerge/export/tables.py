@@ -34,6 +34,8 @@ def write(result: Result, folder: Path) -> None:
         rows = rows.replace_schema_metadata(rows.schema.metadata | {b"tracemerge_result": label})
         with (folder / stored.PARQUET / f"{table.name}.parquet").open("wb") as file:
             pq.write_table(rows, file)
+        if table.parquet_only:
+            continue
         flat[table] = arrow.flattened(rows)
         if len(rows) or table is files.WARNINGS:
             arrow.write_csv([flat[table]], folder / stored.CSV / f"{table.name}.csv")

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.capture import Process
-from tracemerge.model.columns.intervals import union
+from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import GPU_METRICS, LAUNCH_SHAPES, Ints, table
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
@@ -96,6 +96,11 @@ class Timeline:
     def watched(self) -> tuple[Ints, Ints]:
         """When any device was traced, as disjoint intervals."""
         return union(self.windows.start_ns.to_numpy(), self.windows.end_ns.to_numpy())
+
+    def traced_ns(self, times: Ints) -> Ints:
+        """Convert to a clock that stands still between a profiler's cycles."""
+        start, end = self.watched
+        return times - covered_until(end[:-1], start[1:], times).astype(np.int64)
 
     def path_names(self) -> list[tuple[str, ...]]:
         return path_names(self.paths)

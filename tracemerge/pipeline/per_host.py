@@ -17,6 +17,7 @@ from tracemerge.pipeline.discover import Host, read_captures
 from tracemerge.pipeline.plan import MergePlan
 from tracemerge.pipeline.provenance import sha256_of
 from tracemerge.readers import repeats
+from tracemerge.savings.events import sample_share
 from tracemerge.totals.host import attribute
 from tracemerge.totals.warnings.fleet import Presence
 
@@ -57,7 +58,12 @@ def merge_host(
         del captures  # the timeline has what is needed, and the fit needs the memory
 
         progress("Attributing energy")
-        totals, detail = attribute(timeline, plan.options.units, plotted=host.number < _PLOTTED_HOSTS)
+        totals, detail = attribute(
+            timeline,
+            plan.options.units,
+            plotted=host.number < _PLOTTED_HOSTS,
+            sample_share=sample_share(host.number, host.count),
+        )
         warnings += totals.warnings
         if plan.options.intervals:
             job.store_power(plan.scratch, host.number, host.name, detail.power)

@@ -13,6 +13,7 @@ from tracemerge.model.columns.tables import NONE, group_ids
 from tracemerge.model.errors import Caveat
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import HostTotals, RegionPath, Result, Served, work_plus_idle
+from tracemerge.savings.advice import with_advice
 from tracemerge.totals import phases, steps
 from tracemerge.totals.induced import with_induced
 from tracemerge.totals.regions import WEIGHT, common_region
@@ -117,6 +118,9 @@ def combine(
         runs=rows.runs,
         power=rows.power,
         spans=rows.spans,
+        schedule=rows.schedule,
+        origins=rows.origins,
+        sampled=rows.sampled,
         basis=rows.basis,
         start_ns=rows.start_ns,
         end_ns=rows.end_ns,
@@ -124,6 +128,7 @@ def combine(
         about=rows.about,
         warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
     )
+    result = with_advice(result)
     if rows.served is None:
         return result
     from tracemerge.serving.tables import with_requests  # most merges need not load this

@@ -12,18 +12,25 @@ from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals
 from tracemerge.model.schema.about import About
 from tracemerge.model.timeline import Timeline
+from tracemerge.savings.events import record_sample
 from tracemerge.totals import calls, groups, models, phases, regions, sensors, steps
 from tracemerge.totals.warnings.host import host_warnings
 
 
-def attribute(timeline: Timeline, units: UnitOptions, plotted: bool = True) -> tuple[HostTotals, Detail]:
-    """Compute one host's tables, and the figures of its single calls. Data for plots is kept only if `plotted`."""
+def attribute(
+    timeline: Timeline, units: UnitOptions, plotted: bool = True, sample_share: float = 0
+) -> tuple[HostTotals, Detail]:
+    """Compute one host's tables, and the figures of its single calls.
+
+    Data for plots is kept only if `plotted`. `sample_share` is the host's part of the job's sample of its schedule.
+    """
     assigned = assign_energy(timeline, _replay_refit(timeline))
     region_calls = regions.region_calls(timeline, assigned)
     by_sensor, runs = sensors.sensors_and_runs(timeline, assigned)
     by_region, by_kernel = regions.regions(timeline, assigned, region_calls), regions.kernels(timeline, assigned)
     detail = calls.detail(timeline, assigned, by_region, by_kernel)
-    by_step, stepped = steps.steps(timeline, assigned, detail, units)
+    by_step, stepped, counted = steps.steps(timeline, assigned, detail, units)
+    sample = record_sample(timeline, assigned, detail.work.energy_j.to_numpy(), counted, sample_share)
     by_group = groups.groups(timeline, assigned)
     by_phase, phase_steps = phases.phases(timeline, assigned)
     totals = HostTotals(
@@ -42,6 +49,9 @@ def attribute(timeline: Timeline, units: UnitOptions, plotted: bool = True) -> t
         runs=runs,
         power=calls.plotted_power(timeline, detail, plotted),
         spans=calls.plotted_spans(timeline, detail, plotted),
+        schedule=sample.schedule,
+        origins=sample.origins,
+        sampled=sample.sampled,
         basis=assigned.basis,
         start_ns=timeline.span[0],
         end_ns=timeline.span[1],

@@ -9,13 +9,14 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.attribute.assign.energy import HostEnergy
 from tracemerge.attribute.bounds import with_bounds
-from tracemerge.model.columns.intervals import covered_until, overlap_groups
+from tracemerge.model.columns.intervals import overlap_groups
 from tracemerge.model.columns.tables import NONE, Flags, Ints, codes_of, named, take
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals, repeats, work_plus_idle
 from tracemerge.model.schema.energy import PER_UNIT, STEPS
 from tracemerge.model.timeline import Timeline
+from tracemerge.savings.events import CountedSteps
 from tracemerge.totals import regions
 
 _UPLOAD = r"(?i).*(HtoD|H2D|HOST_?TO_?DEVICE)"  # the next step's data
@@ -24,18 +25,18 @@ _MOST_CANDIDATES = 8
 
 def steps(
     timeline: Timeline, assigned: HostEnergy, detail: Detail, units: UnitOptions
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+) -> tuple[pd.DataFrame, pd.DataFrame, CountedSteps | None]:
     """Sum each step over processes. The second table totals the steps that count, or with no steps all work."""
     if units.step is None:
         whole = assigned.by_bundle.totals(np.zeros(len(assigned.bundles), np.int8), 1)
-        return STEPS.empty(), whole
+        return STEPS.empty(), whole, None
     found = timeline.ranges[_is_step(timeline.ranges, units.step)].join(detail.ranges[["first_ns", "last_ns"]])
     found = found.sort_values(["start_ns", "end_ns"], ascending=[True, False])
     lives = found.groupby("pid").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
     # A cohort of processes runs side by side and steps together. Later ones count on, after their own warm-up.
     lives["cohort"] = overlap_groups(lives.start_ns.to_numpy(), lives.end_ns.to_numpy())
     item_j, counts = assigned.by_item.energy_j(), np.zeros(len(assigned.pid), bool)
-    frames = [STEPS.empty().assign(cohort=0)]
+    frames, counted_edges = [STEPS.empty().assign(cohort=0)], {}
     for pid, own in found.groupby("pid"):
         outermost = own[own.start_ns >= own.end_ns.cummax().shift(fill_value=0)]
         # A step ends when both its range and its work have, and the next one begins there.
@@ -44,6 +45,8 @@ def steps(
         items = np.flatnonzero((assigned.pid == pid) | (pid == NONE))
         step, left_out, since, until = _place(timeline, assigned, items, outermost, edges)
         counts[items] = (step >= units.skip) & ~left_out
+        if len(outermost) > units.skip:
+            counted_edges[int(str(pid))] = np.append(edges[0] - 1, outermost.end_ns)[units.skip :]
         idle_j, idle_between_j = (
             regions.idle(assigned, pd.DataFrame({"pid": pid, "start_ns": start, "end_ns": end}))
             for start, end in ((edges[:-1], ends), (since, until))
@@ -51,10 +54,10 @@ def steps(
         work_j, between_j = (
             np.bincount(step[own] + 1, item_j[items[own]], len(ends) + 1)[1:] for own in (~left_out, left_out)
         )
-        between_ns = _traced_ns(timeline, until) - _traced_ns(timeline, since)
+        between_ns = timeline.traced_ns(until) - timeline.traced_ns(since)
         figures = {
             "step": np.arange(len(ends)),
-            "time_s": (np.diff(_traced_ns(timeline, edges)) - between_ns) / 1e9,
+            "time_s": (np.diff(timeline.traced_ns(edges)) - between_ns) / 1e9,
             "energy_j": work_j,
             "idle_j": idle_j - idle_between_j,
             "skipped": np.arange(len(ends)) < units.skip,
@@ -65,7 +68,7 @@ def steps(
     rows = pd.concat(frames)
     earlier = (rows.groupby("cohort").step.max() + 1).cumsum().shift(fill_value=0)
     rows["step"] += earlier.reindex(rows.cohort).to_numpy()
-    return by_step(rows), assigned.by_item.totals(np.where(counts, 0, NONE), 1)
+    return by_step(rows), assigned.by_item.totals(np.where(counts, 0, NONE), 1), CountedSteps(counts, counted_edges)
 
 
 def _place(
@@ -108,12 +111,6 @@ def _place(
     since = np.maximum(since, edges[:-1])
     until = np.maximum(np.minimum(until, own_first), since)
     return step, other | (between & (start >= since[step]) & (start < until[step])), since, until
-
-
-def _traced_ns(timeline: Timeline, times: Ints) -> Ints:
-    """Convert to a clock that stands still between a profiler's cycles."""
-    start, end = timeline.watched
-    return times - covered_until(end[:-1], start[1:], times).astype(np.int64)
 
 
 def _is_step(ranges: pd.DataFrame, pattern: str) -> Flags:

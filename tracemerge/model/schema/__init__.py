@@ -7,7 +7,7 @@ A missing figure is NaN in memory and null in files.
 
 from typing import Any
 
-from tracemerge.model.schema import energy, sensors, serving
+from tracemerge.model.schema import energy, savings, sensors, serving
 from tracemerge.model.schema.table import Table
 
 # The tables that a Result has as attributes, in the manual's order.
@@ -19,6 +19,8 @@ _OF_RESULT: tuple[Table[Any], ...] = (
     energy.SHAPES,
     energy.STEPS,
     energy.PER_UNIT,
+    savings.ADVICE,
+    savings.HALVED,
     energy.PROCESSES,
     energy.PROCESS_REGIONS,
     energy.REGION_KERNELS,
@@ -29,5 +31,8 @@ _OF_RESULT: tuple[Table[Any], ...] = (
     sensors.RUNS,
     sensors.POWER,
     sensors.SPANS,
+    savings.SCHEDULE,
+    savings.ORIGINS,
+    savings.SAMPLED,
 )
 TABLES = {table.name: table for table in _OF_RESULT}

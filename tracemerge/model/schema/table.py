@@ -74,6 +74,7 @@ class Table(Generic[Row]):
     summary: Literal["all", "some", "none"] = "all"  # which of its rows summary.json holds too
     searched: tuple[str, ...] = ()  # the columns that SQLite's full-text search covers
     added_with: str = ""  # if earlier releases lack the table: a key of summary.json that they lack too
+    parquet_only: bool = False  # it is for tracemerge itself to read, and too large to store three times
 
     @cached_property
     def columns(self) -> dict[str, Column]:

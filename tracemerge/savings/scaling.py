@@ -1,0 +1,184 @@
+"""Predict what would change if some named work were a number of times as much."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracemerge.model.columns.tables import Floats
+from tracemerge.model.confidence import Z95
+from tracemerge.model.errors import TracemergeError
+from tracemerge.model.result import Result, work_plus_idle
+from tracemerge.savings import names, parameters
+from tracemerge.savings.advice import departure
+from tracemerge.savings.model import Change, Estimate, Model
+from tracemerge.savings.program import Program
+
+_LARGEST_FACTOR = 1000
+_REPEATED = (
+    "operator",
+    "region",
+    "module",
+)  # these are called more or less often. The others' kernels change in length
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """One name's part in a prediction."""
+
+    name: str
+    kind: str  # kernel, operator, region, module or family
+    factor: float
+    energy_j: float  # what its work draws now
+    also: tuple[str, ...]  # the other kinds that have this name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast(Estimate):
+    """An estimate, with what it is of."""
+
+    per: str  # `step` or `run`
+    energy_j: float  # of one of those, as it is now
+    time_s: float
+    scaled: tuple[Scaled, ...]
+    drawn_j: float  # the change in what the named work draws, which is what its `energy_j` would suggest
+    reason: str | None  # as in the table `halved`
+
+
+def forecast(result: Result, factors: Mapping[str, float]) -> Forecast:
+    """Predict a result with the work of each name scaled by its factor. Where names overlap, factors multiply."""
+    _check(result, factors)
+    found = [(names.find(result, name), factor) for name, factor in factors.items()]
+    kept = result.steps[~result.steps.skipped]
+    if result.basis == "launches":
+        model = Model(Program(result))
+        estimate, energies_j, reason = _from_schedule(model, found)
+        energy_j, time_s = model.energy_j, float(result.sensors.traced_s.max())
+    else:
+        (estimate, energies_j), reason = _from_regions(result, found), None
+        energy_j = float(result.sensors.measured_j[result.sensors.primary].sum())
+        time_s = (result.end_ns - result.start_ns) / 1e9
+    if len(kept):
+        energy_j, time_s = float(work_plus_idle(kept).mean()), float(kept.time_s.mean())
+    scaled = [
+        Scaled(one.name, one.kind, factor, j, one.also) for (one, factor), j in zip(found, energies_j, strict=True)
+    ]
+    return Forecast(
+        **vars(estimate),
+        per="step" if len(kept) else "run",
+        energy_j=energy_j,
+        time_s=time_s,
+        scaled=tuple(scaled),
+        drawn_j=sum((one.factor - 1) * one.energy_j for one in scaled),
+        reason=reason,
+    )
+
+
+def _check(result: Result, factors: Mapping[str, float]) -> None:
+    if not factors:
+        raise TracemergeError("Say what to change, as in --scale matmul=0.5.")
+    for name, factor in factors.items():
+        if not 0 <= factor <= _LARGEST_FACTOR:
+            raise TracemergeError(
+                f"The factor for {name!r} is {factor:g}. Give one from 0, which removes the work, to {_LARGEST_FACTOR:,}."
+            )
+    if not (result.kernels.energy_j.sum() > 0 or result.regions.energy_j.sum() > 0):
+        raise TracemergeError("The result gives no work any energy. Merge a trace or regions with a recording.")
+    if result.basis == "launches" and not result.schedule.weight.any():
+        raise TracemergeError(
+            "The result has no sample of its schedule, as those of earlier releases have not. Merge its inputs again."
+        )
+
+
+def _from_schedule(
+    model: Model, found: Sequence[tuple[names.Named, float]]
+) -> tuple[Estimate, list[float], str | None]:
+    """Predict from the sample, and add what the tables show it to lack. Also give what each name draws."""
+    program, error = model.program, model.power_error.copy()
+    for one, _ in found:
+        if one.totals.energy_j.sum() > 0:
+            error[one.origins[program.origin]] = Z95 * one.totals.sd_j.sum() / one.totals.energy_j.sum()
+    change = _change(program, found, fewer_calls=True)
+    # Less of an operator may as well mean shorter kernels, which spare the host nothing.
+    is_unclear = any(one.kind in _REPEATED and 0 < factor < 1 for one, factor in found)
+    estimate = model.predict(change, [_change(program, found, fewer_calls=False)] if is_unclear else [], error)
+    reason = departure(model, change, estimate, float(model.drawn_j @ (change.energy - np.ones(len(error)))))
+
+    energies_j = []
+    for one, factor in found:
+        chosen = one.origins[program.origin]
+        sampled_j = float(model.drawn_j @ chosen)
+        least_j, most_j = (
+            (sampled_j, sampled_j) if model.sees_all or not len(one.totals) else _in_steps(program.result, one)
+        )
+        energies_j.append(min(max(sampled_j, least_j), most_j))
+        if program.steps and model.sees_all and not program.weight @ chosen:
+            raise TracemergeError(
+                f"{one.name!r} is in no step that counts. To predict for the run, merge without --step."
+            )
+        if one.totals.energy_j.sum() > 0:
+            # Work that the sample lacks altogether may still be in some steps.
+            missing_j = energies_j[-1] - sampled_j, (energies_j[-1] if sampled_j else most_j) - sampled_j
+            seconds_per_j = one.totals.time_s.sum() / one.totals.energy_j.sum()
+            likely, most = (model.unscheduled((factor - 1) * j, (factor - 1) * j * seconds_per_j) for j in missing_j)
+            estimate = _sum(
+                estimate, replace(likely, low_j=min(likely.low_j, most.low_j), high_j=max(likely.high_j, most.high_j))
+            )
+    return estimate, energies_j, reason
+
+
+def _change(program: Program, found: Sequence[tuple[names.Named, float]], fewer_calls: bool) -> Change:
+    """Scale the named work. Without `fewer_calls`, a factor between 0 and 1 leaves the launches as they are."""
+    work, launches, operators, host = np.ones((4, len(program.origin)))
+    for one, factor in found:
+        own: Floats = np.where(one.origins[program.origin], factor, 1)
+        work *= own
+        if factor == 0 or (one.kind in _REPEATED and (fewer_calls or factor > 1)):
+            launches *= own
+            if one.kind in ("region", "module"):
+                host *= own
+            else:
+                operators *= own
+        elif one.kind == "region":
+            host *= np.where(program.among("kind", "mark"), own, 1)
+    launching = 1 + program.launching_s(operators - 1) / np.maximum(program.host_s(), 1e-12)
+    if program.steps > 1:  # a stall in one step is no part of every step
+        host = 1 + (host - 1) * program.recurring_host_s / np.maximum(program.host_s(), 1e-12)
+    return Change(time=work, energy=work, launches=launches, host=host * np.maximum(launching, 0), waits=work > 0)
+
+
+def _in_steps(result: Result, named: names.Named) -> tuple[float, float]:
+    """Give the least and most that some work can draw in a step. The tables also count what lies outside steps."""
+    whole_j, kept = float(named.totals.energy_j.sum()), result.steps[~result.steps.skipped]
+    if not len(kept):
+        return whole_j, whole_j
+    outside_j = max(result.processes.energy_j.sum() - kept.energy_j.sum(), 0)
+    return max(whole_j - outside_j, 0) / len(kept), whole_j / len(kept)
+
+
+def _from_regions(result: Result, found: Sequence[tuple[names.Named, float]]) -> tuple[Estimate, list[float]]:
+    """Without a device trace, a region has all that was drawn while it was open, and is taken to scale whole."""
+    estimate, energies_j = Estimate(0, 0, 0, 0), []
+    paths = [path for one, _ in found if "path" in one.totals for path in one.totals.path]
+    if any(path[:depth] in paths for path in paths for depth in range(len(path))):
+        raise TracemergeError(
+            "Without a device trace, a region cannot be scaled together with one inside it. Name one."
+        )
+    for one, factor in found:
+        rows, (least_j, most_j) = one.totals, _in_steps(result, one)
+        energies_j.append((least_j + most_j) / 2)
+        share = energies_j[-1] / max(rows.energy_j.sum(), 1e-30)
+        relative = math.hypot(Z95 * rows.sd_j.sum() / max(rows.energy_j.sum(), 1e-30), parameters.MODEL_ERROR)
+        ends = (factor - 1) * least_j * (1 - relative), (factor - 1) * most_j * (1 + relative)
+        time_s = (rows.time_s / (rows.processes if "processes" in rows else len(result.processes))).sum()
+        estimate = _sum(
+            estimate, Estimate((factor - 1) * energies_j[-1], min(ends), max(ends), (factor - 1) * share * time_s)
+        )
+    return estimate, energies_j
+
+
+def _sum(first: Estimate, second: Estimate) -> Estimate:
+    return Estimate(
+        *(float(one + other) for one, other in zip(vars(first).values(), vars(second).values(), strict=True))
+    )
