@@ -126,7 +126,7 @@ def _choose(
     )
     if steps is None:
         opened = timeline.ranges[["start_ns", "end_ns"]][(timeline.ranges.pid == pid).to_numpy()].to_numpy()
-        first, last = int(issued.min()) - 1, int(work.end_ns.to_numpy()[rows].max())
+        first, last = int(issued.min()) - 1, int(issued.max()) + 1
         edges = np.array([opened.min(initial=first), opened.max(initial=last)])
     else:
         edges = steps.edges_ns[pid if pid in steps.edges_ns else NONE]
@@ -240,7 +240,7 @@ def _events(
         weight=np.where(counted, stretches.weight[stretch], 0),
         cycle=np.searchsorted(stretches.cycle_edges_ns, issued),
     )
-    return pd.DataFrame(events[stretch != NONE].reset_index(drop=True))
+    return events.iloc[np.flatnonzero(stretch != NONE)].reset_index(drop=True)
 
 
 def _waits(calls: pd.DataFrame, ranges: pd.DataFrame, launches: pd.DataFrame) -> pd.DataFrame:
@@ -260,7 +260,7 @@ def _waits(calls: pd.DataFrame, ranges: pd.DataFrame, launches: pd.DataFrame) ->
     found = found[np.searchsorted(issued, found.start_ns) == np.searchsorted(issued, found.end_ns)]
     found = found.sort_values(["start_ns", "end_ns"], ascending=[True, False])
     outermost = found.end_ns.to_numpy() > np.append(0, np.maximum.accumulate(found.end_ns.to_numpy()))[:-1]
-    return found[outermost].rename(columns={"start_ns": "issued_ns", "end_ns": "returned_ns"})
+    return found.iloc[np.flatnonzero(outermost)].rename(columns={"start_ns": "issued_ns", "end_ns": "returned_ns"})
 
 
 def _marks(calls: pd.DataFrame, ranges: pd.DataFrame, stretches: Stretches) -> pd.DataFrame:

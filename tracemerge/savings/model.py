@@ -14,7 +14,7 @@ from tracemerge.model.confidence import Z95
 from tracemerge.savings import cap, parameters
 from tracemerge.savings.overlaps import Overlaps
 from tracemerge.savings.program import Program
-from tracemerge.savings.queue import Durations, Queue
+from tracemerge.savings.queue import Durations
 from tracemerge.savings.ranks import Ranks
 
 
@@ -45,7 +45,7 @@ class _Timing:
 
     overhead: float = 1  # a factor on the profiler's estimated overhead
     contention: float = parameters.CONTENTION
-    hidden_waits: bool = True  # whether a host that shows no waits did wait
+    other_waits: bool = False  # whether the host waited as in `Program.other_queue`
 
 
 @dataclass(frozen=True)
@@ -187,8 +187,8 @@ class Model:
         yield [_Timing(overhead=factor) for factor in parameters.OVERHEAD_BOUNDS]
         if self._overlaps is not None:
             yield [_Timing(contention=0), _Timing(contention=1)]
-        if self.program.hides_waits.any():
-            yield [_Timing(hidden_waits=False)]
+        if self.program.other_queue:
+            yield [_Timing(other_waits=True)]
 
     def _powers(self) -> Iterator[list[_Power]]:
         yield [_Power(changed=-1), _Power(changed=1)]
@@ -231,11 +231,9 @@ class Model:
     def _timed(self, change: Change, timing: _Timing) -> _Times:
         """Replay the schedule with a change, unless that has been done."""
         if (change, timing) not in self._replayed:
-            queue = self.program.queue if timing.hidden_waits else self._queue_without_waits
+            queue = (timing.other_waits and self.program.other_queue) or self.program.queue
             traced, rows = queue.traced, len(self._spell)
-            host_s = self.program.host_s(timing.overhead)
-            if queue is not self.program.queue:
-                host_s = host_s + traced.host_s - self.program.queue.traced.host_s
+            host_s = self.program.host_s(timing.overhead, queue)
             factor = np.broadcast_to(change.time, rows)
             if self._overlaps is not None and change is not _UNCHANGED:
                 shared = np.where(factor > 0, self._overlaps.mean_of(factor), 0)
@@ -250,10 +248,6 @@ class Model:
                 elapsed_s = elapsed_s * (1 + timing.contention * np.maximum(ratio - 1, 0))[self.program.process]
             self._replayed[change, timing] = self._times(elapsed_s, work_s)
         return self._replayed[change, timing]
-
-    @cached_property
-    def _queue_without_waits(self) -> Queue:
-        return Queue(self.program.events, np.zeros(len(self._spell), bool))
 
     @cached_property
     def _overlaps(self) -> Overlaps | None:

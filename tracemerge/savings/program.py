@@ -85,9 +85,9 @@ class Program:
         first = self.processes.iloc[0]
         return int(((self.processes.start_ns <= first.end_ns) & (self.processes.end_ns >= first.start_ns)).sum())
 
-    def host_s(self, overhead: float = 1) -> Floats:
+    def host_s(self, overhead: float = 1, queue: Queue | None = None) -> Floats:
         """Give the host's own time before each event without the profiler, whose overhead is taken so many times."""
-        traced_s = self.queue.traced.host_s
+        traced_s = (queue or self.queue).traced.host_s
         overhead_s = np.minimum(self.events.overhead_ns.to_numpy() / 1e9, parameters.MOST_OVERHEAD * traced_s)
         return np.asarray(traced_s - overhead * overhead_s)
 
@@ -100,6 +100,19 @@ class Program:
     def starved_s(self) -> Floats:
         """The part of that in which the GPU had nothing to do."""
         return np.asarray(np.maximum(self.elapsed_s - self.work_s - self.queue.traced.gap_s, 0))
+
+    @cached_property
+    def other_queue(self) -> Queue | None:
+        """The dependencies if `queue` is wrong about waits that the trace does not show, where it may be.
+
+        A process that is never seen to wait, and yet falls silent with much work queued, may wait by other means.
+        """
+        if self.hides_waits.any():
+            return Queue(self.events, np.zeros(len(self.is_work), bool))
+        waits = np.bincount(self.process, self.queue.is_wait & self.recurs)[self.process] > 0
+        backlog_s = np.maximum.accumulate(self.events.end_s.to_numpy()) - self.events.issued_s.to_numpy()
+        doubted = ~waits & (backlog_s > parameters.LONG_NS / 1e9)
+        return Queue(self.events, doubted) if doubted.any() else None
 
     @cached_property
     def uses_pytorch(self) -> bool:

@@ -33,7 +33,7 @@ class Queue:
     """The dependencies of a schedule's events. `traced` holds the durations with which a replay gives the trace again.
 
     `events` has the schedule's columns, with times in seconds that rise through all of it, and its origins' `kind` and
-    `name`. Where `hidden_waits` is set, the host is taken to have waited whenever the GPU ran dry.
+    `name`. After events with `hidden_waits`, the host is taken to have waited if the GPU ran dry before the next.
     """
 
     def __init__(self, events: pd.DataFrame, hidden_waits: Flags) -> None:
@@ -63,10 +63,10 @@ class Queue:
         resumed = self._find_waits(events, sent, call_s)
         is_full = (returned - issued > 3 * call_s) & (start[latest_work] - returned > _BACKLOG_S) & ~self.is_wait
         resumed = np.where(is_full, returned - call_s, resumed)
-        ran_dry = hidden_waits & np.append(starved[1:], False) & (np.maximum.accumulate(self._end) > resumed)
-        ran_dry &= np.maximum.accumulate(self._end) <= np.append(start[1:], np.inf)
+        all_done, following = np.maximum.accumulate(self._end), np.append(sent[1:], np.inf)
+        ran_dry = hidden_waits & (all_done > resumed) & (all_done <= following + latency_s)
         self._drains |= ran_dry
-        resumed = np.where(ran_dry, np.maximum.accumulate(self._end), resumed)
+        resumed = np.where(ran_dry, np.minimum(all_done, following), resumed)
 
         host_s = np.where(self._restarts, 0, np.maximum(sent - np.append(0, resumed[:-1]), 0))
         work_s = np.where(is_work, end - start, 0)

@@ -81,7 +81,7 @@ def _check(result: Result, factors: Mapping[str, float]) -> None:
     for name, factor in factors.items():
         if not 0 <= factor <= _LARGEST_FACTOR:
             raise TracemergeError(
-                f"The factor for {name!r} is {factor:g}. Give one from 0, which removes the work, to {_LARGEST_FACTOR:,}."
+                f"The factor for {name!r} is {factor:g}. Give one from 0, for none of it, to {_LARGEST_FACTOR:,}."
             )
     if not (result.kernels.energy_j.sum() > 0 or result.regions.energy_j.sum() > 0):
         raise TracemergeError("The result gives no work any energy. Merge a trace or regions with a recording.")
