@@ -260,7 +260,7 @@ def _waits(calls: pd.DataFrame, ranges: pd.DataFrame, launches: pd.DataFrame) ->
     found = found[np.searchsorted(issued, found.start_ns) == np.searchsorted(issued, found.end_ns)]
     found = found.sort_values(["start_ns", "end_ns"], ascending=[True, False])
     outermost = found.end_ns.to_numpy() > np.append(0, np.maximum.accumulate(found.end_ns.to_numpy()))[:-1]
-    return found.iloc[np.flatnonzero(outermost)].rename(columns={"start_ns": "issued_ns", "end_ns": "returned_ns"})
+    return pd.DataFrame(found[outermost]).rename(columns={"start_ns": "issued_ns", "end_ns": "returned_ns"})
 
 
 def _marks(calls: pd.DataFrame, ranges: pd.DataFrame, stretches: Stretches) -> pd.DataFrame:
