@@ -177,7 +177,7 @@ def test_too_many_rows_are_refused(monkeypatch):
 
 
 def test_a_recording_that_cannot_fit_is_refused_unread(monkeypatch):
-    monkeypatch.setattr(memory, "installed", lambda: 1000)
+    monkeypatch.setattr(memory, "machine_bytes", lambda: 1000)
     with pytest.raises(TracemergeError, match=r"not enough memory for power\.parquet.*--mem"):
         read_paths(write_recording({(0, "power"): (np.arange(100), 100)}))
 

@@ -27,7 +27,7 @@ from tracemerge.model.capture import Capture
 from tracemerge.model.columns.blocks import cores
 from tracemerge.model.errors import TracemergeError, is_out_of_memory
 from tracemerge.readers import Group
-from tracemerge.readers.memory import group_limits, installed
+from tracemerge.readers.memory import group_limits, machine_bytes
 
 Value = TypeVar("Value")
 # A worker takes about a second to start, so less input than this is merged sooner without any.
@@ -131,7 +131,7 @@ def memory_for_capture(capture: Capture) -> int:
 
 def memory_budget(root: Path = Path("/")) -> int:
     """Return the bytes that tasks may use: a share of what is available, or of what Slurm or a container allows."""
-    available = installed()
+    available = machine_bytes()
     with suppress(OSError):
         if found := re.search(rb"MemAvailable:\s*(\d+) kB", (root / "proc/meminfo").read_bytes()):
             available = int(found[1]) << 10

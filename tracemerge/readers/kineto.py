@@ -78,7 +78,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         calls=calls,
         warnings=(
             *stream.losses("Export or copy it again."),
-            *_untimed(source.name, sum(block.untimed for block in blocks)),
+            *_warn_of_untimed(source.name, sum(block.untimed for block in blocks)),
         ),
     )
     return [capture]
@@ -137,7 +137,7 @@ def _devices(outside: str, work: pd.DataFrame, calls: pd.DataFrame) -> tuple[tup
     return tuple(devices), positions.astype(np.int16)
 
 
-def _untimed(name: str, events: int) -> list[Caveat]:
+def _warn_of_untimed(name: str, events: int) -> list[Caveat]:
     message = (
         f"{name}: dropped {text.count(events, 'event')} with no time, as some versions of PyTorch write. "
         "Their energy counts as untraced. Profile fewer steps, or with another version."

@@ -12,7 +12,7 @@ from tracemerge.model.errors import MORE_MEMORY, TracemergeError
 def require(name: str, least_bytes: int) -> None:
     """Refuse a file that cannot fit. Under a job's limit the kernel would kill the process, with no message."""
     caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    most = min([installed(), *group_limits(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+    most = min([machine_bytes(), *group_limits(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
     if least_bytes > most:
         raise TracemergeError(
             f"There is not enough memory for {name}: it needs over {least_bytes / 2**30:,.1f} GiB, and this process "
@@ -20,7 +20,7 @@ def require(name: str, least_bytes: int) -> None:
         )
 
 
-def installed() -> int:
+def machine_bytes() -> int:
     """Return the machine's memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -42,6 +42,7 @@ from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers import columns, wire
 from tracemerge.readers.chrome import EventStream, given_names, ids, nanoseconds
+from tracemerge.readers.registry import FORMATS
 from tracemerge.readers.source import Source
 
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
@@ -93,8 +94,7 @@ _RUNTIME = (
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
     """Read either of the profiler's files."""
-    is_json = source.head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b"\x12" not in source.head[:32]
-    return [_read_json(source) if is_json else _read_xplane(source)]
+    return [_read_xplane(source) if FORMATS["xplane"].signature(source) else _read_json(source)]
 
 
 @cache
@@ -187,7 +187,7 @@ def _line_events(line: Any, gpu: int, event_names: dict[int, str], stat_names: d
     stats = wire.decode(data, held.value, held.end, (_KEY, _UNSIGNED, _SIGNED, _TEXT, _REFERENCE))
     keys = stats.values(_KEY)
 
-    def called(names: Collection[str]) -> Ints:
+    def stats_named(names: Collection[str]) -> Ints:
         return np.flatnonzero(np.isin(keys, [key for key, name in stat_names.items() if name in names]))
 
     def by_event(rows: Ints, values: Any, absent: int) -> Ints:
@@ -196,13 +196,13 @@ def _line_events(line: Any, gpu: int, event_names: dict[int, str], stat_names: d
         return found
 
     def texts(*names: str) -> pd.Categorical:
-        rows = called(names if gpu != NONE else ())
+        rows = stats_named(names if gpu != NONE else ())
         written = columns.decode_names(wire.strings(data, *(edge[rows] for edge in stats.spans(_TEXT))))
         referred = columns.names_by_id(stats.values(_REFERENCE)[rows], stat_names)
         codes = np.where(stats.has(_REFERENCE)[rows], referred.codes + np.int64(len(written.categories)), written.codes)
         return coded(by_event(rows, codes + 1, 0), ["", *written.categories, *referred.categories])
 
-    linked, offset_ps = called(["correlation_id"]), events.values(_OFFSET_PS)
+    linked, offset_ps = stats_named(["correlation_id"]), events.values(_OFFSET_PS)
     rows = table(
         _EVENTS,
         start_ns=line.start_ns + offset_ps // 1000,
@@ -213,9 +213,9 @@ def _line_events(line: Any, gpu: int, event_names: dict[int, str], stat_names: d
         correlation=by_event(linked, stats.values(_UNSIGNED, stats.values(_SIGNED))[linked], NONE),
         details=texts(*_DETAILS),
         scope=texts("name"),
-        is_copy=by_event(called(["memcpy_details"]), 1, 0),
-        in_graph=by_event(called(["cuda_graph_id"]), 1, 0),
-        from_xla=by_event(called(["_src"]), 1, 0),
+        is_copy=by_event(stats_named(["memcpy_details"]), 1, 0),
+        in_graph=by_event(stats_named(["cuda_graph_id"]), 1, 0),
+        from_xla=by_event(stats_named(["_src"]), 1, 0),
     )
     return rows[~events.damaged]
 
@@ -275,7 +275,7 @@ def _capture(
         )
     is_call = (on_host.correlation != NONE).to_numpy()
     role = _roles(on_host, is_call)
-    # The profiler's ids of threads are not the system's. That with the most annotations is taken for the main one.
+    # The profiler's ids of threads are not the system's. The most annotated one is taken for the main thread.
     main = on_host.line[role == "region"].mode()
     lines = {line: number + pid + 1 for number, line in enumerate(on_host.line.unique().tolist())}
     lines |= {int(line): pid for line in main[:1]}

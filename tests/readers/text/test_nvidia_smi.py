@@ -77,3 +77,9 @@ def test_one_gpu_under_a_coarse_timer_is_not_counted_twice():
     assert len(capture(log(100 + np.arange(60) // 2 / 10)).sensors) == 1
     with pytest.raises(TracemergeError, match="come 2 at a time"):
         capture(log(100 + np.arange(60) / 10))
+
+
+def test_idle_gpus_of_equal_power_beside_a_busy_one_are_not_one_gpu():
+    rows = (f"2024/10/13 03:33:{row / 10:06.3f}, {(60, 60, 300)[row % 3]}\n" for row in range(90))
+    with pytest.raises(TracemergeError, match="takes turns between 3 levels"):
+        capture("timestamp, power.draw [W]\n" + "".join(rows))

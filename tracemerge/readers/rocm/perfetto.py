@@ -309,7 +309,7 @@ def _tracks(descriptors: list[Any]) -> tuple[dict[int, Track], dict[int, str]]:
     """Return tracks by uuid, and programs by pid. A track that is not a thread gets a tid of its own."""
     merged: dict[int, Any] = {}
     for descriptor in descriptors:  # one track can be described several times, in parts
-        uuid = _signed(descriptor.uuid)
+        uuid = _as_int64(descriptor.uuid)
         merged.setdefault(uuid, type(descriptor)()).MergeFrom(descriptor)
     programs = {
         found.process.pid: PurePosixPath(_text(found.process.process_name)).name
@@ -321,7 +321,7 @@ def _tracks(descriptors: list[Any]) -> tuple[dict[int, Track], dict[int, str]]:
         owner = found
         for _ in range(8):  # a damaged file can hold a cycle
             if not (owner.thread.pid or owner.process.pid):
-                owner = merged.get(_signed(owner.parent_uuid), owner)
+                owner = merged.get(_as_int64(owner.parent_uuid), owner)
         name = _text(found.name or found.static_name or found.thread.thread_name)
         in_name = re.fullmatch(r"THREAD \d+ \((\d{1,9})\)", name)
         tid = found.thread.tid or found.process.pid or (int(in_name[1]) if in_name else _OWN_TIDS + number)
@@ -330,7 +330,7 @@ def _tracks(descriptors: list[Any]) -> tuple[dict[int, Track], dict[int, str]]:
     return described, programs
 
 
-def _signed(uuid: int) -> int:
+def _as_int64(uuid: int) -> int:
     return uuid - (uuid >> 63 << 64)
 
 

@@ -99,7 +99,7 @@ _WANDB = PowerLog(
 _MODULE = Sensor("module", "node", external=True)
 
 
-def _refused(tool: str, layout: str | tuple[str, ...], why: str, remedy: str) -> PowerLog:
+def _unusable_log(tool: str, layout: str | tuple[str, ...], why: str, remedy: str) -> PowerLog:
     """Describe a file that is known by a line of it, or by its columns, and cannot be used."""
     if isinstance(layout, str):
         return PowerLog(tool, Lines(layout), remedy, refusal=why)
@@ -108,10 +108,10 @@ def _refused(tool: str, layout: str | tuple[str, ...], why: str, remedy: str) ->
 
 # The first that fits.
 KNOWN = (
-    _refused(
+    _unusable_log(
         "xpu-smi", ("deviceid", "tileid"), "lists tiles, whose power is not the card's", "Dump without --tile (-t)."
     ),
-    _refused(
+    _unusable_log(
         "Zeus",
         ("window_name", "elapsed_time", r"gpu\d+_energy"),
         "holds each window's joules, and no readings over time",
@@ -275,7 +275,7 @@ KNOWN = (
         "Give the run's spl.txt.",
         columns=(Column("watts", sensor=replace(_NODE, external=True)),),
     ),
-    _refused(
+    _unusable_log(
         "PTDaemon",
         r'^"?Time\W+\d\d-\d\d-\d{4} [\d:.]+\W+Watts\b',
         "was saved again with other separators or quotes",
@@ -291,28 +291,30 @@ KNOWN = (
         "Give the logs in the result's power folder.",
         columns=(Column("power_reading", sensor=_NODE),),
     ),
-    _refused("nvidia-smi", r"^\| NVIDIA-SMI \d|<nvidia_smi_log>", "is its screen or its XML", _NVIDIA.remedy),
-    _refused(
+    _unusable_log("nvidia-smi", r"^\| NVIDIA-SMI \d|<nvidia_smi_log>", "is its screen or its XML", _NVIDIA.remedy),
+    _unusable_log(
         "rocm-smi",
         r'^=+ ?ROCm System Management Interface|^GPU\[\d+\]\s*: |^\{"card\d+": \{',
         "is its screen or its JSON",
         _ROCM_LOOP,
     ),
-    _refused(
+    _unusable_log(
         "Apple's powermetrics",
         r"^\*\*\* Sampled system activity",
         "is its report in text",
         "Save its times and Combined Power as a CSV with the columns time and node_power_mw.",
     ),
-    _refused("amd-smi", r"^\s+SOCKET_POWER: ", "is its screen", _AMD.remedy),
-    _refused(
+    _unusable_log("amd-smi", r"^\s+SOCKET_POWER: ", "is its screen", _AMD.remedy),
+    _unusable_log(
         "dcgm-exporter",
         r"^(# HELP )?DCGM_FI_\w+[ {]",
         "is one moment of its metrics",
         "Save Prometheus's reply to /api/v1/query_range for DCGM_FI_DEV_POWER_USAGE.",
     ),
-    _refused("PMT", r"\AS [\d.]+ [\d.]+( \S+:[\d.]+)*\s*$", "is a dump of an old version, with no header", _RECORD),
-    _refused(
+    _unusable_log(
+        "PMT", r"\AS [\d.]+ [\d.]+( \S+:[\d.]+)*\s*$", "is a dump of an old version, with no header", _RECORD
+    ),
+    _unusable_log(
         "a logger such as Zeus's PowerMonitor",
         r"\A[12]\d{9}(\.\d+)?(, ?[\d.]+)+$",
         "has no header to say what its columns are",

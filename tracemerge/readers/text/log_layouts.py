@@ -44,9 +44,11 @@ class Column:
 class Layout(Protocol):
     """How a log's text becomes a table. `fits` tells the tool's header from others."""
 
-    def recognises(self, source: Source, fits: Fits) -> bool: ...
+    def recognises(self, source: Source, fits: Fits) -> bool:
+        """Say whether a file is laid out this way."""
 
-    def read(self, source: Source, fits: Fits) -> TextTable: ...
+    def read(self, source: Source, fits: Fits) -> TextTable:
+        """Make a table of the whole file, whose rows keep the file's own line numbers."""
 
 
 @dataclass(frozen=True)

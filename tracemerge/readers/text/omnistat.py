@@ -15,7 +15,7 @@ from tracemerge.model.columns.tables import NONE, RANGES, READINGS, concat, tabl
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, SensorKind, canonical_bus, canonical_uuid
 from tracemerge.model.options import ReadOptions
-from tracemerge.readers.readings import LogSeries, readings_table, sound_readings
+from tracemerge.readers.readings import ENERGY_SIGNALS, LogSeries, readings_table, sound_readings
 from tracemerge.readers.source import HEAD_BYTES, Source
 from tracemerge.readers.text import prometheus
 from tracemerge.readers.text.cells import SECOND
@@ -26,7 +26,6 @@ from tracemerge.readers.text.table import read_table
 _MOST_LABELS = 8
 _MOST_HEADER_BYTES = 1 << 25
 _NODE, _ACCELERATORS = "node", "accelerators"
-_ENERGY = ("power", "power_instant", "energy")
 Parts = Mapping[tuple[str, int], Mapping[str, Metric]]  # by part and number, then by signal
 
 
@@ -82,10 +81,8 @@ def _read_csv(source: Source) -> tuple[list[Metric], list[Caveat]]:
             own = {label: re.sub(r"^(\d+)\.0+$", r"\1", cells[position]) for label, cells in labels.items()}
             metrics.append(Metric(name, own, ns, rows.numbers(position)))
     # An empty cell is a moment at which that host had no sample.
-    return [metric.where(~np.isnan(metric.values)) for metric in metrics], [
-        *rows.warnings,
-        *prometheus.note_grid(source.name, ns),
-    ]
+    metrics = [metric.where(~np.isnan(metric.values)) for metric in metrics]
+    return metrics, [*rows.warnings, *prometheus.note_grid(source.name, ns)]
 
 
 def _require_same_labels(source: Source, found: list[list[str]], count: int) -> None:
@@ -211,9 +208,9 @@ def _hardware(source: str, metrics: Sequence[Metric]) -> Capture:
         found += [
             LogSeries(name, signal, metric.ns, metric.values * MEASURED[metric.name][2])
             for signal, metric in signals.items()
-            if not (silent and signal in _ENERGY)
+            if not (silent and signal in ENERGY_SIGNALS)
         ]
-        if silent or signals.keys().isdisjoint(_ENERGY):
+        if silent or signals.keys().isdisjoint(ENERGY_SIGNALS):
             continue
         if part == "card":
             covered = tuple(cards.index(n) for n in (number, number + 1) if n == number or n in second_dies)

@@ -1,7 +1,7 @@
 """Read the power logs that `known_logs` describes: find each row's GPU, and make readings of the columns."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,10 +71,9 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
                 return meter.read(source, options)
         raise Unrecognised(f"{source.name} is from {log.tool}, but has no column of power. {log.remedy}")
     time = _time_column(log, rows, options)
-    rows = rows.with_values_in(time) if time else rows.with_values_in()
-    rows = rows.with_values_in(*_identifying_columns(log, rows))
+    rows = rows.with_values_in(*filter(None, [time, *_identifying_columns(log, rows)]))
     return [
-        replace(_capture(log, part, found, _times(log, part, time, options) if time else None, options), host=host)
+        replace(_capture(log, part, found, time, options), host=host)
         for host, part in meter.split_by_host(rows, {one.key for one in found}).items()
     ]
 
@@ -112,9 +111,9 @@ def _find_columns(log: PowerLog, rows: TextTable) -> list[Found]:
     return list(found.values())
 
 
-def _capture(
-    log: PowerLog, rows: TextTable, found: Sequence[Found], times: Times | None, options: ReadOptions
-) -> Capture:
+def _capture(log: PowerLog, rows: TextTable, found: Sequence[Found], time: str | None, options: ReadOptions) -> Capture:
+    """Make a capture of one host's rows. `time` is the column of times, if there is one."""
+    times = _times(log, rows, time, options) if time else None
     values = {one.key: _values(rows, one) for one in found}
     reading = next(one.key for one in found if one.column.is_reading)
     owner, devices, caveats = _gpus_of_rows(log, rows, times.ns if times else None, values[reading])
@@ -123,53 +122,66 @@ def _capture(
         step_ns = _given_interval_ns(options) or _interval_from_counter(log, rows.source, owner, signals, caveats)
         times = Times(pd.Series(owner).groupby(owner).cumcount().to_numpy() * step_ns, "zero", step_ns)
     caveats += _drop_strays(log, rows, found, values, np.array(["Laptop" in (d.name or "") for d in devices])[owner])
+
     of_gpus = [one for one in found if one.column.sensor is None]
     numbers = sorted({one.gpu for one in of_gpus if one.gpu is not None})
-    if numbers or not any(one.column.is_reading for one in of_gpus):
+    if numbers or not any(one.column.is_reading for one in of_gpus):  # GPUs have columns and not rows, or are absent
         devices = [Device(index=number, vendor=log.vendor) for number in numbers]
-    labels = [device.label for device in devices]
-    if len(set(labels)) < len(labels):
-        labels = [f"GPU {n if device.index is None else device.index}" for n, device in enumerate(devices)]
-    others = _other_sensors(
-        rows, found, "" if meter.host_column(rows, values) else Path(rows.source).name.split(".")[0]
-    )
-    series: dict[tuple[str, str], LogSeries] = {}
+    labels, others = _gpu_labels(devices), _other_sensors(rows, found)
+    candidates = []
     for one in found:
         whole = LogSeries("", one.column.signal, times.ns, values[one.key])
         if one.key in others:
-            parts = [replace(whole, sensor=others[one.key].id)]
+            candidates.append(replace(whole, sensor=others[one.key].id))
         elif one.gpu is not None:
-            parts = [replace(whole, sensor=labels[numbers.index(one.gpu)])]
+            candidates.append(replace(whole, sensor=labels[numbers.index(one.gpu)]))
         else:
-            parts = [replace(whole.where(owner == n), sensor=label) for n, label in enumerate(labels)]
-        for part in parts:
-            if (own := series.get((part.sensor, part.signal))) is None or np.isnan(own.values).all():
-                series[part.sensor, part.signal] = _once_each(part) if log.sparse else part
-    live = {one.sensor for one in series.values() if one.signal in ENERGY_SIGNALS and (one.values > 0).any()}
-    sensors = _gpu_sensors(devices, labels, live)
-    outer = {sensor.id for sensor in others.values()}
-    # A rail inside another is only drawn. So is a part that a machine lacks, for which some tools log zeros.
-    apart = list({s.id: replace(s, inside=None) for s in others.values() if s.inside not in outer}.values())
-    sensors += apart
-    if others and live:
+            candidates += [replace(whole.where(owner == n), sensor=label) for n, label in enumerate(labels)]
+    series = _first_with_values(map(_once_each, candidates) if log.sparse else candidates)
+
+    live = {one.sensor for one in series if one.signal in ENERGY_SIGNALS and (one.values > 0).any()}
+    sensors = [*_gpu_sensors(devices, labels, live), *_outermost(rows.source, others.values(), caveats)]
+    if others and live:  # tools that cover a whole machine log zeros for the parts that it lacks
         sensors = [sensor for sensor in sensors if sensor.id in live]
-    if len(rails := [sensor.id for sensor in apart if sensor.kind == "node"]) > 1:
-        message = (
-            f"{rows.source} has no rail for the whole module, so the total is the sum of {text.listed(rails, 8)}. "
-            "To take one alone, give --power-column."
-        )
-        caveats.append(Caveat("sensor_assumed", message, "rails"))
     kept = {sensor.id for sensor in sensors} | live
-    used = [one for one in series.values() if one.sensor in kept or one.signal not in ENERGY_SIGNALS]
     return Capture(
         rows.source,
         log.tool,
         clock=times.clock,
         devices=tuple(devices) if any(sensor.devices for sensor in sensors) else (),
         sensors=tuple(sensors),
-        readings=readings_table(rows.source, used),
+        readings=readings_table(rows.source, [s for s in series if s.sensor in kept or s.signal not in ENERGY_SIGNALS]),
         warnings=(*rows.warnings, *caveats),
     )
+
+
+def _gpu_labels(devices: Sequence[Device]) -> list[str]:
+    labels = [device.label for device in devices]
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"GPU {n if device.index is None else device.index}" for n, device in enumerate(devices)]
+
+
+def _first_with_values(candidates: Iterable[LogSeries]) -> list[LogSeries]:
+    """Keep one series for each sensor and signal: the first that is not empty."""
+    chosen: dict[tuple[str, str], LogSeries] = {}
+    for series in candidates:
+        if (earlier := chosen.get((series.sensor, series.signal))) is None or np.isnan(earlier.values).all():
+            chosen[series.sensor, series.signal] = series
+    return list(chosen.values())
+
+
+def _outermost(source: str, sensors: Collection[Sensor], caveats: list[Caveat]) -> list[Sensor]:
+    """Keep the sensors that lie inside no other of them. The readings of the rest are only drawn."""
+    ids = {sensor.id for sensor in sensors}
+    outer = list({one.id: replace(one, inside=None) for one in sensors if one.inside not in ids}.values())
+    if len(rails := [sensor.id for sensor in outer if sensor.kind == "node"]) > 1:
+        message = (
+            f"{source} has no rail for the whole module, so the total is the sum of {text.listed(rails, 8)}. "
+            "To take one alone, give --power-column."
+        )
+        caveats.append(Caveat("sensor_assumed", message, "rails"))
+    return outer
 
 
 def _values(rows: TextTable, found: Found) -> Floats:
@@ -227,8 +239,9 @@ def _drop_strays(
     return [Caveat("bad_readings", message, "over the limit")]
 
 
-def _other_sensors(rows: TextTable, found: Sequence[Found], stem: str) -> dict[str, Sensor]:
+def _other_sensors(rows: TextTable, found: Sequence[Found]) -> dict[str, Sensor]:
     """Name the sensors that are no GPU's, by column. With no host, the file's name tells machines apart."""
+    stem = "" if meter.host_column(rows, [one.key for one in found]) else Path(rows.source).name.split(".")[0]
     return {
         one.key: replace(
             sensor,
@@ -241,6 +254,7 @@ def _other_sensors(rows: TextTable, found: Sequence[Found], stem: str) -> dict[s
 
 
 def _gpu_sensors(devices: Sequence[Device], labels: Sequence[str], live: set[str]) -> list[Sensor]:
+    """Give each GPU a sensor. The silent second die of an MI250 goes with the first."""
     at = {device.index: n for n, device in enumerate(devices) if device.index is not None and device.vendor == "amd"}
     drawing = {index for index, n in at.items() if labels[n] in live}
     seconds = {at[die - 1]: at[die] for die in second_dies(drawing, set(at) - drawing)}
@@ -252,6 +266,7 @@ def _gpu_sensors(devices: Sequence[Device], labels: Sequence[str], live: set[str
 
 
 def _once_each(series: LogSeries) -> LogSeries:
+    """Keep one value for each moment."""
     series = series.where(~np.isnan(series.values))
     return series.where(np.unique(series.ns, return_index=True)[1])
 
@@ -284,10 +299,11 @@ def _count_unnamed_gpus(log: PowerLog, source: str, ns: Ints | None, power: Floa
     """
     if ns is not None and (count := devices_in_turn(ns)) > 1:
         return count
-    if np.mean(np.diff(power, prepend=np.nan) == 0) > _REPEATS:
+    by_power = _power_levels_in_turn(power)
+    if by_power == 1 and np.mean(np.diff(power, prepend=np.nan) == 0) > _REPEATS:
         return 1
     by_times = devices_in_turn(ns, _PAUSE) if ns is not None and len(ns) >= 2 * _ROUNDS else 1
-    if by_times == (by_power := _power_levels_in_turn(power)):
+    if by_times == by_power:
         return by_times
     sign = f"its power takes turns between {by_power} levels" if by_power > 1 else f"its rows come {by_times} at a time"
     raise TracemergeError(

@@ -160,7 +160,7 @@ class Rows:
         *above, body = content.split("\n", header.line + 1)
         if len(above) <= header.line:  # the header ends the file
             body = ""
-        self._last_line = content.count("\n") + 1  # it is empty in a file that ends properly
+        self._last_line = content.count("\n") + 1  # no row has this number in a file that ends with a line end
         self._ends_in_quote = body.endswith('"')
         if body[body.rfind("\n") + 1 :].count('"') % 2 and body.count('"') % 2:
             body = body[: body.rfind("\n") + 1]
@@ -180,18 +180,21 @@ class Rows:
         cells, irregular = _read_csv(body, separator, width)
         lines = self._first_lines(body, len(cells) + len(irregular))
         written = {row: split(words, separator) for row, words in irregular.items()}
-        shortest = min((len(one) for row, one in written.items() if lines[row] < self._last_line), default=width)
+        shortest = min((len(own) for row, own in written.items() if lines[row] < self._last_line), default=width)
         fitted = {}
-        self._misfits: dict[int, str] = {}
+        self._misfits: dict[int, str] = {}  # by line
         for row, own in written.items():
-            if loose is not None and len(_trim(own, width)) > width:
+            own = _trim(own, width)
+            is_cut_off = lines[row] == self._last_line and len(own) < shortest
+            if loose is not None and len(own) > width:
                 own = _join_surplus(irregular[row], separator, width, loose)
-            elif ragged and len(own) >= (2 if lines[row] < self._last_line else max(shortest, 2)):
-                own = own + [""] * (width - len(own))
-            if len(_trim(own, width)) == width:
+            elif ragged and len(own) > 1 and not is_cut_off:
+                own += [""] * (width - len(own))
+            if len(own) == width:
                 fitted[row] = own
             else:
                 self._misfits[lines[row]] = irregular[row]
+        # The fitted rows go back between Arrow's.
         rows = np.append(np.delete(np.arange(len(lines)), list(irregular)), list(fitted)).astype(int)
         if fitted:
             added = pa.table(list(zip(*fitted.values(), strict=True)), schema=cells.schema)
