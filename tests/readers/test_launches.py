@@ -7,6 +7,7 @@ from tests.support import DEMO, FIXTURES
 from tests.support.files import EPOCH_NS, Nsys
 from tests.support.profilers import event, kineto
 from tests.support.reading import read, rows
+from tests.support.tables import capture
 
 FACTS = ("blocks", "threads", "registers", "shared_bytes")
 
@@ -15,10 +16,10 @@ FACTS = ("blocks", "threads", "registers", "shared_bytes")
     "path", [DEMO[0], *(FIXTURES / name for name in ("training/trace.json.xz", "jax/node0.xplane.pb.xz"))]
 )
 def test_every_shape_of_a_real_trace_is_described_once(path):
-    capture = read(path)
-    shapes = capture.launch_shapes
-    assert rows(shapes, "name", "shape") == sorted(set(rows(capture.work, "name", "shape")))
-    kernels = shapes[shapes.name.isin(capture.work.name[capture.work.kind == "kernel"])]
+    found = read(path)
+    shapes = found.launch_shapes
+    assert rows(shapes, "name", "shape") == sorted(set(rows(found.work, "name", "shape")))
+    kernels = shapes[shapes.name.isin(found.work.name[found.work.kind == "kernel"])]
     assert kernels.threads.between(1, 1024).all() and kernels.registers.between(1, 255).all()
     assert (kernels.blocks >= 1).all() and (kernels.shared_bytes >= 0).all() and kernels["bytes"].isna().all()
 
@@ -59,3 +60,10 @@ def test_gpu_metrics_are_found_by_name_and_go_to_the_gpu_of_their_id():
     found = read(trace.write()).gpu_metrics
     assert rows(found, "time_ns", "device", since=EPOCH_NS) == [(100, 1), (200, 1)]
     assert np.allclose(found[["clock_hz", "active", "memory"]], [2.5e9, 0.1, 0.5]) and found.tensor.isna().all()
+
+
+def test_amds_grids_count_threads_and_become_blocks():
+    sizes = ",".join(f"{size}_Size_{axis}" for size in ("Grid", "Workgroup") for axis in "XYZ")
+    header = f"Kernel_Name,Correlation_Id,Start_Timestamp,End_Timestamp,VGPR_Count,LDS_Block_Size,{sizes}"
+    shapes = capture(f"{header}\nk,1,100,200,12,512,1000,4,1,64,1,1\n").launch_shapes
+    assert rows(shapes, *FACTS) == [(64, 64, 12, 512)]

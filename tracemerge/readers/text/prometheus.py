@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from http.client import HTTPException
 from itertools import pairwise
 from typing import Any, TypeVar
+from unicodedata import normalize
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlencode, urlsplit
 from urllib.request import Request, urlopen
@@ -158,7 +159,7 @@ def _metric(source: str, labels: Any, times_ms: Any, values: Any) -> list[Metric
         raise ValueError
     if np.any(times_ms < 1e11):
         raise TracemergeError(f"{source}: the times of {name} are not Unix milliseconds. Export the file again.")
-    own = {label: str(value).strip() for label, value in labels.items() if label != "__name__"}
+    own = {label: normalize("NFC", str(value).strip()) for label, value in labels.items() if label != "__name__"}
     return [Metric(name, own, np.rint(times_ms).astype(np.int64) * 10**6, values)]
 
 
