@@ -13,7 +13,7 @@ import tracemerge
 from tests.support import COMMAND, ROOT, codes, environment, refusal, run
 from tests.support.folders import executable, listing
 from tests.support.gpus import Gpus
-from tests.support.processes import recorder, until
+from tests.support.processes import recorder, until, waiter
 from tests.support.reading import read, series
 from tests.support.replay import CudaGpu
 
@@ -106,6 +106,15 @@ time.sleep(100)
         assert process.wait() == -signal.SIGTERM
     assert seen() == [0, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
     assert Path("power.parquet").read_bytes().startswith(b"PAR1")
+    assert read().about["exit_code"] == -signal.SIGTERM
+
+
+def test_a_signal_that_is_sent_again_and_again_does_not_keep_it_from_ending():
+    with recorder("--", *waiter(), env=Gpus().env) as process:
+        until(Path("go.ready").exists)
+        # Every 20 ms, which is more often than the group's probe can tell who else got it.
+        until(lambda: process.terminate() or process.poll() is not None, seconds=30)
+    assert process.returncode == -signal.SIGTERM
     assert read().about["exit_code"] == -signal.SIGTERM
 
 

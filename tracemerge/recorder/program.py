@@ -8,11 +8,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any, NoReturn, Self
 
 from tracemerge.model.errors import TracemergeError
 
+_Process = subprocess.Popen[bytes]
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
@@ -34,46 +36,52 @@ class SignalForwarder:
 
     A signal sent to the whole process group, such as Ctrl-C, has reached the program already, and a second one could
     cut its clean-up short. Nothing tells the two cases apart, so an idle shell waits in the group as a probe: if the
-    signal killed it too, it went to everyone.
+    signal killed it too, it went to everyone. Waiting for that takes a thread, since a handler that waited would never
+    catch up with a signal that is sent again and again.
     """
 
     def __init__(self, always_interrupt: bool = False) -> None:
         """With `always_interrupt`, SIGINT is caught even if it was ignored, as it is in a script's background jobs."""
         self._always = (signal.SIGINT,) if always_interrupt else ()
         self.stop_signal: int | None = None  # the first signal that asked us to end
-        self._program: subprocess.Popen[bytes] | None = None
-        self._group_probe: subprocess.Popen[bytes] | None = None
+        self._program: _Process | None = None
+        self._group_probe: _Process | None = None
         self._handlers: dict[int, Any] = {}  # those that ours replaced
-        self._waiting: list[int] = []  # signals that are yet to be forwarded
-        self._busy = False  # starting the program or forwarding, which a handler must not do at the same time
+        self._early: list[int] | None = None  # while the program is being started, the signals that come meanwhile
+        # Each signal with its program, and at last None. Only this kind of queue may be used in a signal's handler.
+        self._caught: SimpleQueue[tuple[int, _Process] | None] = SimpleQueue()
+        self._forwarder = threading.Thread(target=self._forward_all, daemon=True)
+        self._probe_lock = threading.Lock()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in _FORWARDED:
                 # What nohup ignores stays ignored.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None) or number in self._always:
-                    self._handlers[number] = signal.signal(number, self._caught)
+                    self._handlers[number] = signal.signal(number, self._handle)
+        self._forwarder.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        self._caught.put(None)
+        self._forwarder.join()
         self._stop_group_probe()
 
     def start(self, command: Sequence[str], environment: Mapping[str, str], **options: Any) -> int:
         """Start a program, and return its pid. The options are those of `subprocess.Popen`."""
-        self._busy = True
+        self._early = []
         try:
             if self._handlers:
-                self._stop_group_probe()
-                self._start_group_probe()
+                with self._probe_lock:
+                    self._restart_group_probe()
             # Launchers hand their ranks open descriptors. Our own close on exec.
             self._program = subprocess.Popen(command, env=environment, close_fds=False, **options)
-            for number in self._waiting:  # they came before the program did
+            for number in self._early:
                 self._program.send_signal(number)
-            self._waiting.clear()
         finally:
-            self._busy = False
+            self._early = None
         return self._program.pid
 
     def wait(self) -> int:
@@ -96,35 +104,38 @@ class SignalForwarder:
         while not self.stop_signal and (left_s := deadline - time.monotonic()) > 0:
             time.sleep(min(left_s, 0.25))
 
-    def _caught(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if number in _ENDING:
             self.stop_signal = self.stop_signal or number
-        if not self._program and not self._busy:
-            return
-        self._waiting.append(number)
-        if self._busy:
-            return
-        self._busy = True
-        try:
-            while self._waiting:
-                self._forward(self._waiting.pop(0))
-        finally:
-            self._busy = False
+        if self._program:
+            self._caught.put((number, self._program))
+        elif self._early is not None:
+            self._early.append(number)
 
-    def _forward(self, number: int) -> None:
-        """Send a signal to the program, unless the probe shows that its whole process group has had it."""
-        to_group = False
-        if self._group_probe:
-            with suppress(subprocess.TimeoutExpired):
-                to_group = self._group_probe.wait(0.1) == -number
-                self._stop_group_probe()
-                self._start_group_probe()
-        with suppress(ProcessLookupError):
-            program = self._program
-            if program and program.returncode is None and not (to_group and os.getpgid(program.pid) == os.getpgrp()):
-                os.kill(program.pid, number)
+    def _forward_all(self) -> None:
+        """Send on each signal that the program has not had. Those that come during one wait count once."""
+        while first := self._caught.get():
+            sent_to_group = self._wait_for_group_signal()
+            batch = [first, *(self._caught.get() for _ in range(self._caught.qsize()))]
+            for number, program in dict.fromkeys(filter(None, batch)):
+                with suppress(ProcessLookupError):
+                    has_had_it = number == sent_to_group and os.getpgid(program.pid) == os.getpgrp()
+                    if program.returncode is None and not has_had_it:
+                        os.kill(program.pid, number)
+            if None in batch:
+                return
 
-    def _start_group_probe(self) -> None:
+    def _wait_for_group_signal(self) -> int | None:
+        """Return the signal that has killed the probe, or does so within a moment."""
+        with self._probe_lock, suppress(subprocess.TimeoutExpired):
+            if self._group_probe:
+                status = self._group_probe.wait(0.1)
+                self._restart_group_probe()
+                return -status
+        return None
+
+    def _restart_group_probe(self) -> None:
+        self._stop_group_probe()
         with suppress(OSError):  # with no shell, every signal is passed on
             self._group_probe = subprocess.Popen(
                 ["/bin/sh", "-c", "ulimit -c 0; read line"],
