@@ -1,10 +1,13 @@
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 
+from tests.support import DEMO, environment
 from tests.support.gpus import Gpus
 from tests.support.processes import recorder, until, waiter
 from tracemerge.cli import launch
@@ -18,6 +21,16 @@ def test_nothing_heavy_is_loaded_while_sampling():
         imported = {line.split("|")[-1].strip() for line in process.stderr}
     assert "pynvml" in imported
     assert not imported & {"numpy", "pandas", "pyarrow", "typer", "rich"}
+
+
+def test_a_small_merge_loads_only_what_it_uses():
+    code = "import atexit, sys, tracemerge.cli; atexit.register(lambda: print(*sys.modules)); tracemerge.cli.main()"
+    shown = subprocess.check_output([sys.executable, "-c", code, "merge", *DEMO], env=environment(), text=True)
+    loaded = shown.splitlines()[-1].split()
+    assert "tracemerge.pipeline.per_host" in loaded
+    ours = ("replay", "serving", "study", "pipeline.dask", "formats.sweep", "recorder.session", "api.paper")
+    unused = (*(f"tracemerge.{name}" for name in ours), "distributed", "matplotlib", "pynvml")
+    assert [name for name in loaded if name.startswith(unused)] == []
 
 
 def test_the_quick_parser_agrees_with_typer_on_every_option():
