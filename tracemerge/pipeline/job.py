@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -99,9 +99,7 @@ def with_intervals(result: Result, intervals: Sequence[Interval], scratch: Path)
 
     powers = (pickle.loads(path.read_bytes()) for path in sorted(scratch.glob("power-*.pickle")))
     energies, warnings = interval_energies(result, intervals, powers)
-    return replace(
-        result, about={**result.about, "intervals": cast("Any", energies)}, warnings=(*result.warnings, *warnings)
-    )
+    return replace(result, about={**result.about, "intervals": energies}, warnings=(*result.warnings, *warnings))
 
 
 def read_accounting(groups: Sequence[Group]) -> tuple[dict[str, Accounting], list[Caveat]]:
@@ -134,7 +132,7 @@ def with_accounting(result: Result, jobs: Mapping[str, Accounting]) -> Result:
     # A lone job is the run's unless both have plain numbers: an array's task is listed as 12_3, but knows another.
     if own_id in jobs or (len(jobs) == 1 and (own_id is None or not first.job.isdecimal())):
         accounting = against_accounting(result, jobs.get(str(own_id), first))
-        return replace(result, about={**result.about, "accounting": cast("Any", accounting)})
+        return replace(result, about={**result.about, "accounting": accounting})
     which = f"this run is job {own_id}" if own_id else "no input says which this run is"
     message = f"{first.source} lists job {text.listed(jobs, 3)}, and {which}. Save the output of: {sacct.COMMAND}"
     return replace(result, warnings=(*result.warnings, Caveat("job_unknown", message)))

@@ -11,6 +11,7 @@ from tracemerge.model.capture import EARLIEST_UNIX_NS
 from tracemerge.model.errors import Caveat
 from tracemerge.model.job import Accounting, Interval
 from tracemerge.model.result import Result
+from tracemerge.model.schema.about import AccountedEnergy, IntervalEnergy
 
 _GAP_PERIODS = 5
 
@@ -24,7 +25,7 @@ def additive_sensors(sensors: pd.DataFrame) -> pd.DataFrame:
 
 def interval_energies(
     result: Result, intervals: Sequence[Interval], powers: Iterable[tuple[str | None, pd.DataFrame]]
-) -> tuple[list[dict[str, Any]], list[Caveat]]:
+) -> tuple[list[IntervalEnergy], list[Caveat]]:
     """Integrate each host's `Detail.power` over each interval, and sum by kind of sensor."""
     sensors, parts = additive_sensors(result.sensors), []
     edges = np.array([[_relative_s(result, end) for end in (one.start_s, one.end_s)] for one in intervals])
@@ -39,13 +40,21 @@ def interval_energies(
             Caveat("interval_uncovered", "No sensor measured power, so --between gives nothing. Add a recording.")
         ]
     sums = pd.concat(parts).assign(sensors=1).groupby(["interval", "primary", "kind"], as_index=False).sum()
-    rows, caveats = list[dict[str, Any]](), []
+    rows, caveats = list[IntervalEnergy](), []
     for row in sums.sort_values(["interval", "primary"], ascending=[True, False]).to_dict("records"):
         (start_s, end_s), name = edges[row["interval"]].tolist(), intervals[row["interval"]].name
         coverage = min(row["measured_s"] / row["sensors"] / (end_s - start_s), 1)
-        energy = {key: row[key] if coverage > 0 else None for key in ("energy_j", "edge_j")}
-        about = {"name": name, "start_s": start_s, "end_s": end_s, "kind": row["kind"], "sensors": row["sensors"]}
-        rows.append(about | energy | {"coverage": coverage})
+        energy = IntervalEnergy(
+            name=name,
+            start_s=start_s,
+            end_s=end_s,
+            kind=row["kind"],
+            sensors=row["sensors"],
+            energy_j=row["energy_j"] if coverage > 0 else None,
+            edge_j=row["edge_j"] if coverage > 0 else None,
+            coverage=coverage,
+        )
+        rows.append(energy)
         if row["primary"] and coverage < 0.99:
             message = (
                 f"The sensors have readings for {coverage:.0%} of the interval {name}, and its energy is for that part "
@@ -75,7 +84,7 @@ def _integrate(times: np.ndarray, watts: np.ndarray, sensor: Any, edges: np.ndar
     return pd.DataFrame({"energy_j": energy_j, "measured_s": measured_s, "edge_j": edge_j})
 
 
-def against_accounting(result: Result, slurm: Accounting) -> dict[str, Any]:
+def against_accounting(result: Result, slurm: Accounting) -> AccountedEnergy:
     """Account for the scheduler's energy in parts that add up to it. Slurm counts whole nodes, for the whole job."""
     sensors = additive_sensors(result.sensors)
     sensors = sensors.assign(host=sensors.host.fillna(""))
@@ -89,7 +98,11 @@ def against_accounting(result: Result, slurm: Accounting) -> dict[str, Any]:
     parts["unrecorded_time"] = float((host_j / recorded_s * unrecorded_s).sum())
     parts["unrecorded_nodes"] = max((slurm.nodes or 0) - len(host_j), 0) * sum(parts.values()) / max(len(host_j), 1)
     return {
-        **vars(slurm),
+        "source": slurm.source,
+        "job": slurm.job,
+        "energy_j": slurm.energy_j,
+        "elapsed_s": slurm.elapsed_s,
+        "nodes": slurm.nodes,
         "measured_j": float(host_j.sum()),
         "whole_nodes": bool(by_kind.node.notna().all()),
         "hosts": len(host_j),
