@@ -32,10 +32,25 @@ def prose(text: str) -> str:
     return re.sub(r"docs/(\w+/[\w-]+\.md)", r"[\1](../\1)", " ".join(text.split()))
 
 
+def list_once(items: dict[str, str], section: str, first_seen: dict[str, str]) -> str:
+    """Join list items, given by name. Where an earlier section has several of them, refer to that instead.
+
+    `first_seen` maps each item of the page so far to the section that first had it, and is brought up to date.
+    """
+    by_section = {}
+    for name, item in items.items():
+        by_section.setdefault(first_seen.setdefault(item, section), []).append(name)
+    shared = {earlier: names for earlier, names in by_section.items() if earlier != section and len(names) >= 3}
+    lines = [item for item in items.values() if first_seen[item] not in shared]
+    for earlier, names in shared.items():
+        lines.append(f"- As for `{earlier}`: {', '.join(f'`{name}`' for name in names)}.")
+    return "\n".join(lines)
+
+
 def commands() -> Blocks:
     yield "# Commands"
     yield "`tracemerge COMMAND --help` prints the same. An option marked … can be given several times."
-    first_seen = {}  # for each option's description, the first command that has it
+    first_seen = {}
     for name, command in get_command(app(None)).commands.items():
         yield f"## {name}"
         for paragraph in inspect.cleandoc(command.help).split("\n\n"):
@@ -43,15 +58,8 @@ def commands() -> Blocks:
                 yield f"```sh\n{textwrap.dedent(paragraph.split(chr(10), 2)[2])}\n```"
             else:
                 yield prose(paragraph)
-        items, shared = [], {}
-        for parameter in command.params:
-            item = describe_parameter(parameter)
-            if (owner := first_seen.setdefault(item, name)) == name:
-                items.append(item)
-            else:
-                shared.setdefault(owner, []).append(f"`{parameter.opts[-1]}`")
-        items += [f"- As for [{owner}](#{owner}): {', '.join(flags)}." for owner, flags in shared.items()]
-        yield "\n".join(items)
+        items = {parameter.opts[-1]: describe_parameter(parameter) for parameter in command.params}
+        yield list_once(items, name, first_seen)
 
 
 def describe_parameter(parameter) -> str:
@@ -76,16 +84,17 @@ def python() -> Blocks:
     )
     package = griffe.load("tracemerge", search_paths=[ROOT], docstring_parser="google")
     functions_first = sorted(tracemerge.__all__, key=lambda name: (name[0].isupper(), name))
+    first_seen = {}
     for name in [*functions_first, *CALLBACKS]:
         yield f"## {name}"
-        yield from describe_object(package[name], f"tracemerge.{name}")
+        yield from describe_object(package[name], f"tracemerge.{name}", first_seen)
         if name in tracemerge.__all__ and package[name].is_class:
             for member in package[name].all_members.values():
                 if member.docstring and not member.name.startswith("_"):
-                    yield from describe_object(member, f"{name}.{member.name}")
+                    yield from describe_object(member, f"{name}.{member.name}", first_seen)
 
 
-def describe_object(found: griffe.Object, name: str) -> Blocks:
+def describe_object(found: griffe.Object, name: str, first_seen: dict[str, str]) -> Blocks:
     """Describe a function, class or property by its signature and docstring."""
     sections = found.docstring.parse(warnings=False)
     defaults = {}
@@ -100,9 +109,11 @@ def describe_object(found: griffe.Object, name: str) -> Blocks:
         elif section.kind.value in ("returns", "yields"):
             yield f"{section.kind.value.title()}: {prose(' '.join(item.description for item in section.value))}"
         else:
-            yield "\n".join(
-                f"- `{item.name}{defaults.get(item.name, '')}`: {prose(item.description)}" for item in section.value
-            )
+            items = {
+                item.name: f"- `{item.name}{defaults.get(item.name, '')}`: {prose(item.description)}"
+                for item in section.value
+            }
+            yield list_once(items, name, first_seen)
 
 
 def is_literal(default: object) -> bool:
