@@ -28,6 +28,12 @@ def test_both_forms_of_conditioning_agree(prior):
     assert direct.covariance == pytest.approx(regressed.covariance)
 
 
+def test_an_observed_sum_is_a_regression_on_one_row(prior):
+    weights = np.array([0.5, 0, 2, 1, -1])
+    direct, regressed = prior.observed_sum(weights, 3, 0.5), prior.regressed(weights[None], np.array([3.0]), 4)
+    assert direct.mean == pytest.approx(regressed.mean) and direct.covariance == pytest.approx(regressed.covariance)
+
+
 def test_the_posterior_s_errors_are_those_that_it_states(prior):
     rng = np.random.default_rng(1)
     design, truths = rng.normal(size=(3, 5)), rng.multivariate_normal(prior.mean, prior.covariance, 4000)

@@ -16,7 +16,6 @@ from tests.support.replay import table
 from tests.support.replay_files import replay_of
 from tests.support.simulation import IDLE_W, loop, schedule, simulate
 from tracemerge.align import align
-from tracemerge.align.names import with_short_names
 from tracemerge.attribute.assign.channels import channels_of
 from tracemerge.model.columns import tables
 from tracemerge.model.options import AlignOptions
@@ -65,7 +64,7 @@ def written(replay):
 
 
 def effects_of(replay):
-    return by_kernel(after_effects(site_powers(with_short_names(replay)))).set_index("name")
+    return by_kernel(after_effects(site_powers(replay))).set_index("name")
 
 
 def changed(replay, **columns):
@@ -194,7 +193,7 @@ def test_long_bursts_go_to_the_longest_kernels_that_the_cap_allows():
         "rare": (400, 1e-5),
     }
     replay = replay_of(kernels, long_bursts_asked=True)
-    powers = site_powers(with_short_names(replay))
+    powers = site_powers(replay)
     planned = plan_long(powers, [], {}, 3)
     assert [trial.site[0] for trial in planned] == [3, 4, 3] and all(trial.long for trial in planned)
     assert plan_long(powers, planned[:1], {}, 2) == planned[1:]

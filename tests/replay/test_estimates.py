@@ -11,7 +11,6 @@ import pytest
 from tests.support import FIXTURES, printed, refusal
 from tests.support.replay import table
 from tests.support.replay_files import CLOCK_HZ, IDLE_W, KERNELS, burst, replay_of, write_replay
-from tracemerge.align.names import with_short_names
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers import read_file
 from tracemerge.replay import file as replay_file
@@ -23,7 +22,7 @@ ONE = {"gemv": (500, 2e-5)}
 
 
 def powers(*arguments, **options):
-    return site_powers(with_short_names(replay_of(*arguments, **options)))
+    return site_powers(replay_of(*arguments, **options))
 
 
 def only_row(bursts, **options):
@@ -66,8 +65,8 @@ def test_a_repeat_of_a_very_different_length_is_rejected(seconds):
 
 def test_bursts_at_a_higher_clock_are_scaled_to_the_program_s():
     """The figures are those of an H100 at its cap: 964 W in a burst, and about 810 W at 0.82 of the clock."""
-    row = only_row([burst(1, trial, 964, 1.8e-5) for trial in range(4)], clock_hz=0.82 * CLOCK_HZ)
-    assert row.power_w == pytest.approx(810, rel=0.02) and row.rejected == 0
+    found = powers(ONE, [burst(1, trial, 964, 1.8e-5) for trial in range(4)], clock_hz=0.82 * CLOCK_HZ)
+    assert found.watts[0] == pytest.approx(810, rel=0.02) and not found.trials.rejected.any()
 
 
 def test_one_wild_trial_counts_for_little():
@@ -82,6 +81,37 @@ def test_a_poor_closure_widens_the_bounds_and_warns():
     assert [caveat["code"] for caveat in found["warnings"]] == ["replay_closure"]
     assert all(row["low_w"] < KERNELS[name][0] < row["high_w"] for name, row in found["kernels"].items())
     assert found["resolved_share"] == 0
+
+
+def scaled_bursts(factor):
+    figures = enumerate(KERNELS.values())
+    return [burst(n + 1, 4 * n + k, factor * watts, seconds) for n, (watts, seconds) in figures for k in range(4)]
+
+
+@pytest.mark.parametrize("factor", [0.935, 0.95, 1.06])
+def test_an_error_that_all_kernels_share_is_cancelled_by_the_measured_total(factor):
+    found = table(write_replay(bursts=scaled_bursts(factor)))
+    assert found["closure"] == pytest.approx(factor - 1, abs=0.005)
+    assert found["resolved_share"] == 1 and not found["warnings"]
+    for name, (watts, _) in KERNELS.items():
+        assert found["kernels"][name]["power_w"] == pytest.approx(watts, rel=0.03)
+
+
+def test_a_program_that_heats_the_chip_more_than_bursts_do_leaks_more():
+    replay = replay_of()
+    bursts, windows = replay.bursts.assign(temperature_c=40.0), replay.windows.assign(temperature_c=60.0)
+    warmer = site_powers(replace(replay, bursts=bursts, windows=windows))
+    assert warmer.watts - site_powers(replay).watts == pytest.approx(0.09 * IDLE_W)
+
+
+def test_a_small_error_of_idle_power_is_no_fault_of_kernels_that_seldom_run():
+    """The GPU works for a tenth of the time, so 4 W of idle power are 8% of the kernels' energy."""
+    replay = replay_of()
+    idle_s = 9 * replay.windows.busy_s[0]
+    end_ns, energy_j = replay.windows.end_ns + round(idle_s * 1e9), replay.windows.energy_j + 0.96 * IDLE_W * idle_s
+    found = kernel_powers(site_powers(replace(replay, windows=replay.windows.assign(end_ns=end_ns, energy_j=energy_j))))
+    assert found.closure > 0.08 and found.resolved_share == 1 and not found.warnings
+    assert found.kernels.power_w[0] == pytest.approx(KERNELS["gemm"][0], rel=0.01)
 
 
 def test_a_kernel_with_no_trial_is_unresolved_and_comes_first_in_the_plan():
@@ -112,14 +142,14 @@ def test_very_many_sites_are_bounded_and_lose_no_time():
     many = {f"kernel{n}": (300, 1e-5) for n in range(40)}
     base = replay_of(many)
     sites = base.sites.loc[base.sites.index.repeat(100)].assign(previous_key=np.arange(4000)).reset_index(drop=True)
-    found = site_powers(with_short_names(replace(base, sites=sites)))
+    found = site_powers(replace(base, sites=sites))
     assert len(found.sites) <= 1540 and found.sites.time_s.sum() == pytest.approx(sites.time_s.sum())
 
 
 def test_format_1_opens():
     found = table(FIXTURES / "formats" / "replay-1.parquet")
     assert len(found["kernels"]) == 6 and found["resolved_share"] == 1
-    assert found["kernels"]["tensor_mma"]["power_w"] == pytest.approx(432, rel=0.02)
+    assert found["kernels"]["tensor_mma"]["power_w"] == pytest.approx(432, rel=0.03)
     assert "tensor_mma" in printed("inspect", FIXTURES / "formats" / "replay-1.parquet")
 
 
@@ -135,7 +165,7 @@ def test_format_2_opens_with_what_a_trace_would_say_of_each_site():
     assert sort.symbol.startswith("_Z") and sort.registers > 16 and sort.static_shared_bytes > 0 and sort.trials
     assert (copy.kind, copy["bytes"]) == ("copy", 2**27) and copy.duration_s == pytest.approx(64e-6, rel=0.02)
     assert copy.own_power_w == pytest.approx(copy.power_w, abs=copy.own_sd_w)
-    assert not untried.trials and np.isnan(untried.own_power_w) and untried.sd_w > 100
+    assert not untried.trials and np.isnan(untried.own_power_w) and untried.sd_w > 40
     assert (copy.power_limit_w, copy.program_clock_hz) == pytest.approx((700, 1.98e9)) and 100 < copy.idle_w < 140
 
 

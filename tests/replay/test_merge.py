@@ -1,17 +1,20 @@
 """`merge` with a replay as evidence."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import tracemerge
 from tests.support import FIXTURES, codes, printed, refusal, said
 from tests.support.files import EPOCH_NS, Nsys
 from tests.support.profilers import event, kineto
-from tests.support.replay_files import CLOCK_HZ, KERNELS, burst, loop, write_power, write_replay, write_trace
+from tests.support.replay_files import CLOCK_HZ, KERNELS, burst, loop, replay_of, write_power, write_replay, write_trace
 from tracemerge.model.hardware import Device
+from tracemerge.replay import file as replay_file
 
 REAL = FIXTURES / "replay"
 
@@ -62,6 +65,35 @@ def test_a_fast_loop_gets_its_true_powers():
     assert set(both.kernels.resolved_by) == {"replay"} and covers(both)
     assert by_name(both).watts.to_dict() == pytest.approx({name: w for name, (w, _) in KERNELS.items()}, rel=0.02)
     assert [code for code in codes(both) if code.startswith("replay")] == []
+
+
+def test_an_error_that_all_kernels_share_costs_no_resolution():
+    low = {name: (0.93 * watts, seconds) for name, (watts, seconds) in KERNELS.items()}
+    result = tracemerge.merge(*run(), write_replay(kernels=low))
+    assert result.kernels.resolved.all() and covers(result) and "replay_closure" not in codes(result)
+    assert by_name(result).watts.to_dict() == pytest.approx({name: w for name, (w, _) in KERNELS.items()}, rel=0.03)
+
+
+def test_kernels_of_one_short_name_and_shape_are_told_apart_by_their_mangled_names():
+    """Both are `add`, and a trace whose names are mangled gives them as they are."""
+    kernels = {"_Z3addIfEvv": (600, 8e-4), "_Z3addIdEvv": (300, 8e-4)}
+    replay = replay_of(kernels)
+    plain = pd.Categorical(["void add<float>()", "void add<double>()"])
+    sites = replay.sites.assign(symbol=replay.sites.name, name=plain)
+    replay_file.write(replace(replay, sites=sites), Path("replay.parquet"))
+    calls = tracemerge.merge(*run(kernels), "replay.parquet", output="out").calls().sort_values("start_ns")
+    watts = (calls.energy_j / 8e-4).to_numpy()
+    assert (watts[::2].mean(), watts[1::2].mean()) == pytest.approx((600, 300), rel=0.03)
+
+
+def test_a_long_name_that_an_old_replay_left_mangled_is_matched_and_shown_readably():
+    arguments = ", ".join(f"Argument{number:03}" for number in range(100))
+    symbol = "_Z13device_kernelI" + "".join(f"11{name}" for name in arguments.split(", ")) + "Evv"
+    others = {name: figures for name, figures in KERNELS.items() if name != "gemm"}
+    replay = write_replay(kernels=others | {symbol: KERNELS["gemm"]})
+    result = tracemerge.merge(*run(others | {f"void device_kernel<{arguments}>()": KERNELS["gemm"]}), replay)
+    assert len(symbol) > 1024 and result.kernels.resolved.all()
+    assert "device_kernel[Argument000]" in printed("inspect", replay)
 
 
 def test_a_pytorch_trace_gains_too_and_so_do_its_operators():

@@ -96,7 +96,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
         about=_join_about(captures),
         neighbours=processes.find_neighbours(_captures(placements)),
         lost_paths=lost_paths,
-        replays=tuple(names.with_short_names(capture.replay) for capture in timeless if capture.replay),
+        replays=tuple(capture.replay for capture in timeless if capture.replay),
         warnings=(
             *(caveat for capture in captures for caveat in capture.warnings),
             *dict.fromkeys(caveat for placement in placements for caveat in placement.warnings),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ import pandas as pd
 
 from tracemerge.model.columns.tables import coded, codes_of
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.replay import Replay
 
 # Text that differs from call to call, and what replaces it.
 _FOLDS = (
@@ -54,11 +53,6 @@ def _compile_keep(keep: str) -> re.Pattern[str]:
 
 def short_names(names: pd.Series) -> pd.Categorical:
     return coded(codes_of(names), [short_name(name) for name in names.cat.categories])
-
-
-def with_short_names(replay: Replay) -> Replay:
-    """Add `short_name` to a replay's sites."""
-    return replace(replay, sites=replay.sites.assign(short_name=short_names(replay.sites.name)))
 
 
 @dataclass

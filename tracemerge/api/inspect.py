@@ -41,11 +41,10 @@ def _kernel_powers(capture: Capture) -> KernelPowers | None:
     """Compute the table of a replay's file."""
     if not capture.replay:
         return None
-    from tracemerge.align.names import with_short_names
     from tracemerge.replay.estimate.kernels import kernel_powers
     from tracemerge.replay.estimate.power import site_powers
 
-    return kernel_powers(site_powers(with_short_names(capture.replay)))
+    return kernel_powers(site_powers(capture.replay))
 
 
 def _kernels(capture: Capture) -> pd.DataFrame:

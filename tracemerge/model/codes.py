@@ -359,8 +359,8 @@ TOPICS: dict[str, dict[Code, Entry]] = {
     },
     "Replay": {
         "replay_closure": Entry(
-            "The replayed kernels add up to over 5% more or less than was measured, beyond what noise explains. The "
-            "bounds are wider",
+            "The replayed kernels add up to over 5% more or less than was measured, beyond what noise and an error "
+            "common to all of them explain. The bounds are wider",
             Effect.CLOSURE,
         ),
         "replay_conditions": Entry(

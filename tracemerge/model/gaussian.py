@@ -1,10 +1,14 @@
 """The multivariate normal distribution, and how observations change it. Every linear fit in tracemerge uses this."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tracemerge.model.columns.tables import Floats, Ints
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 
 class Gaussian:
@@ -52,7 +56,7 @@ class Gaussian:
         precision[:count, :count], precision[count:, count:] = self.precision, other.precision
         return Gaussian(mean, precision=precision)
 
-    def mapped(self, matrix: Floats) -> "Gaussian":
+    def mapped(self, matrix: "Floats | sparse.csr_array") -> "Gaussian":
         """Give the distribution of `matrix @ unknowns`. The matrix may be sparse."""
         return Gaussian(matrix @ self.mean, matrix @ (matrix @ self.covariance).T)
 
@@ -78,6 +82,12 @@ class Gaussian:
         cross = self.covariance[which]
         gain = np.linalg.solve(cross[:, which] + noise, cross).T
         return Gaussian(self.mean + gain @ (values - self.mean[which]), self.covariance - gain @ cross)
+
+    def observed_sum(self, weights: Floats, value: float, noise_sd: float) -> "Gaussian":
+        """Condition on one observation of `weights @ unknowns`. This too needs no precision."""
+        cross = self.covariance @ weights
+        gain = cross / (weights @ cross + noise_sd**2)
+        return Gaussian(self.mean + gain * (value - weights @ self.mean), self.covariance - np.outer(gain, cross))
 
     def kept_after(self, information: Floats) -> Floats:
         """Compute the matrix K by which a change in this mean would still move the mean of `updated(information, …)`.

@@ -1,6 +1,5 @@
 """The files that `tracemerge replay` writes."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,15 +14,8 @@ from tracemerge.readers.demangle import demangled
 from tracemerge.readers.source import Source
 from tracemerge.replay import file as replay_file
 
-NAME = "tracemerge replay (Parquet)"
 _MOST_W = 1e6
 _DAMAGE = (pa.ArrowException, OSError, LookupError, TypeError, ValueError, OverflowError)
-
-
-def recognises(source: Source) -> bool:
-    with suppress(*_DAMAGE):  # the reader of recordings will say what is wrong
-        return source.head.startswith(b"PAR1") and replay_file.metadata(source.path) is not None
-    return False
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:

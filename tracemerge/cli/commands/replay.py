@@ -2,17 +2,12 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from tracemerge.cli.console import progress, say, show
 from tracemerge.model.errors import TracemergeError
-
-if TYPE_CHECKING:
-    from tracemerge.replay.run import ReplayOptions
-
-CONTEXT = {"allow_interspersed_args": False}  # what follows the program's name is the program's
 
 
 def replay(
@@ -44,32 +39,36 @@ def replay(
       tracemerge merge run.sqlite power.parquet replay.parquet
     """
     from tracemerge.recorder.program import exit_like
+    from tracemerge.replay import run
     from tracemerge.replay.inject import library
-    from tracemerge.replay.run import ReplayOptions
+    from tracemerge.report.text import replay as text
+    from tracemerge.report.text import terminal
 
     if build:
         say(f"Built {library.build()}.")
         return
     if not command:
         raise TracemergeError("Replay needs a program. Name it last: tracemerge replay -- ./app")
-    status = run(command, ReplayOptions(output, seconds, restore, stop, rerun, start_after, cupti, force, long_bursts))
+    options = run.ReplayOptions(
+        output=output,
+        seconds=seconds,
+        restore=restore,
+        stop=stop,
+        rerun=rerun,
+        start_after=start_after,
+        cupti=cupti,
+        force=force,
+        long_bursts=long_bursts,
+    )
+    with progress(every_s=10) as step:
+        done = run.replay(command, options, say, step)
+    if done.powers:
+        with redirect_stdout(sys.stderr):  # stdout is the program's
+            show(terminal.Screen([text.section(done.powers.as_data())]))
+        say(f"Wrote {output}.")
+    for line in done.problems:
+        say(line)
+    status = done.status or (1 if done.problems else 0)
     if output.exists() and not status:
         say(f"Next: tracemerge merge TRACE power.parquet {shlex.quote(str(output))}")
     exit_like(status)
-
-
-def run(command: list[str], options: "ReplayOptions", table: bool = True) -> int:
-    """Replay, print the table, and return the status to exit with."""
-    from tracemerge.replay import run as api
-    from tracemerge.report.text import replay as text
-    from tracemerge.report.text import terminal
-
-    with progress(every_s=10) as step:
-        done = api.replay(command, options, say, step)
-    if done.powers:
-        with redirect_stdout(sys.stderr):  # stdout is the program's
-            show(*[terminal.Screen([text.section(done.powers.as_data())])] * table)
-        say(f"Wrote {options.output}.")
-    for line in done.problems:
-        say(line)
-    return done.status or int(bool(done.problems))

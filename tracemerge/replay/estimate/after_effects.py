@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.fit import parameters as fit_parameters
+from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.tables import NONE, Flags, Floats, codes_of
 from tracemerge.model.confidence import Z95
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.model.replay import Replay
 from tracemerge.replay.estimate import parameters
 from tracemerge.replay.estimate.power import SitePowers, power_scale
-from tracemerge.replay.estimate.trials import site_of
+from tracemerge.replay.estimate.trials import find_sites
 
 _AT_CAP = "the power cap or a change of clock would hide it"
 _UNSTEADY = "its repeats changed their pace"
@@ -28,36 +30,35 @@ class AfterEffects:
 
     powers: SitePowers
     bursts: pd.DataFrame  # for each long burst: `site`, `watts`, `sd_w`, and a `note` if it shows nothing
-    watts: Floats
-    covariance: Floats  # in the conditions of a long burst
-    assumed: Floats  # the part of that which no burst has narrowed
+    watts: Gaussian  # by site, in the conditions of a long burst
+    assumed: Floats  # the part of its covariance that no burst has narrowed
 
     @property
     def believed(self) -> pd.DataFrame:
         return self.bursts[self.bursts.note.isna()]
 
-    @property
-    def covariance_in_mix(self) -> Floats:
+    def in_mix(self) -> Gaussian:
         """Add the doubt of whether a kernel that runs for part of the time has that part of its after-effect."""
-        name = codes_of(self.powers.sites.name)
-        relative = parameters.AFTER_MIX_SD**2 * (1.0 + (name[:, None] == name))
-        return np.asarray(self.covariance + relative * np.outer(self.watts, self.watts))
+        name, mean_w = codes_of(self.powers.sites.name), self.watts.mean
+        relative = parameters.AFTER_MIX_SD**2 * np.where(name[:, None] == name, 2, 1)
+        return Gaussian(mean_w, self.watts.covariance + relative * np.outer(mean_w, mean_w))
 
 
 def after_effects(powers: SitePowers) -> AfterEffects:
     """Estimate them, as a Gaussian process: sites of one name are alike, the more so in one shape."""
-    sites, bursts = powers.sites, _judged(powers.replay)
-    bursts = bursts.assign(site=site_of(powers.replay.long_bursts, sites)).loc[lambda rows: rows.site != NONE]
-    name, shape = (key[:, None] == key for key in (codes_of(sites.name), sites.key.to_numpy()))
+    sites, bursts = powers.sites, _read_long_bursts(powers.replay)
+    bursts = bursts.assign(site=find_sites(powers.replay.long_bursts, sites)).loc[lambda rows: rows.site != NONE]
+    same_name, same_shape = (key[:, None] == key for key in (codes_of(sites.name), sites.key.to_numpy()))
     name_sd_w, shape_sd_w = fit_parameters.INDUCED_SD_W
     # A raised voltage costs in proportion to power.
     scale = np.maximum(power_scale(powers.replay), powers.watts / parameters.AFTER_REFERENCE_W)
-    prior = (name_sd_w**2 * name + shape_sd_w**2 * shape) * np.outer(scale, scale)
-    seen = bursts[bursts.note.isna()]
-    at, noise = seen.site.to_numpy(), np.diag(seen.sd_w.to_numpy() ** 2)
-    gain = np.linalg.solve(prior[np.ix_(at, at)] + noise, prior[at]).T
-    covariance = prior - gain @ prior[at]
-    return AfterEffects(powers, bursts, gain @ seen.watts.to_numpy(), covariance, covariance - gain @ noise @ gain.T)
+    covariance = np.where(same_name, name_sd_w**2, 0) + np.where(same_shape, shape_sd_w**2, 0)
+    prior = Gaussian(np.zeros(len(sites)), covariance * np.outer(scale, scale))
+    believed = bursts[bursts.note.isna()]
+    at, sd_w = believed.site.to_numpy(), believed.sd_w.to_numpy()
+    posterior = prior.observed(at, believed.watts.to_numpy(), np.diag(sd_w**2))
+    from_noise = posterior.covariance[at] / sd_w[:, None]  # what one deviation of each burst does to the estimate
+    return AfterEffects(powers, bursts, posterior, posterior.covariance - from_noise.T @ from_noise)
 
 
 def at_cap(replay: Replay, watts: Floats) -> Flags:
@@ -65,7 +66,7 @@ def at_cap(replay: Replay, watts: Floats) -> Flags:
     return np.asarray(watts > parameters.NEAR_CAP * (replay.power_limit_w or np.inf))
 
 
-def _judged(replay: Replay) -> pd.DataFrame:
+def _read_long_bursts(replay: Replay) -> pd.DataFrame:
     """Turn each long burst into an after-effect with an error, or say why it shows none."""
     rows = replay.long_bursts
     rise_w, peak_w = rows.last_w - rows.first_w, rows[["first_w", "last_w"]].max(axis=1)
@@ -88,9 +89,10 @@ def by_kernel(effects: AfterEffects) -> pd.DataFrame:
     """Make a row for each kernel that had a long burst or is too near the cap for one, the costliest first."""
     powers, bursts, sites = effects.powers, effects.bursts, effects.powers.sites
     code, names = codes_of(sites.short_name), sites.short_name.cat.categories
-    seconds = (np.arange(len(names))[:, None] == code) * sites.time_s.to_numpy()
+    seconds = indicator(code, values=sites.time_s.to_numpy()).toarray()
     shares = seconds / seconds.sum(axis=1, keepdims=True)
-    watts, half_w = shares @ effects.watts, Z95 * np.sqrt(np.sum(shares @ effects.covariance_in_mix * shares, axis=1))
+    by_name = effects.in_mix().mapped(shares)
+    watts, half_w = by_name.mean, Z95 * by_name.sd
     believed = np.bincount(code[effects.believed.site], minlength=len(names))
     note = bursts.note.groupby(code[bursts.site]).first().reindex(range(len(names))).astype(object)
     note = note.mask(at_cap(powers.replay, shares @ powers.watts) & powers.replay.long_bursts_asked, _AT_CAP)

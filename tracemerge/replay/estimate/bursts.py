@@ -9,6 +9,7 @@ import pandas as pd
 
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.model.columns.tables import Floats, Ints
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.model.replay import Replay
 from tracemerge.replay.estimate import long_bursts, parameters
 from tracemerge.response import Response, SensorFilter, Signal
@@ -35,15 +36,16 @@ def read_energies(replay: Replay, channel: Channel) -> Replay:
     """Fill in the energy of the bursts and windows that the channel's readings cover."""
     _, limits = channel.series("power_limit")
     rows, times = _covered_bursts(replay.bursts, channel)
-    way = _best_way(channel, times)
+    signal, response = _choose_response(channel, times)
+    short = _read_bursts(channel, signal, response, times) if len(rows) else {}
     long_rows, long_times = _covered_bursts(replay.long_bursts, channel)
-    long = long_bursts.read(channel, *way, long_times[1:]) if len(long_rows) else {}
+    long = long_bursts.read(channel, signal, response, long_times[1:]) if len(long_rows) else {}
     return replace(
         replay,
         power_limit_w=float(np.median(limits)) if len(limits) else replay.power_limit_w,
-        windows=_windows(replay.windows, channel),
-        bursts=_filled(replay.bursts, rows, **(_bursts(channel, *way, times) if len(rows) else {})),
-        long_bursts=_filled(replay.long_bursts, long_rows, **long),
+        windows=_read_windows(replay.windows, channel),
+        bursts=_fill(replay.bursts, rows, **short),
+        long_bursts=_fill(replay.long_bursts, long_rows, **long),
     )
 
 
@@ -57,34 +59,35 @@ def _conditions(channel: Channel, start: Floats, end: Floats) -> dict[str, Float
     return columns
 
 
-def _covered(channel: Channel, start: Floats, end: Floats) -> Ints:
+def _find_covered(channel: Channel, start: Floats, end: Floats) -> Ints:
     """Find the intervals that lie within the readings, and in no gap between them."""
     times, (gap_start, gap_end) = channel.signal.times, channel.signal.gaps()
     whole = np.searchsorted(gap_start, end) == np.searchsorted(gap_end, start)
     return np.flatnonzero(whole & (start > times[0]) & (end + channel.candidates[0].delay_s < times[-1]))
 
 
-def _windows(windows: pd.DataFrame, channel: Channel) -> pd.DataFrame:
+def _read_windows(windows: pd.DataFrame, channel: Channel) -> pd.DataFrame:
     start, end = channel.seconds(windows.start_ns), channel.seconds(windows.end_ns)
-    rows = _covered(channel, start, end)
+    rows = _find_covered(channel, start, end)
     edges = SensorFilter(channel.signal, channel.candidates[0]).cell_edges()
     so_far = np.append(0, np.cumsum(channel.signal.watts * np.diff(edges)))
     energy_j = np.interp(end[rows], edges, so_far) - np.interp(start[rows], edges, so_far)
-    return _filled(windows, rows, energy_j=energy_j, **_conditions(channel, start[rows], end[rows]))
+    return _fill(windows, rows, energy_j=energy_j, **_conditions(channel, start[rows], end[rows]))
 
 
-def _filled(table: pd.DataFrame, rows: Ints, **columns: Floats) -> pd.DataFrame:
+def _fill(table: pd.DataFrame, rows: Ints, **columns: Floats) -> pd.DataFrame:
+    """Set these rows of the columns, where the new values are not NaN."""
     return table.assign(**{name: pd.Series(new, rows).combine_first(table[name]) for name, new in columns.items()})
 
 
 def _covered_bursts(bursts: pd.DataFrame, channel: Channel) -> tuple[Ints, Floats]:
     """Find the bursts that the readings cover, and their four times in seconds."""
     times = np.array([channel.seconds(bursts[f"{name}_ns"]) for name in ("quiet_start", "start", "end", "quiet_end")])
-    rows = _covered(channel, times[0], times[3])
+    rows = _find_covered(channel, times[0], times[3])
     return rows, times[:, rows]
 
 
-def _best_way(channel: Channel, times: Floats) -> tuple[Signal, Response]:
+def _choose_response(channel: Channel, times: Floats) -> tuple[Signal, Response]:
     """Choose the readings' times and the response that explain the first bursts best."""
     if not times.size:
         return channel.signal, channel.candidates[0]
@@ -94,14 +97,14 @@ def _best_way(channel: Channel, times: Floats) -> tuple[Signal, Response]:
         signals.append(replace(channel.signal, times=stamps))
     responses = channel.candidates[:1] if channel.candidates[0].origin == "measured" else channel.candidates
 
-    def misfit(way: tuple[Signal, Response]) -> float:
-        misfits = _fit_bursts(*way, times[:, :_CHOOSING_BURSTS])[3]
+    def misfit(choice: tuple[Signal, Response]) -> float:
+        misfits = _fit_bursts(*choice, times[:, :_CHOOSING_BURSTS])[3]
         return float(np.log1p(np.nan_to_num(misfits, nan=1e3)).mean())
 
     return min(((signal, response) for response in responses for signal in signals), key=misfit)
 
 
-def _bursts(channel: Channel, signal: Signal, response: Response, times: Floats) -> dict[str, Floats]:
+def _read_bursts(channel: Channel, signal: Signal, response: Response, times: Floats) -> dict[str, Floats]:
     """Compute the measured columns of BURSTS."""
     excess_w, sd_w, idle_w, _ = _fit_bursts(signal, response, times)
     length_s = times[2] - times[1]
@@ -121,13 +124,16 @@ def _fit_bursts(signal: Signal, response: Response, times: Floats) -> Floats:
     )
     during, *shifted = (one.readings(start, end, np.ones(len(start))) for one in (sensor, earlier, later))
     moved = np.abs(np.array(shifted) - during).max(axis=0)
+    # Each burst is fitted to the readings of its own quiet time.
     firsts = np.searchsorted(sensor.opens, quiet_start + parameters.SETTLING_LAGS * response.lag_s)
     stops = np.searchsorted(sensor.closes, quiet_end - 2 * jitter_s)
     spans = [slice(first, stop) for first, stop in np.column_stack([firsts, stops]).tolist()]
     shown = [number for number, rows in enumerate(spans) if len(during[rows]) >= 3 and during[rows].max() > 0.3]
     found = np.full((4, len(start)), np.nan)
-    idle_w = max(float(np.median([signal.watts[spans[number]].min() for number in shown])), 1e-3) if shown else 0
-    for _ in range(2 * bool(shown)):  # the lowest readings still hold a little of what came before
+    if not shown:
+        return found
+    idle_w = max(float(np.median([signal.watts[spans[number]].min() for number in shown])), 1e-3)
+    for _ in range(2):  # that first guess is too high, as the lowest readings still hold a little of what came before
         for number in shown:
             rows = spans[number]
             fading = np.exp((quiet_start[number] - sensor.closes[rows]) / max(response.lag_s, 1e-6))
@@ -138,14 +144,17 @@ def _fit_bursts(signal: Signal, response: Response, times: Floats) -> Floats:
 
 
 def _fit_burst(design: Floats, watts: Floats, moved: Floats, idle_w: float) -> tuple[float, float, float, float]:
-    """Return a burst's watts above idle, their standard deviation, the idle power around it, and χ² per reading."""
-    rough_w = max(float(watts[design[:, 0].argmax()]) - idle_w, 0) / design[:, 0].max()
-    weights = 1 / np.hypot(parameters.READING_SD * watts.clip(idle_w), rough_w * moved)
-    prior_weights = 1 / (idle_w * np.array([1e3, 3, parameters.IDLE_SD]))
-    matrix = np.vstack([design * weights[:, None], np.diag(prior_weights)])
-    target = np.append(watts * weights, prior_weights * [0, 0, idle_w])
-    covariance = np.linalg.inv(matrix.T @ matrix)
-    values = covariance @ (matrix.T @ target)
+    """Return a burst's watts above idle, their standard deviation, the idle power around it, and χ² per reading.
+
+    `moved` is how far each reading's share of the burst would change if it had been taken a little sooner or later.
+    """
+    during = design[:, 0]
+    rough_w = max(float(watts[during.argmax()]) - idle_w, 0) / during.max()
+    noise_w = np.hypot(parameters.READING_SD * watts.clip(idle_w), rough_w * moved)
+    prior_sd_w = idle_w * np.array([1e3, 3, parameters.IDLE_SD])  # of the burst, of what came before it, and of idle
+    prior = Gaussian.independent(np.array([0, 0, idle_w]), prior_sd_w)
+    fit = prior.regressed(design, watts, noise_w**-2)
     # Readings that do not fit, as when another process uses the GPU, widen the error.
-    misfit = float(np.sum((target - matrix @ values) ** 2)) / (len(watts) - 2)
-    return values[0], np.sqrt(covariance[0, 0] * max(misfit, 1)), max(values[2], 1e-3), misfit
+    residuals = np.append((watts - design @ fit.mean) / noise_w, (fit.mean - prior.mean) / prior_sd_w)
+    misfit = float(residuals @ residuals) / (len(watts) - 2)
+    return fit.mean[0], fit.sd[0] * np.sqrt(max(misfit, 1)), max(fit.mean[2], 1e-3), misfit

@@ -1,20 +1,17 @@
 """Make a replay's tables: of its kernels for people, and of its sites to learn from."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.bounds import with_bounds
 from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.tables import codes_of
-from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
 from tracemerge.model.replay import SKIPS, KernelPowers, Replay
 from tracemerge.replay.estimate import parameters
 from tracemerge.replay.estimate.after_effects import after_effects, by_kernel
 from tracemerge.replay.estimate.plan import skip_reasons
-from tracemerge.replay.estimate.power import SitePowers, site_powers
+from tracemerge.replay.estimate.power import Closure, SitePowers, site_powers
 
 
 def kernel_powers(powers: SitePowers) -> KernelPowers:
@@ -22,9 +19,8 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
     replay, sites, trials = powers.replay, powers.sites, powers.trials
     code = codes_of(sites.short_name)
     seconds = indicator(code, values=sites.time_s.to_numpy())
-    energy_j, (closure, closure_sd) = seconds @ powers.watts, powers.closure
-    unexplained = float(np.sqrt(np.fmax(closure**2 - (Z95 * closure_sd) ** 2, 0)))
-    mix_sd = np.hypot(parameters.MIX_SD, unexplained)
+    energy = powers.in_program().mapped(seconds)
+    energy_j, closure = energy.mean, powers.closure
     grouped = sites.assign(note=skip_reasons(powers).map(SKIPS)).groupby("short_name", observed=True)
     rows = pd.DataFrame(
         {
@@ -36,8 +32,8 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
             "rejected": np.bincount(code[trials.site[trials.rejected]], minlength=len(energy_j)),
             "note": grouped.note.first().to_numpy(object),
             "energy_j": energy_j,
-            "variance_j2": seconds.multiply(seconds @ powers.covariance).sum(axis=1),
-            "shared_j": mix_sd * energy_j,
+            "variance_j2": energy.sd**2,
+            "shared_j": 0.0,
             "unmeasured_s": 0.0,
         }
     )
@@ -48,9 +44,9 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
     rows[["launch_j", "launch_low_j", "launch_high_j"]] = joules / rows[["launches"]].to_numpy()
     rows["note"] = rows.note.mask(unlike, "its repeats do not behave like the original").where(rows.trials == 0)
     rows = rows.drop(columns=["unmeasured_s", "sd_j", "shared_sd_j", "low_j", "high_j", "resolved_by"])
-    warnings = tuple(_warnings(closure, unexplained))
+    warnings = _closure_warnings(closure)
     after = by_kernel(after_effects(powers)) if replay.long_bursts_asked else None
-    return KernelPowers(replay.device.name, rows, closure, replay.spent_s, replay.complete, warnings, after)
+    return KernelPowers(replay.device.name, rows, closure.difference, replay.spent_s, replay.complete, warnings, after)
 
 
 def site_table(replay: Replay) -> pd.DataFrame:
@@ -58,7 +54,7 @@ def site_table(replay: Replay) -> pd.DataFrame:
 
     duration_s              of one launch
     trials                  how many of its own were believed
-    power_w, sd_w           its power at the program's clock, idle included, from all of the replay's trials
+    power_w, sd_w           its power at the program's clock and temperature, idle included, from all trials
     own_power_w, own_sd_w   the same from its own trials alone, or NaN
     idle_w, power_limit_w, burst_clock_hz, program_clock_hz     the replay's, and so equal in all rows
 
@@ -72,20 +68,21 @@ def site_table(replay: Replay) -> pd.DataFrame:
         duration_s=sites.time_s / sites.launches,
         trials=np.bincount(trials.site, minlength=len(sites)),
         power_w=powers.watts,
-        sd_w=np.sqrt(np.maximum(np.diag(powers.covariance), 0)),
-        own_power_w=replay.idle_w + (weight * trials.excess_w).groupby(trials.site).sum() / weights,
+        sd_w=powers.excess.sd,
+        own_power_w=powers.idle_w + (weight * trials.excess_w).groupby(trials.site).sum() / weights,
         own_sd_w=np.sqrt(1 / weights + trials.bias_w.groupby(trials.site).median() ** 2),
-        idle_w=replay.idle_w,
+        idle_w=powers.idle_w,
         power_limit_w=replay.power_limit_w,
         burst_clock_hz=replay.burst_clock_hz,
         program_clock_hz=replay.clock_hz,
     )
 
 
-def _warnings(closure: float, unexplained: float) -> Iterator[Caveat]:
-    if unexplained > parameters.POOR_CLOSURE:
-        yield Caveat(
-            "replay_closure",
-            f"The kernels add up to {closure:+.0%} from the measured energy, so repeating them changes their power, "
-            "and the bounds are wider by as much. Check that nothing else uses the GPU.",
-        )
+def _closure_warnings(closure: Closure) -> tuple[Caveat, ...]:
+    if not closure.unexplained > parameters.POOR_CLOSURE:
+        return ()
+    message = (
+        f"The kernels add up to {closure.difference:+.0%} from the measured energy, so repeating them changes their "
+        "power, and the bounds are wider. Check that nothing else uses the GPU."
+    )
+    return (Caveat("replay_closure", message),)

@@ -9,21 +9,23 @@ from tracemerge.model.columns.tables import Floats
 from tracemerge.replay.estimate import parameters
 from tracemerge.response import Response, SensorFilter, Signal
 
-# Each stretch has a power of its own, so no shape of the after-effect is assumed. The others only keep these apart.
+# The time around a long burst is cut into stretches, each with a power of its own, so no shape of the after-effect is
+# assumed. These are the ones that are kept: its start, its settled part, its tail, and the idle power well after it.
 _FIRST, _LAST, _TAIL, _IDLE = 1, 6, 8, 10
+_FAR_S = 9  # the outermost stretches reach past all readings
 
 
 def read(channel: Channel, signal: Signal, response: Response, times: Floats) -> dict[str, Floats]:
     """Compute the measured columns of LONG_BURSTS. `times` has rows for `start`, `end` and `quiet_end`."""
-    found = np.array([[*_levels(signal, response, *one), _throttled(channel, *one[:2])] for one in times.T])
+    found = np.array([[*_fit_levels(signal, response, *one), _was_throttled(channel, *one[:2])] for one in times.T])
     return dict(zip(("first_w", "last_w", "rise_sd_w", "tail_w", "idle_w", "throttled"), found.T, strict=True))
 
 
-def _levels(signal: Signal, response: Response, start: float, end: float, quiet_end: float) -> list[float]:
+def _fit_levels(signal: Signal, response: Response, start: float, end: float, quiet_end: float) -> list[float]:
     """Fit the power at the burst's start and end, the error of their difference, the tail above idle, and idle."""
     first_s, jitter_s = parameters.FIRST_S, hypot(response.delay_sd_s, parameters.JITTER_S)
-    rising = start + np.array([-9, 0, first_s, 2 * first_s, 4 * first_s, 6 * first_s, parameters.SETTLED_S])
-    edges = np.concatenate([rising, end + np.array([0, *parameters.TAIL_S]), quiet_end - np.array([0.2, -9])])
+    rising = start + np.array([-_FAR_S, 0, first_s, 2 * first_s, 4 * first_s, 6 * first_s, parameters.SETTLED_S])
+    edges = np.concatenate([rising, end + np.array([0, *parameters.TAIL_S]), quiet_end - np.array([0.2, -_FAR_S])])
     signal = signal.part(slice(*np.searchsorted(signal.times, [start - 0.2, quiet_end - 2 * jitter_s]).tolist()))
     stretch = np.arange(len(edges) - 1)
     if len(signal.times) < 3 * len(stretch) or (response.memory_s + signal.period_s) / 2 > parameters.FIRST_S:
@@ -42,7 +44,7 @@ def _levels(signal: Signal, response: Response, start: float, end: float, quiet_
     return [watts[_FIRST], watts[_LAST], rise_sd_w, watts[_TAIL] - watts[_IDLE], max(watts[_IDLE], 1e-3)]
 
 
-def _throttled(channel: Channel, start: float, end: float) -> bool:
+def _was_throttled(channel: Channel, start: float, end: float) -> bool:
     """Tell whether the GPU reported lowered clocks, or a change of its clock, during a burst."""
     (times, reasons), (clock_times, hertz) = channel.series("throttle_reasons"), channel.series("core_clock")
     # A flag that is up at the start may be the program's, since NVML's flags outlast the work.

@@ -22,16 +22,25 @@ CLOCK_EXPONENT_SD = 0.2  # between kernels; judgement
 
 # The Gaussian process over sites (power.py). Watts scale with the GPU's power limit.
 REFERENCE_LIMIT_W, MEAN_EXCESS_W = 700.0, 300.0
-# Judgement; in the captures, trials that were left out in turn lay 0.8 to 1.5 of these deviations from the prediction.
-ALL_SD_W, KERNEL_SD_W, NAME_SD_W, SIZE_SD_W, SHAPE_SD_W, PROBLEM_SD_W, SITE_SD_W = 150, 110, 60, 90, 25, 40, 8
+# Judgement. Kernels that were left out of real replays in turn lay 1.0 of these deviations from the prediction (RMS),
+# and sites 0.8 to 1.4.
+ALL_SD_W, KERNEL_SD_W, NAME_SD_W, SIZE_SD_W, SHAPE_SD_W, PROBLEM_SD_W, SITE_SD_W = 150, 160, 60, 90, 25, 40, 8
 SIZE_SCALE, PROBLEM_SCALE = 1.0, 0.15  # the log of a ratio of durations, over which power stays alike; judgement
+STARTING_S = 4e-6  # a launch this long draws about half of what a long one does above idle; from the captures
 BIAS_CORRELATION = 0.5  # between the sites of one kernel; judgement
 TRIAL_FREEDOM, REWEIGHTINGS = 4, 6  # of the t distribution of trials about their site; judgement, size
 MOST_SITES = 1500  # size
 
-# A burst against the real mix (kernels.py, match.py)
+# A burst against the real mix (power.py, ../merge.py)
+LEAKAGE_PER_C = 0.0045  # of the idle power; from how that fell as H100s and H200s cooled, by 0.4 to 0.9 W a degree
 MIX_SD = 0.025  # of each kernel's power; about the closure of the captures
-COMMON_SD, RUN_IDLE_SD = 0.03, 0.05  # of all kernels, and of idle, between the replay and the merged run; judgement
+SHARED_SD = 0.03  # of all kernels' power above idle; the closures of loops of one kernel, at duty cycles of 10 to 100%
+SHARED_EXPONENT_SD = 0.4  # of CLOCK_EXPONENT, for all kernels; programs at the cap gave 0.5 to 1.5
+WINDOW_IDLE_SD = 0.015  # between bursts and windows, once the temperature is allowed for; judgement
+WINDOW_EDGE_S = 0.01  # the sensor blurs so much work across a window's ends; about an H100's lag
+RUN_SD, RUN_IDLE_SD = 0.03, 0.05  # of all kernels, and of idle, between the replay and the merged run; judgement
+# Where the cap chose both runs' clocks, it held their power alike, so another clock counts only so much; judgement.
+CAPPED_CLOCK_WEIGHT = 0.4
 CLASS_SD = 0.01  # of one class about the others of its kernel and shape; judgement
 UNLIKE_LENGTH = 2.0  # a class's launches this many times longer or shorter than any replayed get no evidence; judgement
 POOR_CLOSURE, OTHER_CONDITIONS = 0.05, 0.03  # from which the closure, and another clock or cap, are warned of
@@ -41,6 +50,7 @@ LEAST_SHARE = 1e-3  # kernels with less of the energy are not worth the risk of 
 ALIKE, EVICTION_S = 0.96, 3e-5  # a faster repeat is tried cold, if that is worth an eviction's noise; judgement
 COLD_COST = 2.5  # the time of a cold trial, with its three bursts, over that of a warm one
 PLANNED_SD, MOST_TRIALS = 0.025, 12  # the noise of a trial in the captures; of one site, judgement
+NARROW_SD, NARROW_WORTH = 0.035, 0.2  # a kernel known this well is safely resolved, and its gains count so much
 LEAST_GAIN = 3e-6  # in the mean relative standard deviation, for which a trial is still made; judgement
 
 # Long bursts (long_bursts.py, after_effects.py). On two H100s, tensor work's power stepped up after about 0.2 s.

@@ -9,11 +9,12 @@ import pandas as pd
 
 from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.tables import Flags, Floats, Ints, codes_of
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.model.replay import SITE
 from tracemerge.replay.estimate import parameters
 from tracemerge.replay.estimate.after_effects import after_effects, at_cap
 from tracemerge.replay.estimate.power import SitePowers
-from tracemerge.replay.estimate.trials import WAY, site_of
+from tracemerge.replay.estimate.trials import WAY, find_sites
 
 COLLECTIVE_LIBRARIES = "nccl|nvshmem|mscclpp|deep_ep"
 # Kernels that are never launched. The library matches this against mangled names, so it is POSIX's syntax too.
@@ -60,10 +61,10 @@ class _Uncertainty:
         seconds = indicator(codes_of(powers.sites.short_name), values=powers.sites.time_s.to_numpy())
         energy_j = np.maximum(seconds @ powers.watts, 1e-30)
         self.share: Floats = energy_j / energy_j.sum()  # by kernel
-        self._covariance, self._noise_w = powers.covariance, noise_w
-        self._with_sites = np.asarray(seconds @ powers.covariance) / energy_j[:, None]  # kernels by sites
+        self._covariance, self._noise_w = powers.excess.covariance, noise_w
+        self._with_sites = np.asarray(seconds @ powers.excess.covariance) / energy_j[:, None]  # kernels by sites
         self._variance = np.asarray(seconds.multiply(self._with_sites).sum(axis=1)) / energy_j  # by kernel
-        self._site_variance = np.diag(powers.covariance).copy()
+        self._site_variance = np.diag(powers.excess.covariance).copy()
         self._explained = np.zeros((0, len(noise_w)))  # its Gram matrix is what the trials take from the covariance
 
     def expect(self, site: int) -> None:
@@ -78,7 +79,8 @@ class _Uncertainty:
 
     def gains(self) -> Floats:
         """By site: how far a trial would lower the kernels' standard deviation, averaged over their energy."""
-        slope = self.share / np.sqrt(np.maximum(self._variance, 0) + parameters.MIX_SD**2) / 2
+        sd = np.sqrt(np.maximum(self._variance, 0) + parameters.MIX_SD**2)
+        slope = self.share / sd / 2 * np.where(sd < parameters.NARROW_SD, parameters.NARROW_WORTH, 1)
         return np.asarray(slope @ self._with_sites**2 / (self._site_variance + self._noise_w**2))
 
 
@@ -90,7 +92,7 @@ def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int
     sites, trials = powers.sites, powers.trials
     ways = _choose_ways(powers)
     current = trials[_made_in(ways, trials, WAY)]
-    waiting = _sites_of(pending, sites)
+    waiting = _find_pending(pending, sites)
     tried = np.bincount(np.append(current.site, waiting), minlength=len(sites))
     # More trials in the same way do not reduce a bias.
     bias_w = current.bias_w.groupby(current.site).min().reindex(sites.index).fillna(0).to_numpy()
@@ -125,7 +127,7 @@ def plan_long(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int
     They are of sites whose short repeats did their work, and whose power the cap would allow.
     """
     sites, trials, effects = powers.sites, powers.trials, after_effects(powers)
-    bursts, waiting = effects.bursts, _sites_of(pending, sites)
+    bursts, waiting = effects.bursts, _find_pending(pending, sites)
     faithful = trials[trials.excess_w.notna() & (trials.ratio >= parameters.FASTEST)].drop_duplicates("site")
     failed = sites.key.iloc[bursts.site[bursts.note.notna() & ~bursts.unread]]
     allowed = sites.index.isin(faithful.site) & ~at_cap(powers.replay, powers.watts)
@@ -135,25 +137,27 @@ def plan_long(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int
     tried = np.bincount(np.append(bursts.site, waiting), minlength=len(sites))
     ways = _choose_ways(powers).assign(cold=False)
     seconds = indicator(codes_of(sites.short_name), values=sites.time_s.to_numpy())
-    covariance, noise_w2 = effects.covariance.copy(), (parameters.PLANNED_AFTER_SD * powers.watts) ** 2 + 1e-6
+    noise_w2 = (parameters.PLANNED_AFTER_SD * powers.watts) ** 2 + 1e-6
 
-    def expect(site: int) -> None:
-        covariance[:] -= np.outer(covariance[site], covariance[site] / (covariance[site, site] + noise_w2[site]))
+    def expect(known: Gaussian, coming: Ints) -> Gaussian:
+        return known.observed(coming, known.mean[coming], np.diag(noise_w2[coming]))
 
-    for site in np.append(bursts.site[bursts.unread], waiting).tolist():
-        expect(site)
+    known = expect(effects.watts, np.append(bursts.site[bursts.unread], waiting))
     chosen: list[Trial] = []
-    while len(chosen) < count and (open_worth := worth * (tried < parameters.MOST_LONG)).any():
-        gains = np.sum((seconds @ covariance) ** 2, axis=0) / (np.diag(covariance) + noise_w2)
-        site = int(np.argmax(np.where(open_worth > 0, gains * open_worth, -1)))
+    while len(chosen) < count:
+        gains = np.sum((seconds @ known.covariance) ** 2, axis=0) / (known.sd**2 + noise_w2) * worth
+        is_open = (worth > 0) & (tried < parameters.MOST_LONG)
+        if not is_open.any():
+            break
+        site = int(np.argmax(np.where(is_open, gains, -1)))
         chosen.append(_make_trial(sites.iloc[site], ways.iloc[site])._replace(long=True))
         tried[site] += 1
-        expect(site)
+        known = expect(known, np.array([site]))
     return chosen
 
 
-def _sites_of(pending: Sequence[Trial], sites: pd.DataFrame) -> Ints:
-    return site_of(pd.DataFrame([trial.site for trial in pending], columns=SITE, dtype="int64"), sites)
+def _find_pending(pending: Sequence[Trial], sites: pd.DataFrame) -> Ints:
+    return find_sites(pd.DataFrame([trial.site for trial in pending], columns=SITE, dtype="int64"), sites)
 
 
 def _chance_of_coming(sites: pd.DataFrame, expired: Mapping[int, int]) -> Floats:
@@ -188,7 +192,7 @@ def _choose_ways(powers: SitePowers) -> pd.DataFrame:
     reset = sites.name.isin(sites.name.iloc[workless]).to_numpy() | _contain(sites.name, _WAITS_FOR_OWN_FLAGS)
 
     as_previous = sites[SITE].assign(key=sites.previous_key, previous_key=sites.second_previous_key)
-    previous = site_of(as_previous, sites)
+    previous = find_sites(as_previous, sites)
     may_help = sites.index.isin(workless) | _contain(sites.short_name, _RESETS)[previous]
     is_short = launch_s[previous] < np.maximum(_SHORT_S, launch_s / 20)
     is_harmless = skip_reasons(powers).isna().to_numpy() & ~_contain(sites.name, _WAITS_FOR_OWN_FLAGS)
