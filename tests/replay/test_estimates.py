@@ -69,9 +69,11 @@ def test_bursts_at_a_higher_clock_are_scaled_to_the_program_s():
     assert found.watts[0] == pytest.approx(810, rel=0.02) and not found.trials.rejected.any()
 
 
-def test_one_wild_trial_counts_for_little():
-    row = only_row([burst(1, trial, 250 if trial == 3 else 500, 2e-5) for trial in range(6)])
-    assert row.power_w == pytest.approx(500, rel=0.02)
+def test_launches_that_differ_widen_the_bounds_of_their_site():
+    alike, unlike = ([burst(1, trial, low_w if trial % 3 else 500, 2e-5) for trial in range(6)] for low_w in (500, 250))
+    assert powers(ONE, alike).excess.sd[0] < 5
+    found = powers(ONE, unlike)
+    assert found.excess.sd[0] > 30 and found.watts[0] == pytest.approx(333, abs=found.excess.sd[0])
 
 
 def test_a_poor_closure_widens_the_bounds_and_warns():

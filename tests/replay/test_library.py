@@ -99,6 +99,16 @@ def test_a_repeat_keeps_the_attributes_that_shape_it_and_drops_those_that_tie_it
         assert logged(gpu) == {"plain burst 4 5 11 14 17 18"}
 
 
+def test_an_order_lets_as_many_launches_pass_as_it_asks(program):
+    program.order("plain", skips=30)
+    assert program.trial("other", "launch('other', cell(1))")[0] == "measured"  # so the first order has arrived too
+    program.events.clear()
+    program(f"[{PLAIN} for _ in range(30)]")
+    assert not program.take("holding")
+    program(PLAIN)
+    assert program.wait_for("released")[2] == "measured"
+
+
 def test_every_kind_of_allocation_is_put_back(program):
     for name in ALLOCATIONS:
         assert_put_back(program, program(f"made_by('{name}', 4096)") + 4088)

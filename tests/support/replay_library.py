@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support import environment
 from tests.support.replay import CACHE, LIBRARY_SOURCES
 from tracemerge.replay.estimate.plan import COMMUNICATION
-from tracemerge.replay.inject.protocol import Listener
+from tracemerge.replay.inject.protocol import Listener, Order
 
 WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
 SANITIZERS = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -125,10 +125,10 @@ class Program:
             assert time.monotonic() < deadline, f"no {kinds} among {self.events}"
         return found
 
-    def order(self, what, flags=0, before=(0, 0)):
+    def order(self, what, flags=0, before=(0, 0), skips=0):
         """Order a trial of a kernel's name or of a key, with bursts of three repeats, and no wait for predecessors."""
         key = kernel_key(what) if isinstance(what, str) else what
-        self._listener.connections[0].order(1, flags, (key, *before), 0, (5e-4, 0, 0, 0), patience=0)
+        self._listener.connections[0].send(Order(1, flags, key, *before, patience=0, skips=skips, launch_s=5e-4))
 
     def send(self, expression):
         """Have the program evaluate this, and do not wait for it."""

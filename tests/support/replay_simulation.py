@@ -21,7 +21,7 @@ from tracemerge.model.replay import Replay
 from tracemerge.readers import read_file
 from tracemerge.recorder.program import SignalForwarder
 from tracemerge.replay.estimate.kernels import kernel_powers
-from tracemerge.replay.inject.protocol import ORDER, WORK, Connection, Flag
+from tracemerge.replay.inject.protocol import ORDER, WORK, Connection, Flag, Order
 from tracemerge.replay.measurements import Measurements
 from tracemerge.replay.supervisor import Supervisor
 
@@ -38,13 +38,6 @@ class Kernel(NamedTuple):
     # dependent: it is traced from the middle of the kernel before it.  hangs.  Or an outcome with which it is refused
     trait: str = ""
     blocks: int = 1
-
-
-class Order(NamedTuple):
-    number: int
-    flags: int
-    site: tuple[int, int, int]
-    timing: tuple[float, float, float]
 
 
 @dataclass
@@ -87,11 +80,11 @@ class Simulation:
             self._next = next(self._events)
 
     def sendall(self, data):
-        number, flags, *site, _, _, _, lead_s, burst_s, trail_s = ORDER.unpack(data)
-        if flags & (Flag.CANCEL | Flag.FINISH):
+        order = Order(*ORDER.unpack(data))
+        if order.flags & (Flag.CANCEL | Flag.FINISH):
             self._orders.clear()
         else:
-            self._orders.append(Order(number, flags, tuple(site), (lead_s, burst_s, trail_s)))
+            self._orders.append(order)
 
     # The program and the library
 
@@ -113,7 +106,11 @@ class Simulation:
                 self._keys[shaped] = len(self._keys) + 2
                 yield self._event("kernel", len(self._keys) + 1, f"{kernel.blocks} 1 1 256 1 1 32 0 0", kernel.name)
             site = (self._keys[shaped], *site[:2])
-            order = next((one for one in self._orders if one.site == site), None)
+            suited = [number for number, one in enumerate(self._orders) if one[2:5] == site]
+            order = next((self._orders[number] for number in suited if self._orders[number].skips <= 0), None)
+            for number in suited:
+                if self._orders[number] is not order:
+                    self._orders[number] = self._orders[number]._replace(skips=self._orders[number].skips - 1)
             if order or self._gpu_s > flushed_s + 0.02:
                 yield self._gpu_s, np.array(records, WORK)
                 records, flushed_s = [], self._gpu_s
@@ -131,31 +128,31 @@ class Simulation:
         yield np.inf, None
 
     def _serve(self, order, kernel):
-        yield self._event("holding", order.number, *order.site[1:])
+        yield self._event("holding", order.id, order.previous_key, order.second_previous_key)
         outcome = kernel.trait if kernel.trait in ("waits", "large", "undrained") else "measured"
-        if self.needs_surveys and order.site not in self._surveyed:
-            self._surveyed.add(order.site)
+        if self.needs_surveys and order[2:5] not in self._surveyed:
+            self._surveyed.add(order[2:5])
             outcome = "surveyed"
         self._draw(IDLE_W, self.saving_s if outcome == "measured" else self.saving_s / 2)
         if outcome == "measured":
-            yield self._event("repeating", order.number)
+            yield self._event("repeating", order.id)
             self.now_s += self.suspended_s
             self._draw(IDLE_W, self.suspended_s + (1e6 if kernel.trait == "hangs" else 0))
             self.suspended_s = 0
             for number, variant in enumerate(["warm", "cold", "evictions"] if order.flags & Flag.COLD else ["warm"], 1):
                 yield from self._burst(order, kernel, variant, number)
-            yield self._event("repeated", order.number)
+            yield self._event("repeated", order.id)
         self.holds.append((kernel.name, outcome))
-        yield self._event("released", order.number, outcome)
+        yield self._event("released", order.id, outcome)
 
     def _burst(self, order, kernel, variant, correlation):
-        lead_s, burst_s, trail_s = order.timing
+        lead_s, burst_s, trail_s = order.lead_s, order.burst_s, order.trail_s
         watts, seconds = kernel.watts, kernel.seconds
         if kernel.trait == "cached" and variant == "warm":
             watts, seconds = (IDLE_W + watts) / 2, seconds / 2
         if kernel.trait == "idle" or (kernel.trait == "counted" and not order.flags & Flag.RESET):
             watts, seconds = IDLE_W + 10, seconds / 50
-        repeat, eviction = (watts, seconds, order.site[0]), (*_EVICTION, 1)
+        repeat, eviction = (watts, seconds, order.key), (*_EVICTION, 1)
         parts = {"warm": [repeat], "cold": [eviction, repeat], "evictions": [eviction]}[variant]
         quiet_s, records = self._gpu_s, []
         self._draw(IDLE_W, lead_s)
@@ -166,7 +163,7 @@ class Simulation:
                 self._draw(watts, seconds)
         yield self._gpu_s, np.array(records, WORK)
         self._draw(IDLE_W, trail_s)
-        yield self._event("burst", order.number, variant, correlation - 1, correlation, _ns(quiet_s), _ns(self._gpu_s))
+        yield self._event("burst", order.id, variant, correlation - 1, correlation, _ns(quiet_s), _ns(self._gpu_s))
 
     # The sensor, which is an H100's
 

@@ -10,7 +10,7 @@ from tracemerge.model.replay import SITE
 from tracemerge.replay.estimate.bursts import Timing
 from tracemerge.replay.estimate.parameters import FIRST_S
 from tracemerge.replay.estimate.plan import Trial
-from tracemerge.replay.inject.protocol import WORK, Connection, Flag, Records
+from tracemerge.replay.inject.protocol import WORK, Connection, Flag, Order, Records
 from tracemerge.replay.inject.records import burst_times, slowing
 from tracemerge.replay.problems import unable
 
@@ -49,7 +49,8 @@ class Orders:
             Flag.HOST_MEMORY_ALLOWED: trial.host_memory_allowed,
         }
         flags = sum(flag for flag, is_wanted in wanted.items() if is_wanted)
-        self._connection.order(self._count, flags, trial.site, device, (trial.launch_s, *timing))
+        order = Order(self._count, flags, *trial.site, device, skips=trial.skips, launch_s=trial.launch_s)
+        self._connection.send(order._replace(**timing._asdict()))
 
     def take(self, number: int) -> Trial:
         """Remove the order that the library has begun."""

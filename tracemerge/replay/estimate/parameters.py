@@ -51,6 +51,7 @@ ALIKE, EVICTION_S = 0.96, 3e-5  # a faster repeat is tried cold, if that is wort
 COLD_COST = 2.5  # the time of a cold trial, with its three bursts, over that of a warm one
 PLANNED_SD, MOST_TRIALS = 0.025, 12  # the noise of a trial in the captures; of one site, judgement
 NARROW_SD, NARROW_WORTH = 0.035, 0.2  # a kernel known this well is safely resolved, and its gains count so much
+LONGEST_SKIP_S = 0.3  # of the program's work, for which an order lets launches of its site pass; judgement
 LEAST_GAIN = 3e-6  # in the mean relative standard deviation, for which a trial is still made; judgement
 
 # Long bursts (long_bursts.py, after_effects.py). On two H100s, tensor work's power stepped up after about 0.2 s.

@@ -32,6 +32,7 @@ class Trial(NamedTuple):
 
     site: tuple[int, int, int]
     launch_s: float
+    skips: int = 0
     cold: bool = False
     with_previous: bool = False
     reset: bool = False
@@ -97,7 +98,8 @@ def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int
     # More trials in the same way do not reduce a bias.
     bias_w = current.bias_w.groupby(current.site).min().reindex(sites.index).fillna(0).to_numpy()
     cold = ways.cold.to_numpy()
-    noise_w = np.hypot(parameters.PLANNED_SD * powers.watts * np.where(cold, 1.5, 1), tried * bias_w)
+    reading_w = parameters.PLANNED_SD * powers.watts * np.where(cold, 1.5, 1)
+    noise_w = np.linalg.norm([reading_w, powers.scatter_w, tried * bias_w], axis=0)
     uncertainty = _Uncertainty(powers, noise_w + 1e-3)
     unread = trials.site[trials.excess_w.isna() & ~trials.rejected]
     for site in np.append(unread, waiting).tolist():
@@ -107,6 +109,7 @@ def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int
     allowed = ~hopeless & skip_reasons(powers).isna().to_numpy()
     allowed &= uncertainty.share[codes_of(sites.short_name)] >= parameters.LEAST_SHARE
     worth = np.where(allowed, _chance_of_coming(sites, expired), 0) / np.where(cold, parameters.COLD_COST, 1)
+    launches_per_step = _count_launches_per_step(powers)
     chosen: list[Trial] = []
     for _ in range(count):
         gains = np.where(tried < parameters.MOST_TRIALS, uncertainty.gains() * worth, 0)
@@ -115,7 +118,8 @@ def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int
             break
         # A site's first trial shows whether its repeats need another way. Until then, its next ones only take up room.
         if not tried[site] or site in current.site.to_numpy():
-            chosen.append(_make_trial(sites.iloc[site], ways.iloc[site]))
+            skips = int(launches_per_step[site] * _spread_evenly(len(trials) + len(pending) + len(chosen)))
+            chosen.append(_make_trial(sites.iloc[site], ways.iloc[site])._replace(skips=skips))
         tried[site] += 1
         uncertainty.expect(site)
     return chosen
@@ -158,6 +162,22 @@ def plan_long(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int
 
 def _find_pending(pending: Sequence[Trial], sites: pd.DataFrame) -> Ints:
     return find_sites(pd.DataFrame([trial.site for trial in pending], columns=SITE, dtype="int64"), sites)
+
+
+def _count_launches_per_step(powers: SitePowers) -> Floats:
+    """By site: over how many launches to spread its trials, so that they do not all fall in a model's first layers.
+
+    The rarer kernels are taken to run once a step.
+    """
+    launches, windows = powers.sites.launches, powers.replay.windows
+    observed_s = (windows.end_ns - windows.start_ns).sum() / 1e9
+    steps = launches.groupby(powers.sites.key).sum().quantile(0.25)
+    return np.asarray(launches / max(steps, observed_s / parameters.LONGEST_SKIP_S))
+
+
+def _spread_evenly(number: int) -> float:
+    """Give a fraction that lies far from those of the numbers just before, by the golden ratio."""
+    return number * 0.6180339887 % 1
 
 
 def _chance_of_coming(sites: pd.DataFrame, expired: Mapping[int, int]) -> Floats:

@@ -43,7 +43,8 @@ class SitePowers:
     replay: Replay
     sites: pd.DataFrame  # the replay's, with `short_name`, and with the rare ones of each kernel joined
     trials: pd.DataFrame  # from read_trials
-    believed: pd.DataFrame  # those of them that count
+    believed: pd.DataFrame  # those of them that count. Their `noise_w` includes the next
+    scatter_w: Floats  # by site: how far single launches lie from its mean
     excess: Gaussian  # the watts above idle, with the errors that more trials would reduce
 
     @cached_property
@@ -123,8 +124,32 @@ def site_powers(replay: Replay) -> SitePowers:
     read = trials.dropna(subset="excess_w")
     superseded = ~read.cold & (read.ratio < parameters.ALIKE) & read.site.isin(read.site[read.cold])
     believed = read[~superseded]
+    scatter_w = _launch_scatter_w(sites, believed)
+    believed = believed.assign(noise_w=np.hypot(believed.noise_w, scatter_w[believed.site]))
     posterior = _condition(_prior(sites, power_scale(replay)), sites, believed)
-    return SitePowers(replay, sites, trials, believed, Gaussian(np.maximum(posterior.mean, 0), posterior.covariance))
+    excess = Gaussian(np.maximum(posterior.mean, 0), posterior.covariance)
+    return SitePowers(replay, sites, trials, believed, scatter_w, excess)
+
+
+def _launch_scatter_w(sites: pd.DataFrame, trials: pd.DataFrame) -> Floats:
+    """Estimate by site how much its launches really differ, as when one layer's gradients are mostly zero.
+
+    It is the scatter of trials about their site's mean that their noise does not explain, by DerSimonian and Laird's
+    method, and is pooled over the sites of one kernel.
+    """
+    weight = 1 / (trials.noise_w**2 + 1e-12)
+
+    def by_site(values: pd.Series) -> Floats:
+        return np.bincount(trials.site, values, len(sites))
+
+    weights = np.maximum(by_site(weight), 1e-30)
+    mean_w = by_site(weight * trials.excess_w) / weights
+    chi_squared = by_site(weight * (trials.excess_w - mean_w[trials.site]) ** 2)
+    freedom = np.maximum(np.bincount(trials.site, minlength=len(sites)) - 1, 0)
+    sensitivity = np.where(freedom > 0, weights - by_site(weight**2) / weights, 0)
+    name = codes_of(sites.name)
+    unexplained = np.bincount(name, np.where(freedom > 0, chi_squared - freedom, 0))
+    return np.asarray(np.sqrt(np.maximum(unexplained, 0) / np.maximum(np.bincount(name, sensitivity), 1e-30))[name])
 
 
 def _condition(prior: Gaussian, sites: pd.DataFrame, trials: pd.DataFrame) -> Gaussian:

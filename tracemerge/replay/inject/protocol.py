@@ -32,7 +32,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntFlag
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,7 @@ WORK = np.dtype(
     [(name, "i8") for name in ("start_ns", "end_ns", "key")]
     + [(name, "u4") for name in ("device", "correlation", "stream", "is_kernel")]
 )
-FRAME_HEAD, ORDER = struct.Struct("II"), struct.Struct("IIqqqiidddd")
+FRAME_HEAD, ORDER = struct.Struct("II"), struct.Struct("IIqqqiiidddd")
 _CREDENTIALS = struct.Struct("iii")
 _PATIENCE = 300  # launches of a kernel after other predecessors, before an order takes any
 
@@ -62,6 +62,23 @@ class Flag(IntFlag):
     NEEDS_MEMSET = 64
 
 
+class Order(NamedTuple):
+    """The library's struct of that name, which c/replay.h explains."""
+
+    id: int = 0
+    flags: int = 0
+    key: int = 0
+    previous_key: int = 0
+    second_previous_key: int = 0
+    device: int = 0
+    patience: int = _PATIENCE
+    skips: int = 0
+    launch_s: float = 0
+    lead_s: float = 0
+    burst_s: float = 0
+    trail_s: float = 0
+
+
 @dataclass(eq=False)
 class Connection:
     """One process that has loaded the library."""
@@ -70,21 +87,12 @@ class Connection:
     socket: socket.socket
     unread: bytearray = field(default_factory=bytearray)
 
-    def order(
-        self,
-        number: int,
-        flags: int,
-        site: tuple[int, ...],
-        device: int,
-        seconds: tuple[float, ...],
-        patience: int = _PATIENCE,
-    ) -> None:
-        """Order a trial. `seconds` are one launch's duration, and the idle time before, burst and idle time after."""
+    def send(self, order: Order) -> None:
         with suppress(OSError):  # the process has ended, which reading will show
-            self.socket.sendall(ORDER.pack(number, flags, *site, device, patience, *seconds))
+            self.socket.sendall(ORDER.pack(*order))
 
     def tell(self, flag: Flag) -> None:
-        self.order(0, flag, (0, 0, 0), 0, (0, 0, 0, 0))
+        self.send(Order(flags=flag))
 
 
 class Listener:

@@ -108,7 +108,7 @@ static bool is_partitioned(void *stream) {
 static bool serve_next(const Launch *launch, int device) {
     for (int i = 0; i < order_count && !held && !surveying && !finished; i++) {
         long position = orders[i].device == device ? best_match(&orders[i], launch) : -1;
-        if (position < 0) continue;
+        if (position < 0 || (!launch->graph && orders[i].skips-- > 0)) continue;
         request = (Request){orders[i], *launch, position, {0}, is_partitioned(launch->stream)};
         find_predecessors(launch->operations->items, position, request.before);
         requester = pthread_self();

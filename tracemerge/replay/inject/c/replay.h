@@ -30,7 +30,9 @@ enum {
 typedef struct {
     uint32_t id, flags;
     uint64_t key, before[2]; /* what to repeat, and the two kernels that should precede it, the nearest first */
-    int32_t device, patience; /* how many launches after other kernels to let pass */
+    int32_t device;
+    int32_t patience; /* how many launches after other kernels to let pass */
+    int32_t skips; /* and how many that would suit, outside graphs */
     double launch_s, lead_s, burst_s, trail_s; /* one launch's duration; idle time, burst and idle time */
 } Order;
 
