@@ -10,19 +10,27 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, environment, run
+from tests.support import FIXTURES, ROOT, environment, run
 from tests.support.files import uuid
 from tests.support.gpus import Gpus
 from tests.support.interface import interface
 from tracemerge.formats import profile
 
 SCRIPTS = sorted(FIXTURES.glob("interface/*.py"))
+METRICS = {f"metric energy/{key}" for key in ("total_j", "work_j", "idle_j", "untraced_j", "time_s", "warnings")}
+BROKEN = {"metric energy/untraced_j"}  # on purpose, each with its upgrade step in the changelog
 
 
 def test_nothing_public_has_gone():
     promised = {line for path in FIXTURES.glob("interface/*.txt") for line in path.read_text().splitlines()}
     assert {"python merge(step=)", "command record --tail VALUE", "json summary.kernels[].low_j"} <= promised
-    assert sorted(promised - interface()) == []
+    metrics = {f"metric {key}" for key in tracemerge.load(FIXTURES / "formats" / "result-1").metrics()}
+    assert (promised | METRICS) - interface() - metrics == BROKEN
+
+
+def test_the_changelog_names_all_that_was_broken():
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert [name for name in BROKEN if f"`{name.split()[-1]}`" not in changelog] == []
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)

@@ -76,6 +76,19 @@ def test_documented_flags_exist():
         assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known | {"--help"}, line
 
 
+def test_every_page_that_the_source_names_exists():
+    folders = ("tracemerge", "examples", "benchmarks", "tests", "scripts")
+    files = [
+        file
+        for name in folders
+        for file in (ROOT / name).rglob("*")
+        if file.suffix in (".py", ".c", ".h", ".j2", ".md")
+    ]
+    named = {(file, page) for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", text_of(file))}
+    assert len(named) > 10
+    assert sorted(f"{file}: {page}" for file, page in named if not (ROOT / page).exists()) == []
+
+
 def test_the_method_names_constants_that_exist():
     named = set(re.findall(r"\b[A-Z]{2,}(?:_[A-Z]+)+\b|\bEVIDENCE\b", text_of(DOCS / "method.md")))
     assert len(named) > 5 and named <= set(vars(parameters))

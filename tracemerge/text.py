@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+# How to spell these where the output cannot encode them.
+ASCII = {"±": "+/-", "µ": "u", "–": "-", "…": "...", "“": '"', "”": '"', "×": "x", "·": "-", "�": "?"}
+
 
 def date(unix_ns: int) -> str:
     return f"{datetime.fromtimestamp(unix_ns // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
@@ -30,7 +33,7 @@ def bounded(value: float, low: float, high: float) -> str:
         return "–"
     half = (high - low) / 2
     if abs(high - value - half) > 0.1 * half:
-        below = min(half, value - low) or half  # a long upper tail says nothing against the value's own digits
+        below = min(half, value - low) or half  # the nearer bound decides the value's digits
         return f"{rounded(value, below)} ({rounded(low, below)} to {rounded(high, half)})"
     return f"{rounded(value, half)} ± {rounded(half, half)}"
 
@@ -39,7 +42,10 @@ def seconds(value: float) -> str:
     if math.isnan(value):
         return "–"
     size = abs(value)
-    unit, scale = ("s", 1) if size >= 0.9995 or not size else ("ms", 1e3) if size >= 9.995e-4 else ("µs", 1e6)
+    if size >= 0.9995 or not size:
+        unit, scale = "s", 1.0
+    else:
+        unit, scale = ("ms", 1e3) if size >= 9.995e-4 else ("µs", 1e6)
     return f"{value * scale:,.0f} {unit}" if size * scale >= 100 else f"{value * scale + 0.0:.3g} {unit}"
 
 
@@ -51,6 +57,17 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     """List distinct names, as in `a, b and 3 more`."""
     unique = list(dict.fromkeys(map(str, names)))
     return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" if len(unique) > most else "")
+
+
+def joined(parts: Iterable[str]) -> str:
+    """List all distinct parts, as in `a, b and c`."""
+    *first, last = dict.fromkeys(parts)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def sentence_case(words: str) -> str:
+    """Make the first letter a capital, and unlike `str.capitalize` leave the others alone."""
+    return words[:1].upper() + words[1:]
 
 
 def ending(status: int) -> str:

@@ -11,13 +11,13 @@ from benchmarks.accuracy import reference, score
 from tests.support import FIXTURES, row
 from tests.support.attribution import captured, merged
 from tests.support.files import write_recording
+from tests.support.reports import findings
 from tests.support.simulation import loop, schedule, simulate
 from tracemerge.align import align
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.bounds import with_bounds
 from tracemerge.attribute.fit import induced, parameters
 from tracemerge.model.options import AlignOptions, UnitOptions
-from tracemerge.report.views.findings import findings
 from tracemerge.totals import regions
 from tracemerge.totals.combine import combine
 from tracemerge.totals.host import attribute
@@ -88,8 +88,8 @@ def test_a_power_cap_does_not_pass_for_an_after_effect():
 
 def test_a_sentence_appears_only_when_it_changes_the_picture():
     (sentence,) = (one for one in findings(merged(*captured(mixed(after_w={"tensor": 60})))) if "induced_j" in one)
-    assert sentence.startswith("“tensor” costs 9% more than the tables show")
-    assert "1,320 ± 70 J in all" in sentence  # 1,321 J in truth
+    assert sentence.startswith("With its after-effect, “tensor” uses 9% more than the tables show")
+    assert "1,320 ± 70 J, against" in sentence  # 1,321 J in truth
     assert "ahead of “hash”" in sentence
     assert not any("induced" in one for one in findings(merged(*captured(mixed()))))
 

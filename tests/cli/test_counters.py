@@ -49,7 +49,7 @@ def test_a_real_pass_of_one_step_gives_the_counts_of_the_whole_energy_run(ncu):
         assert part in arguments
 
     shown = printed("merge", REAL / "run.sqlite.xz", REAL / "power.parquet", "counters.csv", "-o", "out")
-    assert re.search(r"fp32_flop +173.0 Tflop +100% .* pJ/flop", shown)
+    assert re.search(r"fp32_flop .* pJ/flop +173.0 Tflop +100%", shown)
     result = tracemerge.load("out")
     assert not [caveat for caveat in result.warnings if caveat.code.startswith("counters")]
     rows = result.counters.set_index(["name", "metric"])

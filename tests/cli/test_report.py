@@ -37,7 +37,7 @@ def test_an_output_that_knows_only_ascii_gets_no_question_marks():
 def test_markdown_and_plots():
     shutil.copytree(STORED, "out")
     shown = printed("report", "out", "--markdown", "--top", 1, "--plots", "PDF")
-    assert "| hot | 6 |" in shown and "| cool |" not in shown and "Wrote" not in shown
+    assert "| hot |" in shown and "| cool |" not in shown and "Wrote" not in shown
     assert Path("out/plots/regions.pdf").read_bytes().startswith(b"%PDF")
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import tracemerge
 from tests.support.programs import fleet, training
+from tests.support.reports import findings
 from tests.support.results import numbers
 from tests.support.simulation import IDLE_W, simulate
-from tracemerge.report.views.findings import findings
 
 
 def about(result, words):
@@ -25,9 +25,9 @@ def test_findings_name_the_consumers_with_their_true_figures():
     assert numbers(about(result, "costliest kernel is “gemm”"))[1] == pytest.approx(8 * gemm, rel=0.01)
     assert numbers(about(result, "waited most in “step > load”"))[2] == pytest.approx(8 * load, rel=0.03)
     assert numbers(about(result, "Communication"))[0] == pytest.approx(8 * nccl, rel=0.03)
-    step = about(result, "6 traced steps after 2 of warm-up")
-    assert numbers(step)[0] == pytest.approx(gemm + nccl + load, rel=0.01)
-    assert numbers(about(result, "µJ"))[0] == numbers(step)[0] and about(result, "µJ").startswith("One token costs")
+    step, token = (numbers(line)[0] for line in repr(result).splitlines() if line.startswith("Per "))
+    assert step == pytest.approx(gemm + nccl + load, rel=0.01) and "6 traced steps after 2 of warm-up" in repr(result)
+    assert token == step and " µJ (over 6,000,000" in repr(result)
     assert not any(word in " ".join(findings(result)) for word in ("unequal", "throttled", "cap", "does not show"))
 
 
@@ -68,4 +68,5 @@ def test_one_input_alone_claims_only_what_it_knows():
     timed, measured = tracemerge.merge(trace), tracemerge.merge(recording)
     assert "1.6 s in 8 calls" in about(timed, "“gemm”")
     assert not any(" J" in sentence for sentence in findings(timed))
-    assert numbers(about(measured, "measured"))[2] == pytest.approx(measured.sensors.measured_j[0], rel=0.005)
+    energy = repr(measured).partition("GPU energy:")[2]
+    assert numbers(energy)[0] == pytest.approx(measured.sensors.measured_j[0], rel=0.005) and not findings(measured)

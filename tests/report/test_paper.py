@@ -5,7 +5,6 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -15,9 +14,8 @@ import tracemerge
 from tests.support import COMMAND, FIXTURES, ROOT, environment, printed
 from tests.support.files import EPOCH_NS, ns, write_recording
 from tests.support.programs import ALIKE, HOSTILE, repetition, training
-from tracemerge.model.codes import INCIDENTAL, Code
-from tracemerge.model.errors import Caveat
-from tracemerge.report.views.qualifications import qualifications
+from tracemerge.model.codes import INCIDENTAL, WARNINGS
+from tracemerge.model.errors import Caveat, effects
 
 ODD = [r"[a]_{b}#%&~^\input{x}", "*größe--λ訓練"]
 
@@ -109,7 +107,7 @@ def test_replay_and_unresolved_rows_are_marked():
 def test_a_served_load_has_its_figures_per_token():
     printed("merge", FIXTURES / "serving/power.parquet", FIXTURES / "serving/bench.json.xz", "-o", "result")
     printed("report", "result", "--paper", "paper")
-    assert re.search(r"Prefill, by input token 160,923 \d+ ?± ?\d+ mJ ?†", compiled("paper"))
+    assert re.search(r"Prefill, by input token \d+ ?± ?\d+ mJ ?† ?160,923", compiled("paper"))
     assert len(pd.read_csv("paper/requests.csv")) == 236
 
 
@@ -130,7 +128,7 @@ def test_a_diff_of_results_and_recordings_is_reproduced():
         repetition(f"b/{number}", 2 + number, solve_s=0.2, extra="new_kernel")
     printed("diff", "a", "b/*", "--work", "cells=5", "--per", "cells", "--paper", "paper")
     text, total = compiled("paper"), pd.read_csv("paper/total-table.csv").iloc[0]
-    assert all(words in text for words in ("2 runs of A and 2 runs of B", "Welch", "only in B", "energy per cell"))
+    assert all(words in text for words in ("2 runs of A and 2 runs of B", "Welch", "only in B", "energy per cells"))
     assert f"−{-total.change_percent:.0f}"[:2] in text.partition("Total")[2][:30]
     means = pd.read_csv("paper/runs.csv").groupby("side").energy_j.mean()
     assert list(means) == pytest.approx([total.a_cost_j, total.b_cost_j])
@@ -154,7 +152,7 @@ def test_a_sweep_of_two_settings_is_reproduced_and_keeps_each_run_s_conditions()
         write_recording(series, f"s/{number}.parquet", epoch_ns=epoch, **about)
     printed("compare", "s", "--max-slowdown", 5, "--baseline", "900,500", "--beta", 2, "--paper", "paper")
     text, runs = compiled("paper"), pd.read_csv("paper/runs.csv")
-    assert all(words in text for words in ("in 2 rounds", "least energy is at 1200 MHz, 300 W", "Power cap (W)"))
+    assert all(words in text for words in ("in 2 rounds", "Least energy at “1200 MHz, 300 W”", "Power cap (W)"))
     assert list(runs["round"]) == [1] * 4 + [2] * 4 and list(runs.power_cap_w) == [300, 300, 500, 500] * 2
     assert list(runs.start_temperature_c) == list(range(40, 48))
     require_true_type("s.compared/map.pdf")
@@ -181,4 +179,4 @@ def test_plots_outside_a_paper_have_true_type_fonts_too_and_a_trace_alone_is_ref
 
 
 def test_no_warning_that_bears_on_the_figures_is_dropped():
-    assert [code for code in set(get_args(Code)) - INCIDENTAL if not qualifications([Caveat(code, "")])] == []
+    assert [code for code in WARNINGS.keys() - INCIDENTAL if not effects([Caveat(code, "")])] == []

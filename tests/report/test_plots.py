@@ -12,7 +12,7 @@ import tracemerge
 from tests.support import FIXTURES, environment
 from tests.support.files import Nsys
 from tests.support.programs import HOSTILE, training
-from tracemerge.report import plots
+from tracemerge.report.render.canvas import save
 
 
 @pytest.fixture(scope="module")
@@ -22,18 +22,21 @@ def result(tmp_path_factory):
         return tracemerge.merge(*files, step="step", skip=1)
 
 
-@pytest.mark.parametrize("name", plots.PLOTS)
+@pytest.mark.parametrize(
+    "name",
+    ["timeline", "regions", "kernels", "families", "flame", "power", "ranks", "steps", "concurrency", "requests"],
+)
 def test_every_plot_draws_though_names_look_like_formulas(result, name):
-    if name == "concurrency":  # which only a server has
+    if name in ("concurrency", "requests"):  # which only a server has
         result = tracemerge.merge(FIXTURES / "serving/power.parquet", FIXTURES / "serving/bench.json.xz")
-    figure = plots.plot(result, name)
+    figure = result.plot(name)
     figure.savefig(saved := BytesIO(), format="svg")
     assert b"<svg" in saved.getvalue() and figure.axes[0].has_data()
     assert figure.canvas.manager is None  # pyplot does not hold it
 
 
 def test_bars_are_the_figures_and_save_in_every_format(result):
-    figure = plots.plot(result, "kernels")
+    figure = result.plot("kernels")
     (axes,) = figure.axes
     bars = sorted(axes.patches, key=lambda bar: bar.get_y())
     assert [bar.get_width() for bar in bars] == pytest.approx(list(result.kernels.energy_j))
@@ -47,25 +50,26 @@ def test_bars_are_the_figures_and_save_in_every_format(result):
 
 def test_a_plot_with_no_figures_is_refused():
     trace, recording = (tracemerge.merge(file) for file in training(steps=2))
-    assert (plots.available(trace), plots.available(recording)) == (["timeline", "flame"], ["timeline"])
+    assert (trace.plots, recording.plots) == (["timeline", "flame"], ["timeline"])
     for alone in (trace, recording):
-        assert all(plots.plot(alone, name).axes[0].has_data() for name in plots.available(alone))
+        assert all(alone.plot(name).axes[0].has_data() for name in alone.plots)
     with pytest.raises(tracemerge.TracemergeError, match=r"nothing to draw .* Choose from: timeline\."):
-        plots.plot(recording, "kernels")
+        recording.plot("kernels")
 
 
-def test_a_merge_does_not_load_matplotlib():
-    code = (
-        "import sys, tracemerge; tracemerge.merge(*sys.argv[1:], output='out'); sys.exit('matplotlib' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code, *training(steps=1)], env=environment()).returncode == 0
+def test_a_merge_loads_neither_matplotlib_nor_the_paper_nor_the_reports_of_studies():
+    code = "import sys, tracemerge; repr(tracemerge.merge(*sys.argv[1:], output='out')); print(*sys.modules)"
+    command = [sys.executable, "-c", code, *training(steps=1)]
+    loaded = set(subprocess.check_output(command, env=environment(), text=True).split())
+    reports = {f"tracemerge.report.{name}" for name in ("paper", "diff", "compare", "render.latex")}
+    assert "tracemerge.report.result" in loaded and not loaded & {"matplotlib", "tracemerge.study", *reports}
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_name_in_any_script_is_saved_as_text_without_complaint():
     named = tracemerge.merge(*training(steps=2), rename={"step": "訓練ステップ"})
-    plots.save(named.plot("regions"), Path("regions.pdf"), ())
-    plots.save(named.plot("regions"), Path("regions.svg"), ())
+    save(named.plot("regions"), Path("regions.pdf"), ())
+    save(named.plot("regions"), Path("regions.svg"), ())
     assert "訓練ステップ" in [text.text for text in ElementTree.parse("regions.svg").iterfind(".//{*}text")]
 
 

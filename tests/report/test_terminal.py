@@ -9,14 +9,16 @@ from rich.cells import cell_len
 
 import tracemerge
 from tests.support.programs import ALIKE, COOL_J, HOT_J, IDLE_J, STEPS, solver, training
-from tests.support.results import STORED
+from tests.support.results import STORED, numbers
 from tracemerge.model.errors import Caveat
 from tracemerge.model.timeline import Input
-from tracemerge.report.text import terminal
+from tracemerge.report.render.text import as_text
+from tracemerge.report.result import describe
+from tracemerge.report.sections import RowFilter
 
 
 def screen(result, width=80, **choice):
-    return terminal.as_text(terminal.render(result, **choice), width)
+    return as_text(describe(result, RowFilter(**choice)), width)
 
 
 def figure(pattern, shown):
@@ -26,9 +28,9 @@ def figure(pattern, shown):
 def test_the_screen_gives_the_true_figures():
     shown, step_j = screen(tracemerge.load(STORED)), HOT_J + COOL_J + IDLE_J
     assert figure(r"^Per step: (\S+) ±", shown) == pytest.approx(step_j, rel=0.01)
-    assert figure(r"^Per token: (\S+) ± \S+ J", shown) == pytest.approx(step_j / 1000, rel=0.01)
-    assert figure(r"^step +6 +4.2 s +(\S+)", shown) == pytest.approx(STEPS * step_j, rel=0.01)
-    assert figure(r"^hot .*% +(\S+) ±", shown) == pytest.approx(STEPS * HOT_J, rel=0.01)
+    assert figure(r"^Per tokens: (\S+) ± \S+ J", shown) == pytest.approx(step_j / 1000, rel=0.01)
+    assert figure(r"^step +(\S+)", shown) == pytest.approx(STEPS * step_j, rel=0.01)
+    assert figure(r"^hot +(\S+) ±", shown) == pytest.approx(STEPS * HOT_J, rel=0.01)
     assert len(shown.splitlines()) <= 30
 
 
@@ -45,7 +47,7 @@ def test_the_screen_gives_the_true_figures():
 )
 def test_choosing_rows(choice, names):
     shown = screen(tracemerge.load(STORED), **choice)
-    assert re.findall(r"^ *(\w+) +6 ", shown, re.MULTILINE) == names
+    assert re.findall(r"^ *(\w+)  .*%", shown, re.MULTILINE) == names
     assert ("No region, kernel or operator has" in shown) == (not names)
 
 
@@ -84,9 +86,7 @@ def test_a_warning_that_every_host_repeats_does_not_hide_the_others():
 
 def test_ranks_are_compared():
     result = tracemerge.merge(*solver(), *solver(host="node1", gpu=1, scale=2))
-    least, mean, most = map(
-        float, re.search(r"^step > solve +2 (.*)", screen(result).replace(",", ""), re.M)[1].split()
-    )
+    least, mean, most = numbers(re.search(r"^step > solve (.*) 2$", screen(result), re.M)[1])
     assert (least, mean, most) == pytest.approx(STEPS * (HOT_J + np.array([0, 45, 90])), rel=0.02)
 
 

@@ -19,8 +19,8 @@ from tests.support.simulation import IDLE_W, simulate
 from tracemerge import TracemergeError
 from tracemerge.cli import main
 from tracemerge.model.errors import Caveat
-from tracemerge.report.study import compare
-from tracemerge.report.text import markdown
+from tracemerge.report import compare
+from tracemerge.report.render.text import markdown
 from tracemerge.study.difference import Gate
 
 
@@ -130,7 +130,7 @@ def test_compare_picks_the_batch_size_per_sample():
         assert found.optima.best[0] == "32"
     found = tracemerge.compare(*results, work=work)
     assert found.optima.best.isna().all() and "--per samples" in said(found, "unlike_runs")[0]
-    assert "no setting can be called best" in markdown.of(compare.sections(found))
+    assert "no setting can be called best" in markdown(compare.describe(found))
 
 
 def test_compare_leaves_out_a_run_that_lost_a_host_or_events():
@@ -152,7 +152,7 @@ def test_with_no_trace_merge_and_diff_share_a_total_and_say_what_it_covers():
     )
     merged = printed("merge", "a", "-o", "out")
     shutil.copytree("out", "copy")
-    assert "traced: 400 J" in merged
+    assert "GPU energy: 400 J" in merged
     for shown in (merged, Path("out/report.html").read_text()):
         assert "The whole program, with its start-up, used 800 J in 4 s" in shown
     assert "The total covers the whole program, with its start-up." in printed("diff", "out", "copy")

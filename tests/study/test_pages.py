@@ -12,9 +12,10 @@ import tracemerge
 from tests.support import printed
 from tests.support.browser import barriers, chromium
 from tests.support.files import EPOCH_NS, Nsys, ns, write_recording
-from tracemerge.report.study import compare as writer
-from tracemerge.report.study import plots
-from tracemerge.report.text import markdown
+from tracemerge.export.summary import comparison_json
+from tracemerge.report.compare import describe
+from tracemerge.report.render import canvas
+from tracemerge.report.render.text import markdown
 
 
 def marked(folder, number, outer, solve_s, **about):
@@ -48,7 +49,7 @@ def drawn(monkeypatch):
             figure.draw_without_rendering()
             found[path.stem] = figure.axes[0]
 
-    monkeypatch.setattr(plots, "save", keep)
+    monkeypatch.setattr(canvas, "save", keep)
     return found
 
 
@@ -61,7 +62,7 @@ def test_a_diff_leads_with_the_largest_change_beneath_a_renamed_region_and_with_
     with chromium() as browser:
         page = browser.new_page()
         page.goto(Path("out/diff.html").absolute().as_uri())
-        first = page.locator("section").first.inner_text()
+        first = page.inner_text("#overview")
         for words in ("changed most is “v1 > solve”: -200 J", "It fell silent", "Change J", "“v2” is compared as"):
             assert words in first
         links = [link.get_attribute("href") for link in page.locator("footer a").all()]
@@ -73,8 +74,8 @@ def test_the_pick_within_the_slowdown_comes_first_with_its_ties_and_is_marked(dr
     settings = {"default": (10, 1000), "1400": (10.2, 902), "900": (14, 700), "1200": (10.3, 900)}
     found = tracemerge.compare(table(settings), max_slowdown=5, output="out")
     assert list(found.settings.setting) == ["900", "1200", "1400", "default"]
-    first = writer.sections(found)[0][1].text
-    assert "within 5% of the baseline's time at 1200 (" in first and first.endswith("tied with 1400.")
+    first = str(describe(found).sections[0].blocks[0])
+    assert "within 5% of the baseline's time at 1200 MHz (" in first and first.endswith("tied with 1400 MHz.")
     for name, point in {"time": (1, 10.3), "energy": (1, 900), "pareto": (10.3, 900)}.items():
         (mark,) = [one for one in drawn[name].collections if one.get_label() == "Best within 5% slowdown"]
         assert list(mark.get_offsets()[0]) == pytest.approx(point)
@@ -97,10 +98,10 @@ def test_a_long_sweep_shows_its_pick_and_no_label_overprints(drawn):
 
 def test_a_lopsided_interval_is_given_by_its_ends():
     found = tracemerge.compare(table({"1": (20, 2000), "2": (10, 1000)}, spread=0.3))
-    row = json.loads(writer.as_json(found))["settings"][0]
+    row = json.loads(comparison_json(found))["settings"][0]
     low, high = (100 * (row[f"energy_ratio_{end}"] - 1) for end in ("low", "high"))
     assert high - 100 > 1.5 * (100 - low)
-    assert f"+100% ({low:+.0f} to {high:+.0f})" in markdown.of(writer.sections(found))
+    assert f"+100% ({low:+.0f} to {high:+.0f})" in markdown(describe(found))
 
 
 def test_two_settings_are_compared_together_and_mapped(drawn):

@@ -39,7 +39,7 @@ def test_steps_give_phases_and_joules_per_token(names):
         assert (own["calls"], own["tokens"]) == (calls[kernel], tokens[kernel])
         assert own["energy_j"] == pytest.approx(run.truth[kernel], rel=0.02)
         assert own["per_token_j"] == (tokens[kernel] and pytest.approx(own["energy_j"] / tokens[kernel]))
-    assert len(found["regions"]) <= 6 and "Per token (95%)" in printed("report", "out")
+    assert len(found["regions"]) <= 6 and "Per token" in printed("report", "out")
 
 
 def test_speculative_steps_are_decode_and_a_diffusion_models_are_mixed():

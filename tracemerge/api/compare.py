@@ -14,10 +14,9 @@ from tracemerge.model.comparison import Comparison, Difference, PerUnit
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.readers.sweeps import frontier_steps
-from tracemerge.report.html import notebook
-from tracemerge.report.study import compare as comparison_writer
-from tracemerge.report.study import diff as difference_writer
-from tracemerge.report.text import terminal
+from tracemerge.report import compare as comparison_writer
+from tracemerge.report import diff as difference_writer
+from tracemerge.report.render import html, text
 from tracemerge.study import costs
 from tracemerge.study.difference import difference
 from tracemerge.study.find_runs import Given, Results, find_results
@@ -47,13 +46,13 @@ class DifferenceReport(Difference):
         Returns:
             A flat dictionary for `wandb.log` or `mlflow.log_metrics`, without the figures that are missing.
         """
-        return metrics.flat(metrics.of_difference(self))
+        return metrics.for_difference(self)
 
     def __repr__(self) -> str:
-        return terminal.as_text(terminal.Screen(difference_writer.sections(self)))
+        return text.as_text(difference_writer.describe(self))
 
     def _repr_html_(self) -> str:
-        return notebook.fragment(difference_writer.sections(self))
+        return html.fragment(difference_writer.describe(self))
 
 
 def diff(
@@ -96,13 +95,13 @@ def diff(
             difference_writer.write(found, stage)
     if paper is not None:
         from tracemerge.api.paper import as_command, write
-        from tracemerge.report.paper.diff import of
+        from tracemerge.report.paper import from_difference
 
         progress("Drawing")
         used = {f"A: {source}": before[source] for source in found.sources[0]}
         used |= {f"B: {source}": after[source] for source in found.sources[1]}
         command = as_command("diff", [a, b], per=per, step=step, skip=skip or None, work=work)
-        write(paper, of(found, list(used.values()), difference_writer.TOP), used, command)
+        write(paper, from_difference(found, list(used.values())), used, command)
     return found
 
 
@@ -178,7 +177,7 @@ def compare(
             comparison_writer.write(found, stage)
     if paper is not None:
         from tracemerge.api.paper import as_command, write
-        from tracemerge.report.paper.compare import of
+        from tracemerge.report.paper import from_comparison
 
         progress("Drawing")
         results = {source: result for sweep in series for source, result in sweep.results.items()}
@@ -189,7 +188,7 @@ def compare(
         if not alpha == beta == 1:
             choices |= {"alpha": alpha, "beta": beta}
         command = as_command("compare", sweeps, **choices, work=work)
-        write(paper, of(found, used, covers, per_node), results, command, _other_files(given, results))
+        write(paper, from_comparison(found, used, covers, per_node), results, command, _other_files(given, results))
     return found
 
 

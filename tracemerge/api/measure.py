@@ -18,8 +18,9 @@ from tracemerge.export import metrics
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.recorder.markers.regions import region
-from tracemerge.report.html import notebook
-from tracemerge.report.text.blocks import Line, warning_lines
+from tracemerge.report.document import Document, Section, Warnings
+from tracemerge.report.render.html import fragment
+from tracemerge.report.render.text import as_text
 
 Call = Callable[[], object]
 _FIRST_ROUND_S, _WARM_UP_S = 1.5, 0.4
@@ -61,18 +62,21 @@ class Measurement:
         Returns:
             A flat dictionary for `wandb.log` or `mlflow.log_metrics`.
         """
-        figures = metrics.of_row(self, (), ("energy_j", "low_j", "high_j", "time_s", "power_w", "calls"))
-        return metrics.flat([*figures, (("warnings",), len(self.warnings))])
+        figures = {name: getattr(self, name) for name in ("energy_j", "low_j", "high_j", "time_s", "power_w", "calls")}
+        return metrics.flatten(figures | {"warnings": len(self.warnings)})
 
-    def _repr_html_(self) -> str:
-        return notebook.fragment([[Line(str(self).partition("\n")[0], "title"), *warning_lines(self.warnings)]])
-
-    def __str__(self) -> str:
+    def _describe(self) -> Document:
         line = (
             f"{self.energy_j:.4g} J a call (95%: {self.low_j:.4g} to {self.high_j:.4g}), "
             f"{text.seconds(self.time_s)} at {self.power_w:.0f} W, over {text.count(self.calls, 'call')}"
         )
-        return "\n".join([line, *(f"{caveat.level.title()}: {caveat.message}" for caveat in self.warnings)])
+        return Document(line, [Section("warnings", "", [Warnings(self.warnings)], place="opening")])
+
+    def _repr_html_(self) -> str:
+        return fragment(self._describe())
+
+    def __str__(self) -> str:
+        return as_text(self._describe())
 
 
 def measure(

@@ -13,8 +13,7 @@ from tracemerge.formats.result import PARQUET, SUMMARY, is_in_its_folder
 from tracemerge.model.result import Result
 from tracemerge.pipeline.provenance import as_options, sha256_of
 from tracemerge.report import paper
-from tracemerge.report.paper.contents import Contents
-from tracemerge.report.paper.provenance import Merge, Provenance
+from tracemerge.report.paper import Contents, Merge, Provenance
 
 _InputRow = dict[str, str | None]  # some of the columns of Provenance.inputs
 

@@ -18,9 +18,9 @@ from tracemerge.export.folder import staged
 from tracemerge.formats import result as stored
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
-from tracemerge.report import plots
-from tracemerge.report.text import markdown, terminal
-from tracemerge.report.text.tables import RowFilter
+from tracemerge.report import result as report
+from tracemerge.report.render import text
+from tracemerge.report.sections import RowFilter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,7 +69,7 @@ class Report(Result):
     @property
     def plots(self) -> list[str]:
         """The names that `plot` takes for this result."""
-        return plots.available(self)
+        return list(report.plots(self))
 
     def plot(self, name: str = "timeline") -> "Figure":
         """Draw one plot.
@@ -81,7 +81,7 @@ class Report(Result):
             A matplotlib figure, which a notebook shows and whose `savefig` writes a file.
         """
         arguments.check_types(Report.plot, locals())
-        figure = plots.plot(self, name)
+        figure = report.plot(self, name)
         # A notebook knows how to show a figure only once pyplot has been used.
         figure._repr_png_ = partial(_png, figure)  # type: ignore[attr-defined]
         return figure
@@ -97,14 +97,16 @@ class Report(Result):
             The files that were written.
         """
         arguments.check_types(Report.save_plots, locals())
-        if form not in plots.FORMS:
+        from tracemerge.report.render import canvas, plots
+
+        if form not in canvas.FORMS:
             raise TracemergeError(f"Plots are saved as svg, pdf or png, not {form}.")
-        if not (names := self.plots):
+        if not (available := report.plots(self)):
             raise TracemergeError("This result has nothing to plot. Merge a recording together with a trace.")
         with staged(Path(folder), f"{form} plots") as stage:
-            for name in names:
-                plots.save(plots.plot(self, name), stage / f"{name}.{form}", self.warnings)
-        return [Path(folder, f"{name}.{form}") for name in names]
+            for name, plot in available.items():
+                canvas.save(plots.standalone(plot), stage / f"{name}.{form}", self.warnings)
+        return [Path(folder, f"{name}.{form}") for name in available]
 
     def save_paper(self, folder: str | PathLike[str], top: int = RowFilter.top) -> None:
         """Write the plots, LaTeX tables, methods and hashes for a paper.
@@ -115,11 +117,11 @@ class Report(Result):
         """
         arguments.check_types(Report.save_paper, locals())
         from tracemerge.api import paper
-        from tracemerge.report.paper import report
+        from tracemerge.report.paper import from_result
 
         source = os.path.relpath(self.folder) if self.folder and stored.is_in_its_folder(self) else None
         command = paper.as_command("report", [source], top=top, **self.about.get("factors", {}))
-        paper.write(folder, report.of(self, RowFilter(top).top), {source or "result": self}, command)
+        paper.write(folder, from_result(self, top), {source or "result": self}, command)
 
     def markdown(self, top: int = RowFilter.top, depth: int = RowFilter.depth, match: str | None = None) -> str:
         """Write the summary as Markdown.
@@ -133,7 +135,7 @@ class Report(Result):
             The text, as for a pull request.
         """
         arguments.check_types(Report.markdown, locals())
-        return markdown.render(self, top, depth, match)
+        return text.markdown(report.describe(self, RowFilter(top, depth, match)))
 
     def metrics(self) -> dict[str, float]:
         """Give the main figures to an experiment tracker.
@@ -143,18 +145,16 @@ class Report(Result):
         """
         from tracemerge.export import metrics
 
-        return metrics.flat(metrics.of_result(self))
+        return metrics.for_result(self)
 
     def __repr__(self) -> str:
-        return terminal.as_text(terminal.render(self))
+        return text.as_text(report.describe(self))
 
     def _repr_html_(self) -> str:
         """Show the whole report in a frame, which keeps its styles and scripts apart from the notebook's."""
-        from tracemerge.report.html import page
-
         return (
             '<iframe sandbox="allow-scripts" title="Energy report" style="width:100%;height:640px;border:0" '
-            f'srcdoc="{html.escape(page(self))}"></iframe>'
+            f'srcdoc="{html.escape(report.page(self))}"></iframe>'
         )
 
 

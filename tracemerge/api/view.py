@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
-from tracemerge.export.perfetto.layout import STARTUP
+from tracemerge.export.perfetto.tracks import STARTUP
 from tracemerge.model.errors import TracemergeError
 
 # The UI gets a tab of its own and is posted the trace. In a frame it fails wherever third-party storage is blocked,

@@ -61,7 +61,7 @@ def show(*parts: "RenderableType") -> None:
 
 def _allow_any_encoding() -> None:
     """Write +/- for ± and so on where the output cannot encode them: a question mark means something in a table."""
-    from tracemerge.report.text.blocks import ASCII
+    from tracemerge.text import ASCII
 
     def spell_out(problem: UnicodeError) -> tuple[str, int]:
         assert isinstance(problem, UnicodeEncodeError)

@@ -14,28 +14,11 @@ from tracemerge.model.schema import TABLES
 _PATHS = {name for table in TABLES.values() for name, column in table.columns.items() if column.kind == "path"}
 _LONE_ARROW = re.compile(r"(?<![^ ])\\*>(?![^ ])")
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
-_FIGURE = re.compile(r"_(j|s|w|hz|ratio|uncertainty)$|^count$")
 
 
 def path_text(path: Sequence[str]) -> str | None:
     """Write a path as `solve > step`. A lone > in a name gains a backslash, so that no two paths read alike."""
     return " > ".join(_LONE_ARROW.sub(r"\\\g<0>", name) if ">" in name else name for name in path) if path else None
-
-
-def arrow(frame: pd.DataFrame) -> pa.Table:
-    """Convert a table that has no schema, such as a comparison's. A column gets its usual type even if it is empty."""
-    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
-    for number, field in enumerate(table.schema):
-        if pa.types.is_list(field.type) and pa.types.is_null(field.type.value_type):
-            kind = pa.list_(pa.string())
-        elif not pa.types.is_null(field.type):
-            continue
-        elif field.name in (*_PATHS, "devices"):
-            kind = pa.list_(pa.string())
-        else:
-            kind = pa.float64() if _FIGURE.search(field.name) else pa.string()
-        table = table.set_column(number, field.name, table[number].cast(kind))
-    return table
 
 
 def flattened(table: pa.Table) -> pa.Table:
@@ -46,6 +29,11 @@ def flattened(table: pa.Table) -> pa.Table:
             texts = [join(names) if names else None for names in table[number].to_pylist()]
             table = table.set_column(number, field.name, pa.array(texts, pa.string()))
     return table
+
+
+def write_frame(frame: pd.DataFrame, path: Path) -> None:
+    """Write a frame that has no schema, such as a comparison's, as CSV."""
+    write_csv([flattened(pa.Table.from_pandas(frame, preserve_index=False, nthreads=1))], path)
 
 
 def write_csv(tables: Iterable[pa.Table], path: Path) -> None:

@@ -32,10 +32,10 @@ def staged(folder: Path, kind: str = "merge") -> Iterator[Path]:
             try:
                 (stage := Path(work.name, "new")).mkdir()
                 yield stage
-                with _uninterrupted():
+                with _holding_signals():
                     _publish(stage, folder, kind)
             finally:
-                with _uninterrupted():
+                with _holding_signals():
                     work.cleanup()
         finally:
             _remove_if_empty(created)
@@ -61,11 +61,12 @@ def writing_to(place: Path, remedy: str = "name another folder") -> Iterator[Non
 def cleanup_on_signal() -> AbstractContextManager[None]:
     """Turn signals that would end the process on the spot into SystemExit, so that temporary files are removed."""
     fatal = [number for number in _STOPS if signal.getsignal(number) is signal.SIG_DFL]
-    return _handled(fatal, lambda number: sys.exit(128 + number))
+    return _handling(fatal, lambda number: sys.exit(128 + number))
 
 
 @contextmanager
-def _handled(numbers: Iterable[int], handler: Callable[[int], Any]) -> Iterator[None]:
+def _handling(numbers: Iterable[int], handler: Callable[[int], Any]) -> Iterator[None]:
+    """Handle these signals within the block. Only the main thread can."""
     with ExitStack() as stack:
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) is not None:  # None: set outside Python, so it could not be put back
@@ -74,10 +75,11 @@ def _handled(numbers: Iterable[int], handler: Callable[[int], Any]) -> Iterator[
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def _holding_signals() -> Iterator[None]:
+    """Put off a signal to stop until the block has ended."""
     held: list[int] = []
     try:
-        with _handled(_STOPS, held.append):
+        with _handling(_STOPS, held.append):
             yield
     finally:
         for number in held[:1]:
@@ -85,6 +87,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _publish(stage: Path, folder: Path, kind: str) -> None:
+    """Move the staged files into the folder, whose manifest says which of its files are ours to replace."""
     kinds = manifest.read(folder)
     new = {str(path.relative_to(stage)): [_fingerprint(path)] for path in sorted(stage.rglob("*")) if path.is_file()}
     listed = kinds.get(kind, {})
@@ -94,7 +97,7 @@ def _publish(stage: Path, folder: Path, kind: str) -> None:
             why = "has changed since tracemerge wrote it" if name in listed else "is not this command's output"
             raise TracemergeError(f"{blocker} {why}, so it is not replaced. Move it, or name another folder.")
 
-    # Claim both sets first, so that a rerun can replace either if this process is killed.
+    # The manifest first lists the old and the new files, so that a rerun can replace either if this process is killed.
     both, final = stage.with_name("both.json"), stage.with_name("final.json")
     for path, files in ((both, {name: old.get(name, []) + new.get(name, []) for name in old | new}), (final, new)):
         manifest.write(kinds | {kind: files}, path)

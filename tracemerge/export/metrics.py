@@ -2,46 +2,48 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Mapping
+
+import pandas as pd
 
 from tracemerge.model.comparison import Difference
 from tracemerge.model.result import Result
-from tracemerge.report import views
+from tracemerge.totals.headline import run_totals
 
 _DEEPEST = 2  # levels of regions
-_BOUNDED = ("energy_j", "low_j", "high_j")
-_CHANGES = ("a_cost_j", "b_cost_j", "change_j", "low_j", "high_j", "change_percent", "low_percent", "high_percent")
-Metric = tuple[tuple[str, ...], float]
+_BOUNDED = ["energy_j", "low_j", "high_j"]
+_CHANGES = ["a_cost_j", "b_cost_j", "change_j", "low_j", "high_j", "change_percent", "low_percent", "high_percent"]
 
 
-def flat(metrics: Iterable[Metric]) -> dict[str, float]:
-    """Join each name's parts by slashes, with only the characters that MLflow allows. Missing figures are left out."""
+def flatten(figures: Mapping[str, float], prefix: Iterable[str] = ()) -> dict[str, float]:
+    """Name figures `energy/PREFIX/NAME`, with only the characters that MLflow allows. Missing ones are left out."""
+    folder = "/".join(re.sub(r"[^\w -]", "_", part) for part in ("energy", *prefix))
+    return {f"{folder}/{name}": float(value) for name, value in figures.items() if math.isfinite(value)}
+
+
+def _by_row(rows: pd.DataFrame, prefixes: Iterable[Iterable[str]]) -> dict[str, float]:
+    """Flatten each row. Of rows whose names become the same, the first is kept."""
     found: dict[str, float] = {}
-    for parts, value in metrics:
-        if math.isfinite(value):
-            found.setdefault("/".join(re.sub(r"[^\w -]", "_", part) for part in ("energy", *parts)), float(value))
+    for prefix, values in zip(prefixes, rows.to_numpy(float), strict=True):
+        for name, value in flatten(dict(zip(rows.columns, values, strict=True)), prefix).items():
+            found.setdefault(name, value)
     return found
 
 
-def of_row(row: Any, prefix: tuple[str, ...], columns: Iterable[str]) -> Iterator[Metric]:
-    return (((*prefix, column), getattr(row, column)) for column in columns)
+def for_result(result: Result) -> dict[str, float]:
+    totals = run_totals(result)
+    figures = {name: getattr(totals, name) for name in ("total_j", "work_j", "idle_j", "foreign_j", "time_s")}
+    groups = result.groups[result.groups.by.isin(["kind", "family", "phase", "module"])]
+    regions = result.regions[result.regions.path.map(len) <= _DEEPEST]
+    return (
+        flatten(figures | {"warnings": len(result.warnings)})
+        | _by_row(result.per_unit[_BOUNDED], (("per_unit", unit) for unit in result.per_unit.unit))
+        | _by_row(groups[_BOUNDED], zip(groups.by, groups.name, strict=True))
+        | _by_row(regions[[*_BOUNDED, "idle_j"]], (("region", *path) for path in regions.path))
+    )
 
 
-def of_result(result: Result) -> Iterator[Metric]:
-    totals = views.run_totals(result)
-    yield from of_row(totals, (), ("total_j", "work_j", "idle_j", "untraced_j"))
-    yield from ((("time_s",), totals.seconds), (("warnings",), len(result.warnings)))
-    for row in views.each_row(result.per_unit):
-        yield from of_row(row, ("per_unit", row.unit), _BOUNDED)
-    for row in views.each_row(result.groups[result.groups.by.isin(["kind", "family", "phase", "module"])]):
-        yield from of_row(row, (row.by, row.name), _BOUNDED)
-    for row in views.each_row(result.regions[result.regions.path.map(len) <= _DEEPEST]):
-        yield from of_row(row, ("region", *row.path), (*_BOUNDED, "idle_j"))
-
-
-def of_difference(found: Difference) -> Iterator[Metric]:
-    yield ("warnings",), len(found.warnings)
-    for row in views.each_row(found.rows[found.rows.scope != "kernel"]):
-        if len(row.path) <= _DEEPEST:
-            yield from of_row(row, ("region", *row.path) if row.path else (), _CHANGES)
+def for_difference(found: Difference) -> dict[str, float]:
+    rows = found.rows[(found.rows.scope != "kernel") & (found.rows.path.map(len) <= _DEEPEST)]
+    prefixes = (("region", *path) if path else () for path in rows.path)
+    return flatten({"warnings": len(found.warnings)}) | _by_row(rows[_CHANGES], prefixes)

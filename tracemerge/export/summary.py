@@ -1,6 +1,7 @@
-"""Write summary.json. docs/reference/outputs.md describes it."""
+"""The JSON of a result, a difference, a comparison and a calibration. docs/reference/outputs.md describes them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,15 @@ import pandas as pd
 
 from tracemerge import __version__
 from tracemerge.formats.result import FORMAT, SUMMARY
+from tracemerge.model.calibration import Calibration
+from tracemerge.model.comparison import Comparison, Difference
+from tracemerge.model.errors import Caveat
 from tracemerge.model.result import Result
 from tracemerge.model.schema import TABLES
-from tracemerge.report.views import run_totals
-from tracemerge.report.views.footprint import footprint
+from tracemerge.totals.headline import footprint, run_totals
+from tracemerge.version import exact_version
+
+_STUDY_FORMAT = _CALIBRATION_FORMAT = 1
 
 
 def heading(result: Result) -> dict[str, Any]:
@@ -30,24 +36,53 @@ def heading(result: Result) -> dict[str, Any]:
 
 
 def write(result: Result, folder: Path) -> None:
-    """Write the heading, and each table that the schema wants there as a list of rows."""
+    """Write summary.json: the heading, and each table that the schema wants there as a list of rows."""
     frames = {name: getattr(result, name) for name, table in TABLES.items() if table.summary != "none"}
     frames["groups"] = result.groups[result.groups.by != "full_name"]
     frames["counters"] = result.counters[result.counters.per_unit_j.notna()]
-    tables = {name: records(frame) for name, frame in frames.items()}
+    tables = {name: _records(frame) for name, frame in frames.items()}
     for row in tables["regions"]:
         row["by_kind_j"] = {kind: row.pop(f"{kind}_j") for kind in ("cpu", "memory", "node")}
     summary = heading(result) | {
-        "footprint": footprint(result, run_totals(result)),
+        "footprint": footprint(result, run_totals(result))._asdict(),
         "warnings": [caveat.stored() for caveat in result.warnings],
         "inputs": [asdict(given) for given in result.inputs],
         **tables,
     }
-    entries = ",\n".join(f' "{key}": {_encoded(value)}' for key, value in summary.items())
+    entries = ",\n".join(f' "{key}": {_encode(value)}' for key, value in summary.items())
     (folder / SUMMARY).write_text(f"{{\n{entries}\n}}\n", encoding="utf-8")
 
 
-def _encoded(value: Any) -> str:
+def difference_json(found: Difference) -> str:
+    about = {"per": found.per, "covers": found.covers, "comparable": not found.unlike, "renamed": found.renamed}
+    return _study_json(
+        {"a": found.sources[0], "b": found.sources[1], **about, "rows": _records(found.rows)}, found.warnings
+    )
+
+
+def comparison_json(found: Comparison) -> str:
+    choices = {"by": found.by, "region": found.region, "per": found.per, "max_slowdown_percent": found.max_slowdown}
+    alpha, beta = list(found.objectives.values())[-1]
+    tables = {name: _records(getattr(found, name)) for name in ("optima", "settings", "runs")}
+    return _study_json({**choices, "alpha": alpha, "beta": beta, **tables}, found.warnings)
+
+
+def _study_json(parts: dict[str, Any], warnings: Sequence[Caveat]) -> str:
+    whole = {
+        "format": _STUDY_FORMAT,
+        "version": exact_version(),
+        **parts,
+        "warnings": [one.stored() for one in warnings],
+    }
+    return json.dumps(whole, indent=1, allow_nan=False) + "\n"
+
+
+def calibrations_json(calibrations: Sequence[Calibration]) -> str:
+    sensors = [asdict(one) | {"warnings": [caveat.stored() for caveat in one.warnings]} for one in calibrations]
+    return json.dumps({"format": _CALIBRATION_FORMAT, "sensors": sensors}, indent=1, default=str)
+
+
+def _encode(value: Any) -> str:
     """Encode JSON with one row on each line, for grep and diff. More indenting would rule out the fast encoder."""
     encode = json.JSONEncoder(allow_nan=False).encode
     if isinstance(value, list) and value:
@@ -55,7 +90,7 @@ def _encoded(value: Any) -> str:
     return encode(value)
 
 
-def records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
+def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
     """Convert a table to JSON's rows, with null for whatever is missing or infinite."""
     columns = []
     for _, column in rows.items():

@@ -31,7 +31,7 @@ from tracemerge.pipeline.provenance import with_provenance
 from tracemerge.readers import find_groups
 from tracemerge.readers.files import newer_recordings
 from tracemerge.recorder import profilers
-from tracemerge.report import html
+from tracemerge.report import result as report
 from tracemerge.totals.combine import HostSum, combine
 from tracemerge.totals.warnings import fleet
 
@@ -70,7 +70,7 @@ def merge_files(
             tables.write(result, stage)
             calls.join(scratch, stage, options.outputs.calls)
             perfetto.join(scratch, stage, result.warnings)
-            html.write(result, stage)
+            report.write(result, stage)
     return replace(result, folder=output.absolute()) if output else result
 
 

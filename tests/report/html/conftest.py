@@ -6,7 +6,7 @@ import pytest
 from tests.support import printed
 from tests.support.browser import chromium
 from tests.support.programs import HOSTILE, TEMPLATE, training
-from tracemerge.report import html
+from tracemerge.report import result as report
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def visit(browser):
 
     def opened(what):
         if not isinstance(what, Path):
-            html.write(what, Path.cwd())
+            report.write(what, Path.cwd())
             what = Path.cwd()
         page.goto((what / "report.html").as_uri())
         return page

@@ -9,7 +9,7 @@ import pytest
 import tracemerge
 from tests.support.browser import chromium, local_ui, shown_tracks, ui_query
 from tests.support.programs import training
-from tracemerge.report import html
+from tracemerge.report import result as report
 
 # Answers as the UI does, and keeps what it is sent.
 RECEIVER = """<script>onmessage = (event) => {
@@ -18,9 +18,9 @@ RECEIVER = """<script>onmessage = (event) => {
 }</script>"""
 
 
-def panel(browser, report, address):
+def panel(browser, file, address):
     page = browser.new_page()
-    page.goto(Path(report).resolve().as_uri())
+    page.goto(Path(file).resolve().as_uri())
     page.click("#perfetto")
     page.fill("#perfetto-ui", address)
     return page
@@ -34,7 +34,7 @@ def opened(page):
 
 def test_the_button_opens_the_embedded_trace_or_a_chosen_file():
     result = tracemerge.merge(*training(steps=3), output="out")
-    Path("bare.html").write_text(html.page(result), encoding="utf-8")
+    Path("bare.html").write_text(report.page(result), encoding="utf-8")
     with local_ui() as address, chromium(address) as browser:
         with opened(panel(browser, "out/report.html", address)) as ui:
             ui.get_by_role("button", name="Yes", exact=True).click()
@@ -57,5 +57,5 @@ def test_the_button_opens_the_embedded_trace_or_a_chosen_file():
 def test_a_large_trace_is_not_embedded(size):
     result = tracemerge.merge(training(steps=1)[1])
     Path("trace.pftrace").write_bytes(Random(0).randbytes(size))
-    html.write(result, Path())
-    assert Path("report.html").read_text(encoding="utf-8") == html.page(result)
+    report.write(result, Path())
+    assert Path("report.html").read_text(encoding="utf-8") == report.page(result)

@@ -22,7 +22,7 @@ def in_sight(page, where):
 def test_a_replayed_model_leads_with_its_families_and_kernels(visit):
     result = tracemerge.merge(FIXTURES / "replay")
     page = visit(result)
-    assert "matmul" in in_sight(page, "#top-groups li:first-child")
+    assert "matmul" in in_sight(page, "#top-families li:first-child")
     name, figure = in_sight(page, "#top-kernels li:first-child").splitlines()[:2]
     assert result.kernels.name[0].endswith(name.split("…")[-1])
     assert numbers(figure)[0] == pytest.approx(result.kernels.energy_j[0], rel=0.01)
@@ -30,7 +30,7 @@ def test_a_replayed_model_leads_with_its_families_and_kernels(visit):
     assert "Replay resolves" in said and "No reading is as high" in said
     assert not page.locator(".warning").count()
     assert page.inner_text("main").split("Timeline")[0].count("power cap") == 1
-    assert sections(page) == "timeline flame regions kernels groups trust"
+    assert sections(page) == "timeline flame families kernels regions trust"
     assert not barriers(page)
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def test_the_first_screen_answers_the_question(visit, folder):
     box = page.locator("#findings").bounding_box()
     assert box["y"] + box["height"] < 800
     assert "“solve”" in page.inner_text("#findings")
-    assert "tracemerge " + tracemerge.__version__ in page.inner_text("#methods")
+    assert "tracemerge " + tracemerge.__version__ in page.inner_text("blockquote")
 
 
 def test_tables_sort_and_search(visit, folder):
@@ -162,7 +163,7 @@ def test_hosts_tags_and_warnings_stay_text(visit):
     page = visit(
         replace(result, inputs=inputs, about=about, warnings=warnings, sensors=result.sensors.assign(name=name))
     )
-    assert all(name in page.text_content(where) for where in ("title", "header", ".warning", "#methods"))
+    assert all(name in page.text_content(where) for where in ("title", "#overview", ".warning", "blockquote"))
     assert not page.locator("img").count()
 
 
@@ -194,7 +195,7 @@ def test_ranks_get_a_heat_map(visit):
     ("inputs", "sections", "said"),
     [
         ("recording", "timeline trust", "merge a trace of the same run"),
-        ("trace", "timeline flame regions kernels groups trust", "not measured"),
+        ("trace", "timeline flame regions kernels families trust", "not measured"),
         ("spans", "timeline flame regions trust", "drawn while it was open"),
         ("spans alone", "timeline flame regions trust", "not measured"),
     ],
@@ -214,7 +215,7 @@ def test_partial_inputs_show_only_what_they_know(visit, inputs, sections, said):
 def test_the_headline_says_when_it_covers_only_some_gpus(visit):
     page = visit(tracemerge.merge(*training(steps=1), training("node1", 1, steps=1)[1]))
     assert page.inner_text(".figures dt") == "GPU energy, 1 of 2 sensors"
-    assert "from 1 × NVIDIA H100" in page.inner_text("#methods")
+    assert "from 1 × NVIDIA H100" in page.inner_text("blockquote")
 
 
 def test_runs_activity_counters_and_other_sensors(visit):
@@ -226,21 +227,21 @@ def test_runs_activity_counters_and_other_sensors(visit):
         | {"profiled": 1, "coverage": 1.0, "time_ratio": 1.0, "energy_j": 204.0}
         | {"per_unit_j": 51e-12, "per_unit_low_j": 47e-12, "per_unit_high_j": 55e-12}
     )
-    cpu = result.sensors.assign(kind="cpu", primary=False, name=None, measured_j=90.0)
+    cpu = result.sensors.assign(kind="cpu", primary=False, name=None, attributed_j=90.0, idle_j=0.0, foreign_j=0.0)
     sensors = pd.concat([result.sensors, cpu.assign(id="package"), cpu.assign(id="core", inside="package")])
     regions = result.regions.assign(activity_sm=0.62, core_clock_hz=1.98e9)
     page = visit(replace(result, runs=runs, counters=counters, regions=regions, sensors=sensors.reset_index(drop=True)))
-    assert [row["Mean W"] for row in cells(page, "runs")] == ["250.0", "270.0"]
-    assert cells(page, "counters")[0]["Energy per unit"] == "51 ± 4 pJ"
+    assert [row["Power W"] for row in cells(page, "runs")] == ["250.0", "270.0"]
+    assert cells(page, "counters")[0]["Energy per unit"] == "51 ± 4 pJ/inst"
     assert cells(page, "activity")[0] == {"Region": "step", "Core clock MHz": "1,980", "sm": "62%"}
-    assert "90.0 J by 1 CPU sensor." in page.inner_text("main")
+    assert "not added: CPU 90.0 J." in page.inner_text("main")
 
 
 def test_a_huge_run_with_long_names_stays_under_5_mb_and_says_what_it_leaves_out(visit):
     result = enlarged(tracemerge.merge(*training(steps=2), step="step"), name="<" * 60 + "é{}")
     page = visit(result)
     assert Path("report.html").stat().st_size < 5_000_000
-    assert "costliest of 50,000. csv/kernels.csv has them all" in page.inner_text("#kernels")
+    assert re.search(r"of 50,000 rows\. The others have .* csv/kernels\.csv has them all", page.inner_text("#kernels"))
     assert "1,023 more like it" in page.inner_text(".warning")
     assert "4 of 1,024 hosts" in page.inner_text("#timeline")
     assert len(cells(page, "kernels")) == 15

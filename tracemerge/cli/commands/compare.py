@@ -45,8 +45,9 @@ def diff(
     if b is None and (budget is None or fail_above is not None or output or paper or as_markdown or as_json):
         raise TracemergeError("diff takes two sides. One alone can only be checked against --budget.")
     from tracemerge.api import compare as api
-    from tracemerge.report.study import diff as writer
-    from tracemerge.report.text import markdown, terminal
+    from tracemerge.export.summary import difference_json
+    from tracemerge.report.diff import describe
+    from tracemerge.report.render.text import Screen, markdown
     from tracemerge.study.difference import Gate
     from tracemerge.text import printable
 
@@ -65,11 +66,11 @@ def diff(
             progress=show_stage,
         )
     if as_json:
-        print(writer.as_json(found), end="")
+        print(difference_json(found), end="")
     elif as_markdown:
-        show(markdown.of(writer.sections(found, top)))
+        show(markdown(describe(found, top)))
     elif b is not None:
-        show(terminal.Screen(writer.sections(found, top)))
+        show(Screen(describe(found, top)))
     wrote_paper(paper)
     findings = list(gate.judge(found))
     for finding in findings:
@@ -108,17 +109,18 @@ def compare(
     same = options.without(locals(), "runs", "output", "as_json")
     same["work"] = options.pairs("--work", work, "UNIT=N")
     from tracemerge.api import compare as api
-    from tracemerge.report.study import compare as writer
-    from tracemerge.report.text import terminal
+    from tracemerge.export.summary import comparison_json
+    from tracemerge.report.compare import describe
+    from tracemerge.report.render.text import Screen, plain
 
     folder = output or Path(f"{runs[0].resolve().stem or 'runs'}.compared")
     with progress() as show_stage:
         found = api.compare(*runs, **same, output=folder, progress=show_stage)
     if as_json:
-        print(writer.as_json(found), end="")
+        print(comparison_json(found), end="")
     else:
         wrote = f"\nWrote {folder / 'compare.html'}, and its plots."
-        show(terminal.Screen(writer.sections(found)), terminal.plain(wrote))
+        show(Screen(describe(found)), plain(wrote))
     wrote_paper(paper)
 
 
@@ -163,8 +165,8 @@ def sweep(
     """
     from tracemerge.api.compare import compare_sweep
     from tracemerge.recorder.program import exit_like
-    from tracemerge.report.study import compare as writer
-    from tracemerge.report.text import terminal
+    from tracemerge.report.compare import describe
+    from tracemerge.report.render.text import Screen, plain
     from tracemerge.study import sweep as machinery
 
     folder = resume or restore or output
@@ -205,7 +207,7 @@ def sweep(
         exit_like(-outcome.signal)
     with progress() as show_stage:
         found, pages = compare_sweep(outcome.record, folder, show_stage)
-    show(terminal.Screen(writer.sections(found)), terminal.plain(f"\nWrote {pages / 'compare.html'}, and its plots."))
+    show(Screen(describe(found)), plain(f"\nWrote {pages / 'compare.html'}, and its plots."))
     sys.exit(1 if outcome.record.left_out() else 0)
 
 

@@ -101,10 +101,11 @@ def _default_output(inputs: list[Path]) -> Path:
 def show_merged(result: "Report", folder: Path) -> None:
     """Print a new result's summary, and where to find the rest."""
     from tracemerge.formats.result import PLOTS
-    from tracemerge.report.text import terminal
+    from tracemerge.report.render import text
+    from tracemerge.report.result import describe
 
     wrote = f"Wrote {folder / 'report.html'}. For the trace in Perfetto: tracemerge view {shlex.quote(str(folder))}"
-    show(terminal.render(result), terminal.plain(f"\n{wrote}"))
+    show(text.Screen(describe(result)), text.plain(f"\n{wrote}"))
     if (folder / PLOTS).is_dir():
         say(f"{folder / PLOTS} shows an earlier merge. Draw it again with `tracemerge report --plots`.")
 
@@ -133,7 +134,9 @@ def report(
     from tracemerge.api.report import load
     from tracemerge.formats.result import PLOTS
     from tracemerge.model.options import factors
-    from tracemerge.report.text import terminal
+    from tracemerge.report.render import text
+    from tracemerge.report.result import describe
+    from tracemerge.report.sections import RowFilter
 
     result = load(folder)
     if given := factors(price, carbon, pue):  # those that are not given stay as they were merged
@@ -141,7 +144,8 @@ def report(
     saved = [path for form in plots or () for path in result.save_plots(folder / PLOTS, form.lower())]
     if paper:
         result.save_paper(paper, top)
-    show(result.markdown(top, depth, match).rstrip() if markdown else terminal.render(result, top, depth, match))
+    document = describe(result, RowFilter(top, depth, match))
+    show(text.markdown(document).rstrip() if markdown else text.Screen(document))
     if saved:
         print(f"Wrote {', '.join(path.name for path in saved)} to {saved[0].parent}", file=sys.stderr)
     wrote_paper(paper)
@@ -203,13 +207,11 @@ def inspect(
     """
     reading = options.for_reading(locals())
     from tracemerge.api import inspect as api
-    from tracemerge.report.text import inspect as contents
-    from tracemerge.report.text import replay, terminal
+    from tracemerge.report.inputs import describe_file
+    from tracemerge.report.render.text import Screen
 
     found = api.inspect(file, reading)
     if as_json:
         print(json.dumps(found, indent=1))
-    elif "replay" in found:
-        show(terminal.Screen([replay.section(found["replay"])]))
     else:
-        show(contents.render(found))
+        show(Screen(describe_file(found)))

@@ -187,7 +187,9 @@ def calibrate(
     """
     reading = options.for_reading(locals())
     from tracemerge.api import calibrate as api
-    from tracemerge.report.text import calibration, terminal
+    from tracemerge.export.summary import calibrations_json
+    from tracemerge.report.inputs import describe_calibrations
+    from tracemerge.report.render.text import Screen
 
     with progress() as step:
         found = api.calibrate(
@@ -202,9 +204,9 @@ def calibrate(
             progress=step,
         )
     if as_json:
-        print(calibration.as_json(found))
+        print(calibrations_json(found))
     else:
-        show(terminal.Screen([calibration.section(one) for one in found]))
+        show(Screen(describe_calibrations(found)))
 
 
 def counters(

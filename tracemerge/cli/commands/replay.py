@@ -41,8 +41,8 @@ def replay(
     from tracemerge.recorder.program import exit_like
     from tracemerge.replay import run
     from tracemerge.replay.inject import library
-    from tracemerge.report.text import replay as text
-    from tracemerge.report.text import terminal
+    from tracemerge.report.inputs import describe_replay
+    from tracemerge.report.render.text import Screen
 
     if build:
         say(f"Built {library.build()}.")
@@ -64,7 +64,7 @@ def replay(
         done = run.replay(command, options, say, step)
     if done.powers:
         with redirect_stdout(sys.stderr):  # stdout is the program's
-            show(terminal.Screen([text.section(done.powers.as_data())]))
+            show(Screen(describe_replay(done.powers.as_data())))
         say(f"Wrote {output}.")
     for line in done.problems:
         say(line)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from tracemerge import text
-from tracemerge.export.perfetto import counter_tracks, requests, selection
-from tracemerge.export.perfetto.layout import TrackLayout
+from tracemerge.export.perfetto import selection
 from tracemerge.export.perfetto.packets import PacketWriter, Slices
-from tracemerge.export.perfetto.slices import HostSlices
+from tracemerge.export.perfetto.slices import SLICES_PER_REQUEST, HostSlices, request_slices, requests_in
+from tracemerge.export.perfetto.tracks import CounterTracks, TrackLayout, counter_series, thin_series
 from tracemerge.formats.result import TRACE
 from tracemerge.model.capture import EARLIEST_UNIX_NS
 from tracemerge.model.columns.tables import coded
@@ -26,15 +26,16 @@ MAX_SLICES, MAX_POINTS = 2_000_000, 1_000_000
 def write_part(
     timeline: Timeline, detail: Detail, parts: Path, number: int, hosts: int, options: OutputOptions
 ) -> list[Caveat]:
-    part = selection.asked_for(timeline, number, options)
+    """Write the part of host `number` into the folder `parts`, and warn if it had to be thinned."""
+    part = selection.extent(timeline, number, options)
     if part is None:
         return []
-    sharing = min(hosts, len(options.ranks)) if options.ranks else hosts
-    asked = requests.chosen(timeline, part.window)
-    shown = asked[: MAX_SLICES // 4 // sharing // requests.SLICES_EACH]
-    chosen = selection.select(timeline, detail, part, MAX_SLICES // sharing - requests.SLICES_EACH * len(shown))
-    series = counter_tracks.gather(timeline, detail, part.window)
-    series, fewer_points = counter_tracks.thin(series, timeline.span, MAX_POINTS // sharing)
+    sharing = min(hosts, len(options.ranks)) if options.ranks else hosts  # hosts that share the budget
+    asked = requests_in(timeline, part.window)
+    shown = asked[: MAX_SLICES // 4 // sharing // SLICES_PER_REQUEST]
+    chosen = selection.select(timeline, detail, part, MAX_SLICES // sharing - SLICES_PER_REQUEST * len(shown))
+    series = counter_series(timeline, detail, part.window)
+    series, fewer_points = thin_series(series, timeline.span, MAX_POINTS // sharing)
 
     first, last = timeline.span
     earliest = min([first, *timeline.work.start_ns[:1], *(found.times[0] for found in series)])
@@ -46,17 +47,18 @@ def write_part(
     with (parts / f"{number:07}_{first + shift_ns}_{last + shift_ns}_{hosts}.pfpart").open("wb") as file:
         packets = PacketWriter(file, number, hosts + 1, shift_ns)
         layout = TrackLayout(packets, timeline, number, hosts)
-        readings = counter_tracks.CounterTracks(packets, layout, timeline, series)
+        readings = CounterTracks(packets, layout, timeline, series)
         slices = HostSlices(timeline, detail, chosen, layout)
         readings.write_power()
         # Calls precede work, so that a flow between equal times still starts at the launch.
         for build in (slices.ranges, slices.calls, slices.gpu_regions, slices.work):
             packets.slices(build())
         if len(shown):
-            packets.slices(requests.slices(timeline, detail.requests, shown, layout))
+            packets.slices(request_slices(timeline, detail.requests, shown, layout))
         readings.write_readings()
     steps = [*chosen.thinned, *fewer_points]
-    steps += [f"only the first {len(shown):,} of {len(asked):,} requests are shown"] * (len(shown) < len(asked))
+    if len(shown) < len(asked):
+        steps.append(f"only the first {len(shown):,} of {len(asked):,} requests are shown")
     message = (
         f"trace.pftrace is thinned so that Perfetto can open it: {'; '.join(steps)}. The tables cover everything. "
         "For full detail of a part, merge again with --window START:END or --ranks."
@@ -98,8 +100,10 @@ def _write_warnings(packets: PacketWriter, warnings: Sequence[Caveat], first: in
             np.array([tracks[code] for code in codes]),
             np.full(len(codes), first),
             np.full(len(codes), last),
-            coded(rows, [message.encode(errors="replace").decode() for message in messages]),  # file names
-            coded(rows * 0, ["warning"]),
+            coded(
+                rows, [message.encode(errors="replace").decode() for message in messages]
+            ),  # a file's name may be any bytes
+            coded(np.zeros_like(rows), ["warning"]),
             {"code": coded(rows, codes), "level": coded(rows, levels)},
         )
     )

@@ -12,12 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as proto
 
-from tracemerge.export.perfetto import lanes, wire
+from tracemerge.export.perfetto import wire
 from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.intervals import expand
-from tracemerge.model.columns.tables import NONE, Floats, Ints, take
+from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, take
 
 _CHUNK = 1 << 14  # rows encoded at once
+_DEEPEST = 250  # the parser drops slices that are nested too deep
 _Packet, _Event, _Argument, _Interned = proto.TracePacket, proto.TrackEvent, proto.DebugAnnotation, proto.InternedData
 _Column = Callable[[Ints], wire.Field]
 
@@ -38,7 +39,7 @@ class Slices:
 
 
 class PacketWriter:
-    """Writer `number` of `writers` to one trace. Its track and flow ids are apart from every other's."""
+    """One of several writers whose output is joined into one trace. Its `number` keeps its ids apart from theirs."""
 
     def __init__(self, file: BinaryIO, number: int, writers: int, shift_ns: int = 0) -> None:
         self._file, self._number, self._writers, self._shift_ns = file, number, writers, shift_ns
@@ -66,11 +67,11 @@ class PacketWriter:
         return self.track(name, parent, child_ordering=proto.TrackDescriptor.EXPLICIT, description=description)
 
     def counter(self, track: int, times: Ints, values: Floats) -> None:
-        def encoded(part: slice) -> pa.Buffer:
+        def encode(part: slice) -> pa.Buffer:
             value = wire.fixed(_Event.DOUBLE_COUNTER_VALUE_FIELD_NUMBER, values[part])
             return self._events(times[part], _Event.TYPE_COUNTER, track, value)
 
-        self._write_chunks(encoded, len(times))
+        self._write_chunks(encode, len(times))
 
     def slices(self, slices: Slices) -> None:
         """Write all the slices of their tracks.
@@ -81,7 +82,7 @@ class PacketWriter:
         if not len(slices.start):
             return
         start, end = slices.start, np.maximum(slices.end, slices.start)
-        order, lane = self._laid_out(slices.track, start, end)
+        order, lane = self._assign_lanes(slices.track, start, end)
         lasts = (end > start)[order]
         ending, ending_lane = order[lasts], lane[lasts]
         self._write_chunks(
@@ -93,7 +94,7 @@ class PacketWriter:
         arguments = [self._argument(key, values) for key, values in slices.arguments.items()]
         flows = self._flows(slices)
 
-        def encoded(part: slice) -> pa.Buffer:
+        def encode(part: slice) -> pa.Buffer:
             rows = order[part]
             return self._events(
                 start[rows],
@@ -105,12 +106,12 @@ class PacketWriter:
                 flows(rows),
             )
 
-        self._write_chunks(encoded, len(order))
+        self._write_chunks(encode, len(order))
 
-    def _laid_out(self, track: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints]:
+    def _assign_lanes(self, track: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints]:
         orders, uuids = [], []
         for uuid, rows in pd.Series(track).groupby(track).indices.items():
-            order, lane = lanes.arrange(start[rows], end[rows])
+            order, lane = arrange_lanes(start[rows], end[rows])
             further = [self._lane_beside(uuid) for _ in range(lane.max())]  # type: ignore[arg-type]
             orders.append(rows[order])
             uuids.append(np.array([uuid, *further])[lane])
@@ -124,7 +125,7 @@ class PacketWriter:
         return self.track(first.pop("name"), first.pop("parent_uuid"), **first)
 
     def _argument(self, key: str, values: pd.Categorical | NDArray[Any]) -> _Column:
-        name = int(self._interned(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, np.array([key], object))[0])
+        name = int(self._intern(_Interned.DEBUG_ANNOTATION_NAMES_FIELD_NUMBER, np.array([key], object))[0])
         if isinstance(values, pd.Categorical):
             column = self._texts(_Interned.DEBUG_ANNOTATION_STRING_VALUES_FIELD_NUMBER, values)
             number = _Argument.STRING_VALUE_IID_FIELD_NUMBER
@@ -132,13 +133,13 @@ class PacketWriter:
             column = values
             number = _Argument.BOOL_VALUE_FIELD_NUMBER if values.dtype == bool else _Argument.INT_VALUE_FIELD_NUMBER
 
-        def encoded(chosen: NDArray[Any]) -> wire.Field:
+        def encode(chosen: NDArray[Any]) -> wire.Field:
             real = chosen.dtype.kind == "f"
             value = wire.fixed(_Argument.DOUBLE_VALUE_FIELD_NUMBER, chosen) if real else wire.integer(number, chosen)
             named = wire.integer(_Argument.NAME_IID_FIELD_NUMBER, name)
             return wire.message(_Event.DEBUG_ANNOTATIONS_FIELD_NUMBER, named, value)
 
-        return lambda rows: _optional(encoded, column[rows])
+        return lambda rows: _optional(encode, column[rows])
 
     def _flows(self, slices: Slices) -> _Column:
         if slices.flows is None:
@@ -153,20 +154,20 @@ class PacketWriter:
         """Intern the texts in use, and return each row's id, or 0 where it has none."""
         used = np.flatnonzero(np.bincount(values.codes[values.codes != NONE], minlength=len(values.categories)))
         ids = np.zeros(len(values.categories), np.int32)
-        ids[used] = self._interned(table, values.categories[used].to_numpy(object))
+        ids[used] = self._intern(table, values.categories[used].to_numpy(object))
         return take(ids, values.codes, 0)
 
-    def _interned(self, table: int, texts: NDArray[np.object_]) -> Ints:
+    def _intern(self, table: int, texts: NDArray[np.object_]) -> Ints:
         ids = self._next_text + np.arange(len(texts))
         self._next_text += len(texts)
 
-        def encoded(part: slice) -> pa.Buffer:
+        def encode(part: slice) -> pa.Buffer:
             # Every table's entries number their id and their text as EventName does.
             text = wire.message(proto.EventName.NAME_FIELD_NUMBER, [pa.array(texts[part], pa.large_binary())])
             entry = wire.message(table, wire.integer(proto.EventName.IID_FIELD_NUMBER, ids[part]), text)
             return self._packets(len(ids[part]), wire.message(_Packet.INTERNED_DATA_FIELD_NUMBER, entry))
 
-        self._write_chunks(encoded, len(texts))
+        self._write_chunks(encode, len(texts))
         return ids
 
     def _events(self, times: Ints, kind: Ints | int, track: Ints | int, *fields: wire.Field) -> pa.Buffer:
@@ -181,15 +182,62 @@ class PacketWriter:
         packet = wire.message(proto.Trace.PACKET_FIELD_NUMBER, sequence, flags, *fields)
         return wire.pack(packet, rows)
 
-    def _write_chunks(self, encoded: Callable[[slice], pa.Buffer], rows: int) -> None:
-        self._file.writelines(in_threads(encoded, blocks(rows, _CHUNK) if rows else []))
+    def _write_chunks(self, encode: Callable[[slice], pa.Buffer], rows: int) -> None:
+        self._file.writelines(in_threads(encode, blocks(rows, _CHUNK) if rows else []))
 
     def _write(self, **packet: Any) -> None:
         trace = proto.Trace(packet=[{"trusted_packet_sequence_id": self._sequence, **packet}])
         self._file.write(trace.SerializeToString())
 
 
-def _optional(encoded: Callable[[NDArray[Any]], wire.Field], values: NDArray[Any]) -> wire.Field:
+def _optional(encode: Callable[[NDArray[Any]], wire.Field], values: NDArray[Any]) -> wire.Field:
     """Encode a field, leaving it out where the value is NaN, False or 0."""
     present = np.isfinite(values) if values.dtype.kind == "f" else values > 0
-    return wire.repeated(encoded(values[present]), present) if present.any() else []
+    return wire.repeated(encode(values[present]), present) if present.any() else []
+
+
+def arrange_lanes(start: Ints, end: Ints) -> tuple[Ints, Ints]:
+    """Return the order in which a track's slices begin, and each one's lane in that order.
+
+    Perfetto always ends the slice that began last. So lane 0 has the slices that nest, and others those that cross.
+    """
+    lane = np.zeros(len(start), np.int64)
+    if np.all(start[1:] >= np.maximum(end[:-1], start[:-1] + 1)):
+        return np.arange(len(start)), lane
+    order = np.lexsort((-end, start))
+    start, end = start[order], end[order]
+    end = np.maximum(end, start + 1)  # an instant takes a place too
+    crossing = _crossing(start, end)
+    nested = ~crossing
+    depth = np.arange(nested.sum()) - np.searchsorted(np.sort(end[nested]), start[nested], "right")
+    lane[nested] = depth // _DEEPEST
+    if crossing.any():
+        lane[crossing] = lane.max() + 1 + side_by_side(start[crossing], end[crossing])
+    return order, lane
+
+
+def _crossing(start: Ints, end: Ints) -> Flags:
+    """Flag the slices inside which an earlier one ends.
+
+    Among the slices that end inside each, this finds the earliest start, as a range minimum over doubling widths.
+    """
+    by_end = np.argsort(end, kind="stable")
+    ends, least = end[by_end], start[by_end]
+    first, stop = np.searchsorted(ends, start, "right"), np.searchsorted(ends, end, "left")
+    crossing, rows, width = np.zeros(len(start), bool), np.flatnonzero(stop > first), 1
+    while len(rows):  # `least` is over `width` neighbours, and two such spans cover any shorter than twice that
+        short = stop[rows] - first[rows] < 2 * width
+        now, rows = rows[short], rows[~short]
+        crossing[now] = np.minimum(least[first[now]], least[stop[now] - width]) < start[now]
+        least, width = np.minimum(least[:-width], least[width:]), 2 * width
+    return crossing
+
+
+def side_by_side(start: Ints, end: Ints) -> Ints:
+    """Assign the fewest lanes without overlap. With n lanes, slice n + i takes over from the i-th to end."""
+    by_end, rows = np.argsort(end, kind="stable"), np.arange(len(start))
+    lanes = int((rows + 1 - np.searchsorted(end[by_end], start, "right")).max())
+    earlier = np.concatenate([rows[:lanes], by_end[: len(rows) - lanes]])
+    while earlier.max() >= lanes:
+        earlier = earlier[earlier]
+    return earlier

@@ -13,6 +13,7 @@ from tracemerge.model.options import OutputOptions
 from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
 
+# Thinning keeps what lasts at least one of these. A slice's level is the position of the longest that it reaches.
 _LENGTHS_NS: list[int] = [0, *(step * 10**power for power in range(18) for step in (1, 2, 5))]
 _FAR_S = 1e9  # beyond any run, and within 64 bits of nanoseconds
 
@@ -45,7 +46,7 @@ class Selection:
     thinned: list[str]  # what was done to fit, in words
 
 
-def asked_for(timeline: Timeline, number: int, options: OutputOptions) -> Extent | None:
+def extent(timeline: Timeline, number: int, options: OutputOptions) -> Extent | None:
     """Return what --window and --ranks select on this host, or None if that is nothing."""
     window = pids = None
     if options.window_s:
@@ -68,7 +69,7 @@ def select(timeline: Timeline, detail: Detail, part: Extent, budget: int) -> Sel
     """Select at most `budget` slices, unless there are more streams than that."""
     work: Ints = np.arange(len(timeline.work), dtype=np.int32)[part.holds(timeline.work)]
     ranges, calls = part.holds(timeline.ranges), part.holds(timeline.calls)
-    on_gpu = _projected(timeline, detail)
+    on_gpu = _project_regions(timeline, detail)
     on_gpu = on_gpu[part.holds(on_gpu)]
     if part.window:  # work in it may have been launched before
         launch = timeline.work.launch.to_numpy()[work]
@@ -76,8 +77,8 @@ def select(timeline: Timeline, detail: Detail, part: Extent, budget: int) -> Sel
 
     charged = timeline.ranges.role.isin(["region", "kernel"]).to_numpy()
     of_range, of_call, of_gpu = (_levels(rows) for rows in (timeline.ranges, timeline.calls, on_gpu))
-    regions = _count_from(of_range[ranges & charged]) + _count_from(of_gpu)
-    others = _count_from(of_range[ranges & ~charged]) + _count_from(of_call[calls])
+    regions = _count_from_level(of_range[ranges & charged]) + _count_from_level(of_gpu)
+    others = _count_from_level(of_range[ranges & ~charged]) + _count_from_level(of_call[calls])
     thinned = []
     level = int(np.argmax(regions <= max(budget // 2, budget - len(work) - others[0])))
     if level:
@@ -88,7 +89,7 @@ def select(timeline: Timeline, detail: Detail, part: Extent, budget: int) -> Sel
     if len(work) + others[0] <= room:
         runs: Ints = np.arange(len(work))
     else:
-        work, runs, level = _StreamJoiner(timeline, detail, work).joined(others, room)
+        work, runs, level = _StreamJoiner(timeline, detail, work).join(others, room)
         ranges &= charged | (of_range >= level)
         calls &= of_call >= level
         thinned.append(
@@ -115,14 +116,14 @@ class _StreamJoiner:
         self._apart = (stream[1:] != stream[:-1]) | (unmeasured[1:] != unmeasured[:-1])
 
     def _begins(self, level: int) -> Flags:
-        """Flag where slices begin and the last ends, if shorter work in one cell of this level's length is joined."""
+        """Flag the rows that begin a slice, and the end. Work below this level is joined within cells of its length."""
         shortest, long = _LENGTHS_NS[level], self._level >= level
         begins = np.ones(len(long) + 1, bool)
         new_cell = mapped(lambda one, other: one // shortest != other // shortest, self._start[1:], self._start[:-1])
         begins[1:-1] = self._apart | new_cell | long[1:] | long[:-1]
         return begins
 
-    def joined(self, others: Ints, room: int) -> tuple[Ints, Ints, int]:
+    def join(self, others: Ints, room: int) -> tuple[Ints, Ints, int]:
         """Return the rows, their runs and the least level at which those fit beside the other slices."""
 
         def fits(level: int) -> bool:
@@ -143,18 +144,17 @@ def _launches(timeline: Timeline, work: Ints, runs: Ints) -> Ints:
 
 
 def _levels(rows: pd.DataFrame) -> Ints:
-    """Give each row the position of the last of _LENGTHS_NS that it reaches."""
     lengths = np.array(_LENGTHS_NS[1:])
     edges = rows.start_ns.to_numpy(), rows.end_ns.to_numpy()
     return mapped(lambda start, end: lengths.searchsorted(end - start, "right").astype(np.int8), *edges)
 
 
-def _count_from(levels: Ints) -> Ints:
+def _count_from_level(levels: Ints) -> Ints:
     """Count the rows that reach each level."""
     return np.cumsum(totals_by(levels, len(_LENGTHS_NS))[::-1])[::-1]
 
 
-def _projected(timeline: Timeline, detail: Detail) -> pd.DataFrame:
+def _project_regions(timeline: Timeline, detail: Detail) -> pd.DataFrame:
     """Project each region onto each GPU, from the first work that it launched there to the end of the last.
 
     The columns are `range`, `device`, `pid`, `start_ns`, `end_ns` and `gpus`, how many it used. Parents go first.
@@ -177,12 +177,13 @@ def _projected(timeline: Timeline, detail: Detail) -> pd.DataFrame:
     return found.assign(pid=ranges.pid.to_numpy()[owner], gpus=np.bincount(owner)[owner])
 
 
-def _extents(timeline: Timeline, device: int, levels: list[Ints]) -> tuple[Ints, Ints]:
+def _extents(timeline: Timeline, device: int, by_depth: list[Ints]) -> tuple[Ints, Ints]:
+    """Find when the work of each range and its children began and ended on one GPU."""
     work, parent = timeline.work, timeline.ranges.parent.to_numpy()
     own = np.flatnonzero(work.device.to_numpy() == device)
     first, last = np.full(len(parent) + 1, NEVER), np.full(len(parent) + 1, NONE)  # the extra row takes NONE
     for join, extent, times in ((np.minimum, first, work.start_ns), (np.maximum, last, work.end_ns)):
         join.at(extent, work["range"].to_numpy()[own], times.to_numpy()[own])
-        for rows in reversed(levels):
+        for rows in reversed(by_depth):
             join.at(extent, parent[rows], extent[rows])
     return first, last

@@ -1,4 +1,4 @@
-"""The slices of one host: ranges and API calls on threads, regions and work on GPUs."""
+"""The slices of one host: ranges and API calls on threads, regions and work on GPUs, and a server's requests."""
 
 from collections import Counter
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tracemerge.export.perfetto.layout import TrackLayout, tracks
-from tracemerge.export.perfetto.packets import Slices
+from tracemerge.export.perfetto.packets import Slices, side_by_side
 from tracemerge.export.perfetto.selection import Selection
+from tracemerge.export.perfetto.tracks import TrackLayout, track_ids
 from tracemerge.model.columns.tables import NONE, Ints, coded, codes_of, group_ids, take
 from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
@@ -20,6 +20,9 @@ _ESTIMATES = (
     "its class's estimate: this call is shorter than the sensor's response",
     "the sum of its calls' estimates, and of their bounds",
 )
+_REQUEST_PARTS = ("request", "to first token", "decode")
+SLICES_PER_REQUEST = len(_REQUEST_PARTS)
+_REQUESTS = "Each request from its sending to its last token, with this host's part of its energy."
 _PROJECTED = "From the first work that each region launched on this GPU to the end of the last."
 
 
@@ -33,7 +36,7 @@ class HostSlices:
         rows = self._chosen.ranges
         ranges = self._timeline.ranges.iloc[rows]
         return Slices(
-            tracks(self._layout.thread, ranges.pid.to_numpy(), ranges.tid.to_numpy()),
+            track_ids(self._layout.thread, ranges.pid.to_numpy(), ranges.tid.to_numpy()),
             ranges.start_ns.to_numpy(),
             ranges.end_ns.to_numpy(),
             pd.Categorical(ranges.name),
@@ -46,7 +49,7 @@ class HostSlices:
         source = np.searchsorted(self._chosen.calls, self._chosen.launch[self._flows])
         order = np.argsort(source, kind="stable")
         return Slices(
-            tracks(self._layout.calls, calls.pid.to_numpy(), calls.tid.to_numpy()),
+            track_ids(self._layout.calls, calls.pid.to_numpy(), calls.tid.to_numpy()),
             calls.start_ns.to_numpy(),
             calls.end_ns.to_numpy(),
             pd.Categorical(calls.name),
@@ -64,7 +67,7 @@ class HostSlices:
             return self._layout.track(name, self._layout.gpu(device), _PROJECTED)
 
         return Slices(
-            tracks(track, device, pid),
+            track_ids(track, device, pid),
             regions.start_ns.to_numpy(),
             regions.end_ns.to_numpy(),
             pd.Categorical(self._timeline.ranges.name.iloc[rows]),
@@ -88,7 +91,7 @@ class HostSlices:
             values = column.to_numpy() if in_order else take(column.to_numpy(), rows)
             return join.reduceat(values, runs) if len(runs) < len(rows) else values
 
-        def single(codes: Ints, names: pd.Index, otherwise: str | None = None) -> pd.Categorical:
+        def unless_joined(codes: Ints, names: pd.Index, otherwise: str | None = None) -> pd.Categorical:
             if otherwise is None:
                 return coded(np.where(joined, NONE, codes), names)
             return coded(np.where(joined, np.int64(len(names)), codes), [*names, otherwise])
@@ -98,21 +101,20 @@ class HostSlices:
         arguments: dict[str, Any] = energy | {
             "estimate": coded(np.where(np.isnan(energy["energy_j"]), NONE, estimate), _ESTIMATES),
             "sharing": over_runs(np.logical_or, figures.sharing),
-            "full_name": single(codes_of(work.name), work.name.cat.categories),
-            "region": single(work.path.to_numpy(), self._paths),
-            "operator": single(codes_of(work.label), work.label.cat.categories),
+            "full_name": unless_joined(codes_of(work.name), work.name.cat.categories),
+            "region": unless_joined(work.path.to_numpy(), self._paths),
+            "operator": unless_joined(codes_of(work.label), work.label.cat.categories),
         }
         if joined.any():
-            busy_s = (
-                over_runs(np.add, everything.end_ns) - over_runs(np.add, everything.start_ns)
-            ) / 1e9  # overflows cancel
-            arguments |= {"calls": calls * joined, "time_s": np.where(joined, busy_s, np.nan)}
+            # Both sums may overflow, which cancels in their difference.
+            busy_s = (over_runs(np.add, everything.end_ns) - over_runs(np.add, everything.start_ns)) / 1e9
+            arguments |= {"calls": np.where(joined, calls, 0), "time_s": np.where(joined, busy_s, np.nan)}
         return Slices(
-            tracks(track, device, pid, stream),
+            track_ids(track, device, pid, stream),
             work.start_ns.to_numpy(),
             over_runs(np.maximum, everything.end_ns),
-            single(codes_of(work.short_name), work.short_name.cat.categories, "short calls, joined"),
-            single(codes_of(work.kind), work.kind.cat.categories, "joined"),
+            unless_joined(codes_of(work.short_name), work.short_name.cat.categories, "short calls, joined"),
+            unless_joined(codes_of(work.kind), work.kind.cat.categories, "joined"),
             arguments,
             flows=(self._flows, self._flows),
             flows_end=True,
@@ -125,3 +127,38 @@ class HostSlices:
 
 def _processes_per_device(device: Ints, pid: Ints) -> Counter[int]:
     return Counter(device[group_ids(device, pid)[1]].tolist())
+
+
+def requests_in(timeline: Timeline, window: tuple[int, int] | None) -> Ints:
+    """Return the rows of the requests in the window, by their starts."""
+    log = timeline.requests
+    since, until = window or timeline.span
+    rows = np.flatnonzero(log.timed & (log.start_ns <= until) & (log.end_ns >= since))
+    return rows[np.argsort(log.start_ns.to_numpy()[rows], kind="stable")]
+
+
+def request_slices(timeline: Timeline, figures: pd.DataFrame, rows: Ints, layout: TrackLayout) -> Slices:
+    """Lay the requests side by side, each above its two phases. `figures` is `Detail.requests`."""
+    log, figures = timeline.requests.iloc[rows], figures.iloc[rows]
+    start, end = log.start_ns.to_numpy(), log.end_ns.to_numpy()
+    lane = side_by_side(start, np.maximum(end, start + 1))
+    track = track_ids(lambda lane: layout.track(f"Slot {lane}", layout.group("Requests", description=_REQUESTS)), lane)
+    split = np.flatnonzero(log.first_token_s.notna())
+    first = np.minimum(start[split] + (log.first_token_s.to_numpy()[split] * 1e9).astype(np.int64), end[split])
+    kind, absent = np.repeat([0, 1, 2], [len(rows), len(split), len(split)]), np.zeros(2 * len(split), np.int64)
+    phases = (figures[name].to_numpy()[split] for name in ("prefill_j", "decode_j"))
+    arguments: dict[str, Any] = {
+        "energy_j": np.concatenate([figures.energy_j, *phases]),
+        **{name: np.append(figures[name], absent + np.nan) for name in ("low_j", "high_j")},
+        **{name: np.append(log[name].fillna(0).astype(np.int64), absent) for name in ("input_tokens", "output_tokens")},
+        "row": np.append(rows.astype(float), absent + np.nan),
+        "id": coded(np.append(np.where(log.name == "", -1, np.arange(len(rows))), absent - 1), log.name.tolist()),
+    }
+    return Slices(
+        np.concatenate([track, track[split], track[split]]),
+        np.concatenate([start, start[split], first]),
+        np.concatenate([end, first, end[split]]),
+        coded(kind, _REQUEST_PARTS),
+        coded(np.zeros_like(kind), ["request"]),
+        arguments,
+    )

@@ -1,0 +1,140 @@
+// The flame graph, power against time, the steps, and energy per token against concurrency.
+if (data.flame) {
+  const ROW = 24, box = document.querySelector(".flame");
+  let zoomed = data.flame[0], buttons = new Map(); // by frame, of those that are drawn
+
+  const button = (frame, x, size) => {
+    const pixels = size * box.clientWidth, about = `${frame.name}\n${frame.about}`;
+    const label = fitting(frame.labels.slice(0, 2).map((name) => `${name} · ${frame.short}`).concat(frame.labels), pixels - 6);
+    const made = element("button", {
+      type: "button",
+      class: `box-${frame.kind}${frame.unresolved ? " hatched" : ""}`,
+      style: `top:${frame.box[0] * ROW}px;left:${100 * x}%;width:${100 * size}%`,
+      tabindex: pixels > 30 ? 0 : -1, // the arrow keys reach the narrow ones
+      "data-tip": about,
+      [label ? "aria-description" : "aria-label"]: about,
+    }, label);
+    made.onfocus = () => made.matches(":focus-visible") && showTipAt(made, about);
+    made.onclick = () => {
+      zoomed = frame;
+      draw();
+    };
+    return made;
+  };
+
+  const focused = () => [...buttons.keys()].find((frame) => buttons.get(frame) === document.activeElement);
+
+  const draw = () => {
+    const [top, from, span] = zoomed.box, held = focused();
+    buttons = new Map();
+    for (const frame of data.flame) {
+      const [depth, left, width] = frame.box, middle = from + span / 2;
+      const ancestor = depth < top && left <= middle && middle < left + width;
+      const inside = depth >= top && from <= left + width / 2 && left + width / 2 <= from + span;
+      const [x, size] = ancestor ? [0, 1] : [(left - from) / span, width / span];
+      if ((ancestor || inside) && size * box.clientWidth >= 1) buttons.set(frame, button(frame, x, size));
+    }
+    box.replaceChildren(...buttons.values());
+    box.style.height = `${(Math.max(...[...buttons.keys()].map((frame) => frame.box[0])) + 1) * ROW}px`;
+    if (held) (buttons.get(held) ?? buttons.get(zoomed)).focus({ preventScroll: true });
+  };
+
+  const move = (down, right) => () => {
+    const [depth, left, width] = focused().box;
+    const level = [...buttons.keys()].filter((frame) => frame.box[0] === depth + down).sort((a, b) => a.box[1] - b.box[1]);
+    const overlaps = ({ box: [, from, span] }) => Math.min(from + span, left + width) - Math.max(from, left) > Math.min(span, width) / 2;
+    buttons.get(down ? level.find(overlaps) : level[level.indexOf(focused()) + right])?.focus();
+  };
+  onKeys(box, { ArrowLeft: move(0, -1), ArrowRight: move(0, 1), ArrowUp: move(-1, 0), ArrowDown: move(1, 0) });
+  onWidth(box, draw);
+}
+
+// Empty an SVG and draw its axes. `across` gives the ticks, as [fraction of the width, label].
+function axes(svg, height, top, unit, title, across) {
+  const left = 56, right = svg.clientWidth - 16, bottom = height - 40;
+  const x = (fraction) => left + fraction * (right - left), y = (value) => bottom - (value / top) * (bottom - 8);
+  const label = (atX, atY, anchor, words) => element("text", { x: atX, y: atY, "text-anchor": anchor }, words);
+  svg.setAttribute("height", height);
+  svg.replaceChildren(label(x(0.5), height - 4, "middle", title));
+  for (const value of ticks(0, top, 6)) {
+    svg.append(element("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }));
+    svg.append(label(left - 5, y(value) + 4, "end", `${counted(value)} ${unit}`));
+  }
+  for (const [fraction, words] of across) svg.append(label(x(fraction), bottom + 17, "middle", words));
+  return { x, y };
+}
+
+if (data.power) {
+  const svg = document.getElementById("scatter"), logs = data.power.map((kernel) => Math.log10(kernel.time_s));
+  const low = Math.min(...logs) - 0.3, high = Math.max(...logs) + 0.3;
+  const highest = (which) => Math.max(1, ...data.power.map((kernel) => kernel.watts[which]));
+  const top = Math.min(1.05 * highest(2), 1.6 * highest(0));
+  onWidth(svg, () => {
+    const across = [], taken = [], roomy = svg.clientWidth / (high - low) > 220;
+    for (let power = Math.floor(low); power <= high; power++) {
+      for (const seconds of (roomy ? [1, 2, 5] : [1]).map((factor) => factor * 10 ** power)) {
+        const fraction = (Math.log10(seconds) - low) / (high - low);
+        if (fraction >= 0 && fraction <= 1) across.push([fraction, duration(seconds)]);
+      }
+    }
+    const { x, y } = axes(svg, 330, top, "W", "Total time (logarithmic)", across);
+    const points = data.power.map((kernel, n) => ({ kernel, cx: x((logs[n] - low) / (high - low)), cy: y(kernel.watts[0]) }));
+    for (const { kernel, cx } of points) {
+      svg.append(element("line", { class: "bounds", x1: cx, x2: cx, y1: y(kernel.watts[1]), y2: y(Math.min(kernel.watts[2], top)) }));
+    }
+    for (const { kernel, cx, cy } of [...points].reverse()) {
+      svg.append(element("circle", { cx, cy, r: 4.5, class: kernel.unresolved ? "hollow" : "", "data-tip": `${kernel.name}\n${kernel.about}` }));
+    }
+    // Name the costliest, on whichever side the name covers no other name or point. The first may also stand above or below.
+    for (const [n, { kernel, cx, cy }] of points.slice(0, 12).entries()) {
+      const name = element("text", { class: "name" }, kernel.label);
+      svg.append(name);
+      const size = name.getComputedTextLength();
+      const clear = ([from, level]) => from > x(0) && level > 6 && from + size < svg.clientWidth &&
+        taken.every((other) => Math.abs(other.level - level) > 13 || other.to < from || from + size < other.from) &&
+        points.every((other) => Math.abs(other.cy - level) > 9 || other.cx < from - 4 || from + size + 4 < other.cx);
+      const centred = Math.min(cx - size / 2, svg.clientWidth - size - 1);
+      const [from, level] = [[cx + 8, cy], [cx - 8 - size, cy], [centred, cy - 15], [centred, cy + 15]].slice(0, n < 3 ? 4 : 2).find(clear) ?? [];
+      if (from === undefined) name.remove();
+      else {
+        name.setAttribute("x", from);
+        name.setAttribute("y", level + 4);
+        taken.push({ level, from, to: from + size });
+      }
+    }
+  });
+}
+
+if (data.steps) {
+  const svg = document.getElementById("step-bars"), count = data.steps.at(-1).steps[1] + 1;
+  const top = 1.05 * Math.max(1e-9, ...data.steps.map((bar) => bar.joules[2]));
+  onWidth(svg, () => {
+    const numbers = ticks(0, Math.max(count - 1, 0.5), svg.clientWidth / 90).filter(Number.isInteger);
+    const { x, y } = axes(svg, 210, top, "J", "Step", numbers.map((step) => [(step + 0.5) / count, counted(step)]));
+    for (const { steps: [first, last], joules: [work, idle, peak], skipped, about } of data.steps) {
+      const left = x(first / count), size = x((last + 1) / count) - left, width = size > 6 ? size - 1 : size;
+      const part = (kind, from, to) =>
+        element("rect", { class: kind, x: left, width, y: y(to), height: Math.max(y(from) - y(to), 0), "shape-rendering": "crispEdges" });
+      const which = first === last ? `Step ${first}` : `Mean of steps ${first} to ${last}`;
+      const attributes = { class: skipped ? "skipped" : "", "data-tip": `${which}${skipped ? " (warm-up)" : ""}\n${about}` };
+      const mark = first < last ? [element("rect", { class: "measured", x: left, width: Math.max(width, 3), y: y(peak) - 1, height: 2 })] : [];
+      svg.append(element("g", attributes, part("work", 0, work), part("idle", work, work + idle), ...mark));
+    }
+  });
+}
+
+if (data.concurrency) {
+  const svg = document.getElementById("batch-curve"), doublings = Math.max(1, Math.ceil(Math.log2(data.concurrency.at(-1).batch)));
+  const top = 1.05 * Math.max(1e-9, ...data.concurrency.map((point) => point.joules[2]));
+  const fraction = (batch) => (Math.log2(batch) + 0.3) / (doublings + 0.6);
+  onWidth(svg, () => {
+    const across = Array.from({ length: doublings + 1 }, (_, n) => [fraction(2 ** n), counted(2 ** n)]);
+    const { x, y } = axes(svg, 260, top, "J", "Requests decoding at once (logarithmic)", across);
+    const at = ({ batch, joules }) => ({ cx: x(fraction(batch)), cy: y(joules[0]) });
+    for (const point of data.concurrency) {
+      const { cx, cy } = at(point);
+      svg.append(element("line", { class: "bounds", x1: cx, x2: cx, y1: y(point.joules[1]), y2: y(point.joules[2]) }));
+      svg.append(element("circle", { cx, cy, r: 4.5, "data-tip": point.about }));
+    }
+  });
+}

@@ -1,1 +1,0 @@
-"""Differences and comparisons, as text, JSON, CSV, plots and pages."""
