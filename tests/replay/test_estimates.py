@@ -73,7 +73,7 @@ def test_launches_that_differ_widen_the_bounds_of_their_site():
     alike, unlike = ([burst(1, trial, low_w if trial % 3 else 500, 2e-5) for trial in range(6)] for low_w in (500, 250))
     assert powers(ONE, alike).excess.sd[0] < 5
     found = powers(ONE, unlike)
-    assert found.excess.sd[0] > 30 and found.watts[0] == pytest.approx(333, abs=found.excess.sd[0])
+    assert found.excess.sd[0] > 40 and found.watts[0] == pytest.approx(333, abs=found.excess.sd[0])
 
 
 def test_a_poor_closure_widens_the_bounds_and_warns():

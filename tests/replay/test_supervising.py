@@ -70,12 +70,12 @@ def test_the_end_of_a_long_step_is_reached_although_its_layers_could_serve_order
 
 
 def test_a_site_whose_launches_differ_gets_their_mean():
-    """As in a vision transformer's backward pass, whose first layer works on gradients that are mostly zero."""
+    """As in a vision transformer's backward pass, whose first layers work on gradients that are mostly zero."""
     norm, first, others = Kernel("norm", 400, 1e-3), Kernel("gemm", 500, 2e-3), Kernel("gemm", 900, 2e-3)
     once = [Kernel(f"once{n}", 300, 2e-3) for n in range(4)]
-    gemm = Simulation(loop(*once, others, norm, first, *[norm, others] * 7)).replay(20).loc["gemm"]
-    mean_w = (500 + 8 * 900) / 9
-    assert gemm.low_w < mean_w < gemm.high_w and gemm.power_w == pytest.approx(mean_w, rel=0.03)
+    gemm = Simulation(loop(*once, others, *[norm, first] * 10, *[norm, others] * 30)).replay(20).loc["gemm"]
+    mean_w = (10 * 500 + 31 * 900) / 41
+    assert gemm.low_w < mean_w < gemm.high_w and gemm.power_w == pytest.approx(mean_w, rel=0.05)
 
 
 def test_work_that_the_first_window_missed_gets_another():

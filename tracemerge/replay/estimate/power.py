@@ -134,22 +134,28 @@ def site_powers(replay: Replay) -> SitePowers:
 def _launch_scatter_w(sites: pd.DataFrame, trials: pd.DataFrame) -> Floats:
     """Estimate by site how much its launches really differ, as when one layer's gradients are mostly zero.
 
-    It is the scatter of trials about their site's mean that their noise does not explain, by DerSimonian and Laird's
+    It is the scatter of trials about their site's mean that their noise does not explain, by Paule and Mandel's
     method, and is pooled over the sites of one kernel.
     """
-    weight = 1 / (trials.noise_w**2 + 1e-12)
-
-    def by_site(values: pd.Series) -> Floats:
-        return np.bincount(trials.site, values, len(sites))
-
-    weights = np.maximum(by_site(weight), 1e-30)
-    mean_w = by_site(weight * trials.excess_w) / weights
-    chi_squared = by_site(weight * (trials.excess_w - mean_w[trials.site]) ** 2)
-    freedom = np.maximum(np.bincount(trials.site, minlength=len(sites)) - 1, 0)
-    sensitivity = np.where(freedom > 0, weights - by_site(weight**2) / weights, 0)
+    at, excess_w, noise_w2 = trials.site.to_numpy(), trials.excess_w.to_numpy(), trials.noise_w.to_numpy() ** 2 + 1e-12
     name = codes_of(sites.name)
-    unexplained = np.bincount(name, np.where(freedom > 0, chi_squared - freedom, 0))
-    return np.asarray(np.sqrt(np.maximum(unexplained, 0) / np.maximum(np.bincount(name, sensitivity), 1e-30))[name])
+
+    def by_site(values: Floats) -> Floats:
+        return np.bincount(at, values, len(sites))
+
+    def by_name(of_sites: Floats) -> Floats:
+        return np.bincount(name, np.where(freedom > 0, of_sites, 0))[name]
+
+    freedom = by_site(np.ones(len(at))) - 1
+    scatter_w2 = np.zeros(len(sites))
+    for _ in range(parameters.REWEIGHTINGS):
+        weight = 1 / (noise_w2 + scatter_w2[at])
+        weights = np.maximum(by_site(weight), 1e-30)
+        mean_w = by_site(weight * excess_w) / weights
+        unexplained = by_name(by_site(weight * (excess_w - mean_w[at]) ** 2) - freedom)
+        sensitivity = by_name(weights - by_site(weight**2) / weights)
+        scatter_w2 = np.maximum(scatter_w2 + unexplained / np.maximum(sensitivity, 1e-30), 0)
+    return np.sqrt(scatter_w2)
 
 
 def _condition(prior: Gaussian, sites: pd.DataFrame, trials: pd.DataFrame) -> Gaussian:
