@@ -79,6 +79,47 @@ def test_a_span_draws_on_its_own_devices_or_else_on_all():
     assert [row(result.regions, name)["energy_j"] for name in "abc"] == about([200, 600, 800])
 
 
+def card(*rows):
+    """An MI250X that idles at 90 W, with process 1 on one die and 2 on the other. Rows are (start, end, watts more)."""
+    devices = tuple(Device(index=n, name="AMD Instinct MI250X", vendor="amd", pids=(n + 1,)) for n in (0, 1))
+    joules = 90 * (TIMES + 1) + sum(watts * (TIMES.clip(start, end) - start) for start, end, watts in rows)
+    joules += np.random.default_rng(0).normal(0, 0.02, len(TIMES))
+    sensors = (Sensor("card", devices=(0, 1)),)
+    return Capture(
+        "power", "recording", "node0", devices=devices, sensors=sensors, readings=series("card", "energy", joules)
+    )
+
+
+def on_two_dies(hot, cool):
+    """Merge kernels of 200 W and of 30 W above idle, each a list of (start, end). Give their rows and true joules."""
+    kernels = [("hot", *span, 1, "kernel") for span in hot] + [("cool", *span, 2, "kernel") for span in cool]
+    power = card(*((*span, 200) for span in hot), *((*span, 30) for span in cool))
+    found = merged(spans(("solve", 0, 10, 1), ("solve", 0, 10, 2), *kernels), power).kernels.set_index("name")
+    return found.assign(truth=found.time_s * [245 if name == "hot" else 75 for name in found.index])
+
+
+def test_each_die_s_spans_get_their_own_power():
+    hot, cool = (np.cumsum(np.random.default_rng(seed).uniform(0.1, 0.25, 48)).reshape(-1, 2) for seed in (1, 2))
+    found = on_two_dies(hot, cool)
+    assert found.energy_j.tolist() == pytest.approx(found.truth.tolist(), rel=0.05)
+    assert found.truth.between(found.low_j, found.high_j).all()
+
+
+def test_dies_in_lockstep_are_unresolved():
+    together = np.arange(0.5, 9.3, 0.2).reshape(-1, 2)
+    found = on_two_dies(together, together)
+    assert found.energy_j.sum() == pytest.approx(found.truth.sum(), rel=0.01)
+    assert not found.resolved.any()
+    assert found.truth.between(found.low_j, found.high_j).all()
+
+
+def test_a_span_of_no_die_draws_on_both_and_a_lone_process_gets_the_card():
+    result = merged(spans(("a", 1, 3, 1), ("b", 1, 3, 2), ("job", 0, 9, NONE)), card())
+    assert [row(result.regions, name)["energy_j"] for name in ("a", "b", "job")] == about([90, 90, 810], rel=0.01)
+    assert not result.regions.unmeasured_s.any()
+    assert row(merged(spans(("a", 1, 3, 1)), card()).regions, "a")["energy_j"] == about(180)
+
+
 def node(*sensors):
     times = np.arange(-1, 11, 0.1)
     readings = concat([series(sensor.id, "energy", 1e6 + watts * times, times) for sensor, watts in sensors])

@@ -76,43 +76,60 @@ def assign(timeline: Timeline, channels: Sequence[Channel], segments: Segments) 
     return ItemEnergy((segments.end_ns - segments.start_ns) / 1e9, parts)
 
 
-def _draws_on(timeline: Timeline, channel: Channel, pid: Ints) -> Flags:
-    """Flag the spans that draw on this sensor. A span draws on its process's devices, else on all of its host's."""
-    if channel.sensor.kind != "gpu":
-        return np.ones(len(pid), bool)
-    placed = [user for device in timeline.devices for user in device.pids]
-    here = [user for number in channel.devices for user in timeline.devices[number].pids]
-    return np.isin(pid, here) | ~np.isin(pid, placed)
+def _draws_on(timeline: Timeline, channel: Channel, pid: Ints) -> list[Flags]:
+    """Flag, for each of a sensor's devices, the spans that draw on it: those of its processes, and those of no device.
+
+    A device with no spans is left out. If all have the same spans, they count as one.
+    """
+    if channel.sensor.kind != "gpu" or not channel.devices:
+        return [np.ones(len(pid), bool)]
+    anywhere = ~np.isin(pid, [user for device in timeline.devices for user in device.pids])
+    by_device = [anywhere | np.isin(pid, timeline.devices[number].pids) for number in channel.devices]
+    if all(np.array_equal(own, by_device[0]) for own in by_device):
+        return by_device[:1]
+    return [own for own in by_device if own.any()]
 
 
-def _shares(cell: Ints, pid: Ints) -> Floats:
-    """Share each instant equally between processes, and then between their threads and tasks."""
-    owner, first = group_ids(cell, pid)
-    return 1 / (np.bincount(cell[first])[cell] * np.bincount(owner)[owner])
+def _pieces(channel: Channel, segments: Segments, by_device: Sequence[Flags]) -> pd.DataFrame:
+    """Cut each device's segments wherever another of them begins or ends, and sort the pieces by time."""
+    parts = []
+    for device, draws in enumerate(by_device):
+        items = np.flatnonzero(draws)
+        start, end = channel.seconds(segments.start_ns[items]), channel.seconds(segments.end_ns[items])
+        row, _, since, until = cut(start, end, np.union1d(start, end))
+        parts.append(pd.DataFrame({"item": items[row], "device": device, "since": since, "until": until}))
+    return pd.concat(parts).sort_values(["since", "device"], kind="stable")
+
+
+def _shares(interval: Ints, pid: Ints) -> Floats:
+    """Share each instant of a device equally between processes, and then between their threads and tasks."""
+    owner, first = group_ids(interval, pid)
+    return 1 / (np.bincount(interval[first])[interval] * np.bincount(owner)[owner])
 
 
 def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorEnergy | None:
-    """Fit one sensor. The time in which one set of spans is open is a class."""
+    """Fit one sensor. The time in which one set of spans is open on one of its devices is a class."""
     ranges = timeline.ranges
-    items = np.flatnonzero(_draws_on(timeline, channel, ranges.pid.to_numpy()[segments.range]))
-    start, end = channel.seconds(segments.start_ns[items]), channel.seconds(segments.end_ns[items])
+    by_device = _draws_on(timeline, channel, ranges.pid.to_numpy()[segments.range])
+    devices_used = np.sum(by_device, axis=0)
+    start, end = (channel.seconds(edge[devices_used > 0]) for edge in (segments.start_ns, segments.end_ns))
     if not channel.signal.overlaps(start, end):
         return None
-    # Between two edges the same spans are open. That set is one interval of the load, and its spans split it.
-    edges = np.union1d(start, end)
-    piece, cell, _, _ = cut(start, end, edges)
-    rows = segments.range[items[piece]]
-    share = _shares(cell, ranges.pid.to_numpy()[rows])
-    cells, interval = np.unique(cell, return_inverse=True)
+    # The pieces that begin together on a device are one interval of the load, and split its energy.
+    pieces = _pieces(channel, segments, by_device)
+    is_first = ~pieces.duplicated(["since", "device"]).to_numpy()
+    interval, items, intervals = np.cumsum(is_first) - 1, pieces["item"].to_numpy(), pieces[is_first]
+    rows = segments.range[items]
+    share = _shares(interval, ranges.pid.to_numpy()[rows])
 
     def together(values: Ints) -> Ints:
         """Number the set of values in each interval."""
-        total = np.zeros(len(cells), np.uint64)
+        total = np.zeros(len(intervals), np.uint64)
         np.add.at(total, interval, pd.util.hash_array(values.astype(np.int64) + 2))
         return group_ids(total)[0]
 
     name, path = together(codes_of(ranges.folded)[rows]), together(ranges.path.to_numpy()[rows])
-    since, until = edges[cells], edges[cells + 1]
+    since, until = intervals.since.to_numpy(), intervals.until.to_numpy()
     # A span far longer than its namesakes did something else, as a first step compiles and loads.
     length = pd.Series(until - since)
     atypical = (length > 1.5 * length.groupby([name, path]).transform("quantile", 0.8)).to_numpy()
@@ -120,14 +137,20 @@ def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorE
     load = Load(
         since,
         until,
-        device=np.zeros(len(cells), np.int8),
-        devices=1,
+        device=intervals.device.to_numpy(np.int8),
+        devices=len(by_device),
         class_id=class_id,
         name=name[first],
         region=path[first],
-        windows=(edges[:1], edges[-1:]),
+        windows=(since[:1], until.max(keepdims=True)),
         is_work=False,
     )
-    found = sensor_energy(channel, load, items[piece])
-    energy_j, measured_s = found.energy_j[interval] * share, found.measured_s[interval]
-    return replace(found, class_id=class_id[interval], energy_j=energy_j, measured_s=measured_s, share=share)
+    found = sensor_energy(channel, load, items)
+    # A segment that draws on several devices has an entry for each, and its time counts once.
+    return replace(
+        found,
+        class_id=class_id[interval],
+        energy_j=found.energy_j[interval] * share,
+        measured_s=found.measured_s[interval] / devices_used[items],
+        share=share * devices_used[items],
+    )
