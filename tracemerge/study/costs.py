@@ -195,10 +195,12 @@ def of_unit(result: Result, unit: str | None) -> pd.DataFrame:
         return rows
     row = merged.iloc[0]
     figures = {"cost_j": row.energy_j, "work_j": row.energy_j - row.idle_j, "idle_j": row.idle_j, "time_s": row.time_s}
+    if part:
+        # How a load divides into phases, and what its log leaves open, do not cancel between runs.
+        half_j = max(row.high_j - row.energy_j, row.energy_j - row.low_j)
+        rows = _with_error(rows, max(half_j**2 - (FLOOR * row.energy_j) ** 2, 0) ** 0.5 / Z95)
     if part in ("prefill", "decode"):
-        # How a load divides into phases depends on the load, so that error does not cancel between runs.
-        split_sd_j = max((row.high_j - row.energy_j) ** 2 - (FLOOR * row.energy_j) ** 2, 0) ** 0.5 / Z95
-        rows = _with_error(rows, split_sd_j).assign(resolved=False)
+        rows = rows.assign(resolved=False)
         requests = result.per_unit[result.per_unit.unit == "request"]
         figures["time_s"] = (requests.time_s * requests["count"]).sum() / row["count"]
     return rows.head(1).assign(**{name: float(value) for name, value in figures.items()})
