@@ -3,70 +3,69 @@ import os
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import tracemerge
 from tests.support import codes
 from tests.support.gpus import Gpus
+from tests.support.queue import Queue
 from tracemerge.formats.marks import ENV
 
 IDLE_W, BUSY_W, KERNEL_S = 100, 400, 0.005
+FLUSH = 0.004, 300  # seconds and watts
 
 
-class Queue:
-    """Launches return at once, and the stand-in GPU works through them later."""
-
-    def __init__(self, gpus, watts=None):
-        self.gpus, self.watts, self.launched_s = gpus, watts or (lambda: BUSY_W), 0
-
-    def launch(self):
-        self.launched_s += KERNEL_S
-
-    def wait(self):
-        if self.launched_s:
-            start, seconds, self.launched_s = time.time(), self.launched_s, 0
-            self.gpus.draw(self.watts(), at=start)
-            self.gpus.draw(IDLE_W, at=start + seconds)
-            time.sleep(seconds)
-
-
-def test_one_calls_energy_lies_within_tight_bounds_and_pytorch_is_waited_for(monkeypatch):
+@pytest.fixture
+def queue(monkeypatch):
     queue = Queue(Gpus(watts=IDLE_W).install(monkeypatch))
-    cuda = {"is_initialized": lambda: True, "device_count": lambda: 1, "memory_reserved": lambda gpu: 1}
-    torch = SimpleNamespace(Tensor=Queue, cuda=SimpleNamespace(**cuda, synchronize=lambda gpu: queue.wait()))
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    found = tracemerge.measure(queue.launch, precision=0.03, max_s=120)
-    # On a busy host the GPU idles between the parts.
+    monkeypatch.setitem(sys.modules, "torch", queue.as_torch(FLUSH))
+    return queue
+
+
+def test_one_calls_energy_lies_within_tight_bounds_and_pytorch_is_waited_for(queue):
+    found = tracemerge.measure(lambda: queue.launch(KERNEL_S, BUSY_W), precision=0.03, max_s=120)
+    # On a busy host the GPU idles between the turns.
     assert found.time_s >= KERNEL_S
     assert found.low_j < BUSY_W * KERNEL_S + IDLE_W * (found.time_s - KERNEL_S) < found.high_j
     assert found.high_j - found.low_j <= 2 * 0.03 * found.energy_j
     assert found.energy_j == pytest.approx(found.power_w * found.time_s)
-    assert not set(codes(found)) & {"no_wait", "imprecise", "several_sensors", "spans", "unresolved_regions"}
-    assert "J a call (95%: " in str(found)
+    assert not codes(found)
+    assert "J a call (95%: " in str(found) and found.metrics()["energy/high_j"] == found.high_j
     assert ([path.name for path in Path().iterdir()], ENV in os.environ) == ([".gpus"], False)
 
 
-def test_power_that_wanders_widens_the_bounds_and_more_rounds_are_tried(monkeypatch):
-    levels = itertools.cycle([250, 550, 400])
-    queue = Queue(Gpus(watts=IDLE_W).install(monkeypatch), lambda: next(levels))
-    monkeypatch.setattr("tracemerge.api.measure._FIRST_ROUND_S", 0.6)
-    rounds = []
-    real = sys.modules["tracemerge.api.measure"].record
+def test_functions_in_turn_differ_by_what_they_do_more_and_not_from_themselves(queue):
+    def base():
+        queue.launch(KERNEL_S, BUSY_W)
 
-    def record(*arguments, **options):
-        rounds.append(time.monotonic())
-        if len(rounds) == 2:  # the time is up
-            monkeypatch.setattr(
-                "tracemerge.api.measure.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1e6)
-            )
-        return real(*arguments, **options)
+    found = tracemerge.measure([base, base, lambda: queue.launch(1.03 * KERNEL_S, BUSY_W)], output="kept.parquet")
+    same, more = found.differences.itertuples()
+    assert (same.verdict, more.verdict) == ("cannot tell", "more") and more.low_percent < 3 < more.high_percent
+    assert list(found) == ["base 0", "base 1", "lambda 2"]
+    assert found["base 0"].energy_j == pytest.approx(BUSY_W * KERNEL_S, rel=0.02)
+    assert "lambda 2 against base 0: more, +" in str(found)
+    assert "function 2" in set(tracemerge.merge("kept.parquet", keep=["function"]).regions.name)
 
-    monkeypatch.setattr("tracemerge.api.measure.record", record)
-    found = tracemerge.measure(queue.launch, queue.wait, max_s=1e5)
-    assert len(rounds) == 2
-    assert found.high_j - found.low_j > 0.2 * found.energy_j
+
+def test_the_cost_of_flushing_the_cache_is_taken_off(queue):
+    found = tracemerge.measure(lambda: queue.launch(KERNEL_S, BUSY_W), flush_l2=True, precision=0.05)
+    assert (found.energy_j, found.time_s) == pytest.approx((BUSY_W * KERNEL_S, KERNEL_S), rel=0.05)
+    assert f" {FLUSH[1]}\n" in Path(".gpus/0/power").read_text()
+
+
+def test_a_function_that_the_host_bounds_is_named(queue):
+    functions = {"<slow> host": lambda: time.sleep(0.002), "busy": lambda: queue.launch(KERNEL_S, BUSY_W)}
+    found = tracemerge.measure(functions, max_s=0)
+    assert "host_bound" in codes(found["<slow> host"]) and "host_bound" not in codes(found["busy"])
+    assert "the work of &lt;slow&gt; host as fast as" in found._repr_html_()
+
+
+def test_power_that_wanders_widens_the_bounds_and_a_longer_try_is_made(queue):
+    levels = itertools.cycle([250] * 40 + [550] * 40)
+    found = tracemerge.measure(lambda: queue.launch(KERNEL_S, next(levels)), max_s=8)
+    assert found.calls > 1.5 * 1.5 / KERNEL_S
+    assert found.high_j - found.low_j > 0.1 * found.energy_j
     assert "imprecise" in codes(found)
 
 
@@ -87,3 +86,10 @@ def test_the_callables_error_ends_the_recording(monkeypatch):
 def test_a_result_in_place_of_a_callable_is_refused():
     with pytest.raises(tracemerge.TracemergeError, match="something to call"):
         tracemerge.measure(3)
+    with pytest.raises(tracemerge.TracemergeError, match="something to call"):
+        tracemerge.measure([print, 3])
+
+
+def test_flushing_needs_a_framework_or_a_function():
+    with pytest.raises(tracemerge.TracemergeError, match="Pass a function that flushes"):
+        tracemerge.measure(lambda: None, flush_l2=True)

@@ -68,7 +68,8 @@ def of_python():
         yield f"python {name}"
         if name.islower():
             yield from parameters(name, getattr(tracemerge, name))
-    yield from attributes("measure()", typing.get_type_hints(tracemerge.measure)["return"])
+    for kind in typing.get_args(typing.get_type_hints(tracemerge.measure)["return"]):
+        yield from attributes("measure()", kind)
     yield from attributes("record()", *typing.get_args(typing.get_type_hints(tracemerge.record)["return"]))
     yield from (f"warning {code}" for code in WARNINGS)
     header = next(Path(tracemerge.__file__).parent.rglob("tracemerge.h")).read_text()

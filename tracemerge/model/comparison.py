@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 
 from tracemerge.model.errors import Caveat, TracemergeError
@@ -55,6 +56,11 @@ class PerUnit:
     @property
     def pattern(self) -> str | None:
         return STEP if self.step is None and self.unit == STEP else self.step
+
+
+def verdicts(low: pd.Series, high: pd.Series) -> np.ndarray:
+    """Say of each change, from its bounds, whether it is less, more or neither."""
+    return np.select([high < 0, low > 0], [LESS, MORE], UNCLEAR)
 
 
 def number(words: object) -> float:
