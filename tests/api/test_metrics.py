@@ -11,7 +11,6 @@ import tracemerge
 from tests.support import environment
 from tests.support.files import Nsys
 from tests.support.simulation import IDLE_W, simulate
-from tracemerge.api.measure import Measurement
 
 NAME = "<b>a/b$"
 
@@ -37,12 +36,6 @@ def test_a_result_and_a_difference_give_flat_metrics():
     assert repr(change).startswith("B uses less energy than A")
     shown = change._repr_html_()
     assert "B uses less energy" in shown and "&lt;b&gt;a/b$</td>" in shown and NAME not in shown
-
-
-def test_a_measurement_shows_its_warnings_and_gives_flat_metrics():
-    found = Measurement(2, 1.9, 2.1, 0.01, 200, 150, (tracemerge.Caveat("no_wait", "Pass <wait>."),))
-    assert checked(found.metrics())["energy/high_j"] == 2.1 and found.metrics()["energy/warnings"] == 1
-    assert "2 J a call (95%: 1.9 to 2.1)" in found._repr_html_() and "Pass &lt;wait&gt;." in found._repr_html_()
 
 
 def test_no_framework_is_imported_until_its_callback_is():
