@@ -13,6 +13,8 @@ import pytest
 import tracemerge
 from tests.support import FIXTURES, printed, refusal, run
 from tests.support.folders import executable
+from tests.support.profilers import details
+from tracemerge.api.counters import _expand_groups
 
 REAL = FIXTURES / "counters"
 FLOP_PER_ROUND, STEPS = 2 * 528 * 256 * 8, 25
@@ -45,7 +47,7 @@ def test_a_real_pass_of_one_step_gives_the_counts_of_the_whole_energy_run(ncu):
     done = run("counters", "--metrics", "bytes,x.sum", "--launches", 5, "--", "./app", "--list", "0", env=ncu)
     assert "got --list 0" in done.stdout and "3 kernels, profiled 36 times" in done.stdout
     arguments = " ".join(json.loads(Path("arguments.json").read_text()))
-    for part in ("--clock-control none", "--metrics gpu__time_duration.sum,dram__bytes.sum,x.sum ", "--launch-count 5"):
+    for part in ("--clock-control none", r"(gpu__time_duration\.sum|dram__bytes\.sum)$,x.sum ", "--launch-count 5"):
         assert part in arguments
 
     shown = printed("merge", REAL / "run.sqlite.xz", REAL / "power.parquet", "counters.csv", "-o", "out")
@@ -97,3 +99,29 @@ def test_listing_and_a_missing_ncu(ncu):
     listed = run("counters", "--list", env=ncu).stdout
     assert "dram__bytes  Counter" in listed and "  3 passes: flops, instructions\n  1 pass: bytes\n" in listed
     assert "not on the PATH" in refusal("counters", "--list", env={"PATH": "", "CUDA_HOME": "nowhere"})
+
+
+@pytest.mark.parametrize(
+    ("metric", "wanted"),
+    [  # from `ncu --query-metrics --chips`, for GH100, GB100 and GB202
+        ("smsp__sass_thread_inst_executed_op_ffma2_pred_on", True),
+        ("sm__ops_path_tensor_src_fp4_fp6_fp8_dst_fp32", True),
+        ("sm__ops_path_tensor_src_fp4_fp6_dst_fp16", True),
+        ("sm__ops_path_tensor_src_int8", True),
+        ("sm__ops_path_tensor_src_fp8", True),
+        ("gpu__time_duration", True),  # so the pattern matches even on a GB10, which has no dram__bytes
+        ("sm__ops_path_tensor_src_int8_realtime", False),
+        ("sm__ops_path_tensor_op_hmma_src_fp16", False),
+        ("sm__ops_path_tensor_src_fp8_sparsity_on", False),
+    ],
+)
+def test_the_groups_ask_for_whichever_of_their_metrics_a_chip_has(metric, wanted):
+    (asked,) = _expand_groups(["bytes", "flops", "tensor"])
+    assert bool(re.search(asked.removeprefix("regex:"), f"{metric}.sum")) == wanted
+
+
+def test_paired_instructions_count_for_two_values():
+    counts = {"add": 1, "mul": 10, "fma": 100, "add2": 1000, "mul2": 10_000, "fma2": 100_000}
+    metrics = {f"smsp__sass_thread_inst_executed_op_f{name}_pred_on.sum": ("inst", n) for name, n in counts.items()}
+    printed("merge", details([("gemm", [], metrics)]), "-o", "out")
+    assert tracemerge.load("out").counters.set_index("metric").value["fp32_flop"] == 422_211

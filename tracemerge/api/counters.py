@@ -11,16 +11,16 @@ from tempfile import TemporaryDirectory
 
 from tracemerge.export.folder import cleanup_on_signal, writing_to
 from tracemerge.model.capture import Capture
-from tracemerge.model.counter_metrics import DURATION, FLOPS
+from tracemerge.model.counter_metrics import DURATION, FLOPS, PAIRED_FLOPS
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers import read_file
 
-GROUPS = {
-    "instructions": ("sm__inst_executed.sum",),
-    "bytes": ("dram__bytes.sum",),
-    "flops": tuple(metric for weights in FLOPS.values() for metric in weights),
-    "tensor": (r"regex:^sm__ops_path_tensor_src_(fp|bf|tf)[0-9]+(_dst_fp[0-9]+)?\.sum$",),
+GROUPS = {  # patterns, since chips differ in their metrics, and ncu refuses a name that this one lacks
+    "instructions": [re.escape("sm__inst_executed.sum")],
+    "bytes": [re.escape("dram__bytes.sum")],
+    "flops": [re.escape(metric) for weights in (*FLOPS.values(), PAIRED_FLOPS) for metric in weights],
+    "tensor": [r"sm__ops_path_tensor_src(_(fp|bf|tf|int)[0-9]+)+(_dst_fp[0-9]+)?\.sum"],
 }
 DEFAULT_GROUPS = ("instructions", "bytes", "flops")
 _PASSES = "profiler__replayer_passes"
@@ -73,7 +73,7 @@ def _ncu_command(metrics: Sequence[str], launches: int | None, regions: Sequence
     words = [_find_ncu(), "--csv", "--nvtx", "--print-units", "base", "--target-processes", "all"]
     # By default it would lock the clocks and empty the caches, which the energy run does not.
     words += ["--clock-control", "none", "--cache-control", "none"]
-    words += ["--metrics", ",".join(dict.fromkeys([DURATION, *_expand_groups(metrics)]))]
+    words += ["--metrics", ",".join(_expand_groups(metrics))]
     if launches:
         words += ["--filter-mode", "per-launch-config", "--launch-count", str(launches)]
     for region in regions:
@@ -83,7 +83,10 @@ def _ncu_command(metrics: Sequence[str], launches: int | None, regions: Sequence
 
 
 def _expand_groups(metrics: Sequence[str]) -> list[str]:
-    return [metric for name in metrics for metric in GROUPS.get(name, (name,))]
+    """Write the metrics as ncu takes them. The groups share one pattern with the duration, which always matches."""
+    patterns = [re.escape(DURATION), *(pattern for name in metrics for pattern in GROUPS.get(name, ()))]
+    others = [name for name in metrics if name not in GROUPS and name != DURATION]
+    return [f"regex:^({'|'.join(patterns)})$", *dict.fromkeys(others)]
 
 
 def shared_passes(metrics: Sequence[str]) -> list[tuple[list[str], int]]:

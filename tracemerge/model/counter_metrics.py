@@ -10,3 +10,5 @@ FLOPS = {
     }
     for name, letter in (("fp32", "f"), ("fp64", "d"))
 }
+# Only some chips, such as the B200, have instructions that work on a pair of values.
+PAIRED_FLOPS = {metric.replace("_pred_on", "2_pred_on"): 2 * weight for metric, weight in FLOPS["fp32_flop"].items()}

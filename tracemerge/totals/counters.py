@@ -16,7 +16,7 @@ import scipy  # loads its parts on first use
 from tracemerge import text
 from tracemerge.model.codes import Code
 from tracemerge.model.columns.tables import NONE
-from tracemerge.model.counter_metrics import DURATION, FLOPS
+from tracemerge.model.counter_metrics import DURATION, FLOPS, PAIRED_FLOPS
 from tracemerge.model.errors import Caveat
 from tracemerge.model.result import RegionPath, Result
 from tracemerge.model.schema.energy import COUNTERS
@@ -135,14 +135,16 @@ def _cell_of_each(launches: pd.DataFrame, cells: pd.DataFrame) -> list[int]:
 
 def _flops(values: pd.DataFrame) -> Iterator[pd.DataFrame]:
     metric = values.metric.str.replace(r"^sm__sass", "smsp__sass", regex=True)
+    values = values.assign(metric=metric).drop_duplicates(["launch", "metric"])
+
+    def weighted_sum(weights: dict[str, int]) -> pd.Series:
+        parts = values[values.metric.isin(weights)]
+        return (parts.value * parts.metric.map(weights).astype(float)).groupby(parts.launch).sum(min_count=len(weights))
+
     for name, weights in FLOPS.items():
-        parts = values.assign(metric=metric)[metric.isin(weights)].drop_duplicates(["launch", "metric"])
-        total = (
-            (parts.value * parts.metric.map(weights).astype(float))
-            .groupby(parts.launch)
-            .sum(min_count=len(weights))
-            .dropna()
-        )
+        total = weighted_sum(weights).dropna()
+        if name == "fp32_flop":
+            total += weighted_sum(PAIRED_FLOPS).reindex(total.index).fillna(0)
         if len(total):
             yield total.rename("value").reset_index().assign(metric=name, unit="flop")
 
