@@ -8,6 +8,7 @@ import pytest
 
 import tracemerge
 from tests.support import codes, refusal
+from tests.support.folders import lay_out
 from tests.support.gpus import Gpus
 from tests.support.reading import read, values
 from tracemerge.formats import launcher
@@ -36,6 +37,22 @@ def test_a_gh200s_counter_is_its_modules_and_grace_has_a_meter():
     gpu, module = (sensor for sensor in read().sensors if sensor.kind != "cpu")
     assert (gpu.inside, values(read(), "energy", gpu.id), "counter_mismatch" in codes(result)) == (module.id, [], False)
     assert values(read(), "energy", module.id)
+
+
+def test_two_gb200s_share_a_module_and_vera_has_a_meter():
+    gpus = Gpus(count=5, name="NVIDIA GB200", watts=200, noise_w=0, counter_gain=2.5, unsupported="energy")
+    sockets = {f"bus/pci/devices/0000:0{gpu + 1}:00.0/numa_node": node for gpu, node in enumerate((0, 0, 1, 1, -1))}
+    labels = ("Total Power in uW socket 0", "CPU Rail Power in uW socket 0", "Total Input Power in uW socket 1")
+    meters = {f"class/hwmon/hwmon{n}/device/power1_oem_info": label for n, label in enumerate(labels)}
+    lay_out(
+        gpus.folder / "sys", sockets | meters | {name.replace("oem_info", "average"): 90_000_000 for name in meters}
+    )
+    gpus.record("sleep", "1")
+    sensors = tracemerge.merge("power.parquet").sensors
+    watts = (sensors.measured_j / sensors.recorded_s).groupby(sensors.kind).sum()
+    assert watts.to_dict() == pytest.approx({"gpu": 1000, "node": 1000, "cpu": 180}, rel=0.02)
+    inside = [sensor.inside for sensor in read().sensors if sensor.kind == "gpu"]
+    assert inside == ["module:socket-0", "module:socket-0", "module:socket-1", "module:socket-1", None]
 
 
 def test_processes_are_listed_through_mig_instances_and_without_the_calls_that_cuda_14_removes():

@@ -133,5 +133,5 @@ class EnergyCounter:
             )
             return None
         self._total_j += step_j
-        self._watts = step_j / max(elapsed_s, _SLACK_S / 10)
+        self._watts = step_j / max(elapsed_s, 2e-3)
         return self._total_j

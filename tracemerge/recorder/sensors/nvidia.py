@@ -10,6 +10,7 @@ from typing import Any
 import pynvml as nvml
 
 from tracemerge.model.hardware import canonical_bus
+from tracemerge.recorder.sensors import sysfs
 from tracemerge.recorder.sensors.base import EnergyCounter, Gpu, LiveSensor, Poll, ProbeResult, Readings, timed_poll
 from tracemerge.recorder.settings import Settings
 
@@ -18,7 +19,7 @@ _POLL_S = 0.02
 _COUNTER_S = 10  # a call takes 4 ms, and frequent ones make the counter read high
 _SILENT_NS = 10**9  # a buffer with nothing newer has stopped
 _LEAD_NS = 50_000_000  # the buffer remembers, so readings start before the program without delaying it
-_SUPERCHIP, _MODULE_SCOPE = r"\bGH200", 1
+_MODULE_SCOPE = 1
 _ACTIVITY_S = 0.2  # NVML wants its samples more than 100 ms apart
 _ACTIVITY = {
     "sm": "SM_UTIL",
@@ -49,9 +50,11 @@ def probe(settings: Settings) -> ProbeResult:
         found.missing.append("The driver shows no GPU. Ask the scheduler or the container for one.")
     for index in range(count):
         try:
-            found.sensors += _sensors(nvml.nvmlDeviceGetHandleByIndex(index), index, driver, settings, since_ns)
+            sensors = _sensors(nvml.nvmlDeviceGetHandleByIndex(index), index, driver, settings, since_ns)
         except nvml.NVMLError as problem:
             found.missing.append(f"GPU {index} does not answer ({problem}). Check it with nvidia-smi.")
+        else:  # two GPUs may give one module
+            found.sensors += [new for new in sensors if all(new.id != known.id for known in found.sensors)]
     return found
 
 
@@ -83,9 +86,9 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
         sensor.delay_s = 0.4 if is_quick and power and power.name == "power_instant" else 1.2
     if power:
         sensor.polls.append(power)
-    module = _module_sensor(handle, sensor, settings) if re.search(_SUPERCHIP, name) else None
+    module = _module_sensor(handle, gpu, settings)
     if _optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle) is not None:
-        counted = module or sensor
+        counted = module if module and "GH200" in name else sensor  # only of that chip is it known to be the module's
         counter, period_s = EnergyCounter(counted, None), _COUNTER_S if counted.polls else settings.power_period_s(0.1)
         counted.polls.append(
             timed_poll(
@@ -110,11 +113,20 @@ def _sensors(handle: Any, index: int, driver: str, settings: Settings, since_ns:
     return [sensor]
 
 
-def _module_sensor(handle: Any, gpu: LiveSensor, settings: Settings) -> LiveSensor:
-    """Make the sensor of a GH200's module, which holds the CPU and memory too. NVML's energy counter is this one's."""
+def _module_sensor(handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor | None:
+    """Make the sensor of a superchip's module, which holds the CPU and memory too.
+
+    On a GB200 or GB300, the GPUs of one CPU share it. Where those are not known there is none, as it would count twice.
+    """
+    if "GH200" in gpu.name:
+        sensor_id = f"module:{gpu.id}"
+    elif re.search(r"\bGB[23]00", gpu.name) and (socket := sysfs.numa_node(gpu.pci_bus_id)) is not None:
+        sensor_id = f"module:socket-{socket}"
+    else:
+        return None
     read = partial(_instant_mw, handle, _MODULE_SCOPE)
     polls = [timed_poll("power_instant", settings.power_period_s(0.1), read, 1e-3)] if _optional(read) else []
-    return LiveSensor(f"module:{gpu.id}", f"{gpu.name} module", "node", polls, delay_s=0.4)
+    return LiveSensor(sensor_id, f"{gpu.name} module", "node", polls, delay_s=0.4)
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:

@@ -18,8 +18,8 @@ _RAPL_KINDS: dict[str, SensorKind] = {"dram": "memory", "psys": "node"}  # any o
 _AMD_VENDORS = ("ven0002", "ven0009")  # the kernel's numbers for AMD and Hygon
 _CRAY_COUNTER = re.compile(r"(?:(cpu|memory|accel\d+)_)?energy")
 _CRAY_KINDS: dict[str, SensorKind] = {"node": "node", "cpu": "cpu", "memory": "memory"}  # any other part is a GPU
-# The whole socket with its memory. "CPU Power Socket" and "SysIO Power Socket" are parts of it.
-_GRACE_SOCKET = re.compile(r"Grace Power Socket (\d+)")
+# The whole socket with its memory, as Grace and Vera name it. The other meters, such as the CPU rail's, are parts.
+_GRACE_SOCKET = re.compile(r"(?:Grace Power Socket|Total (?:Input )?Power in uW socket) (\d+)")
 
 
 def path(relative: str) -> Path:
@@ -44,6 +44,12 @@ def _read_or_empty(file: Path) -> str:
         return _read(file)
     except OSError:
         return ""
+
+
+def numa_node(bus: str | None) -> int | None:
+    """Return the NUMA node, and so the socket, that a PCI device hangs on. Virtual machines often do not say."""
+    node = _read_or_empty(path(f"bus/pci/devices/{bus}/numa_node"))
+    return int(node) if node.isdecimal() else None
 
 
 def probe_rapl(settings: Settings) -> ProbeResult:
@@ -188,7 +194,7 @@ class _CrayMeter:
 
 
 def probe_grace(settings: Settings) -> ProbeResult:
-    """Find the ACPI power meters of NVIDIA's Grace CPUs."""
+    """Find the ACPI power meters of NVIDIA's Grace and Vera CPUs."""
     found = ProbeResult("Grace")
     for label in sorted(path("class/hwmon").glob("hwmon*/device/power1_oem_info")):
         if not (socket := _GRACE_SOCKET.fullmatch(_read_or_empty(label))):
@@ -196,9 +202,10 @@ def probe_grace(settings: Settings) -> ProbeResult:
         meter = label.with_name("power1_average")
         if _read_or_empty(meter).isdecimal():
             poll = timed_poll("power", settings.power_period_s(_POLL_S), partial(_read_int, meter), 1e-6)
-            found.sensors.append(LiveSensor(f"grace:{socket[1]}", f"Grace socket {socket[1]}", "cpu", [poll]))
+            if all(sensor.id != f"grace:{socket[1]}" for sensor in found.sensors):  # one under each name counts once
+                found.sensors.append(LiveSensor(f"grace:{socket[1]}", f"CPU socket {socket[1]}", "cpu", [poll]))
         else:
             found.missing.append(f"{meter} cannot be read. Ask the system's administrators.")
     if not found.sensors and not found.missing:
-        found.missing.append("hwmon has no Grace power meter. On a Grace CPU, it needs the module acpi_power_meter.")
+        found.missing.append("hwmon has no meter of a whole socket. On Grace or Vera, that needs acpi_power_meter.")
     return found
