@@ -160,6 +160,9 @@ def test_gpu_metrics_follow_their_trace_s_clock_and_devices_and_count_once():
     timeline = aligned(*traces, later, offsets={"a": 1, "b": 1})
     metrics = timeline.gpu_metrics
     assert set(metrics.device) == set(timeline.work.device) == {1}
+    only_sampler = replace(traces[0], devices=(gpu(1), gpu(0)))  # of a GPU on which another rank runs
+    both = aligned(only_sampler, trace(program(), "c", pid=9, device=gpu(1)), power(program(), program()))
+    assert set(both.gpu_metrics.device) == {0, 1}
     assert list(metrics.time_ns) == list(EPOCH_NS + np.arange(10, 90) * 10**8)
     assert list(metrics.active) == [0.25] * 20 + [0.5] * 60
     assert list(timeline.launch_shapes.name) == ["gemm", "copy", "spin"]

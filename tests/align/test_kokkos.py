@@ -1,8 +1,8 @@
 import numpy as np
 import pandas as pd
 
-from tracemerge.align.launches import name_by_kokkos_labels, with_kokkos_labels
-from tracemerge.model.columns.tables import NONE, RANGES, WORK, table
+from tracemerge.align.launches import name_by_kokkos_labels, with_kokkos_labels, with_labelled_shapes
+from tracemerge.model.columns.tables import LAUNCH_SHAPES, NONE, RANGES, WORK, table
 
 MARKED = table(
     RANGES,
@@ -26,3 +26,5 @@ def test_only_kernels_under_a_kokkos_label_take_its_name():
     renamed = name_by_kokkos_labels(work, ranges.assign(folded=ranges.name), np.array([1, 2, 3, NONE, 1]))
     assert renamed.short_name.tolist() == ["axpy", "dot", "add", "own", "memcpy"]
     assert renamed.name.tolist() == ["f [axpy]", "f [dot]", *"aom"]
+    shapes = with_labelled_shapes(table(LAUNCH_SHAPES, name=["f", "a"], shape=0, blocks=[132, 8]), renamed)
+    assert dict(zip(shapes.name, shapes.blocks, strict=True)) == {"f": 132, "a": 8, "f [axpy]": 132, "f [dot]": 132}

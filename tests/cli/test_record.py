@@ -10,36 +10,18 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import COMMAND, ROOT, codes, environment, refusal, run
-from tests.support.folders import executable, listing
+from tests.support import COMMAND, codes, environment, refusal, run
+from tests.support.folders import listing
 from tests.support.gpus import Gpus
+from tests.support.nsys import install as install_nsys
 from tests.support.processes import recorder, until, waiter
 from tests.support.reading import read, series
 from tests.support.replay import CudaGpu
 
-# Stands in for nsys: runs the program, and exports one kernel that lasts as long.
-NSYS = f"""#!{sys.executable}
-import subprocess, sys, time
-sys.path.insert(0, {str(ROOT)!r})
-words, options = sys.argv[2:], {{}}
-while words[0].startswith("-"):
-    options[words[0]] = words[1]
-    del words[:2]
-start = time.time_ns()
-status = subprocess.call(words)
-seconds = (time.time_ns() - start) / 1e9
-from tests.support.files import Nsys
-import os
-trace = Nsys(seconds, host=os.uname().nodename, epoch_ns=start).kernel("stencil", 0, seconds)
-trace.write(options.get("-o", "report1") + ".sqlite")
-sys.exit(status)
-"""
-
 
 @pytest.fixture
 def nsys():
-    executable("bin/nsys", NSYS)
-    return {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
+    return install_nsys()
 
 
 def next_command(said):

@@ -27,6 +27,8 @@ HOST = os.uname().nodename
         ("rocprof-sys-run -- ./app", "rocprofsys-app-output/today/perfetto-trace-1.pftrace"),
         ("rocprof-sys-run -o out -- ./app", "out/merged.pftrace"),
         ("rocprof-sys-run -o out -- ./app", "out/rocpd-1.db"),
+        ("rocsys -- ./app", "rocprofsys-app-output/today/rocpd-1.db"),
+        ("rocsys profile -o out -- ./app", "out/rocpd-1.db"),
         ("rocprofv3 --kernel-trace -- ./app", f"{HOST}/1_kernel_trace.csv"),
     ],
 )

@@ -12,7 +12,7 @@ from tracemerge import text
 from tracemerge.align.correlation import OffsetRegression, OffsetScore, activity_of, best_of, power_series_of
 from tracemerge.align.devices import Inventory, TracedDevice, is_same_gpu, join_facts, measured_name, traced_name
 from tracemerge.model.capture import Capture
-from tracemerge.model.columns.tables import NONE, Floats, Ints, take, with_columns
+from tracemerge.model.columns.tables import NONE, Floats, Ints, distinct, take, with_columns
 from tracemerge.model.errors import ONE_RUN, Caveat, TracemergeError
 from tracemerge.model.hardware import Device
 from tracemerge.response import Response
@@ -59,12 +59,16 @@ def match_devices(captures: Sequence[Capture], inventory: Inventory, traced: Seq
         gpus[position] = join_facts(gpus[position], device.device)
         for file, number in device.parts:
             positions[file][number] = position
+    for capture, own in zip(captures, positions, strict=True):  # one rank may sample the metrics of the others' GPUs
+        for number in distinct(capture.gpu_metrics.device):
+            if own[number] == NONE:
+                own[number] = next((n for n, gpu in enumerate(gpus) if is_same_gpu(capture.devices[number], gpu)), NONE)
     renumbered = [_renumber_devices(capture, own) for capture, own in zip(captures, positions, strict=True)]
     return MatchedDevices(renumbered, tuple(gpus), warnings)
 
 
 def _renumber_devices(capture: Capture, positions: Ints) -> Capture:
-    """Give a capture's devices their positions. One that ran no work has none, and its metrics are dropped."""
+    """Give a capture's devices their positions. The metrics of one that has none are dropped."""
     work, metrics = (
         with_columns(rows, device=take(positions, rows.device.to_numpy()))
         for rows in (capture.work, capture.gpu_metrics)

@@ -191,6 +191,15 @@ def name_by_kokkos_labels(work: pd.DataFrame, ranges: pd.DataFrame, label: Ints)
     return work.assign(name=coded(variant, full), short_name=coded(variant, short))
 
 
+def with_labelled_shapes(launch_shapes: pd.DataFrame, work: pd.DataFrame) -> pd.DataFrame:
+    """List each launch shape once, and also under the names that `name_by_kokkos_labels` has made of its kernel's."""
+    names = work.name.cat.categories
+    labelled = pd.DataFrame({"labelled": names, "name": names.str.replace(r" \[.*\]$", "", regex=True)})
+    labelled = labelled[~labelled.labelled.isin(launch_shapes.name)].merge(launch_shapes.astype({"name": str}))
+    more = labelled.assign(name=labelled.labelled.astype("category"))[launch_shapes.columns]
+    return concat([launch_shapes, more]).drop_duplicates(["name", "shape"], ignore_index=True)
+
+
 def find_lost_launches(
     work: pd.DataFrame, calls: pd.DataFrame, tree: RegionTree, host: str | None
 ) -> tuple[Ints, tuple[Caveat, ...]]:

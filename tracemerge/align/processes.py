@@ -14,7 +14,7 @@ from tracemerge.model.columns.tables import NONE, distinct
 _PID_SHIFT, _MOST_SHIFTS = 10**7, 200  # above any pid of Linux, still legible, and within 32 bits
 _RANK_IN_PATH = re.compile(r".*(?<![a-z])rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
 # These hold a GPU without working on it. Linux cuts names to 15 characters.
-_PROFILERS = ("nsys", "rocprof", "rocprofv3", "rocprof-sys-run")
+_PROFILERS = ("nsys", "rocprof", "rocprofv3", "rocprof-sys-run", "rocsys")
 _TOOLS = (*_PROFILERS, "nvidia-cuda-mps", "nv-hostengine")
 
 

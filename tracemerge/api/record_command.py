@@ -5,6 +5,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import count
 from os import PathLike
@@ -14,8 +15,9 @@ from typing import TYPE_CHECKING
 from tracemerge import text
 from tracemerge.api import arguments
 from tracemerge.api.record import Devices, device_names
-from tracemerge.formats import recording
+from tracemerge.formats import launcher, recording
 from tracemerge.formats.atomic import replacing
+from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import markers, profilers
 from tracemerge.recorder.program import NotStartedError, SignalForwarder
@@ -60,6 +62,7 @@ def record_command(
     *,
     profile: str | None = None,
     replay: bool = False,
+    gpu_metrics: bool = False,
     repeat: int = 1,
     devices: Devices = None,
     interval: float | None = None,
@@ -86,6 +89,7 @@ def record_command(
         output: The file to write, or a folder that a job's ranks share. By default, power.parquet.
         profile: The profiler to run the program under: "nsys", "rocprof-sys" or "rocprofv3".
         replay: Whether to run the program once more, to measure each kernel's power. It needs profile="nsys".
+        gpu_metrics: Whether nsys also samples the GPUs' activity and clocks. Where it may not, it only traces.
         repeat: How many times to run a short program.
         devices: The GPUs, as in `record`.
         interval: The seconds between polls of power. By default, each sensor's own.
@@ -108,17 +112,20 @@ def record_command(
     arguments.check_types(record_command, locals())
     words = arguments.several("command", command, str, '["python", "train.py"]')
     settings = Settings(device_names(devices), interval_s=interval, tail_s=tail, duration_s=duration, activity=activity)
+    settings = replace(settings, traced=bool(profile or kokkos or profilers.named_in(words)))
     csv_file = Path(csv) if csv else None
     _check_options(words, repeat, profile, csv_file, force)
     if fence is not None and not kokkos:
         raise TracemergeError("--fence and --no-fence are for Kokkos kernels. Add --kokkos.")
+    if gpu_metrics and profile != "nsys":
+        raise TracemergeError("--gpu-metrics are sampled by Nsight Systems. Add --profile nsys.")
     if replay:
         _check_replay(words, profile)
     about = {"tags": arguments.mapping("tags", tags, str, '{"mhz": 900}'), "repeat": repeat}
     if words:
         about["command"] = words
 
-    with SignalForwarder(always_interrupt=not words) as forwarder:
+    with SignalForwarder(always_interrupt=not words) as forwarder, ExitStack() as held:
         session = RecordingSession(output, settings, about, force=force, own_process=own_process)
         try:
             if csv_file and csv_file.resolve() == session.path.resolve():
@@ -128,6 +135,7 @@ def record_command(
             expected = _expected_traces(session, words, profile)
             for line in _opening_lines(session, force):
                 say(line)
+            nsys_options = _nsys_options(session, gpu_metrics, held, say) if profile == "nsys" else []
             if not words:
                 say(f"Recording to {session.path} {f'for {text.seconds(duration)}' if duration else 'until Ctrl-C'}.")
                 say(f"For markers, start programs with {shlex.join(f'{k}={v}' for k, v in variables.items())}")
@@ -135,11 +143,13 @@ def record_command(
             session.abandon()
             raise
         if words:
-            status = _run_program(session, forwarder, words, repeat, profile, os.environ | variables)
+            status = _run_program(session, forwarder, words, repeat, os.environ | variables, profile, nsys_options)
         else:
             status = 0
             forwarder.pause(duration)
         done = RecordedCommand(session.path, status)
+        if profile:  # before the last rank merges them
+            done = _with_problems(done, _scrub_traces(session, words, nsys_options), say)
         try:
             if contents := session.finish(failed=bool(status or forwarder.stop_signal), say=say):
                 traces = expected.written() if expected else None
@@ -220,13 +230,47 @@ def _opening_lines(session: RecordingSession, force: bool) -> Iterator[str]:
         yield f"Warning: {message}"
 
 
+def _nsys_options(session: RecordingSession, with_metrics: bool, held: ExitStack, say: Say) -> list[str]:
+    """Give the options that depend on this nsys and its rights. The GPUs that it samples are ours while `held`."""
+    from tracemerge.recorder import gpu_metrics
+
+    options = [profilers.DISCARD, "true"] if profilers.DISCARD in profilers.ask_nsys("--help").stdout else []
+    if not with_metrics:
+        return options
+    sampling = held.enter_context(gpu_metrics.sampling([bus for bus in session.started.visible_gpus.values() if bus]))
+    if sampling.problem:
+        session.warn(Caveat("no_activity", sampling.problem))
+        session.started.warnings.append(sampling.problem)
+        say(f"Warning: {sampling.problem}")
+    return [*options, *sampling.options]
+
+
+def _trace_name() -> str:
+    """Name this process's traces, but for the run's number. A trace without its environment tells its rank so."""
+    rank = launcher.rank(os.environ.get)
+    return f"{os.getpid()}-" if rank is None else f"rank{rank}-{os.getpid()}-"
+
+
+def _scrub_traces(session: RecordingSession, command: list[str], nsys_options: Sequence[str]) -> list[str]:
+    """Take the environment and secrets out of this process's traces, and return what went wrong."""
+    from tracemerge.recorder.scrub import scrub
+
+    is_clean = profilers.DISCARD in nsys_options and redact.command(command) == command
+    try:
+        scrub(_trace_folder(session).glob(f"{_trace_name()}*"), command, keep_report=is_clean)
+    except TracemergeError as problem:
+        return [str(problem)]
+    return []
+
+
 def _run_program(
     session: RecordingSession,
     forwarder: SignalForwarder,
     command: list[str],
     repeat: int,
-    profile: str | None,
     environment: dict[str, str],
+    profile: str | None,
+    nsys_options: Sequence[str],
 ) -> int:
     """Run the program `repeat` times or until it fails, and return its last exit status."""
     for number in range(1, repeat + 1):
@@ -239,7 +283,8 @@ def _run_program(
             raise SystemExit(128 + forwarder.stop_signal)
         words, variables = command, dict[str, str]()
         if profile:
-            words, variables = profilers.wrap(profile, command, _trace_folder(session), f"{os.getpid()}-{number}")
+            name = f"{_trace_name()}{number}"
+            words, variables = profilers.wrap(profile, command, _trace_folder(session), name, nsys_options)
         start_ns = time.time_ns()
         try:
             pid = forwarder.start(words, environment | variables)

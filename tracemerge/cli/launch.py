@@ -24,7 +24,7 @@ _VALUES: dict[str, Callable[[str], Any]] = {  # the options that take one value,
 }
 _REPEATABLE = ("device", "tag")
 _SWITCHES = {f"--{name}": {name: True} for name in ("force", "activity", "kokkos", "fence", "replay")}
-_SWITCHES["--no-fence"] = {"fence": False}
+_SWITCHES |= {"--no-fence": {"fence": False}, "--gpu-metrics": {"gpu_metrics": True}}
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 Variables = Callable[[str], str | None]  # looks one up by name, as `os.environ.get` does
 
 # The innermost launcher first: torchrun or mpirun may run inside srun.
-_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK", "SLURM_PROCID")
+RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK", "SLURM_PROCID")
 _LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE")
 _JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 
@@ -15,7 +15,7 @@ def _first_number(variable: Variables, names: tuple[str, ...]) -> int | None:
 
 
 def rank(variable: Variables) -> int | None:
-    return _first_number(variable, _RANK)
+    return _first_number(variable, RANK)
 
 
 def job(variable: Variables) -> str | None:

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.model.schema import TABLES
@@ -31,6 +32,7 @@ def read(folder: Path) -> Result:
     try:
         tables: dict[str, Any] = {name: _table(folder, table, summary) for name, table in TABLES.items()}
         about: Any = {"merge": {"versions": {"tracemerge": summary.get("version")}}, **summary["about"]}
+        about = redact.in_about(about)  # 0.1.0 stored secrets
         return Result(
             **tables,
             basis=summary["basis"],

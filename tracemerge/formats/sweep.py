@@ -4,18 +4,23 @@ docs/reference/formats.md describes the file.
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tracemerge.formats.atomic import replacing
+from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
 
 FORMAT = 2
 FILE = "sweep.json"
 VARIABLE = "TRACEMERGE_SWEEP"  # set in each run, whose recording will be moved
 CLOCK, CAP = "mhz", "cap_w"  # settings of these names are checked against each recording
+_COMMANDS = ("command", "launcher", "set_command", "get_command", "reset_command")
 WAITING, DONE, FAILED, NOT_ACHIEVED = "waiting", "done", "failed", "not_achieved"
 
 
@@ -84,6 +89,8 @@ class SweepRecord:
     # What may be changed right now, and the state to go back to: by GPU, or under "site" for the site's commands.
     # The key of a second setting's GPU ends in a space and that setting's name.
     changed: dict[str, dict[str, float]] = field(default_factory=dict)
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    masked: bool = False  # the commands lack their secrets, as they do in the file
 
     def left_out(self) -> list[Caveat]:
         """Warn of the runs that give no figures."""
@@ -115,9 +122,8 @@ def load(folder: Path) -> SweepRecord:
                 f"{file} has format {stored['format']}, and this version reads up to {FORMAT}. Upgrade tracemerge."
             )
         runs = [SweepRun(**run) for run in stored["runs"]]
-        return SweepRecord(
-            SweepPlan(**stored["plan"]), stored["directory"], runs, stored["host"], dict(stored["changed"])
-        )
+        plan, later = SweepPlan(**stored["plan"]), {key: stored[key] for key in ("id", "masked") if key in stored}
+        return SweepRecord(plan, stored["directory"], runs, stored["host"], dict(stored["changed"]), **later)
     except OSError as problem:
         raise TracemergeError(f"Cannot read {file}: {problem.strerror}. Name the folder of a sweep.") from None
     except (ValueError, LookupError, TypeError) as problem:
@@ -126,10 +132,54 @@ def load(folder: Path) -> SweepRecord:
         ) from None
 
 
+def load_to_run(folder: Path) -> SweepRecord:
+    """Load a sweep with the secrets that its commands need, if it has any left to run."""
+    record = load(folder)
+    if not record.masked or not _has_commands_to_run(record):
+        return record
+    try:
+        plan = replace(record.plan, **json.loads(secrets_file(record).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise TracemergeError(
+            f"The commands of {folder} hold secrets, which only the account that began the sweep has, in "
+            f"{secrets_file(record)}. Go on there, or write them in place of {redact.MASK} in {folder / FILE} and set "
+            "its `masked` to false."
+        ) from None
+    return replace(record, plan=plan, masked=False)
+
+
+def _has_commands_to_run(record: SweepRecord) -> bool:
+    return bool(record.changed) or any(run.state == WAITING for run in record.runs)
+
+
+def secrets_file(record: SweepRecord) -> Path:
+    """Name the file, outside the sweep's folder, that holds an unfinished sweep's commands with their secrets."""
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(state, "tracemerge", f"sweep-{Path(str(record.id)).name}.json")
+
+
+def _with_secrets_put_away(record: SweepRecord) -> SweepRecord:
+    """Mask the commands. They stay whole, where only this user can read them, for as long as resuming needs them."""
+    commands = {name: getattr(record.plan, name) for name in _COMMANDS}
+    masked: dict[str, Any] = {name: redact.command(words) for name, words in commands.items()}
+    if masked == commands:
+        return record
+    file = secrets_file(record)
+    with suppress(OSError):  # the sweep runs all the same, and `load_to_run` says what to do
+        if not _has_commands_to_run(record):
+            file.unlink()
+        elif not file.exists():
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            file.touch(0o600)
+            file.write_text(json.dumps(commands), encoding="utf-8")
+    return replace(record, plan=replace(record.plan, **masked), masked=True)
+
+
 def save(record: SweepRecord, folder: Path) -> None:
     """Write the record whole and flush it, since a setting is changed only once it can be undone from here."""
+    stored = {"format": FORMAT, **asdict(_with_secrets_put_away(record))}
     try:
         with replacing(folder / FILE) as partial:
-            partial.write_text(json.dumps({"format": FORMAT, **asdict(record)}, indent=1), encoding="utf-8")
+            partial.write_text(json.dumps(stored, indent=1), encoding="utf-8")
     except OSError as problem:
         raise TracemergeError(f"Cannot write {folder / FILE}: {problem.strerror}. Make room, and resume.") from None

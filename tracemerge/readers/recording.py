@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tracemerge.formats import journal, profile, recording, validate
+from tracemerge.model import redact
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.columns.tables import NONE, RANGES, READINGS, concat, table
 from tracemerge.model.errors import Caveat, TracemergeError
@@ -92,7 +93,7 @@ def _capture(source: Source, contents: recording.Contents) -> Capture:
             signal=pd.Categorical(rows["signal"].to_pandas()).remove_unused_categories(),
             value=np.asarray(rows["value"]),
         ),
-        about={key: about[key] for key in _PUBLISHED if key in about},
+        about=redact.in_about({key: about[key] for key in _PUBLISHED if key in about}),  # 0.1.0 stored secrets
         warnings=tuple(Caveat(entry["code"], entry["message"]) for entry in about.get("warnings", ())),
     )
 

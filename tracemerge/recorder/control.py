@@ -10,6 +10,7 @@ from typing import Any
 import pynvml as nvml
 
 from tracemerge.formats.sweep import CLOCK, SweepPlan, fill_in
+from tracemerge.model import redact
 from tracemerge.model.errors import TracemergeError
 from tracemerge.recorder.selection import select
 from tracemerge.recorder.sensors import amd, missing_gpus, probe
@@ -257,4 +258,5 @@ class SiteCommands(Control):
                 return done.stdout
             said = " ".join((done.stderr or done.stdout).split())[-300:]
             reason = f"exited with status {done.returncode}{f' ({said})' if said else ''}"
-        raise TracemergeError(f"{option} `{shlex.join(words)}` {reason}. Check that it works by hand, with no prompt.")
+        failure = f"{option} `{shlex.join(redact.command(words))}` {redact.text(reason, about=words)}"
+        raise TracemergeError(f"{failure}. Check that it works by hand, with no prompt.")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from tracemerge.formats import launcher
 
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def describe(name: str, environment: Mapping[str, str]) -> dict[str, Any]:
-    visible = next((environment[variable] for variable in _VISIBLE if variable in environment), None)
+    visible = next((environment[variable] for variable in VISIBLE if variable in environment), None)
     if (outer := environment.get("ROCR_VISIBLE_DEVICES")) and (inner := environment.get("HIP_VISIBLE_DEVICES")):
         left = {str(place): entry for place, entry in enumerate(outer.split(","))}  # HIP chooses among these
         visible = ",".join(left.get(entry.strip(), entry) for entry in inner.split(","))

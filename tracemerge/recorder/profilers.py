@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from tracemerge.recorder.processes import status_of
 
 PROGRAMS = {"nsys": "nsys", "rocprof-sys": "rocprof-sys-run", "rocprofv3": "rocprofv3"}
 NSYS = ("nsys", "profile", "-t", "cuda,nvtx", "--export", "sqlite", "-f", "true")
+DISCARD = "--discard-environment"  # an option that nsys has only since some time after 2026.1
+_TIMEOUT_S = 60
 # What each writes, the best first. Only the first kind that is there is merged, since the others repeat it.
 _TRACES = {
     "nsys": ("*.sqlite",),
@@ -41,11 +44,31 @@ def check(profiler: str) -> None:
         )
 
 
-def wrap(profiler: str, command: Sequence[str], folder: Path, name: str) -> tuple[list[str], dict[str, str]]:
+def ask_nsys(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run `nsys profile`, with all that it prints in `stdout`."""
+    command = ["nsys", "profile", *arguments]
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as problem:
+        return subprocess.CompletedProcess(command, 1, str(problem))
+
+
+def wrap(
+    profiler: str, command: Sequence[str], folder: Path, name: str, nsys_options: Sequence[str] = ()
+) -> tuple[list[str], dict[str, str]]:
     """Return the command and variables that trace `command` into `folder`. `name` differs between runs and ranks."""
     if profiler == "nsys":
         output = str(folder / name).replace("%", "%%")
-        return [*NSYS, "-s", "none", "--cpuctxsw", "none", "--cuda-graph-trace", "node", "-o", output, *command], {}
+        options = ["-s", "none", "--cpuctxsw", "none", "--cuda-graph-trace", "node", *nsys_options]
+        return [*NSYS, *options, "-o", output, *command], {}
     if profiler == "rocprofv3":
         kinds = ["--kernel-trace", "--memory-copy-trace", "--hip-runtime-trace", "--marker-trace"]
         # Its default format is the best that it has: rocpd from ROCm 7, and CSV before.
@@ -61,7 +84,7 @@ def named_in(command: Sequence[str]) -> str | None:
     names = {Path(word).name for word in command}
     if "rocprofv3" in names:
         return "rocprofv3"
-    return "rocprof-sys" if names & {"rocprof-sys-run", "rocprof-sys-sample"} else None
+    return "rocprof-sys" if names & {"rocprof-sys-run", "rocprof-sys-sample", "rocsys"} else None
 
 
 class ExpectedTraces(NamedTuple):

@@ -40,7 +40,7 @@ class SamplerStatus(NamedTuple):
     """What a sampler reports once it has started."""
 
     tail_s: float  # how long to go on after the program, so that the readings catch up
-    own_gpus: list[str]  # those that this process is confined to, if it is
+    visible_gpus: dict[str, str | None]  # those that a program of this environment may use: the bus, by the id
     warnings: list[str]
 
 
@@ -65,10 +65,15 @@ class Sampler:
             malloc_trim(0)
         for thread in self.threads:
             thread.ready.wait(_TIMEOUT_S)
+        # Another rank may see a card's other die, which only the end of the recording shows.
+        postponed = ("shared_sensor", "no_sensor") if launcher.ranks_here(os.environ.get) > 1 else ()
+        caveats = [caveat for sensor in ours for caveat in list(sensor.warnings.values())]  # polls add more
         self.started = SamplerStatus(
             tail_s=max(sensor.delay_s for sensor in chosen) if settings.tail_s is None else settings.tail_s,
-            own_gpus=_only_visible_gpu(here),
-            warnings=[caveat.message for sensor in ours for caveat in list(sensor.warnings.values())],  # polls add more
+            visible_gpus={
+                gpu.id: gpu.pci_bus_id for gpu in selection.visible([one.gpu for one in here if one.gpu], os.environ)
+            },
+            warnings=[caveat.message for caveat in caveats if caveat.code not in postponed],
         )
 
     def stop(self) -> None:
@@ -93,12 +98,6 @@ def _choose_sensors(families: Sequence[ProbeResult], here: list[LiveSensor], set
         if family.family in GPU_FAMILIES and family.missing and own:
             own[0].warn("gpu_missing", " ".join(family.missing))
     return chosen
-
-
-def _only_visible_gpu(sensors: Sequence[LiveSensor]) -> list[str]:
-    """Return the GPU that this process must use if it sees only one. In a container the driver hides its pid."""
-    seen = selection.visible([sensor.gpu for sensor in sensors if sensor.gpu], os.environ)
-    return [gpu.id for gpu in seen] if len(seen) == 1 else []
 
 
 class _ScheduledPoll:

@@ -15,6 +15,7 @@ from typing import Any
 from tracemerge import __version__, text
 from tracemerge.formats import journal, launcher, recording
 from tracemerge.formats.atomic import replacing
+from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.recorder import naming, processes
 from tracemerge.recorder.rank_locks import LATE_RANK_S, RankLocks, name_for
@@ -77,6 +78,7 @@ class RecordingSession:
         try:
             if job := launcher.job(os.environ.get):
                 about = {**about, "job": job}
+            about = redact.in_about(about)
             older = naming.backups(self._file) if self._replaces else []
             self.note(version=__version__, host=host, replaced=[file.name for file in older], **about)
             self._sampler: Sampler | SamplerProcess = (
@@ -103,10 +105,12 @@ class RecordingSession:
 
     def run_began(self, start_ns: int, pid: int, name: str, environment: Mapping[str, str]) -> None:
         self._runs += 1
+        visible = self.started.visible_gpus
         self.note(
             runs={f"{self._key} {self._runs}": {"number": self._runs, "start_ns": start_ns}},
             processes={str(pid): processes.describe(name, environment)},
-            pids={gpu: {str(pid): True} for gpu in self.started.own_gpus},
+            # A process that sees one GPU must use that. In a container the driver hides its pid.
+            pids={gpu: {str(pid): True} for gpu in visible if len(visible) == 1},
         )
 
     def run_ended(self, exit_code: int | None = None) -> None:

@@ -15,6 +15,7 @@ class Settings:
     tail_s: float | None = None  # by default the slowest sensor's delay
     duration_s: float | None = None
     activity: bool = False
+    traced: bool = False  # single kernels are timed, so a sensor that can tell them apart is read faster
 
     def __post_init__(self) -> None:
         for name, value, least in (

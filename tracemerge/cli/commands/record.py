@@ -52,6 +52,9 @@ def record(
     replay: Annotated[
         bool, Option("--replay", help="With --profile nsys: run it once more under `replay`, and merge that too.")
     ] = False,
+    gpu_metrics: Annotated[
+        bool, Option("--gpu-metrics", help="With --profile nsys: also sample each kernel's activity and clock.")
+    ] = False,
     kokkos: Annotated[bool, Option("--kokkos", help="Record Kokkos regions and kernels.")] = False,
     fence: Annotated[
         bool | None,
