@@ -126,7 +126,7 @@ def test_importance_orders_the_sections_and_lets_a_renderer_choose(monkeypatch):
     result, sections = tracemerge.load(STORED), report.SECTIONS
     for importance, printed, first in ((ESSENTIAL, True, True), (USEFUL, True, False), (DETAIL, False, False)):
         monkeypatch.setattr(report, "SECTIONS", [*sections, waiting(importance)])
-        document = report.describe(result)
+        document = report.describe(result, detailed=True)
         assert ("waiting" in ids(document.down_to(USEFUL))) == printed
         assert ("waiting" in ids(document.down_to(ESSENTIAL))) == first
         assert (ids(document).index("waiting") < ids(document).index("steps")) == first
@@ -144,3 +144,18 @@ def test_mean_power_is_over_the_time_of_the_hosts_that_count():
     traced = result.sensors[result.sensors.traced_s > 0].iloc[0]
     watts = (traced.attributed_j + traced.idle_j + traced.foreign_j) / traced.traced_s
     assert f"Mean power: {figures.rounded(watts)} W" in repr(result)
+
+
+def test_a_card_of_two_dies_is_one_card():
+    result = tracemerge.load(STORED)
+    card = result.sensors.assign(name="MI250X", devices=[["a", "b"]])
+    both = replace(result, sensors=pd.concat([card, card.assign(id="other")], ignore_index=True))
+    assert "2 × MI250X (4 devices)" in repr(both)
+
+
+def test_the_sensors_of_one_host_are_compared():
+    result = tracemerge.load(STORED)
+    other = result.sensors.assign(id="other", attributed_j=result.sensors.attributed_j + 1000)
+    shown = text.as_text(report.describe(replace(result, sensors=pd.concat([result.sensors, other]))), 160)
+    first, second = shown.partition("\nSensor")[2].splitlines()[1:3]
+    assert "(other)" in first and " 2,495 " in first and " 1,495 " in second and "GPU energy: 3,990 J" in shown

@@ -5,4 +5,4 @@ from tracemerge.report.result import describe
 
 
 def findings(result):
-    return [str(block) for block in describe(result).blocks(Paragraph) if block.role == "finding"]
+    return [str(block) for block in describe(result, detailed=True).blocks(Paragraph) if block.role == "finding"]

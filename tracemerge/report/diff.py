@@ -150,7 +150,7 @@ def _largest_change(rows: pd.DataFrame, scope: str) -> Iterator[Paragraph]:
     inside = [row for row in clear if row.path[: len(top.path)] == top.path and row.change_j / top.change_j >= _MOST_OF]
     row = max(inside, key=lambda row: len(row.path))
     how = _percent(row) if row.verdict in (LESS, MORE) else row.verdict
-    joules = _signed(row.change_j, max(row.half_width_j, abs(top.change_j) / 100))
+    joules = _with_sign(row.change_j, max(row.half_width_j, abs(top.change_j) / 100))
     name = Name(row.path[-1], row.path[:-1])
     yield Paragraph([f"The {scope} that changed most is ", name, f": {joules} J, {how}."], "finding")
 
@@ -168,7 +168,7 @@ def _changes(found: Difference, scope: str, rows: pd.DataFrame, top: int, captio
     return Section(f"{scope}s", f"{scope.title()}s", [table, plot] if len(rows) else [])
 
 
-def _signed(value: float, half_width: float) -> Figure:
+def _with_sign(value: float, half_width: float) -> Figure:
     written = text.rounded(abs(value), half_width)
     if not math.isnan(value) and written.strip("0.,"):
         written = f"{'-' if value < 0 else '+'}{written}"
@@ -179,9 +179,9 @@ def _percent(row: Change) -> Figure:
     half = (row.high_percent - row.low_percent) / 2
     if math.isnan(half):
         return figures.MISSING
-    written = f"{_signed(row.change_percent, half)} ± {text.rounded(half, half)}%"
+    written = f"{_with_sign(row.change_percent, half)} ± {text.rounded(half, half)}%"
     if row.low_percent < -100:  # no more than all can be saved, so the interval is lopsided
-        written = f"{_signed(row.change_percent, min(half, 30))}% (-100 to {_signed(row.high_percent, half)})"
+        written = f"{_with_sign(row.change_percent, min(half, 30))}% (-100 to {_with_sign(row.high_percent, half)})"
     return Figure(written, row.change_percent, row.low_percent, row.high_percent)
 
 
@@ -197,12 +197,12 @@ def _table(id: str, heading: str, data: pd.DataFrame, shown: pd.DataFrame) -> Ta
         parts |= {"Work change": shown.b_work_j - shown.a_work_j, "Idle change": idle_j}
     columns = [
         Column(heading, [Name(arrow.path_text(row.path) or "Total") for row in rows]),
-        Column("Change", [_signed(row.change_j, row.half_width_j) for row in rows], "J", USEFUL),
+        Column("Change", [_with_sign(row.change_j, row.half_width_j) for row in rows], "J", USEFUL),
         Column("Change", list(map(_percent, rows))),
         Column("Verdict", verdicts),
         Column("A", list(map(figures.rounded, shown.a_cost_j, digits)), "J"),
         Column("B", list(map(figures.rounded, shown.b_cost_j, digits)), "J"),
-        *(Column(title, list(map(_signed, joules, digits)), "J", USEFUL) for title, joules in parts.items()),
+        *(Column(title, list(map(_with_sign, joules, digits)), "J", USEFUL) for title, joules in parts.items()),
     ]
     return Table(id, columns, data, file="diff.csv")
 

@@ -190,9 +190,9 @@ class Warnings:
 
     def by_code(self) -> list[tuple[list[Caveat], int]]:
         """List the first few caveats of each code, with the number of those that are left out."""
-        alike: dict[str, list[Caveat]] = {}
+        alike: dict[tuple[str, str], list[Caveat]] = {}
         for caveat in self.caveats:
-            alike.setdefault(caveat.code, []).append(caveat)
+            alike.setdefault((caveat.code, caveat.level), []).append(caveat)
         return [(shown := own[: self.most_alike], len(own) - len(shown)) for own in alike.values()]
 
 

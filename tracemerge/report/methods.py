@@ -40,8 +40,9 @@ def hardware(sensors: pd.DataFrame) -> str:
     parts = []
     for key, devices in models[:_MOST_MODELS]:
         kind, name = map(str, key)
-        gpus = f"{devices.map(len).sum():,} × {clipped(name)}"
-        parts.append(gpus if name and kind == "gpu" else sensor_count(len(devices), kind))
+        words = f"{len(devices):,} × {clipped(name)}" if name and kind == "gpu" else sensor_count(len(devices), kind)
+        dies = devices.map(len).sum()  # one card may be several, as an MI250X is
+        parts.append(f"{words} ({dies:,} devices)" if name and kind == "gpu" and dies > len(devices) else words)
     return ", ".join(parts) + (" and others" if len(models) > _MOST_MODELS else "")
 
 

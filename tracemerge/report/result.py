@@ -58,8 +58,9 @@ _TRACE_BYTES, _PACKED_BYTES = 4_000_000, 1_000_000  # the largest trace to try p
 _BARS = 20
 
 
-def describe(result: Result, shown: RowFilter | None = None) -> Document:
-    run = Run(result, shown or RowFilter())
+def describe(result: Result, shown: RowFilter | None = None, *, detailed: bool = False) -> Document:
+    """Describe a result. Unless it is `detailed`, what only a page shows may be missing."""
+    run = Run(result, shown or RowFilter(), detailed)
     sections = [topic(run) for topic in SECTIONS if run.shown.match is None or topic not in _WITHOUT_NAMES]
     opening, body, closing = (
         [one for one in sections if one.place == place] for place in ("opening", "body", "closing")
@@ -86,7 +87,7 @@ def page(result: Result, trace: str = "") -> str:
 
     most = _PAGE_ROWS
     while True:
-        rendered = html.page(describe(result, RowFilter(most, ANY_DEPTH)), most_rows=most, trace=trace)
+        rendered = html.page(describe(result, RowFilter(most, ANY_DEPTH), detailed=True), most_rows=most, trace=trace)
         if (size := len(rendered.encode())) <= _PAGE_BYTES or most <= 10:
             return rendered
         most = max(int(most * min(0.7, 0.7 * _PAGE_BYTES / size)), 10)

@@ -59,6 +59,7 @@ class Run:
 
     result: Result
     shown: RowFilter
+    detailed: bool = False  # whether DETAIL will be shown. If not, a section may spare itself the work
 
     @cached_property
     def totals(self) -> RunTotals:

@@ -11,7 +11,7 @@ from tracemerge.model.result import work_plus_idle
 from tracemerge.model.schema.energy import GROUPS, KERNELS, PROCESSES, REGIONS, EnergyRow, RegionRow
 from tracemerge.report import figures, pictures
 from tracemerge.report.document import DETAIL, ESSENTIAL, Name, Paragraph, Section, Span, Words
-from tracemerge.report.names import clipped, labels, process_names, sensor_count
+from tracemerge.report.names import clipped, labels, process_names
 from tracemerge.report.sections import Run, serving, steps, tree_name
 
 Rule = Callable[[Run], Iterator[Words]]
@@ -26,11 +26,11 @@ def findings(run: Run) -> Section:
         return [words for rule in rules for words in rule(run)]
 
     if run.totals.attributed:
-        in_tables = apply(_costliest_region, _costliest_kernel)
+        in_tables = apply(_costliest_region, _costliest_kernel) if run.detailed else []
         others = apply(_unequal_processes, _after_effect, _unequal_powers, _idle, _communication, _copies, _throttling)
-        others += apply(_unexplained)
+        others += apply(_unexplained_energy)
     else:
-        in_tables, others = apply(_sensor_powers, _longest_times), apply(_throttling)
+        in_tables, others = apply(_longest_times) if run.detailed else [], apply(_throttling)
     # A printed report has its tables in sight, so it skips what they show, and it takes only the first of the others.
     groups = (
         (apply(serving.findings, steps.findings, _spread_of_runs, _replay), ESSENTIAL),
@@ -110,7 +110,7 @@ def _cost(row: RegionRow) -> str:
 
 
 def _costliest_region(run: Run) -> Iterator[Words]:
-    regions = REGIONS.rows(pictures.costliest_regions(run.result.regions, min(run.shown.top, _MOST_REGIONS)))
+    regions = REGIONS.rows(pictures.costliest_regions(run.result.regions, _MOST_REGIONS))
     if not (level := _first_split_level(regions, lambda row: row.cost_j, run.totals.total_j)):
         return
     first, parent = level[0], level[0].path[:-1]
@@ -286,21 +286,11 @@ def _throttling(run: Run) -> Iterator[Words]:
     )
 
 
-def _unexplained(run: Run) -> Iterator[Words]:
+def _unexplained_energy(run: Run) -> Iterator[Words]:
     joules, total_j = run.totals.foreign_j, run.totals.total_j
     if joules >= _NOTABLE * total_j:
         why = "by something that the trace does not show" if run.has_device_trace else "while no region was open"
         yield f"The unexplained {text.rounded(joules, total_j / 100)} J ({_share(run, joules)}) was drawn {why}."
-
-
-def _sensor_powers(run: Run) -> Iterator[Words]:
-    sensors = run.totals.sensors
-    if len(sensors) > 1 and run.totals.total_j > 0:
-        mean_w = sensors.energy_j / sensors.time_s
-        yield (
-            f"The mean power of the {sensor_count(len(sensors), sensors.kind.iloc[0])} ranges from "
-            f"{text.rounded(mean_w.min())} W to {text.rounded(mean_w.max())} W."
-        )
 
 
 def _longest_times(run: Run) -> Iterator[Words]:
@@ -310,7 +300,7 @@ def _longest_times(run: Run) -> Iterator[Words]:
         return row.time_s if run.has_device_trace else row.host_s
 
     kernels_s = run.result.kernels.time_s.sum()
-    regions = REGIONS.rows(pictures.costliest_regions(run.result.regions, min(run.shown.top, _MOST_REGIONS)))
+    regions = REGIONS.rows(pictures.costliest_regions(run.result.regions, _MOST_REGIONS))
     for row in _first_split_level(regions, seconds, kernels_s if run.has_device_trace else run.totals.time_s)[:1]:
         lead: list[Span] = ["Within ", tree_name(row.path[:-1]), ", the"] if len(row.path) > 1 else ["The"]
         what = "launched the most device work" if run.has_device_trace else "was open the longest"

@@ -1,5 +1,6 @@
 """The kernels, one by one and grouped by family, module and operator."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -47,7 +48,7 @@ def kernels(run: Run) -> Section:
         file="csv/kernels.csv",
         ranked_rows=_ranked_rows(run, data.head(run.shown.top)),
     )
-    blocks: list[Block] = [table, *_bars(table), _by_region(run), *_power_plot(run)]
+    blocks: list[Block] = [table, *_bars(table), *_by_region(run), *_power_plot(run)]
     return Section("kernels", "Kernels", blocks, ESSENTIAL)
 
 
@@ -73,9 +74,11 @@ def _bars(table: Table) -> list[Plot]:
     return [plot] if rows.energy_j.notna().any() else []
 
 
-def _by_region(run: Run) -> Table:
+def _by_region(run: Run) -> Iterator[Table]:
     result = run.result
-    rows = REGION_KERNELS.rows(result.region_kernels.head(run.shown.top // 4 if len(result.regions) else 0))
+    if not run.detailed or not len(result.regions):
+        return
+    rows = REGION_KERNELS.rows(result.region_kernels.head(run.shown.top // 4))
     full_names = dict(zip(result.kernels.name, result.kernels.full_name, strict=True))
     hint = "Click a name to see in full its variant that ran longest in the whole run."
     columns = [
@@ -85,7 +88,7 @@ def _by_region(run: Run) -> Table:
         *schema_columns(REGION_KERNELS, rows),
     ]
     title, file = "Kernels by the region that launched them", "csv/region_kernels.csv"
-    return Table("region_kernels", columns, result.region_kernels, title, file=file, importance=DETAIL, folded=True)
+    yield Table("region_kernels", columns, result.region_kernels, title, file=file, importance=DETAIL, folded=True)
 
 
 def _power_plot(run: Run) -> list[Plot]:

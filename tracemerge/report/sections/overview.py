@@ -76,12 +76,12 @@ def _facts(run: Run) -> Facts:
         if run.has_device_trace:
             facts.append(Fact("Device time", figures.seconds(result.kernels.time_s.sum()), "s", "summed over kernels"))
         return Facts(facts, "")
-    served, others = list[Fact](), list[Fact]()
+    served, others = dict[str, Fact](), list[Fact]()
     units = {row.unit: row for row in PER_UNIT.rows(result.per_unit)}
     for unit, row in units.items():
         figure, label = figures.joules(row.energy_j, row.low_j, row.high_j), text.sentence_case(per(unit).lstrip())
         if len(result.requests) and unit in _SERVED:
-            served.insert(0, Fact(label, figure, "J", f"{_SERVED[unit]}, idle included"))
+            served[unit] = Fact(label, figure, "J", f"{_SERVED[unit]}, idle included")
         else:
             over = f"in {text.seconds(row.time_s)}" if unit == "step" else f"over {row.count:,.10g}"
             others.append(Fact(label, figure, "J", f"{over}, idle included"))
@@ -89,7 +89,8 @@ def _facts(run: Run) -> Facts:
     caption += f", summed over {repeats(result):,} runs." if repeats(result) > 1 else "."
     if units:
         caption += f" Figures per unit have {BOUNDS}."
-    return Facts([*served, _energy(run), *_time_and_power(run), *others], caption)
+    first = [served[unit] for unit in _SERVED if unit in served]
+    return Facts([*first, _energy(run), *_time_and_power(run), *others], caption)
 
 
 def _energy(run: Run) -> Fact:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from tracemerge.model.result import work_plus_idle
 from tracemerge.model.schema.energy import REGIONS, EnergyRow, RegionRow
 from tracemerge.model.schema.table import RegionPath
 from tracemerge.report import figures, pictures
@@ -32,7 +33,9 @@ def timeline(run: Run) -> Section:
 
 
 def flame_graph(run: Run) -> Section:
-    if len(pictures.flame_graph(run.result, 2)) < 2 or not (len(run.result.regions) or len(run.result.kernels)):
+    regions, kernels = run.result.regions, run.result.kernels[run.result.kernels.kind != "launch"]
+    sizes = (work_plus_idle(regions), kernels.energy_j) if run.totals.attributed else (regions.time_s, kernels.time_s)
+    if not any((size > 0).any() for size in sizes):
         return Section("flame", "", [])
     about = (
         f"Width is {'energy' if run.totals.attributed else 'time'}, and each box lies under the one that holds it. "

@@ -1,7 +1,6 @@
 """An inference server: the energy of its requests and tokens, and the phases of its traced steps."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -42,11 +41,9 @@ def _phases(per_unit: pd.DataFrame) -> Table:
     data = data.assign(name=units.unit.map(_PHASES), unit=units.unit.str.replace("_", " "), amount=units["count"])
     data = data.assign(each_j=units.energy_j, each_low_j=units.low_j, each_high_j=units.high_j)
     rows = PER_UNIT.rows(units)
-    each = [figures.joules(row.energy_j, row.low_j, row.high_j) for row in rows]
     columns = [
         Column("Phase", [f"{name}, by {unit}" for name, unit in zip(data.name, data.unit, strict=True)]),
-        # A phase's own bounds decide, since adding the idle energy only makes them look tighter.
-        Column("Each", [replace(one, unresolved=work.unresolved) for one, work in zip(each, works, strict=True)]),
+        Column("Each", [figures.joules(row.energy_j, row.low_j, row.high_j) for row in rows]),
         Column("Count", [figures.number(row.count) for row in rows]),
         Column("Work", works, importance=USEFUL, hint="Of all of them, without idle energy."),
         *schema_columns(PER_UNIT, rows),

@@ -86,6 +86,8 @@ def _replay_closure(run: Run) -> str:
 
 
 def trust(run: Run) -> Section:
+    if not run.detailed:
+        return Section("trust", "", [])
     sensors = run.result.sensors.sort_values("primary", ascending=False, kind="stable")
     rows = SENSORS.rows(sensors.head(run.shown.top // 5))
     names = [
@@ -132,7 +134,7 @@ def _limits(run: Run) -> Iterator[Paragraph]:
         "another run would differ: repeat the run for that.",
         topic="Bounds",
     )
-    yield Paragraph(_resolved(run), topic="Resolved")
+    yield Paragraph(_resolved_counts(run), topic="Resolved")
     if len(fitted := totals.counted[totals.counted.noise_w.notna() & (totals.counted.attributed_j > 0)]):
         relative = fitted.noise_w * fitted.time_s / fitted.energy_j
         noise = (
@@ -142,7 +144,7 @@ def _limits(run: Run) -> Iterator[Paragraph]:
         yield Paragraph(f"{fit} The bounds allow for it.", topic="Fit")
 
 
-def _resolved(run: Run) -> list[Span]:
+def _resolved_counts(run: Run) -> list[Span]:
     tables = {"region": run.result.regions, "kernel": run.result.kernels}
     flags = {noun: rows.resolved[rows.energy_j > 0] for noun, rows in tables.items()}
     counts = [f"{own.sum():,} of {text.count(len(own), noun)}" for noun, own in flags.items() if len(own)]
