@@ -52,7 +52,7 @@ def test_a_real_model_s_families_operators_and_flop(gpt):
     first = gpt.shapes.iloc[0]
     assert first.flop_j == pytest.approx(first.energy_j / first.flop) and first.flop_low_j < first.flop_j
     page = (gpt.folder / "report.html").read_text()
-    assert all(f'id="table-{name}"' in page for name in ("families", "classes", "modules", "shapes"))
+    assert all(f'id="table-{name}"' in page for name in ("families", "modules", "instances", "shapes"))
 
 
 FORMS = {
