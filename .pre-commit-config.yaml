@@ -12,6 +12,11 @@ repos:
         entry: .venv/bin/ruff format --force-exclude
         language: system
         types_or: [python, markdown]
+      - id: clang-format
+        name: clang-format
+        entry: .venv/bin/clang-format -i
+        language: system
+        files: ^tracemerge/.*\.[ch]$
       - id: mypy
         name: mypy
         entry: .venv/bin/mypy

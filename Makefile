@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 TESTS ?= -n $$(($$(nproc) + 1)) --dist worksteal
 AXE_VERSION := 4.14.1
 AXE := build/axe/.$(AXE_VERSION)
+# NVIDIA's headers, against which the tests check replay's declarations: the oldest CUDA that it supports, and the newest.
+HEADERS := build/nvidia/12.4 build/nvidia/13.5
+C_FILES = $(shell find tracemerge/replay -name '*.[ch]') tests/replay/units.c tests/support/stand_ins/cupti.c
 
 # Modules are compiled as they are first imported, which takes far less time than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/tracemerge merge fixtures/replay -o demo.merged
 
-test: system-packages build/slurm $(AXE) $(VENV)/.developing
+test: system-packages build/slurm $(AXE) $(HEADERS) $(VENV)/.developing
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(TESTS)
 
 # Real runs of Hugging Face's and Lightning's trainers. The frameworks are large, so they have their own environment.
@@ -26,7 +29,7 @@ test-lowest: ON = $(BIN)/python
 test-lowest: VERSIONS = --resolution lowest-direct --only-binary :all:
 # The newest versions, on another Python: make test-newest ON=python3.15
 test-newest: ON = $(BIN)/python
-test-lowest test-newest: system-packages build/slurm $(AXE) $(VENV)/.developing
+test-lowest test-newest: system-packages build/slurm $(AXE) $(HEADERS) $(VENV)/.developing
 	$(BIN)/uv venv --quiet --clear --python $(ON) build/$@
 	$(BIN)/uv pip install --quiet --python build/$@ $(VERSIONS) --editable '.[cluster]'
 	$(BIN)/uv pip freeze --quiet --python build/$@ --exclude-editable > build/$@/versions.txt
@@ -54,6 +57,7 @@ lint: $(VENV)/.developing
 	$(BIN)/mkdocs build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -78,6 +82,12 @@ $(AXE): | system-packages
 	@command -v npm >/dev/null || .ci/apt-install npm
 	npm install --silent --no-save --no-audit --no-fund --ignore-scripts --prefix $(@D) axe-core@$(AXE_VERSION)
 	@touch $@
+
+build/nvidia/12.4: PACKAGES = cupti-cu12 runtime-cu12 nvcc-cu12
+build/nvidia/13.5: PACKAGES = cupti runtime crt
+$(HEADERS): | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --no-deps --target $@.partial $(PACKAGES:%='nvidia-cuda-%==$(@F).*')
+	@mv $@.partial $@
 
 lock: | $(BIN)/uv
 	$(BIN)/uv pip compile --universal --python-version 3.11 --no-header --no-annotate --group dev pyproject.toml -o requirements.lock

@@ -9,7 +9,7 @@ import pytest
 
 import tracemerge
 from benchmarks.accuracy import replayed, score
-from tests.support import printed, refusal
+from tests.support import FIXTURES, printed, refusal
 from tests.support.attribution import captured
 from tests.support.files import EPOCH_NS
 from tests.support.replay import table
@@ -18,8 +18,9 @@ from tests.support.simulation import IDLE_W, loop, schedule, simulate
 from tracemerge.align import align
 from tracemerge.attribute.assign.channels import channels_of
 from tracemerge.model.columns import tables
-from tracemerge.model.options import AlignOptions
+from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.replay import BURSTS, LONG_BURSTS
+from tracemerge.readers import read_file
 from tracemerge.replay import file as replay_file
 from tracemerge.replay.estimate import bursts
 from tracemerge.replay.estimate.after_effects import after_effects, by_kernel
@@ -204,6 +205,13 @@ def test_damaged_long_bursts_are_refused(replay):
     for column in {"rise_sd_w": 0.0}, {"last_w": 1e300}:
         assert "is damaged" in refusal("inspect", written(changed(replay, **column)))
     assert "--long-bursts takes 0 to 500" in refusal("replay", "--long-bursts", "-1", "--", "true")
+
+
+def test_a_real_gpu_s_long_bursts_show_a_rise_in_its_tensor_kernel_alone():
+    long_bursts = read_file(FIXTURES / "formats" / "replay-2-long.parquet", ReadOptions())[0].replay
+    rows = effects_of(long_bursts)
+    assert rows.long_bursts.sum() == 5 and rows.after_w["tensor_mma"] > 10
+    assert (rows.after_w.drop("tensor_mma").abs() < 4).all()
 
 
 def test_an_h100_s_readings_give_its_tensor_kernel_s_cost_in_a_fixed_loop():

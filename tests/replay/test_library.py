@@ -1,6 +1,7 @@
 """The injected library, under sanitizers, against each call of the driver that it follows."""
 
 import re
+import subprocess
 import tempfile
 from contextlib import ExitStack, closing
 from itertools import count
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import STRICT_C
 from tests.support.replay import LIBRARY_SOURCES
 from tests.support.replay_library import Program, changed, kernel_key, transfer_key
 from tracemerge.replay.inject.protocol import Flag
@@ -82,6 +84,13 @@ def test_these_tests_make_every_call_that_the_library_follows():
     hooks = set(re.findall(r'\{"(cu\w+)", (?:BEFORE|AFTER)', (LIBRARY_SOURCES / "calls.c").read_text()))
     made = {name.split("_")[0] for name in [*MEMSETS, *re.findall(r"""["'](cu\w+)["']""", Path(__file__).read_text())]}
     assert len(hooks) > 50 and hooks - made == set()
+
+
+def test_the_containers_and_the_erasure_code():
+    sources = Path(__file__).with_name("units.c"), LIBRARY_SOURCES / "containers.c", LIBRARY_SOURCES / "parity.c"
+    subprocess.run(["gcc", *STRICT_C, f"-I{LIBRARY_SOURCES}", *sources, "-o", "units"], check=True)
+    for test in "lists", "maps", "ranges", "parity":
+        subprocess.run(["./units", test], check=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
 
 
 def test_each_kind_of_launch_is_repeated_and_leaves_no_trace(gpu, program):

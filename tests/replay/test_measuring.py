@@ -1,4 +1,4 @@
-"""What replay measures, and that the program does not notice."""
+"""Whole replays of real processes, in real time. test_supervising.py judges the powers, on a clock of its own."""
 
 import json
 import shlex
@@ -13,7 +13,6 @@ from tests.support.replay import UNTIL_LET_GO, CudaGpu, program, table, trials
 from tracemerge.replay.file import metadata
 
 PAIR = ("hot:600:2:0", "mild:300:2:1")
-ONE_TRIAL = 0.25  # how far off one may be on a busy machine
 NSYS = f"""#!{sys.executable}
 import os, subprocess, sys, time
 sys.path.insert(0, {str(ROOT)!r})
@@ -29,33 +28,15 @@ export.write(sys.argv[at + 1] + ".sqlite")
 """
 
 
-def assert_recovered(kernel, watts):
-    """Bounds hold 95% of the time, so a test that must always pass allows half as much again."""
-    allowed = 0.75 * (kernel["high_w"] - kernel["low_w"])
-    assert kernel["trials"] and abs(kernel["power_w"] - watts) < min(allowed, 0.15 * watts), kernel
-
-
-@pytest.mark.long
-def test_known_powers_are_recovered_and_a_repeat_with_no_work_is_not_believed(gpu, replay):
-    kernels = [
-        "reset_early:100:0.01:4",  # too long before its kernel to be repeated with it, so the counter is put back
-        "plain:600:2:0",
-        "cached:300:2:1",
-        *("memset:2", "counted_after_memset:450:2:2"),
-        *("reset:100:0.01:3", "counted_after_reset:520:2:3"),
-        "counted_alone:400:2:4",
-    ]
-    done = replay("--seconds", 16, "--stop", "--", *program(10**6, *kernels))
+def test_kernels_copies_and_memsets_are_measured_and_a_complete_file_is_kept(gpu, replay):
+    kernels = "plain:600:2:0", "memcpy:1000000", "memset:2", "counted:450:2:2"
+    done = replay("--seconds", 5, "--stop", "--", *program(10**6, *kernels))
     assert (done.status, done.output) == (0, ""), done.said  # stopped before it could print
     found = table()
-    truth = {"plain": 600, "cached": 300, "counted_after_memset": 450, "counted_after_reset": 520, "counted_alone": 400}
-    for name, watts in truth.items():
-        assert_recovered(found["kernels"][name], watts)
-        assert name in done.said
-    plain = found["kernels"]["plain"]
-    assert plain["resolved"] and plain["launch_j"] == pytest.approx(plain["power_w"] * 2e-3, rel=0.01)
-    assert found["kernels"]["counted_alone"]["rejected"]  # its first trial, in which it drew 110 W
-    assert found["complete"] and "Next: tracemerge merge" in done.said
+    for name in "plain", "memcpy DtoD", "counted":
+        assert found["kernels"][name]["trials"] and name in done.said
+    assert found["kernels"]["plain"]["power_w"] > found["kernels"]["counted"]["power_w"] > 300
+    assert found["complete"] and "memset" in found["kernels"] and "Next: tracemerge merge" in done.said
 
     kept = Path("replay.parquet").read_bytes()
     again = replay("--", *program(10**6, *kernels))
@@ -70,9 +51,7 @@ def test_the_programs_output_is_that_of_a_plain_run(gpu, replay, way):
     assert done.status == 0, done.said
     assert done.output == gpu.plain_output(done.output, *words)
     assert "The program ended before replay had enough" in done.said and not table()["complete"]
-    powers = {name: kernel["power_w"] for name, kernel in table()["kernels"].items() if kernel["trials"]}
-    # The graph's first kernel was captured with 1000 W, and then updated.
-    assert powers == pytest.approx({"hot": 600, "mild": 300, "variable": 400}, rel=ONE_TRIAL)
+    assert {name for name, kernel in table()["kernels"].items() if kernel["trials"]} == {"hot", "mild", "variable"}
 
 
 def test_a_graphs_first_kernel_is_repeated_although_nothing_precedes_it_there(gpu, replay):
@@ -105,8 +84,7 @@ def test_a_later_process_on_another_gpu_does_not_change_what_was_measured(monkey
     first, second = shlex.join(program(0, "bursts=2", *PAIR)), shlex.join(program(1000, "other:200:2:0"))
     done = replay("--", "sh", "-c", f"{first} && CUDA_VISIBLE_DEVICES=1 {second}")
     assert done.status == 0 and len(done.output.splitlines()) == 2, done.said
-    assert table()["kernels"]["hot"]["power_w"] == pytest.approx(600, rel=ONE_TRIAL)
-    assert "other" not in table()["kernels"]
+    assert table()["kernels"]["hot"]["low_w"] > 400 and "other" not in table()["kernels"]
 
 
 def test_a_process_that_goes_idle_gives_way_to_the_next(gpu, replay):

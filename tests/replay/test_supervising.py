@@ -73,9 +73,11 @@ def test_a_site_whose_launches_differ_gets_their_mean():
     """As in a vision transformer's backward pass, whose first layers work on gradients that are mostly zero."""
     norm, first, others = Kernel("norm", 400, 1e-3), Kernel("gemm", 500, 2e-3), Kernel("gemm", 900, 2e-3)
     once = [Kernel(f"once{n}", 300, 2e-3) for n in range(4)]
-    gemm = Simulation(loop(*once, others, *[norm, first] * 10, *[norm, others] * 30)).replay(20).loc["gemm"]
-    mean_w = (10 * 500 + 31 * 900) / 41
-    assert gemm.low_w < mean_w < gemm.high_w and gemm.power_w == pytest.approx(mean_w, rel=0.05)
+    simulation = Simulation(loop(*once, others, *[norm, first] * 10, *[norm, others] * 30))
+    gemm = simulation.replay(20).loc["gemm"]
+    assert gemm.low_w < (10 * 500 + 31 * 900) / 41 < gemm.high_w
+    trials = simulation.measurements.powers().believed.query("site == 0")  # which has the most time
+    assert len(trials) > 8 and (trials.excess_w < 500).mean() == pytest.approx(10 / 40, abs=0.17)
 
 
 def test_work_that_the_first_window_missed_gets_another():

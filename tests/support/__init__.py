@@ -16,6 +16,9 @@ FIXTURES = ROOT / "fixtures"
 SHARED = ROOT.parent / "shared"
 DEMO = (FIXTURES / "demo" / "run.sqlite.xz", FIXTURES / "demo" / "power.parquet")
 COMMAND = [sys.executable, "-m", "tracemerge"]
+# How the tests compile the project's C: with warnings as errors, and with sanitizers.
+STRICT_C = ("-std=gnu11", "-O1", "-g", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
+STRICT_C += ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
 def environment(**extra):

@@ -9,13 +9,11 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support import environment
+from tests.support import STRICT_C, environment
 from tests.support.replay import CACHE, LIBRARY_SOURCES
 from tracemerge.replay.estimate.plan import COMMUNICATION
 from tracemerge.replay.inject.protocol import Listener, Order
 
-WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
-SANITIZERS = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 _PROGRAM = """
 import ctypes, os, sys
 from cuda_driver import *
@@ -48,7 +46,7 @@ def sanitized_library():
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = built.with_suffix(f".{os.getpid()}")
         linking = "-shared", "-fPIC", "-pthread", "-Wl,--wrap=calloc,--wrap=realloc,--wrap=tsearch", "-o", partial
-        command = ["gcc", *WARNINGS, *SANITIZERS, *linking, *LIBRARY_SOURCES.glob("*.c"), "-xc", "-"]
+        command = ["gcc", *STRICT_C, *linking, *LIBRARY_SOURCES.glob("*.c"), "-xc", "-"]
         subprocess.run(command, input=_FAILING_ALLOCATOR, text=True, check=True)
         partial.replace(built)
     return built

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, codes, environment, refusal, run
+from tests.support import COMMAND, STRICT_C, codes, environment, refusal, run
 from tests.support.markers import EXAMPLES, compiled, counts, holds, loaded, marked, span
 from tracemerge.formats.marks import ENV, read_marks
 from tracemerge.recorder import markers
@@ -34,7 +34,7 @@ SCENES = r"""
         for (int i = 0; i < 4; i++) pthread_create(&threads[i], NULL, steps, NULL);
         for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
       }
-      SCENE("fork") if (fork()) wait(NULL), _exit(0); else steps(NULL);
+      SCENE("fork") { if (fork()) wait(NULL), _exit(0); else steps(NULL); }
       SCENE("kill") steps(NULL), raise(SIGKILL);
       SCENE("full") setrlimit(RLIMIT_FSIZE, &(struct rlimit){100000, 100000}), steps(NULL);
       SCENE("open") return 0;
@@ -50,6 +50,13 @@ SCENES = r"""
 
 def scene(name, **options):
     return marked([compiled(SCENES), name], **options)[0]
+
+
+@pytest.mark.parametrize("name", ["threads", "fork", "full", "deep"])
+def test_the_library_has_no_warnings_and_the_sanitizers_find_nothing(name):
+    sources = *map(str, markers.SOURCE.glob("*.c")), f"-I{markers.SOURCE}"
+    found, done = marked([compiled(SCENES, *STRICT_C, *sources), name], env={"ASAN_OPTIONS": "detect_leaks=0"})
+    assert len(found.ranges) > 1000 and "Sanitizer" not in done.stderr
 
 
 @pytest.mark.parametrize("example", ["steps.c", "steps.cpp", "steps.f90"])
