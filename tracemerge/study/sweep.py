@@ -59,6 +59,7 @@ def start(plan: SweepPlan, folder: Path, say: Say) -> Outcome:
             with suppress(OSError):  # nothing ran, so the same command can be given again
                 for name in (sweep.FILE, _LOCK):
                     (folder / name).unlink(missing_ok=True)
+                sweep.secrets_file(record).unlink(missing_ok=True)
                 if is_new:
                     folder.rmdir()
 
@@ -67,14 +68,14 @@ def resume(folder: Path, say: Say) -> Outcome:
     """Take the runs that a stopped sweep has left."""
     sweep.load(folder)  # refuses a folder that holds no sweep, before a lock is made there
     with _lock(folder):
-        return _take_waiting_runs(sweep.load(folder), folder, say)
+        return _take_waiting_runs(sweep.load_to_run(folder), folder, say)
 
 
 def restore(folder: Path, say: Say) -> None:
     """Put back the settings that a killed sweep left changed."""
     sweep.load(folder)
     with _lock(folder), SignalForwarder():
-        record = sweep.load(folder)
+        record = sweep.load_to_run(folder)
         if not record.changed:
             say("This sweep has left nothing changed.")
         SettingChanger(record, folder, say).restore()
