@@ -6,7 +6,7 @@ The prompts divide the rest by their tokens.
 
 import json
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ import pandas as pd
 
 from tests.support.files import EPOCH_NS, write_recording
 from tests.support.simulation import IDLE_W, simulate
+
+TIMES = ["start_s", "first_token_s", "end_s"]  # a log's columns
 
 
 @dataclass(frozen=True)
@@ -27,20 +29,29 @@ class Server:
     cached: float = 0  # the share of requests whose prompt is nearly all in the prefix cache
     jitter_s: float = 0.0005  # how late a token reaches the client, on average
     cap_w: float = np.inf  # at which prompts take longer and draw less
+    slowness: float = 1  # of every step, as for a larger model
+    prompt_w: float = 620  # above idle. Decode draws 300 to 420
 
     def step(self, prompt, batch, context, rng):
         """A step's seconds and joules above idle, and the same without its prompts."""
         plain_s = 0.0065 + 3e-5 * batch + 4e-8 * context
         plain_j = plain_s * (300 + 120 * batch / (batch + 30))
         extra_s = max(3e-5 * prompt + 1e-9 * prompt**2 - 0.004, 4e-6 * prompt)
-        extra_j = extra_s * 620
+        extra_j = extra_s * self.prompt_w
         extra_s = max(extra_s, extra_j / (self.cap_w - IDLE_W))
-        return np.array([plain_s + extra_s, plain_j + extra_j, plain_s, plain_j]) * rng.lognormal(0, 0.03)
+        return (
+            np.array([plain_s + extra_s, plain_j + extra_j, plain_s, plain_j]) * self.slowness * rng.lognormal(0, 0.03)
+        )
+
+
+def write_log(rows, path="requests.csv", digits=6):
+    rows.to_csv(path, index=False, float_format=f"%.{digits}f")
+    return path
 
 
 @dataclass
 class Served:
-    requests: pd.DataFrame  # start, queue, prompt, output, tokens (their times), and the true prefill_j and decode_j
+    requests: pd.DataFrame  # start, queue, prompt, output, replica, tokens (their times), true prefill_j and decode_j
     readings: dict
 
     @property
@@ -50,7 +61,8 @@ class Served:
     def recording(self, path="power.parquet", **about):
         return write_recording(self.readings, path, **about)
 
-    def csv(self, path="requests.csv", without=(), epoch_s=EPOCH_NS / 1e9):
+    def log(self, epoch_s=EPOCH_NS / 1e9):
+        """The rows of a CSV of requests."""
         rows = self.requests
         columns = {
             "start_s": epoch_s + rows.start,
@@ -59,8 +71,10 @@ class Served:
             "input_tokens": rows.prompt,
             "output_tokens": rows.output,
         }
-        pd.DataFrame(columns).drop(columns=list(without)).to_csv(path, index=False, float_format="%.6f")
-        return path
+        return pd.DataFrame(columns)
+
+    def csv(self, path="requests.csv", without=(), epoch_s=EPOCH_NS / 1e9):
+        return write_log(self.log(epoch_s).drop(columns=list(without)), path)
 
     def vllm(self, path="bench.json", boot_s=1000):
         """`boot_s` is the client's steady clock at time 0. The default is that of `write_recording`."""
@@ -99,25 +113,26 @@ def serve(
     prompt=(500, 0.9),
     output=(100, 0.7),
     signal="power_sample",
+    margin_s=0.2,
     **sensor,
 ):
     """Poisson traffic at `rate`, or `users` who ask again at once. Lengths are (median, log's deviation)."""
     rng, requests, replicas = np.random.default_rng(seed), [], []
-    arrivals = 0.2 + np.cumsum(rng.exponential(1 / rate, int(3 * rate * seconds))) if rate else np.full(users, 0.2)
+    arrivals = margin_s + (np.cumsum(rng.exponential(1 / rate, int(3 * rate * seconds))) if rate else np.zeros(users))
 
     def ask(start):
         size, length = (int(np.clip(rng.lognormal(np.log(m), s), 2, 8 * m)) for m, s in (prompt, output))
         left = size // 10 + 1 if rng.random() < server.cached else size
         requests.append(
             {"start": start, "queue": None, "prompt": size, "output": length, "left": left, "tokens": []}
-            | {"prefill_j": 0.0, "decode_j": 0.0}
+            | {"replica": len(replicas), "prefill_j": 0.0, "decode_j": 0.0}
         )
         return requests[-1]
 
     for replica in range(server.replicas):
         waiting = deque(ask(start) for start in arrivals[replica :: server.replicas] if start < seconds)
         replicas.append(_steps(server, waiting, rng, lambda now: ask(now) if users and now < seconds else None))
-    end, readings = max(steps[-1][2] for steps, _ in replicas) + 0.2, {}
+    end, readings = max(steps[-1][2] for steps, _ in replicas) + margin_s, {}
     for gpu in range(server.replicas * server.gpus):
         steps, shares = replicas[gpu // server.gpus]
         run = simulate(steps, end, rng, **({"noise_w": 8, "drift": 0.02} | sensor))
@@ -180,3 +195,22 @@ CASES = {
     "a power cap": (Server(2048, cap_w=520), {"users": 32}),
     "a slow sensor": (Server(2048), {"rate": 8, "signal": "power_average", "period": 1.0, "window": 1.0}),
 }
+
+SENSORS = {
+    "buffered": {},
+    "polled": {"signal": "power_instant", "period": 0.1, "delay": 0.014},
+    "averaging": {"signal": "power_average", "period": 1.0, "window": 1.0, "margin_s": 2.0},
+}
+
+
+def random_load(seed):
+    """One of CASES, with another model's speed and power, other traffic and any sensor. Also returns its name."""
+    rng = np.random.default_rng([seed, 1])
+    name, sensor = rng.choice(list(CASES)[:-1]), rng.choice(list(SENSORS), p=[0.6, 0.2, 0.2])
+    server, traffic = CASES[name]
+    slowness = rng.choice([0.6, 1, 1, 2, 4])
+    server = replace(server, slowness=slowness, prompt_w=rng.uniform(400, 650))
+    if "rate" in traffic:
+        traffic = traffic | {"rate": traffic["rate"] * np.exp(rng.uniform(-2, 0.5)) / slowness}
+    options = SENSORS[sensor] | {"noise_w": rng.uniform(2, 15), "drift": rng.uniform(0, 0.04)}
+    return serve(server, rng.uniform(15, 40) * max(slowness / 2, 1), seed, **traffic, **options), f"{name}, {sensor}"

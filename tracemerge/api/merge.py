@@ -26,6 +26,8 @@ def merge(
     timezone: str | None = None,
     host: Mapping[str, str] | None = None,
     device_map: Mapping[str, str] | None = None,
+    gpu: Mapping[str, str] | None = None,
+    label: Collection[str] = (),
     omnistat: str | None = None,
     job: str | int | None = None,
     time_column: str | None = None,
@@ -59,6 +61,9 @@ def merge(
         timezone: The zone of times that state none, such as "Europe/Paris" or "+05:30".
         host: The host that a file comes from, by file, with "" as in `offset`.
         device_map: For a trace's device, the measured GPU that it is, where the files do not tell.
+        gpu: The GPUs that answered a log's requests, by file, such as {"bench.json": "0,1"}. The key "" gives the only
+            GPUs to use, in any merge.
+        label: Columns or attributes of the logs of requests by which to group them, such as ["tenant"].
         omnistat: The URL of an Omnistat server to read `job` from.
         job: The id of the Omnistat job to keep.
         time_column: The name of the time column of a meter's CSV.
@@ -99,12 +104,14 @@ def merge(
             sensor=sensor,
             omnistat=omnistat,
             job=None if job is None else str(job),
+            labels=tuple(dict.fromkeys(arguments.several("label", label, str, '["tenant"]'))),
         ),
         align=AlignOptions(
             offsets=arguments.mapping("offset", offset, float, '{"meter.csv": -2.5}'),
             timezone=timezone,
             hosts=arguments.mapping("host", host, str, '{"rank0.json": "node1"}'),
             device_map=arguments.mapping("device_map", device_map, str, "{0: 2}"),
+            gpus=arguments.mapping("gpu", gpu, str, '{"bench.json": "0,1"}'),
             renames=tuple(arguments.mapping("rename", rename, str, '{"layer[0-9]+": "layer"}').items()),
             keep=tuple(arguments.several("keep", keep, str, '["^batch="]')),
         ),

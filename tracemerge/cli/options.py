@@ -50,7 +50,7 @@ def for_reading(arguments: dict[str, Any]) -> "ReadOptions":
     """Collect those of a command's arguments that say how to read its files."""
     from tracemerge.model.options import ReadOptions
 
-    return ReadOptions(**{field.name: arguments.get(field.name) for field in fields(ReadOptions)})
+    return ReadOptions(**{field.name: arguments.get(field.name, field.default) for field in fields(ReadOptions)})
 
 
 def pairs(option: str, given: Sequence[str] | None, form: str) -> dict[str, str]:

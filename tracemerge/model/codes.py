@@ -40,6 +40,7 @@ class Effect(Enum):
     PHASES = "prefill is not well told from decode"
     REPLICAS = "the GPUs seem to have answered different requests"
     NOT_SERVING = "a GPU's power did not rise with the requests"
+    REQUESTS_REPEATED = "some requests may be listed twice"
     REQUESTS_FAILED = "some requests failed"
     RUNS_LEFT_OUT = "some runs were left out"
     UNFINISHED = "the sweep is unfinished"
@@ -168,7 +169,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "CSV from `rocpd convert` names ranges after the roctx function, and not by their labels"
         ),
         "repeated_trace": Entry(
-            "One run, or one log of power, was given twice, and counts once", level="note", in_comparisons="nothing"
+            "One run, one log of power or some requests were given twice, and count once",
+            level="note",
+            in_comparisons="nothing",
         ),
         "scopes_hidden": Entry(
             "JAX ran work in CUDA graphs, which hide its named scopes, so `modules` lacks that work",
@@ -267,7 +270,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         "clock_doubt": Entry("Another offset fits far better, but the file was not moved", Effect.MISALIGNED),
         "clock_unknown": Entry("A file has no Unix time, and nothing can place it", Effect.MISALIGNED),
         "power_mismatch": Entry(
-            "Work and power both vary, and no offset makes them agree", Effect.UNEXPLAINED, in_comparisons="omission"
+            "Work and power both vary, and no offset makes them agree. Requests then have no figures",
+            Effect.UNEXPLAINED,
+            in_comparisons="omission",
         ),
         "device_tie": Entry(
             "The power does not tell which GPU ran which trace, and they were assigned by number", Effect.GPUS_ASSUMED
@@ -312,7 +317,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             Effect.NO_READINGS,
         ),
         "untraced_load": Entry(
-            "The GPU drew power while the trace shows no work, as when another process uses it", Effect.UNEXPLAINED
+            "The GPU drew power while the trace shows no work, as when another process uses it. Or a server had "
+            "traffic that no log lists, which widens its bounds or leaves no figures",
+            Effect.UNEXPLAINED,
         ),
         "unexplained_power": Entry(
             "The trace does not explain the readings, in part of the run or all of it. The message names the "
@@ -351,10 +358,28 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "The GPUs seem to answer different requests, and the log does not say which", Effect.REPLICAS
         ),
         "not_serving": Entry(
-            "A GPU's power does not rise with the requests, and they get none of it", Effect.NOT_SERVING
+            "A GPU's power does not follow the requests, and they get none of it. Where that is not sure, the upper "
+            "bounds allow for it",
+            Effect.NOT_SERVING,
+        ),
+        "requests_elsewhere": Entry(
+            "Some requests left no mark on the power, as when a replica was not recorded. Upper bounds allow for it",
+            Effect.PARTS_MISSING,
+            in_comparisons="loss",
+        ),
+        "unexplained_delays": Entry(
+            "Requests were held up in ways that the log does not explain, as when it is a sample. The bounds are wider",
+            Effect.INPUT_LEFT_OUT,
+            in_comparisons="omission",
+        ),
+        "repeated_requests": Entry(
+            "Some requests may be listed twice. They count, and the upper bounds allow for their being repeats",
+            Effect.REQUESTS_REPEATED,
+            in_comparisons="loss",
         ),
         "failed_requests": Entry(
-            "Some requests failed or did not finish. Those with no token have no energy", Effect.REQUESTS_FAILED
+            "Some requests were refused, and do not count, or broke off, and count with the tokens that they got",
+            Effect.REQUESTS_FAILED,
         ),
     },
     "Replay": {

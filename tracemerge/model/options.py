@@ -11,6 +11,7 @@ from tracemerge.model.errors import TracemergeError
 from tracemerge.model.schema.about import Factors
 
 Value = TypeVar("Value")
+GROUPINGS = ("kind", "family", "module", "operator", "full_name", "phase", "library")  # a trace's, in `groups.by`
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class ReadOptions:
     sensor: str | None = None  # KIND or KIND:ID
     omnistat: str | None = None  # the URL of a server to read
     job: str | None = None  # the Omnistat job to keep
+    labels: tuple[str, ...] = ()  # the columns by which to group requests
+
+    def __post_init__(self) -> None:
+        if taken := [label for label in self.labels if label in GROUPINGS]:
+            raise TracemergeError(
+                f"--label {taken[0]} would mix with a trace's groups of that name. Rename the column."
+            )
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class AlignOptions:
     timezone: str | None = None
     hosts: Mapping[str, str] = field(default_factory=dict)
     device_map: Mapping[str, str] = field(default_factory=dict)  # a trace's device -> a sensor's
+    gpus: Mapping[str, str] = field(default_factory=dict)  # that a log is bound to. Those of "" are the only ones used
     renames: tuple[tuple[str, str], ...] = ()  # (regular expression, replacement) for range names
     keep: tuple[str, ...] = ()  # regular expressions for the range names that are not folded
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, Self
 
 import pandas as pd
 
@@ -60,20 +61,14 @@ class Tables:
     sampled: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
-@dataclass(frozen=True, eq=False)
-class Served:
-    """Some hosts' part of the requests' energy. `missing_j` is the most that was drawn while no sensor was read."""
+class ServedPart(Protocol):
+    """Some hosts' part of the energy of an inference server's requests. What it holds is the package `serving`'s."""
 
-    log: pd.DataFrame  # the timeline's requests, with `concurrency`
-    requests: pd.DataFrame  # row for row: `prefill_j`, `decode_j`, `sd_j`, `missing_j`
-    phases: pd.DataFrame  # by prefill, decode and both: `energy_j`, its errors as in HostTotals, `missing_j`
-    batches: pd.DataFrame  # decode by log2 of the largest batch: `time_s`, `batch`, `tokens`, `energy_j`, `sd_j`
-    stretches: pd.DataFrame  # for each sensor, its joules in some short stretches of the run
-    idle_j: float  # drawn with no request in flight, within `time_s`
-    time_s: float  # of the client's runs
-    sensors: tuple[str, ...]  # those that are counted
-    left_out: tuple[str, ...]  # those whose power does not rise with the requests
-    follows: bool  # the counted ones' power does
+    def add(self, other: Self) -> Self:
+        """Sum it with other hosts' part."""
+
+    def complete(self, result: "Result") -> "Result":
+        """Add the tables and the warnings of the requests, once it holds all hosts."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,7 +79,7 @@ class HostTotals(Tables):
 
     stepped: pd.DataFrame  # one row: all steps that were not skipped
     phase_steps: pd.DataFrame  # an inference server's steps, by `host`, `pid` and `name`
-    served: Served | None = None
+    served: ServedPart | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -19,6 +19,7 @@ from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.outline import Outline
 from tracemerge.pipeline import job
+from tracemerge.pipeline.chosen_gpus import hosts_with_gpus
 from tracemerge.pipeline.plan import MergeOptions, MergePlan
 from tracemerge.pipeline.pools import Failure, Pool, Task, memory_for_capture, memory_for_files, run_tasks
 from tracemerge.pipeline.provenance import sha256_of
@@ -231,6 +232,7 @@ def _group_by_host(entries: Sequence[_Entry], plan: MergePlan) -> list[Host]:
         copies[original] += copies.pop(repeat)
         outlines[original] = replace(outlines[original], host=outlines[original].host or outlines[repeat].host)
     grouped = by_host([outlines[original] for original in copies], plan.options.align)
+    grouped = hosts_with_gpus(grouped, plan.options.align.gpus)
 
     for original, numbers in copies.items():
         if len(grouped) > 1 and "requests" in outlines[original].holds:

@@ -13,6 +13,7 @@ from tracemerge.model.errors import Caveat
 from tracemerge.model.result import HostTotals
 from tracemerge.model.timeline import Timeline
 from tracemerge.pipeline import job
+from tracemerge.pipeline.chosen_gpus import only_chosen_gpus, with_bound_requests
 from tracemerge.pipeline.discover import Host, read_captures
 from tracemerge.pipeline.plan import MergePlan
 from tracemerge.pipeline.provenance import sha256_of
@@ -46,7 +47,9 @@ def merge_host(
 
         progress("Aligning clocks")
         captures, warnings = repeats.drop_repeats(captures)
+        captures = with_bound_requests(captures, plan.options.align.gpus)
         timeline = align(host.name, job.with_shared_regions(captures, plan.shared_regions), plan.options.align)
+        timeline = only_chosen_gpus(timeline, plan.options.align.gpus)
         counters = [
             Capture(capture.source, capture.format, counters=capture.counters, warnings=capture.warnings)
             for capture in captures

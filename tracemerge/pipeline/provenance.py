@@ -75,7 +75,9 @@ def _option_words(options: MergeOptions) -> list[str]:
         timezone=align.timezone,
         host=align.hosts,
         device_map=align.device_map,
-        **asdict(read),
+        gpu=align.gpus,
+        label=read.labels,
+        **asdict(read) | {"labels": None},
         **options.factors,
     )
 

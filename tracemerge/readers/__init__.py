@@ -21,6 +21,7 @@ from tracemerge.text import count, listed, printable
 
 __all__ = ["Group", "Unrecognised", "find_groups", "list_files"]
 
+_REQUEST_LOGS = {"requests", "vllm_bench", "aiperf", "guidellm", "otel", "sglang_metrics"}
 _METER_OPTIONS = ("time_column", "time_unit", "power_column", "power_unit", "sensor")
 _SUPPORTED = f"Give one of: {'; '.join(one.name for one in FORMATS.values())}."
 
@@ -119,6 +120,8 @@ def require_options_used(options: ReadOptions, formats: Collection[str]) -> None
     """Refuse an option that applies to none of the captures' formats. It is a slip, such as --job for --jobs."""
     if options.job is not None and "omnistat" not in formats:
         raise TracemergeError("--job is for Omnistat's database, and no input is that. Leave it out.")
+    if options.labels and _REQUEST_LOGS.isdisjoint(formats):
+        raise TracemergeError("--label groups the requests of a server's log, and no input is that. Leave it out.")
     for option in (name for name in _METER_OPTIONS if getattr(options, name) is not None):
         takers = {"meter", "gpowerSAMPLER", *FORMATS["power-log"].reader.TOOLS}
         if option == "time_unit":

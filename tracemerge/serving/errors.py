@@ -23,7 +23,10 @@ def standard_deviations(traffic: Traffic, times: Timing, schedule: Schedule, cel
     single_j = times.scatter * np.hypot(prefill_j, parameters.LEAST_PROMPT * prefill_j.mean())
     latency_j = np.where(prefill_j == 0, parameters.LATENCY_SD_S * decode_w, 0)
     moved_j, all_moved_j = _with_other_times(traffic, times, schedule, cells.energy_j)
+    # Each end of a request may be off by up to the times' resolution.
+    coarse_j = (prefill_j + decode_j) * traffic.resolution_s / np.maximum(traffic.last - traffic.ready, 1e-6) / 2
     each = (
+        coarse_j,
         moved_j / Z95,
         single_j,
         mixing_j,
@@ -35,6 +38,17 @@ def standard_deviations(traffic: Traffic, times: Timing, schedule: Schedule, cel
     )
     split = all_moved_j / Z95, np.linalg.norm(single_j), mixing_j.sum(), latency_j.sum()
     return np.sqrt(sum(term**2 for term in each)), math.hypot(*split)
+
+
+def from_coarse_times(traffic: Traffic, schedule: Schedule, cells: CellEnergy) -> tuple[float, Floats]:
+    """Return the standard deviation that coarse times give all the energy, and what each cell may lack by them.
+
+    A run's ends are known only to the times' resolution. Within it, work that fell outside its request was left out.
+    """
+    total_j = max(cells.energy_j.sum(), 1e-30)
+    mean_w = total_j / max(np.diff(schedule.edges)[schedule.is_busy].sum(), 1e-30)
+    outside_j = min(cells.foreign_j, 2 * len(traffic) * traffic.resolution_s * mean_w)
+    return mean_w * traffic.resolution_s * math.sqrt(len(traffic.windows[0]) / 2), cells.energy_j * outside_j / total_j
 
 
 def _with_other_times(traffic: Traffic, times: Timing, schedule: Schedule, energy_j: Floats) -> tuple[Floats, float]:

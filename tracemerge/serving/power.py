@@ -10,7 +10,6 @@ from scipy import sparse
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import SensorEnergy, sensor_energy
 from tracemerge.attribute.fit.classes import Load
-from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Flags, Floats, Ints, group_ids
 from tracemerge.serving import parameters
 from tracemerge.serving.schedule import Schedule
@@ -27,7 +26,6 @@ class CellEnergy:
     missing_j: Floats  # the most that can have been drawn while no sensor was read
     measured_s: Floats
     errors: Floats  # `variance_j2` and `shared_j` of all prefill, of all decode, and of both
-    stretches_j: Floats  # by sensor: its energy in each of some short stretches of the run
     idle_j: float = 0
     foreign_j: float = 0  # drawn above idle with no request in flight
 
@@ -48,29 +46,6 @@ class CellEnergy:
         self.foreign_j += float(part.split.foreign_j.sum())
 
 
-def serving_sensors(channels: Sequence[Channel], traffic: Traffic) -> tuple[list[Channel], bool]:
-    """Choose the sensors whose power rises with the requests. If none clearly does, return all, and False."""
-    start, end = union(traffic.ready, traffic.last)
-    levels = []
-    for channel in channels:
-        times, watts = channel.signal.times - _lead_s(channel, traffic), channel.signal.watts
-        memory_s = parameters.SETTLED_S + channel.candidates[0].memory_s
-        busy = covered_until(start, end, times) > covered_until(start, end, times - channel.signal.period_s)
-        quiet = covered_until(start, end, times + 0.05) == covered_until(start, end, times - memory_s)
-        near = quiet & (times > start[0] - parameters.MARGIN_S) & (times < end[-1] + parameters.MARGIN_S)
-        idle_w = np.quantile(watts[near], 0.1) if near.sum() >= 3 else np.nan
-        levels.append((watts[busy].mean() if busy.any() else np.nan, idle_w))
-    busy_w, idle_w = np.array(levels).T
-    rise_w = busy_w - idle_w
-    if (rise_w > parameters.FOLLOWS * idle_w).any():
-        apart = rise_w < parameters.LEAST_RISE * np.nanmax(rise_w)
-    elif not np.isnan(rise_w).all():
-        return list(channels), False
-    else:
-        apart = busy_w < parameters.LEAST_POWER * np.nan_to_num(busy_w).max()
-    return [channel for channel, left_out in zip(channels, apart, strict=True) if not left_out], True
-
-
 def _lead_s(channel: Channel, traffic: Traffic) -> float:
     """Return what to add to the traffic's times to get the channel's."""
     return (traffic.origin_ns - channel.origin_ns) / 1e9
@@ -78,18 +53,15 @@ def _lead_s(channel: Channel, traffic: Traffic) -> float:
 
 def cell_energy(channels: Sequence[Channel], traffic: Traffic, schedule: Schedule) -> CellEnergy:
     """Fit each sensor. A long run is fitted in parts, which bounds the memory."""
-    edges, busy, stretch_s = schedule.edges, np.flatnonzero(schedule.is_busy), parameters.STRETCH_S
+    edges, busy = schedule.edges, np.flatnonzero(schedule.is_busy)
     kind, is_decode = _kinds(traffic, schedule, busy)
-    stretches = np.unique(np.linspace(0, edges[-1], parameters.STRETCHES) // stretch_s) * stretch_s
     energy_j, sd_j, misfit_j, missing_j, read_s = np.zeros((5, len(edges) - 1))
-    stretches_j = np.zeros((len(channels), len(stretches)))
-    found = CellEnergy(energy_j, sd_j, misfit_j, missing_j, read_s, np.zeros((3, 2)), stretches_j)
-    for number, channel in enumerate(channels):
+    found = CellEnergy(energy_j, sd_j, misfit_j, missing_j, read_s, np.zeros((3, 2)))
+    for channel in channels:
         lead_s, times = _lead_s(channel, traffic), channel.signal.times
         cuts = np.searchsorted(edges[busy], times[parameters.PART_READINGS :: parameters.PART_READINGS] - lead_s)
         cuts = np.unique([0, *cuts, len(busy)])
         limits = np.concatenate([[-np.inf], edges[busy[cuts[1:-1]]], [np.inf]])
-        spans = np.add.outer([0, stretch_s], stretches + lead_s)
         unread_s = np.diff(edges)[busy]
         for rows, within in zip(starmap(slice, pairwise(cuts)), pairwise(limits), strict=True):
             start, end = np.clip(traffic.windows, *within) + lead_s
@@ -100,10 +72,7 @@ def cell_energy(channels: Sequence[Channel], traffic: Traffic, schedule: Schedul
                 measured_s = np.diff(np.clip(edges[[cells, cells + 1]] + lead_s, *part.split.edges[[0, -1]]), axis=0)[0]
                 found.add(part, load, cells, interval, measured_s)
                 unread_s[rows] -= measured_s
-                so_far = np.append(0, np.cumsum(part.split.work_j + part.split.idle_j))
-                stretches_j[number] += np.diff(np.interp(spans, part.split.edges, so_far), axis=0)[0]
         missing_j[busy] += np.maximum(unread_s - 1e-9, 0) * channel.signal.watts.max()
-        stretches_j[number, (spans[0] < times[0]) | (spans[1] > times[-1])] = np.nan
     return found
 
 

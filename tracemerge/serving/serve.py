@@ -1,6 +1,7 @@
-"""Compute one host's part of each request's energy."""
+"""Compute one host's part of each request's energy, in a form that adds up over hosts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -8,98 +9,80 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.model.errors import Caveat
-from tracemerge.model.result import Served
-from tracemerge.model.timeline import Timeline
-from tracemerge.serving import errors, parameters, timing
-from tracemerge.serving.power import CellEnergy, cell_energy, serving_sensors
-from tracemerge.serving.schedule import Schedule, schedule_of
-from tracemerge.serving.traffic import Traffic, sum_cells, traffic_of
+from tracemerge.model.result import Result
+from tracemerge.model.timeline import Input, Timeline
+from tracemerge.serving import tables
+from tracemerge.serving.binding import bind
+from tracemerge.serving.check.clock import Skew
+from tracemerge.serving.divide import divide_energy
+from tracemerge.serving.outcomes import with_outcomes
+from tracemerge.serving.repeats import find_repeats
+from tracemerge.serving.server import Servers, add_server
 
 
-def serve(timeline: Timeline, channels: Sequence[Channel]) -> tuple[Served, list[Caveat]]:
-    """Compute this host's part of the energy of each of the timeline's requests."""
-    log = timeline.requests
-    traffic = traffic_of(log)
-    times = timing.estimate(traffic)
-    schedule = schedule_of(traffic, times.prefill_s)
-    span_ns = traffic.origin_ns + (schedule.edges[[0, -1]] * 1e9).astype(np.int64)
-    read = [one for one in channels if one.primary and one.signal.overlaps(*one.seconds(span_ns)[:, None])]
-    used, follows = serving_sensors(read, traffic) if read else ([], True)
-    cells = cell_energy(used, traffic, schedule)
+@dataclass(frozen=True, eq=False)
+class Served:
+    """Some hosts' part of all servers' energy."""
 
-    prefill_j, decode_j = schedule.divide(cells.energy_j)
-    sd_j, split_sd_j = errors.standard_deviations(traffic, times, schedule, cells)
-    figures = pd.DataFrame({"prefill_j": prefill_j, "decode_j": decode_j, "sd_j": sd_j}, traffic.rows)
-    figures.loc[schedule.while_in_flight(cells.measured_s) == 0] = np.nan
-    figures["missing_j"] = np.add(*schedule.divide(cells.missing_j))
-    lengths = np.diff(schedule.edges)
-    concurrency = pd.Series(schedule.while_in_flight(schedule.in_flight * lengths), traffic.rows)
-    concurrency /= pd.Series(schedule.while_in_flight(lengths), traffic.rows)
+    log: pd.DataFrame  # the timeline's requests without repeats, with `may_repeat` and the columns of outcomes.py
+    servers: Servers
 
-    missing = [cells.missing_j[~schedule.is_decode].sum(), cells.missing_j[schedule.is_decode].sum()]
-    phases = {
-        "energy_j": [prefill_j.sum(), decode_j.sum(), cells.energy_j.sum()],
-        "variance_j2": cells.errors[:, 0],
-        "shared_j": np.hypot(cells.errors[:, 1], [split_sd_j, split_sd_j, 0]),  # it cancels in their sum
-        "missing_j": [*missing, sum(missing)],
-    }
-    apart = [one.sensor.id for one in read if not any(one is other for other in used)]
-    served = Served(
-        log=log.assign(concurrency=concurrency),
-        requests=figures.reindex(log.index),
-        phases=pd.DataFrame(phases, ["prefill", "decode", "both"]),
-        batches=_by_batch(traffic, times, schedule, cells, split_sd_j / max(decode_j.sum(), 1e-30)),
-        stretches=pd.DataFrame(cells.stretches_j),
-        idle_j=cells.idle_j,
-        time_s=float((traffic.windows[1] - traffic.windows[0]).sum()),
-        sensors=tuple(_sensor_on_host(timeline, one.sensor.id) for one in used),
-        left_out=tuple(_sensor_on_host(timeline, sensor) for sensor in apart),
-        follows=follows and bool(used),
-    )
-    return served, list(_caveats(timeline, cells))
+    def add(self, other: "Served") -> "Served":
+        """Sum it with other hosts' part."""
+        servers = dict(self.servers)
+        for gpus, server in other.servers.items():
+            servers[gpus] = add_server(servers[gpus], server) if gpus in servers else server
+        return Served(self.log, servers)
+
+    def complete(self, result: Result) -> Result:
+        """Add the tables and the warnings of the requests, once it holds all hosts."""
+        return tables.with_requests(result, self.log, self.servers)
+
+    def requests(self) -> pd.DataFrame:
+        """Give the log's requests at their corrected times, with these hosts' part of their energy."""
+        return tables.request_figures(self.log, self.servers)
 
 
-def _by_batch(
-    traffic: Traffic, times: timing.Timing, schedule: Schedule, cells: CellEnergy, split_sd: float
-) -> pd.DataFrame:
-    """Sum decode by the number of requests in the batch, in bins that double. A request's tokens follow the steps."""
-    claim, lengths = schedule.decode, np.diff(schedule.edges) * schedule.is_decode
-    context = schedule.total(traffic.prompt + traffic.decoded / 2, claim)
-    steps = lengths / times.step_s(claim.count.astype(float), context)
-    own_steps = sum_cells(steps, claim.since, claim.until)
-    per_step = np.divide(traffic.decoded, own_steps, out=np.zeros(len(traffic)), where=own_steps > 1e-6)
-    kept = schedule.is_decode & (cells.missing_j == 0) & (cells.measured_s > 0)
-    level = np.ceil(np.log2(claim.count[kept])).astype(np.int64)
-    sums = {
-        "time_s": lengths,
-        "batch": lengths * claim.count,
-        "tokens": steps * schedule.total(per_step, claim),
-        "energy_j": cells.energy_j,
-        "sd_j": np.hypot(cells.sd_j, np.hypot(split_sd, parameters.DECODE_SD) * cells.energy_j),
-    }
-    rows = pd.DataFrame({name: np.bincount(level, values[kept]) for name, values in sums.items()}, dtype=float)
-    rows = rows[rows.tokens >= parameters.LEAST_STEPS * 2.0**rows.index]
-    return rows.assign(batch=rows.batch / rows.time_s)
+def serve(timeline: Timeline, channels: Sequence[Channel]) -> tuple[Served, tuple[Input, ...], list[Caveat]]:
+    """Compute this host's part of each server's energy. Also return its inputs, with the logs' clocks as corrected."""
+    log, caveats = _without_repeats(timeline.requests)
+    log = with_outcomes(log)
+    span_ns = np.array([[log.start_ns.min()], [log.end_ns.max()]])
+    read = [one for one in channels if one.primary and one.signal.overlaps(*map(one.seconds, span_ns))]
+    servers, skews = {}, dict[str, Skew]()
+    for binding in bind(log, timeline, read):
+        servers[binding.gpus], found = divide_energy(timeline, binding, log[log.timed & log.gpu.isin(binding.gpus)])
+        skews |= found
+    inputs = list(timeline.inputs)
+    for at, given in enumerate(inputs):
+        if skew := skews.get(given.source):
+            caveats.append(_skew_caveat(given, skew, timeline.host))
+            if given.method != "given":
+                offset_ns = given.offset_ns + round(np.median(skew.offsets_s) * 1e9)
+                inputs[at] = replace(given, offset_ns=offset_ns, method="correlation")
+    return Served(log, servers), tuple(inputs), caveats
 
 
-def _sensor_on_host(timeline: Timeline, sensor: str) -> str:
-    return f"{sensor} on {timeline.host}" if timeline.host else sensor
+def _without_repeats(log: pd.DataFrame) -> tuple[pd.DataFrame, list[Caveat]]:
+    sure, possible = find_repeats(log)
+    log = log.assign(may_repeat=possible)
+    if not sure.any():
+        return log, []
+    files = text.listed(log.source[sure].unique(), 3)
+    message = f"{files} repeats {text.count(int(sure.sum()), 'request')} from earlier rows or files. Each counts once."
+    return log[~sure], [Caveat("repeated_trace", message, "requests")]
 
 
-def _caveats(timeline: Timeline, cells: CellEnergy) -> Iterator[Caveat]:
-    where, total_j = f" on {timeline.host}" if timeline.host else "", cells.energy_j.sum()
-    if cells.foreign_j > parameters.NOTABLE * total_j:
-        yield Caveat(
-            "untraced_load",
-            f"{text.rounded(cells.foreign_j)} J were drawn above idle{where} with no request in flight. If the server "
-            "had other clients, their energy is also in your requests' figures: merge their logs too. If not, the "
-            "client's clock is off: correct it with --offset.",
-            "requests",
+def _skew_caveat(log: Input, skew: Skew, host: str | None) -> Caveat:
+    offsets_s, where = skew.offsets_s, f" on {host}" if host else ""
+    amount = f"{np.median(offsets_s):+.3f} s"
+    if np.ptp(offsets_s) > abs(np.median(offsets_s)) / 2:
+        amount = f"between {offsets_s.min():+.3f} and {offsets_s.max():+.3f} s"
+    finding = f"The requests in {log.source} fit the power{where} with {amount} added to their times."
+    if log.method == "given":
+        remedy = (
+            "They were not moved, and the bounds reach what that would give. Add it to --offset, or leave that out."
         )
-    if cells.missing_j.sum() > 1e-3 * total_j:
-        yield Caveat(
-            "unmeasured_work",
-            f"Some requests were in flight while a sensor{where} was not being read. That energy is left out, and only "
-            "the upper bounds allow for it. Start recording before the client, and stop after it.",
-            "requests",
-        )
+        return Caveat("clock_doubt", f"{finding} {remedy}", "requests")
+    remedy = f"They were moved by that. Synchronise the clocks, or keep the stated ones with --offset {log.source}=0."
+    return Caveat("clock_skew", f"{finding} {remedy}", "requests")

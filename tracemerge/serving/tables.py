@@ -1,160 +1,267 @@
-"""Sum the hosts' parts of the requests' energy, and make the result's tables from them."""
+"""Give the servers' figures their bounds, and make the result's tables from them."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import pandas as pd
 
 from tracemerge import text
 from tracemerge.attribute.bounds import half_width, interval
+from tracemerge.model.columns.intervals import union
+from tracemerge.model.columns.tables import LABEL
 from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
-from tracemerge.model.result import Result, Served
+from tracemerge.model.result import Result
 from tracemerge.model.schema.serving import BATCHES, REQUESTS
 from tracemerge.serving import parameters
+from tracemerge.serving.check.verdict import Verdict, judge
+from tracemerge.serving.groups import by_labels
+from tracemerge.serving.server import Server, Servers
+from tracemerge.serving.traffic import or_typical, traffic_of
+
+_FIGURES = ["energy_j", "low_j", "high_j", "prefill_j", "decode_j", "cost_j"]
 
 
-def add_served(one: Served, other: Served) -> Served:
-    """Add up hosts that answered the same requests. They share a schedule, and so their standard deviations add."""
-    if one.follows != other.follows:  # such as the host of the client
-        kept, apart = (one, other) if one.follows else (other, one)
-        return replace(kept, left_out=(*kept.left_out, *apart.sensors, *apart.left_out))
-    joules = ["energy_j", "sd_j"]
-    batches = one.batches.assign(**{name: one.batches[name] + other.batches[name] for name in joules}).dropna()
-    return replace(
-        one,
-        requests=one.requests.add(other.requests, fill_value=0),
-        phases=one.phases + other.phases,
-        batches=batches if len(one.batches) and len(other.batches) else max(one.batches, other.batches, key=len),
-        stretches=pd.concat([one.stretches, other.stretches], ignore_index=True),
-        idle_j=one.idle_j + other.idle_j,
-        sensors=one.sensors + other.sensors,
-        left_out=one.left_out + other.left_out,
-    )
+@dataclass(frozen=True)
+class _Judged:
+    """A server whose figures stand."""
+
+    server: Server
+    verdict: Verdict
+    rows: pd.DataFrame  # by request: _FIGURES, and what groups.by_labels needs
+
+    @property
+    def low_factor(self) -> float:
+        """That of the verdict, for all of its energy."""
+        return float((self.rows.energy_j * self.rows.low_factor).sum() / max(self.rows.energy_j.sum(), 1e-30))
 
 
-def with_requests(result: Result, served: Served) -> Result:
-    """Add `requests`, `batches`, the rows of `per_unit` and the warnings about them. The user's own units stand."""
-    requests = _requests(served)
-    units = _units(served, requests)
-    own = [rows for rows in (result.per_unit, units[~units.unit.isin(result.per_unit.unit)]) if len(rows)]
+def with_requests(result: Result, log: pd.DataFrame, servers: Servers) -> Result:
+    """Add `requests`, `batches`, the rows of `per_unit` and `groups`, and the warnings. The user's own units stand."""
+    judged, caveats = _judge_all(log, servers)
+    figures = _figures(log, judged)
+    requests, unphased = _requests(log, servers, figures), _count_without_phases(figures)
+    units = _units(judged, log[figures.energy_j.notna()], phased=not unphased)
+    caveats += [*_unread(log, servers, judged, len(result.sensors) > 0), *_phases(judged, unphased), *_failed(log)]
     return replace(
         result,
         requests=requests,
-        batches=result.batches if _count_without_phases(requests) else _batches(served.batches),
-        per_unit=pd.concat(own, ignore_index=True) if own else result.per_unit,
-        warnings=(*result.warnings, *_caveats(served, requests)),
+        batches=result.batches if unphased or not judged else _batches(judged),
+        per_unit=_stacked(result.per_unit, units[~units.unit.isin(result.per_unit.unit)]),
+        groups=_stacked(result.groups, by_labels(log, figures)),
+        warnings=(*result.warnings, *caveats),
     )
 
 
-def _out_of_step(stretches: pd.DataFrame) -> bool:
-    """Whether the sensors' powers rise and fall apart. GPUs that run every step together draw alike."""
-    joules = stretches.dropna(axis=1).to_numpy()
-    if len(joules) < 2 or not joules.sum(axis=1).all():
-        return False
-    shares = joules / joules.sum(axis=1, keepdims=True)
-    return bool(np.abs(shares - shares.mean(axis=0)).sum(axis=1).mean() > parameters.OUT_OF_STEP / 2)
+def request_figures(log: pd.DataFrame, servers: Servers) -> pd.DataFrame:
+    """Give the log's requests with _FIGURES, at their corrected times."""
+    figures, shift_ns = _figures(log, _judge_all(log, servers)[0]), _shifts_ns(log, servers)
+    return log.assign(start_ns=log.start_ns + shift_ns, end_ns=log.end_ns + shift_ns, **figures[_FIGURES])
 
 
-def request_figures(served: Served) -> pd.DataFrame:
-    """Give each request its `energy_j`, `low_j`, `high_j`, `prefill_j` and `decode_j`."""
-    log, parts, replicas = served.log, served.requests, _out_of_step(served.stretches)
-    energy = (parts.prefill_j + parts.decode_j).to_numpy()
-    sd = np.hypot(parts.sd_j.to_numpy(), parameters.REPLICA_SD * energy if replicas else 0)
-    low, high = interval(energy, Z95 * sd, parts.missing_j.to_numpy())
-    separate = (log.first_token_s.notna() | (log.output_tokens <= 1)) & (not replicas)
-    phases = parts[["prefill_j", "decode_j"]].where(separate, axis=0)
-    return phases.assign(energy_j=energy, low_j=low, high_j=high)
+def _stacked(rows: pd.DataFrame, more: pd.DataFrame) -> pd.DataFrame:
+    filled = [frame for frame in (rows, more) if len(frame)]
+    return pd.concat(filled, ignore_index=True) if filled else rows
 
 
-def _requests(served: Served) -> pd.DataFrame:
-    log, joules = served.log, request_figures(served)
-    columns = dict(joules.items()) | {
-        "source": log.source,
-        "request": log.groupby("source", observed=True).cumcount(),
+def _judge_all(log: pd.DataFrame, servers: Servers) -> tuple[list[_Judged], list[Caveat]]:
+    judged, caveats = [], list[Caveat]()
+    for gpus, server in servers.items():
+        own = log[log.gpu.isin(gpus)]
+        verdict = judge(server, own)
+        caveats += verdict.caveats
+        if verdict.stands:
+            judged.append(
+                _Judged(server, verdict, _with_bounds(server, verdict, several_logs=own.source.nunique() > 1))
+            )
+    return judged, caveats
+
+
+def _with_bounds(server: Server, verdict: Verdict, several_logs: bool) -> pd.DataFrame:
+    """Bound a server's requests. GPUs that answer different requests may run different models, for different logs."""
+    rows = server.requests
+    energy = (rows.prefill_j + rows.decode_j).to_numpy()
+    mixed_sd = verdict.replicas * (parameters.POOLED_SD if server.pooled or several_logs else parameters.REPLICA_SD)
+    sd = np.hypot(rows.sd_j.to_numpy(), mixed_sd * energy)
+    low, high = interval(energy, Z95 * sd, rows.missing_j.to_numpy())
+    phased = server.about.phased & (not verdict.replicas)
+    total_j, sds_j = server.phases.energy_j.clip(lower=1e-30), half_width(server.phases) / Z95
+    return rows.assign(
+        prefill_j=rows.prefill_j.where(phased),
+        decode_j=rows.decode_j.where(phased),
+        energy_j=energy,
+        low_j=low * verdict.low_factor,
+        high_j=high * verdict.high_factor,
+        cost_j=energy * (1 + server.idle_j / total_j["both"]),
+        sd_j=sd,
+        bias_j=parameters.POOLED_SD * energy if verdict.replicas else sd * np.where(phased, *parameters.GROUP_BIAS),
+        split_j=sds_j[0] * (rows.prefill_j / total_j["prefill"] - rows.decode_j / total_j["decode"]),
+        total_sd_j=energy * sds_j[2] / total_j["both"],
+        low_factor=verdict.low_factor,
+        high_factor=verdict.high_factor,
+    )
+
+
+def _figures(log: pd.DataFrame, judged: Sequence[_Judged]) -> pd.DataFrame:
+    """Give every request of the log its row, which is empty if its server has no figures."""
+    if not judged:
+        return pd.DataFrame(np.nan, log.index, [*_FIGURES, "server"])
+    rows = pd.concat([one.rows.assign(server=number) for number, one in enumerate(judged)])
+    if not rows.index.is_unique:  # hosts joined the values of `gpu` into different servers
+        same = {"low_factor": "min", "high_factor": "max", "server": "first"}
+        rows = rows.groupby(level=0).sum(min_count=1).assign(**rows.groupby(level=0).agg(same))
+    return rows.reindex(log.index)
+
+
+def _shifts_ns(log: pd.DataFrame, servers: Servers) -> "pd.Series[int]":
+    shifts = pd.Series(0, log.index)
+    for server in servers.values():
+        shifts[server.about.index] = server.about.shift_ns
+    return shifts
+
+
+def _requests(log: pd.DataFrame, servers: Servers, figures: pd.DataFrame) -> pd.DataFrame:
+    concurrency = pd.Series(np.nan, log.index)
+    together = {gpu: gpus for gpus in servers for gpu in gpus}
+    for gpus in {together.get(gpu, (gpu,)) for gpu in log.gpu[log.timed].unique()}:
+        traffic = traffic_of(log[log.gpu.isin(gpus)])
+        concurrency.loc[pd.Index(traffic.rows)] = traffic.concurrency()
+    labels = [
+        f"{column.removeprefix(LABEL)}=" + log[column].astype(str) for column in log.columns if column.startswith(LABEL)
+    ]
+    columns = dict(figures.items()) | {
+        "request": log.position,
         "id": log.name.where(log.name != ""),
-        "start_ns": log.start_ns.astype("Int64").where(log.timed),
+        "gpu": log.gpu.where(log.gpu != ""),
+        "labels": reduce(lambda ours, more: ours + "; " + more, labels) if labels else None,
+        "start_ns": (log.start_ns + _shifts_ns(log, servers)).astype("Int64").where(log.timed),
         "time_s": ((log.end_ns - log.start_ns) / 1e9).where(log.timed),
-        "cost_j": joules.energy_j * (1 + served.idle_j / max(joules.energy_j.sum(), 1e-30)),
+        "concurrency": concurrency,
     }
     rows = pd.DataFrame({name: columns.get(name, log.get(name)) for name in REQUESTS.columns}, copy=False)
-    return REQUESTS.conformed(rows)
+    return REQUESTS.conformed(rows.reset_index(drop=True))
 
 
-def _count_without_phases(requests: pd.DataFrame) -> int:
+def _count_without_phases(figures: pd.DataFrame) -> int:
     """Count the requests whose prefill is not told from their decode, unless they hardly matter."""
-    energy_j = requests.energy_j[requests.prefill_j.isna()]
-    return int(energy_j.count()) if energy_j.sum() > parameters.NOTABLE * requests.energy_j.sum() else 0
+    energy_j = figures.energy_j[figures.prefill_j.isna()]
+    return int(energy_j.count()) if energy_j.sum() > parameters.NOTABLE * figures.energy_j.sum() else 0
 
 
-def _units(served: Served, requests: pd.DataFrame) -> pd.DataFrame:
+def _units(judged: Sequence[_Judged], log: pd.DataFrame, phased: bool) -> pd.DataFrame:
     """Divide prefill by the input tokens, decode by the output tokens and both by the requests, each with its idle."""
-    counted, phases = requests.energy_j.notna(), served.phases.loc[["both", "prefill", "decode"]]
-    tokens = requests.loc[counted, ["input_tokens", "output_tokens"]].astype(float)
-    count = np.array([counted.sum(), *tokens.sum().where(tokens.isna().mean() <= parameters.NOTABLE)], float)
-    if _count_without_phases(requests):
-        count[1:] = 0
+    if not judged or not len(log):
+        return pd.DataFrame({"unit": []})
+    count = np.array([len(log), *(_tokens(log[side]) * phased for side in ("input_tokens", "output_tokens"))])
+    totals = sum((_phase_totals(one) for one in judged[1:]), _phase_totals(judged[0]))
+    count_share = np.array([0, 0, Z95 * float(log.token_sd.sum()) / max(count[2], 1)])
+    start_s, end_s = union(*(np.concatenate([one.server.windows[end] for one in judged]) for end in (0, 1)))
+    totals = totals.assign(
+        low_j=totals.low_j / (1 + count_share),
+        high_j=totals.high_j * (1 + count_share),
+        time_s=[(end_s - start_s).sum(), np.nan, np.nan],
+    )
+    rows = totals.div(np.where(count > 0, count, np.nan), axis=0)
+    return rows.assign(unit=["request", "input_token", "output_token"], count=count, spread_j=np.nan)[count > 0]
+
+
+def _tokens(counts: "pd.Series[float]") -> float:
+    """Sum the tokens, or give 0 if too many requests lack their count."""
+    return float(or_typical(counts.to_numpy()).sum()) if counts.isna().mean() <= parameters.NOTABLE else 0
+
+
+def _phase_totals(judged: _Judged) -> pd.DataFrame:
+    """Give the energy of both phases, of prefill and of decode, each with its part of the idle."""
+    phases = judged.server.phases.loc[["both", "prefill", "decode"]]
     work = phases.energy_j.to_numpy()
-    idle = served.idle_j * work / max(work[0], 1e-30)
+    idle = judged.server.idle_j * work / max(work[0], 1e-30)
     low, high = interval(work + idle, half_width(phases), phases.missing_j.to_numpy())
-    totals = {"energy_j": work + idle, "low_j": low, "high_j": high, "idle_j": idle}
-    totals["time_s"] = np.array([served.time_s, np.nan, np.nan])
-    known = count > 0
+    # Whatever is not in the log, its prompts included, looks like decode.
+    excess = (1 - judged.low_factor) * low[[0, 1, 0]]
     return pd.DataFrame(
-        {"unit": np.array(["request", "input_token", "output_token"])[known], "count": count[known]}
-        | {name: values[known] / count[known] for name, values in totals.items()}
-        | {"spread_j": np.nan}
+        {
+            "energy_j": work + idle,
+            "low_j": np.maximum(low - excess, 0),
+            "high_j": high * judged.verdict.high_factor,
+            "idle_j": idle,
+        }
     )
 
 
-def _batches(rows: pd.DataFrame) -> pd.DataFrame:
-    energy, tokens, most = rows.energy_j.to_numpy(), rows.tokens.to_numpy(), 2 ** rows.index.to_numpy()
-    low, high = interval(energy, Z95 * rows.sd_j.to_numpy())
-    each = {"per_token_j": energy / tokens, "per_token_low_j": low / tokens, "per_token_high_j": high / tokens}
-    rows = rows.assign(least=most // 2 + 1, most=most, **each)
+def _batches(judged: Sequence[_Judged]) -> pd.DataFrame:
+    """Pool the servers' decode by the size of its batches."""
+    parts = []
+    for one in judged:
+        rows, phases = one.server.batches, one.server.phases.energy_j
+        low, high = interval(rows.energy_j.to_numpy(), Z95 * rows.sd_j.to_numpy())
+        excess = (1 - one.rows.low_factor.min()) * phases["both"] / max(phases["decode"], 1e-30)
+        bounds = {"low_j": low * max(1 - excess, 0), "high_j": high * one.verdict.high_factor}
+        parts.append(rows.assign(batch=rows.batch * rows.time_s, **bounds))
+    rows = pd.concat(parts).groupby(level=0).sum()
+    most = 2 ** rows.index.to_numpy()
+    rows = rows.assign(
+        least=most // 2 + 1,
+        most=most,
+        batch=rows.batch / rows.time_s,
+        per_token_j=rows.energy_j / rows.tokens,
+        per_token_low_j=rows.low_j / rows.tokens,
+        per_token_high_j=rows.high_j / rows.tokens,
+    )
     return rows[list(BATCHES.columns)].reset_index(drop=True)
 
 
-def _caveats(served: Served, requests: pd.DataFrame) -> Iterator[Caveat]:
-    if served.left_out:
+def _unread(log: pd.DataFrame, servers: Servers, judged: Sequence[_Judged], has_sensors: bool) -> Iterator[Caveat]:
+    bound = {gpu for gpus in servers for gpu in gpus}
+    if has_sensors and len(lost := log.gpu[log.timed & ~log.gpu.isin(bound)]):
+        named = text.listed(f"GPU {gpu}" if gpu else "no GPU" for gpu in lost.unique())
         yield Caveat(
-            "not_serving",
-            f"The power of {text.listed(served.left_out)} does not rise with the requests, so they get none of its "
-            "energy. Record only the server's GPUs, with `record --device`.",
+            "unmeasured_work",
+            f"{text.count(len(lost), 'request')} have no figures, since they are bound to {named}, and so to no "
+            "readings from their time. Record all of the server's GPUs, and number them as nvidia-smi or amd-smi does.",
         )
-    if served.sensors and not served.follows:
+    if any(one.server.unread_j > 1e-3 * one.server.phases.energy_j["both"] for one in judged):
         yield Caveat(
-            "power_mismatch",
-            "The power is no higher while requests are in flight than with none, so their figures are only what was "
-            "drawn meanwhile. Check that these are the server's GPUs, and that the client's clock is right.",
+            "unmeasured_work",
+            "Some requests were in flight while a sensor was not being read. That energy is left out, and only the "
+            "upper bounds allow for it. Start recording before the client, and stop after it.",
         )
-    phases = served.phases.loc[["prefill", "decode"]]
-    relative = half_width(phases) / np.maximum(phases.energy_j.to_numpy(), 0.01 * phases.energy_j.sum() + 1e-30)
-    if _out_of_step(served.stretches):
+
+
+def _phases(judged: Sequence[_Judged], unphased: int) -> Iterator[Caveat]:
+    if any(one.verdict.replicas for one in judged):
         yield Caveat(
             "replicas",
-            "The GPUs' powers do not rise and fall together, so they seem to answer different requests. The log does "
-            "not say which, so all GPUs' energy is shared among all requests, with wide bounds, and prefill is not "
-            "told from decode. Merge each replica's own log with a recording of its GPUs.",
+            "Some GPUs seem to answer different requests, and the log or the sensors do not tell which. Their energy "
+            "is shared among all their requests, with wide bounds, and prefill is not told from decode. Give the log a "
+            "column `gpu`, or bind each replica's own log with --gpu FILE=0,1.",
         )
-    elif unstreamed := _count_without_phases(requests):
+    elif unphased:
         yield Caveat(
             "phases_unresolved",
-            f"The log has no time to first token for {text.count(unstreamed, 'request')}, so prefill cannot be told "
-            "from decode, there are no figures per token, and the bounds are wide. Have the client stream its answers.",
+            f"The log has no time to first token, or only a coarse one, for {text.count(unphased, 'request')}. So "
+            "prefill cannot be told from decode, there are no figures per token, and the bounds are wide. Have the "
+            "client stream its answers, and log milliseconds.",
         )
-    elif relative.max() > parameters.UNSEPARATED:
-        yield Caveat(
-            "phases_unresolved",
-            f"This load does not separate prefill from decode: {phases.index[int(relative.argmax())]} is known to "
-            f"± {relative.max():.0%}. Their sum is not affected. Vary the prompts' lengths and the requests' arrivals, "
-            "or run for longer.",
-        )
-    if failed := int(requests.failed.sum()):
+    elif judged:
+        phases = sum((one.server.phases for one in judged[1:]), judged[0].server.phases).loc[["prefill", "decode"]]
+        relative = half_width(phases) / np.maximum(phases.energy_j.to_numpy(), 0.01 * phases.energy_j.sum() + 1e-30)
+        if relative.max() > parameters.UNSEPARATED:
+            yield Caveat(
+                "phases_unresolved",
+                f"This load does not separate prefill from decode: {phases.index[int(relative.argmax())]} is known to "
+                f"± {relative.max():.0%}. Their sum is not affected. Vary the prompts' lengths and the requests' "
+                "arrivals, or run for longer.",
+            )
+
+
+def _failed(log: pd.DataFrame) -> Iterator[Caveat]:
+    if failed := int(log.failed.sum()):
+        broke_off = int((log.failed & log.timed).sum())
         yield Caveat(
             "failed_requests",
-            f"{failed:,} of {text.count(len(requests), 'request')} failed or did not finish. Those that gave tokens "
-            "count like any other, and the rest have no energy: what the server did for them is in the others' "
-            "figures. See the column `failed` of the table of requests.",
+            f"{failed:,} of {text.count(len(log), 'request')} failed. The {broke_off:,} that broke off count, with the "
+            f"tokens that they got. The {failed - broke_off:,} that got no token do not, and the lower bounds allow "
+            "for any work that the server did for them. See the column `failed` of the table of requests.",
         )

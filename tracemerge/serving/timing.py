@@ -15,7 +15,7 @@ from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Floats, Ints
 from tracemerge.model.gaussian import Gaussian
 from tracemerge.serving import parameters
-from tracemerge.serving.traffic import Traffic, open_in, sum_cells
+from tracemerge.serving.traffic import Traffic, mean_open, sum_cells
 
 _PREFILL_TERMS = 1 + len(parameters.PROMPT_KNEES)
 
@@ -27,6 +27,7 @@ class Timing:
     scatter: float  # the relative standard deviation of single prompts about that curve
     step: Floats  # the coefficients of `_step_terms`
     least_step_s: float
+    unlisted_stalls: float  # the hold-ups that the log does not explain, as a multiple of those that it does; or 0
 
     def step_s(self, batch: Floats, context: Floats) -> Floats:
         """Predict the time of a decode step for so many requests, which hold so many tokens together."""
@@ -50,7 +51,11 @@ def estimate(traffic: Traffic) -> Timing:
     rows = rows[:: len(rows) // parameters.MOST_ROWS + 1]
     duration, steps = (traffic.last - traffic.first)[rows], traffic.steps[rows]
     step_s = float(np.quantile(duration / steps, 0.1)) if len(rows) else 1.0
-    batch, context = _while_decoding(traffic, rows)
+    # Over each one's decode: the mean number of requests decoding, and the tokens that they hold.
+    batch, context = (
+        mean_open(traffic.first, traffic.last, weights)[rows]
+        for weights in (None, traffic.prompt + traffic.decoded / 2)
+    )
     per_step = np.column_stack(_step_terms(batch, context))
     # Tokens of one step reach a client at slightly different times, so half a step decides which came first.
     margin_s = np.fmin(traffic.gap[rows], step_s) / 2
@@ -80,7 +85,8 @@ def estimate(traffic: Traffic) -> Timing:
                     scatter = float(np.clip(np.sqrt(huber @ residuals**2 / squares), *parameters.SCATTER))
         variance = np.einsum("ij,jk,ik->i", terms, posterior.covariance[:_PREFILL_TERMS, :_PREFILL_TERMS], terms)
         sd_s = np.hypot(np.sqrt(np.maximum(variance, 0)), parameters.CURVE_SD * curve_s) * kept
-        return float(sd.sum()), Timing(curve_s * kept, sd_s, scatter, values[_PREFILL_TERMS:], step_s / 10)
+        unlisted = _unlisted_stalls(traffic, rows, duration - design @ values, curve_s * kept, kept)
+        return float(sd.sum()), Timing(curve_s * kept, sd_s, scatter, values[_PREFILL_TERMS:], step_s / 10, unlisted)
 
     # A first token that came sooner than the curve allows shows a cached prefix. How much of that time was not
     # prefill depends on the server: the rest of a running step, and the decodes that share the prompt's own.
@@ -93,16 +99,25 @@ def estimate(traffic: Traffic) -> Timing:
     return timing
 
 
-def _while_decoding(traffic: Traffic, rows: Ints) -> tuple[Floats, Floats]:
-    """Average, over each of these requests' decode, the number of requests decoding and the tokens that they hold."""
-    edges = np.union1d(traffic.first, traffic.last)
-    since, until, lengths = np.searchsorted(edges, traffic.first), np.searchsorted(edges, traffic.last), np.diff(edges)
-    batch, context = (
-        sum_cells(open_in(since, until, len(lengths), weights) * lengths, since[rows], until[rows])
-        / (traffic.last - traffic.first)[rows]
-        for weights in (None, traffic.prompt + traffic.decoded / 2)
+def _unlisted_stalls(traffic: Traffic, rows: Ints, residuals_s: Floats, prefill_s: Floats, kept: Floats) -> float:
+    """Compare the variance of the hold-ups that no listed prompt explains with that of the listed prompts' own.
+
+    An unlisted prompt delays all who decode meanwhile, so it shows in what the residuals of overlapping requests have
+    in common. A request's own noise, or its luck in speculative decoding, does not. Cached prompts, which the fit knows
+    by a small share `kept` of their time, are explained less well too.
+    """
+    if len(rows) < parameters.LEAST_ROWS or traffic.streamed.mean() < 1 - parameters.NOTABLE:
+        return 0
+    first, last = traffic.first[rows], traffic.last[rows]
+    overlap_s = np.maximum(np.minimum(last[1:], last[:-1]) - first[1:], 0)
+    common = (residuals_s[1:] * residuals_s[:-1])[overlap_s > 0].sum()
+    if common <= parameters.LEAST_STALL**2 * (overlap_s**2).sum():
+        return 0
+    busy_s = np.subtract(*union(traffic.ready, traffic.last)[::-1]).sum()
+    ratio = float(common / max((prefill_s**2).sum() * overlap_s.sum() / busy_s, 1e-12))
+    return (
+        ratio if ratio > parameters.LEAST_UNLISTED + parameters.CACHED_STALLS * np.mean(kept < parameters.CACHED) else 0
     )
-    return batch, context
 
 
 def _prior(traffic: Traffic, terms: Floats, rows: Ints, per_step: Floats, step_s: float) -> Gaussian:

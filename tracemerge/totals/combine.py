@@ -12,7 +12,7 @@ from tracemerge.attribute.bounds import with_bounds
 from tracemerge.model.columns.tables import NONE, group_ids
 from tracemerge.model.errors import Caveat
 from tracemerge.model.options import UnitOptions
-from tracemerge.model.result import HostTotals, RegionPath, Result, Served, work_plus_idle
+from tracemerge.model.result import HostTotals, RegionPath, Result, work_plus_idle
 from tracemerge.savings.advice import with_advice
 from tracemerge.totals import phases, steps
 from tracemerge.totals.induced import with_induced
@@ -64,10 +64,11 @@ def sum_hosts(hosts: Sequence[HostTotals]) -> HostTotals:
     about: Any = {key: value for host in hosts for key, value in host.about.items()}
     if failed := [host.about["exit_code"] for host in hosts if host.about.get("exit_code")]:
         about["exit_code"] = failed[0]
+    served = [host.served for host in hosts if host.served]
     bases = {host.basis for host in hosts}
     return HostTotals(
         **tables,
-        served=_sum_served([host.served for host in hosts if host.served]),
+        served=reduce(lambda one, other: one.add(other), served) if served else None,
         basis=next(basis for basis in ("launches", "spans", "none") if basis in bases),
         start_ns=min(host.start_ns for host in hosts),
         end_ns=max(host.end_ns for host in hosts),
@@ -129,19 +130,7 @@ def combine(
         warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
     )
     result = with_advice(result)
-    if rows.served is None:
-        return result
-    from tracemerge.serving.tables import with_requests  # most merges need not load this
-
-    return with_requests(result, rows.served)
-
-
-def _sum_served(hosts: Sequence[Served]) -> Served | None:
-    if not hosts:
-        return None
-    from tracemerge.serving.tables import add_served
-
-    return reduce(add_served, hosts)
+    return rows.served.complete(result) if rows.served else result
 
 
 def _stack(hosts: Sequence[HostTotals], table: str) -> pd.DataFrame:

@@ -63,11 +63,10 @@ def attribute(
         return totals, detail
     # Most merges have no requests, and need not load their code.
     from tracemerge.serving.serve import serve
-    from tracemerge.serving.tables import request_figures
 
-    served, warnings = serve(timeline, assigned.channels)
-    totals = replace(totals, served=served, warnings=(*totals.warnings, *warnings))
-    return totals, replace(detail, requests=request_figures(served))
+    served, inputs, warnings = serve(timeline, assigned.channels)
+    totals = replace(totals, served=served, inputs=inputs, warnings=(*totals.warnings, *warnings))
+    return totals, replace(detail, requests=served.requests().reindex(timeline.requests.index))
 
 
 def _replay_refit(timeline: Timeline) -> Refit | None:

@@ -83,9 +83,14 @@ READINGS: Schema = {
     "value": ("float64", None),
 }
 # What an inference server was asked, in the order of its log. Durations count from `start_ns`, and may be NaN.
+# Each label of --label adds a categorical column, named LABEL and then the label.
+LABEL = "label:"
 REQUESTS: Schema = {
     **_SPAN,  # from sending to the last token. `name` is the request's id, or ""
     "source": ("category", None),
+    "position": ("int32", 0),  # in its file
+    "gpu": ("category", ""),  # the GPUs that it is bound to, as model.gpu_lists spells them
+    "resolution_s": ("float64", 0),  # the unit to which its file's times were rounded
     "run": ("int32", 0),  # of the client, where a file holds several
     "timed": ("bool", True),  # if not, it only keeps its place in the order, and its times mean nothing
     "failed": ("bool", False),

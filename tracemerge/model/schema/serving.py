@@ -7,18 +7,20 @@ from tracemerge.model.schema.table import Table, column
 
 @dataclass(frozen=True)
 class RequestRow:
-    """One row for each request to an inference server, in the order of its log."""
+    """One row for each request to an inference server, in the order of its log. A repeated row is left out."""
 
     source: str = column("The log")
     request: int = column("The position in it, from 0")
     id: str | None = column("The request's id, if it has one")
+    gpu: str | None = column("The GPUs that its log or `--gpu` binds it to")
+    labels: str | None = column("Its values for `--label`, as in `tenant=a; model=b`")
     start_ns: int | None = column("When it was sent, in Unix time")
     time_s: float = column("The time to its last token")
     first_token_s: float = column("The time to its first token")
     input_tokens: int | None = column("As the log says")
-    output_tokens: int | None = column("As the log says")
+    output_tokens: int | None = column("As the log says, or for one that broke off as its stream or its time shows")
     concurrency: float = column("The mean number of requests in flight while it was, itself included")
-    failed: bool = column("As the log says. A request that failed before its first token has no energy")
+    failed: bool = column("It was refused, or broke off. A request that got no token has no energy")
     energy_j: float = column("Its part of all that the GPUs drew while they worked for it")
     low_j: float = column("The lower end of its 95% interval")
     high_j: float = column("The upper end")

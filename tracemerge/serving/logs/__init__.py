@@ -1,11 +1,14 @@
 """Logs of an inference server's requests. Each format has a module, and this one has what they share."""
 
+import hashlib
 import json
 import math
 import re
+import sys
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from statistics import median
 from typing import Any, NamedTuple, TextIO
@@ -16,13 +19,17 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.model import limits
 from tracemerge.model.capture import Capture, Clock
-from tracemerge.model.columns.tables import REQUESTS, Floats, table
+from tracemerge.model.columns.tables import LABEL, REQUESTS, Floats, coded, table
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.gpu_lists import parse_gpus, spelled
+from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import MALFORMED, Source
 
 _REACH_S, _LATEST_S = 30 * 86400, 4e9  # from the middle of a log's times; and in any case
 _SLACK_S = 0.01  # a first token may be this much later than the end, since clients round
 _MOST_TOKENS = 1e9
+_ROUNDED_TO_US = (10**8, 6 * 10**7, 10**7, 10**6, 10**5, 10**4, 10**3)
+_SECRET = re.compile(r"(?i)api.?key|secret|password|authorization|bearer|(^|[^a-z])(key|token)$")
 _BLOCK, _LONGEST_KEY = 1 << 22, 256  # characters
 _BETWEEN, _STRUCTURE = re.compile(r"[\s,]*"), re.compile(r"[,\]}\s]")
 
@@ -41,6 +48,7 @@ class Request(NamedTuple):
     """One request, as a log gives it. Times are in seconds, and None is a missing value. REQUESTS has the meanings."""
 
     name: Any
+    record: Mapping[str, Any]  # all that the log says of it, in which its labels are sought
     start_s: Any
     end_s: Any
     first_token_s: Any
@@ -54,19 +62,36 @@ class Request(NamedTuple):
 
 
 def read_requests(
-    source: Source, form: str, writer: str, parse: Callable[["JsonStream"], Iterable[Request]]
+    source: Source, form: str, writer: str, parse: Callable[["JsonStream"], Iterable[Request]], options: ReadOptions
 ) -> Capture:
     """Make a capture of the requests that `parse` finds in a JSON file. `writer` names the tool in messages."""
     names, numbers = [], array("d")
+    texts: dict[str, list[str]] = {key: [] for key in ("gpu", *options.labels)}
     with open_stream(source, writer) as stream:
-        for name, *figures in parse(stream):
-            names.append("" if name is None else str(name).encode(errors="replace").decode())
+        for name, record, *figures in parse(stream):
+            names.append(as_text(name))
             numbers.extend(map(number, figures))
-    fields = Request._fields[1:]
+            for key, values in texts.items():
+                values.append(sys.intern(as_text(_find(record, key) if key in options.labels else record.get(key))))
+    fields = Request._fields[2:]
     columns = dict(zip(fields, np.asarray(numbers).reshape(-1, len(fields)).T, strict=True))
-    message = f"{source.name} is cut off, so the energy of its later requests is in the others' figures. Copy it again."
+    message = f"{source.name} is cut off, so its later requests are missing. Copy it again."
     warnings = [Caveat("truncated_file", message)] if stream.cut_off else []
-    return capture_of(source.name, form, Clock(), warnings, name=pd.array(names, dtype=str), **columns)
+    capture = capture_of(source.name, form, Clock(), warnings, name=pd.array(names, dtype=str), **columns)
+    return with_labels(capture, {key: pd.Categorical(values) for key, values in texts.items() if any(values)}, options)
+
+
+def as_text(value: Any) -> str:
+    """Convert a JSON value to text that any output can hold, with "" for null."""
+    return "" if value is None else str(value).encode(errors="replace").decode()
+
+
+def _find(record: Mapping[str, Any], key: str) -> Any:
+    """Look for a key in an object, and failing that in the objects within it."""
+    if key in record:
+        return record[key]
+    found = (_find(value, key) for value in record.values() if isinstance(value, dict))
+    return next((value for value in found if value is not None), None)
 
 
 def capture_of(
@@ -76,34 +101,78 @@ def capture_of(
 
     Every request keeps its place. One whose times cannot be true is marked as not `timed`.
     """
-    rows = table(REQUESTS, start_ns=np.zeros(len(start_s)), end_ns=0, source=source, **{"name": ""} | columns)
+    columns = {"name": "", "position": np.arange(len(start_s))} | columns
+    rows = table(REQUESTS, start_ns=np.zeros(len(start_s)), end_ns=0, source=source, **columns)
     for count in ("input_tokens", "output_tokens"):
         rows[count] = rows[count].where(rows[count].between(0, _MOST_TOKENS)).round()
     with np.errstate(invalid="ignore"):
         length_s = end_s - start_s
-    answered = ~rows.failed.to_numpy() | (rows.first_token_s > 0).to_numpy()
-    timed = answered & (length_s > 0) & (np.abs(start_s) < _LATEST_S) & (length_s < _REACH_S)
-    if not timed.any():
-        cause = "all failed" if rows.failed.all() else "have no times, or end before they start"
+    failed, first_token_s = rows.failed.to_numpy(), rows.first_token_s.to_numpy()
+    timed = (length_s >= 0) & (np.abs(start_s) < _LATEST_S) & (length_s < _REACH_S)
+    answered = ~failed | (first_token_s > 0)
+    if not (timed & answered & (length_s > 0)).any():
+        cause = "all failed" if failed.all() else "have no times or no length, or end before they start"
         found = f"{text.count(len(rows), 'request')}, which {cause}" if len(rows) else "no requests"
         raise TracemergeError(f"{source} lists {found}. Check that the client reached the server, and run it again.")
-    middle_s = float(np.quantile(start_s[timed], 0.5, method="lower"))
+    middle_s = float(np.quantile(start_s[timed & answered], 0.5, method="lower"))
     timed &= np.abs(start_s - middle_s) < _REACH_S
+    sound = timed & answered
+    durations = (min(_resolution_s(seconds[sound]), 1) for seconds in (length_s, first_token_s))
+    resolution_s = max(_resolution_s(start_s[sound]), *durations)
+    timed &= (length_s > 0) | (resolution_s >= _SLACK_S)  # coarse times give a short request no length
     for edge, seconds in (("start_ns", start_s), ("end_ns", end_s)):
         rows[edge] = np.round(np.where(timed, seconds, middle_s) * 1e6).astype(np.int64) * 1000
 
-    late = timed & ((rows.first_token_s > length_s + _SLACK_S) | (rows.first_token_s < 0)).to_numpy()
+    late = timed & ((first_token_s > length_s + max(_SLACK_S, resolution_s)) | (first_token_s < 0))
     if late.sum() > timed.sum() / 2:
         raise TracemergeError(f"{source}: most first tokens lie outside their requests. Check the times' units.")
-    rows = rows.assign(timed=timed, first_token_s=rows.first_token_s.where(timed & ~late))
-    if (wrong := (answered & ~timed & ~rows.failed.to_numpy()) | late).any():
+    rows = rows.assign(timed=timed, first_token_s=rows.first_token_s.where(timed & ~late), resolution_s=resolution_s)
+    if (wrong := (~timed & ~failed & (rows.output_tokens != 0).to_numpy()) | late).any():
         message = (
             f"{source} has {text.count(int(wrong.sum()), 'request')} with missing or impossible times, such as number "
-            f"{int(wrong.argmax())}, counting from 0. Those with no start and end get no energy, and theirs is in the "
-            "others' figures. Check the client's clock."
+            f"{int(wrong.argmax())}, counting from 0. Those with no start and end get no energy. Theirs is in the "
+            "others' figures, and the lower bounds allow for that. Check the client's clock."
         )
         warnings = [*warnings, Caveat("absurd_times", message, "request")]
     return Capture(source, form, clock=clock, requests=rows, warnings=tuple(warnings))
+
+
+def _resolution_s(seconds: Floats) -> float:
+    """Find the largest unit to which times were rounded, or 0 if it is under a millisecond."""
+    microseconds = np.round(seconds[np.abs(seconds) < _LATEST_S] * 1e6).astype(np.int64)
+    units = _ROUNDED_TO_US if microseconds.any() else ()
+    return next((unit / 1e6 for unit in units if ((microseconds + 1) % unit <= 2).all()), 0)
+
+
+def with_labels(capture: Capture, found: Mapping[str, Any], options: ReadOptions) -> Capture:
+    """Add the requests' GPUs and the labels of `--label`, from the file's columns of those names."""
+    rows = capture.requests
+    if "gpu" in found:
+        rows = rows.assign(gpu=_gpus(capture.source, found["gpu"]))
+    for label in options.labels:
+        if (values := found.get(label, rows[label].array if label in ("source", "gpu") else None)) is None:
+            raise TracemergeError(
+                f"{capture.source} has no column or attribute '{label}', so --label cannot group its requests. Name "
+                "one that every log has, or `source` for the logs themselves."
+            )
+        values = pd.Categorical(values)
+        if _SECRET.search(label):  # a tenant is often known only by its key, which must reach no output
+            hashes = [name and hashlib.sha256(name.encode()).hexdigest()[:12] for name in values.categories]
+            values = coded(values.codes, hashes)
+        rows = rows.assign(**{LABEL + label: coded(values.codes, values.categories)})
+    return replace(capture, requests=rows)
+
+
+def _gpus(source: str, values: pd.Categorical) -> pd.Categorical:
+    """Spell each list of GPUs in one way. A column that has none, such as one of models' names, binds no request."""
+    lists = [spelled(parse_gpus(words)) for words in values.categories]
+    unknown = [words for words, found in zip(values.categories, lists, strict=True) if words and not found]
+    if unknown and any(lists):
+        raise TracemergeError(
+            f"{source}: '{text.printable(unknown[0])}' in the column `gpu` names no GPU. Write numbers as nvidia-smi "
+            "shows them, such as 0 or 0-3 or node2:0, or UUIDs."
+        )
+    return coded(values.codes, lists)
 
 
 class JsonStream:

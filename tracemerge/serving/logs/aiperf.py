@@ -24,7 +24,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             f"{source.name} is AIPerf's summary, which has no single requests. Give profile_export.jsonl, which it "
             "writes with --export-level records."
         )
-    return [read_requests(source, "aiperf", "AIPerf", _requests)]
+    return [read_requests(source, "aiperf", "AIPerf", _requests, options)]
 
 
 def _requests(stream: JsonStream) -> Iterator[Request]:
@@ -34,6 +34,7 @@ def _requests(stream: JsonStream) -> Iterator[Request]:
         gaps, gap_s = gaps_of(*_time(metrics, "inter_chunk_latency"))
         yield Request(
             name=about.get("x_request_id"),
+            record=about,
             start_s=number(about.get("request_start_ns")) / 1e9,
             end_s=number(about.get("request_end_ns")) / 1e9,
             first_token_s=number(first_token) * scale,

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tracemerge.model.capture import Capture
-from tracemerge.model.columns.tables import NONE, Floats
+from tracemerge.model.columns import tables
+from tracemerge.model.columns.tables import NONE, Flags, Floats
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
 from tracemerge.readers.text.cells import TIME_UNITS, Times
-from tracemerge.readers.text.rows import find_header_above_numbers
+from tracemerge.readers.text.rows import find_header_above_numbers, key
 from tracemerge.readers.text.table import TextTable, read_table, unit_symbol
-from tracemerge.serving.logs import capture_of
+from tracemerge.serving.logs import capture_of, with_labels
 
 # Each column's names, without a unit of time and without the words of _ABOUT.
 _NAMES = {
@@ -26,16 +29,23 @@ _NAMES = {
     "input_tokens": "(input|prompt)_(tokens|len|length)",
     "output_tokens": "(output|completion|generated)_(tokens|len|length)",
     "id": "id",
+    "gpu": "gpu|gpu_(id|ids|index|uuid)",
+    "status": "(http_|response_)?status(_code)?|outcome|finish_reason",
+    "error": "error(_code|_message|_msg|_type)?|failed|rejected",
+    "success": "success|successful|succeeded|ok",
 }
 _ABOUT = ("request", "time", "timestamp", "unix", "at", "in", "num")
+_BAD_STATUS = r"(?i)[45]\d\d\b|.*(err|fail|reject|refus|denied|time.?out|timed.?out|abort|cancel|limit|incomplete)"
+_NO = r"(?i)^(0|0\.0|false|f|no|n)$"
+_NO_ERROR = rf"{_NO}|(|-|none|null|nan|n/a|ok|200)$"
 
 
 def _columns(keys: Sequence[str]) -> dict[str, str]:
     found: dict[str, str] = {}
-    for key in reversed(keys):
-        name = "_".join(word for word in key.split("_") if word not in _ABOUT and unit_symbol(word) not in TIME_UNITS)
-        if name or key.startswith("timestamp"):
-            found |= {column: key for column, names in _NAMES.items() if re.fullmatch(names, name)}
+    for own in reversed(keys):
+        name = "_".join(word for word in own.split("_") if word not in _ABOUT and unit_symbol(word) not in TIME_UNITS)
+        if name or own.startswith("timestamp"):
+            found |= {column: own for column, names in _NAMES.items() if re.fullmatch(names, name)}
     return found
 
 
@@ -57,7 +67,8 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             f"{source.name} does not say when each request began and ended, so it cannot be set against the power. "
             "Add the columns start_s, first_token_s and end_s, in Unix time."
         )
-    rows = read_table(source, header, unused=set(header.keys if header else ()) - set(named.values())).with_values_in()
+    used = {*named.values(), *map(key, options.labels)}
+    rows = read_table(source, header, unused=set(header.keys if header else ()) - used).with_values_in()
     start_s, starts = _seconds(rows, named["start"], options.time_unit)
 
     def since_start(moment: str, duration: str) -> Floats:
@@ -76,8 +87,25 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         "first_token_s": since_start("first_token", "ttft"),
         "queue_s": since_start("", "queue"),
         "name": rows.text(named["id"]) if "id" in named else "",
+        "failed": _failed(rows, named),
     } | {count: rows.integers(named[count], NONE) for count in ("input_tokens", "output_tokens")}
-    return [capture_of(source.name, "requests", starts.clock, rows.warnings, start_s, **columns)]  # type: ignore[arg-type]
+    capture = capture_of(source.name, "requests", starts.clock, rows.warnings, start_s, **columns)  # type: ignore[arg-type]
+    labels: dict[str, Any] = {label: rows.text(label) for label in options.labels if label in rows}
+    if "gpu" in named:
+        given = rows.text(named["gpu"])
+        labels["gpu"] = pd.Categorical(np.where(rows.missing(named["gpu"]), "", given))
+    return [with_labels(capture, labels, options)]
+
+
+def _failed(rows: TextTable, columns: dict[str, str]) -> Flags:
+    """Flag the requests that went wrong, by a column of statuses, of errors or of successes."""
+
+    def matching(column: str, pattern: str, absent: bool = False) -> Flags:
+        if column not in columns:
+            return np.full(len(rows), absent)
+        return tables.named(pd.Series(rows.text(columns[column])), pattern)
+
+    return matching("status", _BAD_STATUS) | matching("success", _NO) | ~matching("error", _NO_ERROR, absent=True)
 
 
 def _seconds(rows: TextTable, column: str, unit: str | None) -> tuple[Floats, Times]:

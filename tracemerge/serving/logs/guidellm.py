@@ -14,7 +14,7 @@ _STATUSES = ("successful", "incomplete", "errored")
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
     """Read the requests of every benchmark in a report. A report that lists only a sample of them is refused."""
-    return [read_requests(source, "guidellm", "guidellm", _requests)]
+    return [read_requests(source, "guidellm", "guidellm", _requests, options)]
 
 
 def _requests(stream: JsonStream) -> Iterator[Request]:
@@ -45,6 +45,7 @@ def _request(request: Any, failed: bool, run: int) -> Request:
     start_s, first_token_s, last_token_s, end_s = map(times.get, keys)
     return Request(
         name=request.get("request_id"),
+        record=request,
         start_s=start_s,
         end_s=last_token_s or end_s,
         first_token_s=number(first_token_s) - number(start_s),

@@ -1,5 +1,6 @@
 """The result of `vllm bench serve --save-result --save-detailed`: one list for each figure, and a line for each run."""
 
+import json
 import math
 import mmap
 import re
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from tracemerge.model.capture import Capture, Clock
-from tracemerge.model.columns.tables import Floats
+from tracemerge.model.columns.tables import Floats, coded
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import Source
-from tracemerge.serving.logs import capture_of, gaps_of, number, open_stream, sglang
+from tracemerge.serving.logs import as_text, capture_of, gaps_of, number, open_stream, sglang, with_labels
 
 _NEEDED = ("start_times", "ttfts", "itls", "input_lens", "output_lens")
 _LISTS = (*_NEEDED, "errors", "server_queue_times")
@@ -27,7 +28,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             runs[key].append(_column(key, values))
     if stream.cut_off:
         raise TracemergeError(f"{source.name} is cut off, so some of its lists are missing. Copy it again.")
-    if not runs["output_lens"] and runs["input_lens"] and not _has_key(source, "total_output_tokens"):
+    if not runs["output_lens"] and runs["input_lens"] and not _values(source, "total_output_tokens"):
         raise TracemergeError(
             f"{source.name} is from a benchmark of embeddings, for which vLLM does not save what is needed of each "
             "request. Give the server's spans (--otlp-traces-endpoint), or a CSV of requests."
@@ -38,7 +39,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             "`vllm bench serve` with --save-result --save-detailed. SGLang's benchmark saves no start times: start "
             f"its server with {sglang.FLAGS} instead."
         )
-    from_rust = _has_key(source, "steady_state")
+    from_rust = bool(_values(source, "steady_state"))
     if from_rust and len(runs["start_times"]) > 1:
         raise TracemergeError(
             f"{source.name} holds several runs of vLLM's Rust client, each of which counts time from its own start. "
@@ -69,13 +70,22 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         gaps=gaps,
         gap_s=gap_s,
     )
-    return [capture]
+    stated = {label: _values(source, label) for label in options.labels}  # such as `model_id`, once for each run
+    labels = {
+        label: coded(capture.requests.run.to_numpy(), values)
+        for label, values in stated.items()
+        if len(values) == len(sizes)
+    }
+    return [with_labels(capture, labels, options)]
 
 
-def _has_key(source: Source, key: str) -> bool:
-    """Say whether a key stands anywhere in the file. Inside a string, its quotes would be escaped."""
+def _values(source: Source, key: str) -> list[str]:
+    """List the texts or numbers that a key has anywhere in the file, with "" for any other value."""
+    pattern = rb'"%b"\s*:\s*("(?:[^"\\]|\\.)*"|-?\d[\d.eE+-]*|)' % re.escape(
+        key.encode()
+    )  # in a string, quotes are escaped
     with source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return bool(re.search(rb'"%b"\s*:' % key.encode(), content))
+        return [as_text(json.loads(value or "null")) for value in re.findall(pattern, content)]
 
 
 def _column(key: str, values: Iterator[Any]) -> Floats:
