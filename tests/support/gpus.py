@@ -18,6 +18,8 @@ test's program can read them too (its folder is $STAND_IN_GPUS/<number>). None r
 | queue_s | how late each pulse of `with_cuda` starts |
 | architecture, mig, buffer_stops | NVML's number for the chip; how many instances; when the buffer falls silent |
 | power_key, absent, counter_32_bits | AMD: current, average or zero; what the other key holds; if present, it wraps |
+| jitter_s, stale | AMD: the most that a call waits before and after it reads the counter; the share of cached reads |
+| stamp_offset_s, firmware_hz | AMD: how far the driver's stamps are from the time since boot; the firmware's clock |
 | cap_scale | AMD: units of the reported cap in a watt |
 | bus, function, device_id, hip_id, perf_level | AMD: where and what it is; the level that goes with its clock limits |
 """
@@ -77,7 +79,7 @@ def _amdsmi_code():
         wrapper = runpy.run_path(str(path))
     listed = wrapper["amdsmi_get_gpu_process_list"].argtypes[2]._type_
     lines = [f"#define PROCESSES_ARE_HANDLES {int(listed is ctypes.c_uint32)}"]
-    for name in ("asic_info", "driver_info", "enumeration_info", "power_info", "proc_info"):
+    for name in ("asic_info", "driver_info", "enumeration_info", "gpu_metrics", "power_info", "proc_info"):
         if layout := wrapper.get(f"amdsmi_{name}_t"):
             lines.append(f"#define SIZE_{name} {ctypes.sizeof(layout)}")
             lines += [f"#define AT_{name}_{field} {getattr(layout, field).offset}" for field, *_ in layout._fields_]

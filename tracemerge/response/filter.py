@@ -28,6 +28,7 @@ class Response:
     origin: str = "assumed"  # measured, published, calibrated or assumed
     grid_s: float = 0  # readings have an unknown age of up to this, which the window and the delay allow for
     sharp: "Response | None" = None  # the response without that allowance
+    shows_edges: bool = False  # it smooths so little that the steps between calls give its delay
 
     @property
     def memory_s(self) -> float:

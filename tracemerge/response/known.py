@@ -10,6 +10,7 @@ from tracemerge.response.signal import Signal
 
 HOPPER = Response(delay_s=4.1e-3, lag_s=13e-3, origin="measured")
 _NVIDIA_REFRESH_S, _BUFFER_S = 0.1, 0.02
+_SHOWS_EDGES_S = 0.01  # the longest period at which an energy counter shows the edges of calls
 _FASTEST_REFRESH_S = 0.005  # readings that change more often than this are a physical meter's
 
 
@@ -30,6 +31,10 @@ _BY_MODEL = (
 )
 # NVML's plain power is a mean over 1 s on Ampere, except the A100's chip, and on Ada.
 _AVERAGING = r"RTX [345]0[5-9]0|RTX A\d|\bAda\b|\b(A10G?|A16|A40|L4|L40S?)\b"
+_AMD_COUNTER = Response(5e-4, delay_sd_s=2e-3, origin="published")  # it moves every millisecond
+_AMD_FAST_COUNTER = replace(_AMD_COUNTER, lag_s=1e-4, delay_sd_s=1e-3, shape_sd=1.0, shows_edges=True)
+_MI300A_POWER = Response(lag_s=0.0994, delay_sd_s=2e-3, origin="measured")
+_AMD_LAGS = [Response(1e-3, lag, delay_sd_s=5e-3, shape_sd=0.7, origin="published") for lag in (0.02, 0.002, 0.2, 1.0)]
 _NVIDIA = (_LAG, _published(0.01), _published(0.025), _published(0.1), _SECOND)
 
 
@@ -42,7 +47,7 @@ def candidates(sensor: Sensor, device: Device | None, signal: Signal) -> list[Re
     if sensor.external or sensor.kind != "gpu":
         return [Response(delay_sd_s=2e-3)]
     if device and device.vendor == "amd":
-        return _amd(signal)
+        return _amd(device.name or "", signal)
     if signal.opens is not None:  # NVML's counter moves in steps
         return [Response(_NVIDIA_REFRESH_S / 2, delay_sd_s=_NVIDIA_REFRESH_S / sqrt(12))]
     name = (device and device.name) or ""
@@ -56,10 +61,11 @@ def candidates(sensor: Sensor, device: Device | None, signal: Signal) -> list[Re
     return [_aged(response, signal) for response in (likeliest, *others)]
 
 
-def _amd(signal: Signal) -> list[Response]:
-    if signal.opens is not None:
-        return [Response(1e-3, delay_sd_s=2e-3, origin="published")]
-    return [Response(1e-3, lag, delay_sd_s=5e-3, shape_sd=0.7, origin="published") for lag in (0.02, 0.002, 0.2, 1.0)]
+def _amd(model: str, signal: Signal) -> list[Response]:
+    if signal.name == "energy":
+        return [_AMD_FAST_COUNTER if signal.period_s < _SHOWS_EDGES_S else _AMD_COUNTER]
+    likeliest = _MI300A_POWER if "MI300A" in model else replace(_MI300A_POWER, shape_sd=0.3, origin="assumed")
+    return [*_AMD_LAGS, likeliest] if re.search("MI[12]", model) else [likeliest, *_AMD_LAGS]
 
 
 def _aged(response: Response, signal: Signal) -> Response:

@@ -16,6 +16,8 @@ FASTEST_S = 2e-3  # faster series are averaged down to this: it loses no energy,
 FEW_READINGS = 10  # too few to tell anything from
 _SLOWEST_REFRESH_S = 0.15  # values that change more rarely than this are steady, not stale
 _FAST_COUNTER_S = 0.05
+_NEARBY_READINGS = 201  # among which one was fetched just after the firmware had counted it
+_OLDEST_COUNT_S = 0.01  # if a tenth of a counter's readings seem older than this, the firmware's clock is not used
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,16 @@ def liveliest(motion: Floats, count: int) -> slice:
 
 def sharpest(readings: pd.DataFrame, origin_ns: int) -> Signal | None:
     """Choose the sharpest of one sensor's signals, or None if none has two sound readings."""
-    sound = readings[
-        readings.signal.isin([*POWER_SIGNALS, "energy"]) & np.isfinite(readings.value) & (readings.value >= 0)
-    ]
+    wanted = readings.signal.isin([*POWER_SIGNALS, "energy", "firmware_time"])
+    sound = readings[wanted & np.isfinite(readings.value) & (readings.value >= 0)]
     found = {}
     for name, rows in sound.groupby("signal", observed=True):
         stamps, first = np.unique(rows.time_ns.to_numpy(), return_index=True)
         times, values = (stamps - origin_ns) / 1e9, rows.value.to_numpy()[first]
         if len(times) >= 2 and values.any():
             found[str(name)] = times, values
+    if (firmware := found.pop("firmware_time", None)) and "energy" in found:
+        found["energy"] = _at_firmware_times(*found["energy"], *firmware)
     if not found:
         return None
     longest = max(np.ptp(times) for times, _ in found.values())
@@ -98,6 +101,23 @@ def _slope(times: Floats, joules: Floats) -> Signal | None:
     """Turn a counter's readings into the mean power between them."""
     edges, watts = PowerSteps.from_counter(times, joules, FASTEST_S)
     return Signal("energy", edges[1:], watts, edges[:-1]) if len(watts) else None
+
+
+def _at_firmware_times(times: Floats, joules: Floats, stamped: Floats, firmware_s: Floats) -> tuple[Floats, Floats]:
+    """Move a counter's readings from when they were fetched to when they were counted, by the firmware's clock.
+
+    No reading is fetched before it is counted, so the youngest readings nearby give the offset between the clocks.
+    """
+    common, own, theirs = np.intersect1d(times, stamped, assume_unique=True, return_indices=True)
+    if len(common) < max(FEW_READINGS, 0.9 * len(times)) or firmware_s[-1] <= firmware_s[0]:
+        return times, joules
+    elapsed = firmware_s[theirs] - firmware_s[0]
+    offset = pd.Series(common - elapsed * np.polyfit(elapsed, common, 1)[0])
+    youngest = offset.rolling(_NEARBY_READINGS, center=True, min_periods=1).min()
+    age_s = (offset - youngest.rolling(_NEARBY_READINGS, center=True, min_periods=1).mean()).to_numpy()
+    if np.quantile(np.abs(age_s), 0.9) > _OLDEST_COUNT_S or np.any(np.diff(elapsed) < 0):
+        return times, joules
+    return common - age_s, joules[own]
 
 
 def _snapped(times: Floats) -> Floats:

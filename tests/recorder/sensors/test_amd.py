@@ -1,10 +1,11 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import codes, refusal
+from tests.support import codes, refusal, run
 from tests.support.gpus import Gpus
 from tests.support.reading import read, series
 
@@ -40,6 +41,7 @@ def test_each_chips_power_key_and_the_counter_in_joules(monkeypatch, key, signal
     times, joules = series(recording, "energy")
     assert joules[-1] - joules[0] == pytest.approx(gpus.joules(times[0], times[-1]), rel=0.03)
     assert np.diff(joules).min() >= 0
+    assert np.median(np.diff(times)) == pytest.approx(2e7, rel=0.1)  # with no trace
     assert not recording.warnings
     assert (recording.devices[0].vendor, recording.devices[0].pci_bus_id) == ("amd", "0000:01:00.0")
     assert os.getppid() in recording.devices[0].pids
@@ -67,6 +69,15 @@ def test_a_job_with_only_one_die_is_told(monkeypatch):
     monkeypatch.setenv("STAND_IN_ONLY", "0")
     gpus.record("--tail=0", "true")
     assert codes(read()) == ["shared_sensor"]
+
+
+def test_ranks_with_one_die_each_are_not_told_to_ask_for_both(monkeypatch):
+    gpus = mi250(monkeypatch, 2)
+    ranks = [gpus.env | {"LOCAL_WORLD_SIZE": "2", "STAND_IN_ONLY": die} for die in "01"]
+    with ThreadPoolExecutor() as pool:
+        done = list(pool.map(lambda env: run("record", "-o", "run/", "--tail=0", "sleep", "0.3", env=env), ranks))
+    assert "both dies" not in done[0].stderr + done[1].stderr
+    assert not tracemerge.merge("run").warnings
 
 
 def test_the_partitions_of_an_mi300a_share_its_sockets_sensor(monkeypatch):

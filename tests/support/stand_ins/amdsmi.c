@@ -13,6 +13,7 @@ typedef uintptr_t Handle; /* 1 + the GPU's number */
     GPU(call);      \
     if (has(gpu, "no_permission")) return NO_PERMISSION
 #define U32(at) *(uint32_t *)(out + (at))
+#define U64(at) *(uint64_t *)(out + (at))
 
 int amdsmi_init(uint64_t flags) { return seen("amd", (int[64]){0}) ? OK : NO_DRIVER; }
 int amdsmi_shut_down(void) { return OK; }
@@ -61,7 +62,7 @@ int amdsmi_get_gpu_enumeration_info(Handle handle, char *out) {
 int amdsmi_get_power_info(Handle handle, char *out) {
     GPU("power");
     Load load = load_of(gpu);
-    uint32_t watts = lround(watts_at(load, now_s(), number(gpu, "lag_s", 0.02))), absent = number(gpu, "absent", 65535);
+    uint32_t watts = lround(watts_at(load, now_s(), number(gpu, "lag_s", 0.1))), absent = number(gpu, "absent", 65535);
     release(load);
     char key = text(gpu, "power_key", "current")[0];
     U32(AT_power_info_current_socket_power) = key == 'c' ? watts : absent;
@@ -70,12 +71,43 @@ int amdsmi_get_power_info(Handle handle, char *out) {
 }
 int amdsmi_get_power_info_v2(Handle handle, uint32_t sensor, char *out) { return amdsmi_get_power_info(handle, out); }
 
+/* The firmware counts every millisecond of its own clock, and the driver stamps the moment at which it fetched that.
+ * A stale read gives a table up to 4 ms old. From amdsmi's cache it has its old stamp, and from the driver's a new one. */
+typedef struct { uint64_t count, stamp_ns, firmware_ticks; } Table;
+
+static Table table_of(int gpu) {
+    static double fetched[64];
+    const double tick_s = 1.00003e-3, jitter_us = 1e6 * number(gpu, "jitter_s", 0);
+    if (jitter_us) usleep(drand48() * jitter_us);
+    struct timespec boot;
+    clock_gettime(CLOCK_BOOTTIME, &boot);
+    double now = now_s(), stamp = boot.tv_sec + boot.tv_nsec / 1e9 + number(gpu, "stamp_offset_s", 0);
+    fetched[gpu] = fmax(fetched[gpu], now - (drand48() < number(gpu, "stale", 0) ? drand48() * 4e-3 : 0));
+    if (drand48() < 0.5) stamp -= now - fetched[gpu];
+    double ticks = floor((fetched[gpu] - 1.7e9) / tick_s);
+    Table table = {0, stamp * 1e9, ticks * 1e-3 * number(gpu, "firmware_hz", 1e8)};
+    if (text(gpu, "power_key", "current")[0] != 'z') table.count = counted_j(gpu, 1.7e9 + ticks * tick_s) / 15.3e-6;
+    if (has(gpu, "counter_32_bits")) table.count &= 0xFFFFFFFF;
+    if (jitter_us) usleep(drand48() * jitter_us);
+    return table;
+}
+
 int amdsmi_get_energy_count(Handle handle, uint64_t *count, float *resolution, uint64_t *time) {
     GPU("energy");
-    double now = floor(now_s() * 1000) / 1000;
-    *resolution = 15.3f, *time = now * 1e9;
-    *count = text(gpu, "power_key", "current")[0] == 'z' ? 0 : counted_j(gpu, now) / 15.3e-6;
-    if (has(gpu, "counter_32_bits")) *count &= 0xFFFFFFFF;
+    Table table = table_of(gpu);
+    *count = table.count;
+    *resolution = 15.3f;
+    *time = table.stamp_ns;
+    return OK;
+}
+
+int amdsmi_get_gpu_metrics_info(Handle handle, char *out) {
+    GPU("energy");
+    if (lists(gpu, "unsupported", "metrics")) return UNSUPPORTED;
+    Table table = table_of(gpu);
+    U64(AT_gpu_metrics_energy_accumulator) = table.count;
+    U64(AT_gpu_metrics_system_clock_counter) = table.stamp_ns;
+    U64(AT_gpu_metrics_firmware_timestamp) = table.firmware_ticks;
     return OK;
 }
 

@@ -12,10 +12,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from tracemerge.model.hardware import UNSUPPORTED, canonical_bus
-from tracemerge.recorder.sensors.base import EnergyCounter, Gpu, LiveSensor, Poll, ProbeResult, Readings, timed_poll
+from tracemerge.recorder.sensors.amd_counter import CounterReader
+from tracemerge.recorder.sensors.base import Gpu, LiveSensor, Poll, ProbeResult, Readings, timed_poll
 from tracemerge.recorder.settings import Settings
 
 _COUNTER_S, _POWER_S = 0.02, 0.05  # between polls. Without a counter, power is polled as often as that would be
+_TRACED_COUNTER_S = 0.004  # simulated kernels of 2 ms came out no better at twice the rate
+_OFF_BEAT_S = 1.3e-4  # added, so that polls fall on all phases of the counter's millisecond
 _SLOWEST_S = 10  # a 32-bit counter goes round in about two minutes
 _POWER_KEYS = {"power_instant": "current_socket_power", "power_average": "average_socket_power"}
 _MODELS = {0x7408: "MI250X", 0x740C: "MI250X / MI250", 0x74A0: "MI300A"}  # names can be missing, or just this number
@@ -116,11 +119,6 @@ def _identify(smi: Any, handle: Any, index: int, earlier: list[LiveSensor]) -> G
 def _sensor(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor:
     sensor = LiveSensor(gpu.id, gpu.name, "gpu", gpu=gpu, covers=(gpu.id,), delay_s=1.0)
 
-    def read_counter() -> tuple[float, float]:
-        """Read the count, and the joules of one step."""
-        reply = smi.amdsmi_get_energy_count(handle)
-        return reply.get("energy_accumulator", reply.get("power")), reply["counter_resolution"] * 1e-6
-
     def power() -> Readings:
         before = time.time_ns()
         reply = smi.amdsmi_get_power_info(handle)
@@ -128,16 +126,13 @@ def _sensor(smi: Any, handle: Any, gpu: Gpu, settings: Settings) -> LiveSensor:
         # A running GPU never draws 0 W: that is a die or a key with no sensor.
         return [(signal, now, watts) for signal, key in _POWER_KEYS.items() if (watts := _number(reply.get(key)))]
 
-    def energy() -> float | None:
-        count, step_j = read_counter()
-        return counter.update(count * step_j) if 0 < count < UNSUPPORTED[-1] else None
-
-    gives_power, first = _optional(power), _optional(read_counter)
+    period_s = min(settings.power_period_s(_TRACED_COUNTER_S if settings.traced else _COUNTER_S), _SLOWEST_S)
+    # The firmware's time doubles the readings, and is worth that only where a millisecond matters.
+    gives_power, counter = _optional(power), _optional(CounterReader, smi, handle, sensor, period_s < _COUNTER_S)
     # An MI250's second die answers, but with no power, and then its counter is not used either.
     silent_die = not gives_power and "MI250" in gpu.name and _optional(smi.amdsmi_get_power_info, handle)
-    if first and 0 < first[0] < UNSUPPORTED[-1] and not silent_die:
-        counter = EnergyCounter(sensor, 2**32 * first[1])
-        sensor.polls.append(timed_poll("energy", min(settings.power_period_s(_COUNTER_S), _SLOWEST_S), energy))
+    if counter and not silent_die:
+        sensor.polls.append(Poll("energy", period_s + _OFF_BEAT_S, counter.poll))
     if gives_power:
         sensor.polls.append(Poll("power", settings.power_period_s(_POWER_S if sensor.polls else _COUNTER_S), power))
     if not sensor.polls:
