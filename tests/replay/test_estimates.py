@@ -187,6 +187,11 @@ def test_a_file_that_is_newer_or_damaged_is_refused(change, words):
     assert words in refusal("inspect", "replay.parquet")
 
 
+@pytest.mark.parametrize("column", [{"reset_s": -1.0}, {"temperature_c": 1e300}])
+def test_a_burst_with_an_impossible_value_is_refused(column):
+    assert "is damaged" in refusal("inspect", write_replay(bursts=[burst(1, 0, 500, 1e-3, **column)]))
+
+
 def test_a_cut_file_is_refused():
     Path("cut.parquet").write_bytes(write_replay().read_bytes()[:-500])
     assert "cut.parquet is damaged or cut off" in refusal("inspect", "cut.parquet")

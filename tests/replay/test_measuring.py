@@ -98,17 +98,19 @@ def test_an_unfinished_replay_is_continued_only_on_a_like_gpu(monkeypatch, repla
     gpus.set(1, name="NVIDIA A100")
     gpus.set(2, cap_w=400)
     executable("app", f"#!/bin/sh\n{shlex.join(program(0, 'bursts=2', *PAIR))}\n")
-    assert replay("--", "./app").status == 0
+    app = "./app", "--api-key", "hunter2"
+    assert replay("--", *app).status == 0
     kept = Path("replay.parquet").read_bytes()
+    assert "hunter2" not in str(metadata(Path("replay.parquet")))
     for number, cause in (1, "not a NVIDIA A100"), (2, "cap of 700 W, not 400 W"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(number))
-        done = replay("--", "./app")
+        done = replay("--", *app)
         assert done.status == 1 and cause in done.said and "--force" in done.said
         assert Path("replay.parquet").read_bytes() == kept
 
     monkeypatch.setenv("STAND_IN_ONLY", "3")  # as on another node, where the program fails at once
     executable("app", "#!/bin/sh\nexit 3\n")
-    done = replay("--", "./app")
+    done = replay("--", *app)
     assert done.status == 3 and "exited with status 3" in done.said
     assert Path("replay.parquet").read_bytes() == kept
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from tracemerge import __version__
 from tracemerge.formats import validate
 from tracemerge.formats.atomic import replacing
+from tracemerge.model import redact
 from tracemerge.model.columns.tables import Schema, table
 from tracemerge.model.hardware import Device
 from tracemerge.model.replay import BURSTS, LONG_BURSTS, RESOURCES, SITES, SKIPS, WINDOWS, Replay
@@ -72,7 +73,7 @@ def read(path: Path, about: dict[str, Any]) -> Replay:
         return table(schema, **{name: columns[name] for name in schema if name not in absent})
 
     return Replay(
-        tuple(about["command"]),
+        tuple(redact.command(about["command"])),
         Device(**{name: about["device"][name] for name in _DEVICE}),
         **{name: about[name] for name in _ABOUT if name not in ("command", "device")},
         sites=stored_table(SITES, sites),

@@ -3,18 +3,20 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
-from tracemerge.model.replay import EXTENTS, MOST_BURSTS, MOST_LONG_BURSTS, Replay
+from tracemerge.model.replay import EXTENTS, MOST_BURSTS, MOST_LONG_BURSTS, RESOURCES, Replay
 from tracemerge.readers.columns import launch_shape, transfer_shape
 from tracemerge.readers.demangle import demangled
 from tracemerge.readers.source import Source
 from tracemerge.replay import file as replay_file
 
 _MOST_W = 1e6
+_POSSIBLE_C = -50, 150
 _DAMAGE = (pa.ArrowException, OSError, LookupError, TypeError, ValueError, OverflowError)
 
 
@@ -59,6 +61,11 @@ def _check(replay: Replay) -> None:
     for column in (*positive, windows.busy_s, *(column.dropna() for column in once_read)):
         if not np.all(np.isfinite(column) & (column > 0)):
             raise ValueError(f"its `{column.name}` is not always a positive number")
+    for column in (bursts.reset_s, bursts.other_s, *(sites[name].dropna() for name in ["bytes", *RESOURCES])):
+        if not np.all(np.isfinite(column) & (column >= 0)):
+            raise ValueError(f"its `{column.name}` is not always a number from 0 up")
+    if not pd.concat([windows.temperature_c, bursts.temperature_c]).dropna().between(*_POSSIBLE_C).all():
+        raise ValueError("it has an impossible temperature")
     if replay.power_limit_w is not None and not replay.power_limit_w >= 0:
         raise ValueError("its `power_limit_w` is negative")
     is_unnamed = sites[["kind", "name", "symbol", "refusal"]].isna().any(axis=None)

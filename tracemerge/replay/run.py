@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from tracemerge import text
 from tracemerge.align import align
+from tracemerge.model import redact
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.replay import MOST_LONG_BURSTS, SITES, KernelPowers, Replay
@@ -129,13 +130,14 @@ def _open_unfinished(command: Sequence[str], options: ReplayOptions) -> Replay:
     output = options.output
     if output.is_dir() or not os.access(output.absolute().parent, os.W_OK):
         raise TracemergeError(f"Cannot write {output}. Name a file in a folder that you can write to with -o.")
+    stored = tuple(redact.command(command))
     if options.force or not output.exists():
-        return Replay(tuple(command))
+        return Replay(stored)
     try:
         earlier = read_file(output, ReadOptions())[0].replay
     except TracemergeError:
         earlier = None
-    if earlier and not earlier.complete and earlier.command == tuple(command):
+    if earlier and not earlier.complete and earlier.command == stored:
         return replace(earlier, sites=earlier.sites[list(SITES)])
     holds = f", and holds a replay of `{shlex.join(earlier.command)}`" if earlier else ""
     raise TracemergeError(f"{output} exists{holds}. Name another file with -o, or replace it with --force.")

@@ -1,4 +1,4 @@
-"""Replay's tuned constants, each with its origin. The captures are of five models on two H100s.
+"""Replay's tuned constants, each with its origin. The captures are of training and inference on H100s and H200s.
 
 judgement   chosen by judgement; never optimised
 size        only limits time and memory
@@ -24,8 +24,12 @@ CLOCK_EXPONENT_SD = 0.2  # between kernels; judgement
 REFERENCE_LIMIT_W, MEAN_EXCESS_W = 700.0, 300.0
 # Judgement. Kernels that were left out of real replays in turn lay 1.0 of these deviations from the prediction (RMS),
 # and sites 0.8 to 1.4.
-ALL_SD_W, KERNEL_SD_W, NAME_SD_W, SIZE_SD_W, SHAPE_SD_W, PROBLEM_SD_W, SITE_SD_W = 150, 160, 60, 90, 25, 40, 8
-SIZE_SCALE, PROBLEM_SCALE = 1.0, 0.15  # the log of a ratio of durations, over which power stays alike; judgement
+ALL_SD_W = 150  # what all sites share
+KERNEL_SD_W, NAME_SD_W = 160, 60  # what those of one short name share, and of one full name
+SIZE_SD_W, SIZE_SCALE = 90, 1.0  # those of one name whose durations are within about this logarithm of each other
+SHAPE_SD_W = 25  # those of one launch shape
+PROBLEM_SD_W, PROBLEM_SCALE = 40, 0.15  # those of one shape and nearly one duration, which so solve the same problem
+SITE_SD_W = 8  # each one's own
 STARTING_S = 4e-6  # a launch this long draws about half of what a long one does above idle; from the captures
 BIAS_CORRELATION = 0.5  # between the sites of one kernel; judgement
 TRIAL_FREEDOM, REWEIGHTINGS = 4, 6  # of the t distribution of trials about their site; judgement, size

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.tables import Flags, Floats, Ints, codes_of
@@ -32,7 +33,7 @@ class Trial(NamedTuple):
 
     site: tuple[int, int, int]
     launch_s: float
-    skips: int = 0
+    skips: int = 0  # launches of the site to let pass first
     cold: bool = False
     with_previous: bool = False
     reset: bool = False
@@ -55,34 +56,20 @@ def skip_reasons(powers: SitePowers) -> pd.Series:
     return reasons.mask(_contain(sites.name, COMMUNICATION), "communication")
 
 
-class _Uncertainty:
-    """How well each kernel's power will be known, relatively, once the trials that are expected have been read."""
+def _expect(known: Gaussian, coming: Ints, noise_w: Floats) -> Gaussian:
+    """Narrow what is known of the sites by trials that are still to be read. Their values do not matter to that."""
+    return known.observed(coming, known.mean[coming], np.diag(noise_w[coming] ** 2))
 
-    def __init__(self, powers: SitePowers, noise_w: Floats) -> None:
-        seconds = indicator(codes_of(powers.sites.short_name), values=powers.sites.time_s.to_numpy())
-        energy_j = np.maximum(seconds @ powers.watts, 1e-30)
-        self.share: Floats = energy_j / energy_j.sum()  # by kernel
-        self._covariance, self._noise_w = powers.excess.covariance, noise_w
-        self._with_sites = np.asarray(seconds @ powers.excess.covariance) / energy_j[:, None]  # kernels by sites
-        self._variance = np.asarray(seconds.multiply(self._with_sites).sum(axis=1)) / energy_j  # by kernel
-        self._site_variance = np.diag(powers.excess.covariance).copy()
-        self._explained = np.zeros((0, len(noise_w)))  # its Gram matrix is what the trials take from the covariance
 
-    def expect(self, site: int) -> None:
-        """Condition on one more trial, whose value does not matter to the covariance."""
-        spread = np.sqrt(self._site_variance[site] + self._noise_w[site] ** 2)
-        of_sites = (self._covariance[site] - self._explained[:, site] @ self._explained) / spread
-        of_kernels = self._with_sites[:, site] / spread
-        self._with_sites -= np.outer(of_kernels, of_sites)
-        self._variance -= of_kernels**2
-        self._site_variance -= of_sites**2
-        self._explained = np.vstack([self._explained, of_sites])
+def _gains(known: Gaussian, noise_w: Floats, relative: sparse.csr_array, share: Floats) -> Floats:
+    """By site: how far a trial would lower the kernels' relative standard deviation, averaged over their energy.
 
-    def gains(self) -> Floats:
-        """By site: how far a trial would lower the kernels' standard deviation, averaged over their energy."""
-        sd = np.sqrt(np.maximum(self._variance, 0) + parameters.MIX_SD**2)
-        slope = self.share / sd / 2 * np.where(sd < parameters.NARROW_SD, parameters.NARROW_WORTH, 1)
-        return np.asarray(slope @ self._with_sites**2 / (self._site_variance + self._noise_w**2))
+    `relative` turns sites' watts into each kernel's energy over its expected energy, of which it has this `share`.
+    """
+    with_sites = relative @ known.covariance
+    sd = np.sqrt(np.maximum(relative.multiply(with_sites).sum(axis=1), 0) + parameters.MIX_SD**2)
+    slope = share / sd / 2 * np.where(sd < parameters.NARROW_SD, parameters.NARROW_WORTH, 1)
+    return np.asarray(slope @ with_sites**2 / (known.sd**2 + noise_w**2))
 
 
 def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int], count: int) -> list[Trial]:
@@ -99,20 +86,23 @@ def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int
     bias_w = current.bias_w.groupby(current.site).min().reindex(sites.index).fillna(0).to_numpy()
     cold = ways.cold.to_numpy()
     reading_w = parameters.PLANNED_SD * powers.watts * np.where(cold, 1.5, 1)
-    noise_w = np.linalg.norm([reading_w, powers.scatter_w, tried * bias_w], axis=0)
-    uncertainty = _Uncertainty(powers, noise_w + 1e-3)
+    noise_w = np.linalg.norm([reading_w, powers.scatter_w, tried * bias_w], axis=0) + 1e-3
     unread = trials.site[trials.excess_w.isna() & ~trials.rejected]
-    for site in np.append(unread, waiting).tolist():
-        uncertainty.expect(site)
+    known = _expect(powers.excess, np.append(unread, waiting), noise_w)
+
+    kernel = codes_of(sites.short_name)
+    energy_j = np.maximum(np.bincount(kernel, sites.time_s * powers.watts), 1e-30)
+    share = energy_j / energy_j.sum()
+    relative = indicator(kernel, values=sites.time_s.to_numpy() / energy_j[kernel])
 
     hopeless = sites.index.isin(current.site[current.rejected]) & ~sites.index.isin(trials.site[~trials.rejected])
     allowed = ~hopeless & skip_reasons(powers).isna().to_numpy()
-    allowed &= uncertainty.share[codes_of(sites.short_name)] >= parameters.LEAST_SHARE
+    allowed &= share[kernel] >= parameters.LEAST_SHARE
     worth = np.where(allowed, _chance_of_coming(sites, expired), 0) / np.where(cold, parameters.COLD_COST, 1)
     launches_per_step = _count_launches_per_step(powers)
     chosen: list[Trial] = []
     for _ in range(count):
-        gains = np.where(tried < parameters.MOST_TRIALS, uncertainty.gains() * worth, 0)
+        gains = np.where(tried < parameters.MOST_TRIALS, _gains(known, noise_w, relative, share) * worth, 0)
         site = int(gains.argmax())
         if gains[site] <= parameters.LEAST_GAIN:
             break
@@ -121,7 +111,7 @@ def plan(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int, int
             skips = int(launches_per_step[site] * _spread_evenly(len(trials) + len(pending) + len(chosen)))
             chosen.append(_make_trial(sites.iloc[site], ways.iloc[site])._replace(skips=skips))
         tried[site] += 1
-        uncertainty.expect(site)
+        known = _expect(known, np.array([site]), noise_w)
     return chosen
 
 
@@ -141,22 +131,18 @@ def plan_long(powers: SitePowers, pending: Sequence[Trial], expired: Mapping[int
     tried = np.bincount(np.append(bursts.site, waiting), minlength=len(sites))
     ways = _choose_ways(powers).assign(cold=False)
     seconds = indicator(codes_of(sites.short_name), values=sites.time_s.to_numpy())
-    noise_w2 = (parameters.PLANNED_AFTER_SD * powers.watts) ** 2 + 1e-6
-
-    def expect(known: Gaussian, coming: Ints) -> Gaussian:
-        return known.observed(coming, known.mean[coming], np.diag(noise_w2[coming]))
-
-    known = expect(effects.watts, np.append(bursts.site[bursts.unread], waiting))
+    noise_w = parameters.PLANNED_AFTER_SD * powers.watts + 1e-3
+    known = _expect(effects.watts, np.append(bursts.site[bursts.unread], waiting), noise_w)
     chosen: list[Trial] = []
     while len(chosen) < count:
-        gains = np.sum((seconds @ known.covariance) ** 2, axis=0) / (known.sd**2 + noise_w2) * worth
+        gains = np.sum((seconds @ known.covariance) ** 2, axis=0) / (known.sd**2 + noise_w**2) * worth
         is_open = (worth > 0) & (tried < parameters.MOST_LONG)
         if not is_open.any():
             break
         site = int(np.argmax(np.where(is_open, gains, -1)))
         chosen.append(_make_trial(sites.iloc[site], ways.iloc[site])._replace(long=True))
         tried[site] += 1
-        known = expect(known, np.array([site]))
+        known = _expect(known, np.array([site]), noise_w)
     return chosen
 
 
