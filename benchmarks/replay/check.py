@@ -22,6 +22,7 @@ import tracemerge
 
 HERE = Path(__file__).resolve().parent
 NSYS = ("nsys", "profile", "-t", "cuda,nvtx", "-s", "none", "--cpuctxsw", "none", "--export", "sqlite", "-f", "true")
+PROFILED = "--capture-range", "cudaProfilerApi", "--capture-range-end", "stop"  # for programs that mark their steps
 
 
 def run(name, *command, **variables):
@@ -74,7 +75,7 @@ def model(name, steps, seconds):
 
 
 def generate():
-    command = "record", "-o", "generate.parquet", "--profile", "nsys", "--replay", "python", "generate.py"
+    command = "record", "-o", "generate.parquet", "--profile", "nsys", "--replay", "python", "generate.py", 12
     run("generate", "tracemerge", *command)
     return summary("generate", "generate.trace")
 
@@ -140,18 +141,57 @@ def added():
 
 def weights():
     """Training's weights without replay, with it, and with it on memory that PyTorch maps in pieces."""
-    profiled = "--capture-range", "cudaProfilerApi", "--capture-range-end", "stop"
     program, mapped = ("python", "training.py", 200), {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    logs = record("training", *profiled, *program), replay("training", *program)
+    logs = record("training", *PROFILED, *program), replay("training", *program)
     logs += (replay("mapped", "--seconds", 10, *program, **mapped),)
-    hashes = [line.split()[1][:12] for log in logs for line in log.splitlines() if line.startswith("weights")]
-    return f"weights {' '.join(hashes)}; {summary('training', 'training.sqlite')}"
+    return f"weights {weight_hashes(logs)}; {summary('training', 'training.sqlite')}"
+
+
+def weight_hashes(logs):
+    return " ".join(line.split()[1][:12] for log in logs for line in log.splitlines() if line.startswith("weights"))
+
+
+def full():
+    """The same for a model too large for a copy, on a GPU of 80 GB."""
+    program = "python", "full.py", 45
+    logs = record("full", *PROFILED, *program), replay("full", "--seconds", 30, *program)
+    return f"weights {weight_hashes(logs)}; {summary('full', 'full.sqlite')}"
+
+
+def server():
+    """Decoding from a graph, on a GPU that is 90% full. Its outputs are the same in every round."""
+    log = replay("server", "--seconds", 30, "python", "generate.py", 30, 0.9)
+    return f"{next(line for line in log.splitlines() if line.startswith('outputs'))}; {summary('server')}"
+
+
+def rank():
+    record("rank", *PROFILED, "python", "one_rank.py", "fake", 41)
+    replay("rank", "--stop", "--seconds", 15, "python", "one_rank.py", "fake", 10**6)
+    replay("world", "--stop", "--seconds", 5, "python", "one_rank.py", "nccl", 10**6)
+    return f"one of 8: {summary('rank', 'rank.sqlite')}. A world of 1: {summary('world')}"
+
+
+def duty():
+    """Loops of one or two kernels, whose closure is replay's error on them."""
+    closures = []
+    for load in "memory", "short", "decoding", "mixed", "paused", "capped":
+        replay(load, "--stop", "--seconds", 3.2, "python", "duty.py", load)
+        closures.append(f"{load} {table(load)['closure']:+.1%}")
+    return ", ".join(closures)
+
+
+def long_bursts():
+    load = compiled(HERE.parent / "accuracy" / "load.cu")
+    replay("long", "--stop", "--rerun", "--seconds", 4.5, "--long-bursts", 5, load, 1, "loop_fast")
+    rows = pd.DataFrame(table("long")["after_effects"]).dropna(subset="after_w")
+    return ", ".join(f"{row.name} {row.after_low_w:.0f} to {row.after_high_w:.0f} W" for row in rows.itertuples())
 
 
 def hazards():
     program, lines = compiled(HERE / "hazards.cu"), []
-    for mode in ("pinned", "threads", "graph"):
-        lines.append(f"{mode}: {replay(mode, '--seconds', 3, program, mode, 4).splitlines()[0]}")
+    for mode in "pinned", "threads", "graph", "green", "dependent", "pageable", "sort", "full", "full-graph":
+        log = replay(f"hazard-{mode}", "--seconds", 4, program, mode, 6)
+        lines.append(f"{mode}: {log.splitlines()[0]}")
     lines += replay("flag", program, "flag", 20).splitlines()[-3:]
     again = run(
         "flag.again", "tracemerge", "replay", "-o", "flag.replay.parquet", "--stop", "--seconds", 3, program, "flag", 20
@@ -162,7 +202,8 @@ def hazards():
 CHECKS = {"resnet": partial(model, "resnet", 100, 60), "train": partial(model, "train", 100, 35)}
 # Decoding needs many steps to outweigh its one prefill, which is warm-up and so is not replayed.
 CHECKS |= {"decode": partial(model, "decode", 1200, 30)}
-CHECKS |= {check.__name__: check for check in (generate, jax, capped, reference, added, weights, hazards)}
+CHECKS |= {check.__name__: check for check in (generate, server, rank, jax, capped, duty, reference, added)}
+CHECKS |= {check.__name__: check for check in (long_bursts, weights, full, hazards)}
 
 
 def main():
