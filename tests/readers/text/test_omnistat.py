@@ -82,6 +82,20 @@ def test_annotations_are_regions_of_every_host():
     assert codes(first) == ["partly_annotated", "sampled_regions"]
 
 
+def test_bounds_allow_for_the_sampling_of_an_annotation_s_ends():
+    rng, times_s, covered = np.random.default_rng(0), np.arange(0, 300, 10), []
+    for start, length in rng.uniform([60, 40], [70, 150], (12, 2)):
+        is_open = (times_s >= start) & (times_s < start + length)
+        watts = 100 + 400 * is_open + rng.normal(0, 3, len(times_s))
+        cards = [series(POWER, (watts + 20 * n).tolist(), step_ms=10_000, card=str(n)) for n in (0, 1)]
+        marks = [T0_S + int(start)] * is_open.sum() + [0]
+        marker = series("rmsjob_annotations", marks, first_s=70, step_ms=10_000, marker="solve")
+        found = row(tracemerge.merge(saved(lines(*cards, marker))).regions, "solve")
+        covered.append(found["low_j"] <= 1020 * length <= found["high_j"])
+        assert found["high_j"] - found["low_j"] < 1020 * 22
+    assert sum(covered) >= 11
+
+
 def test_a_job_keeps_its_own_hosts_and_times():
     jobs = series("rmsjob_info", [1] * 4, jobid="6"), series("rmsjob_info", [1] * 3, first_s=6, jobid="7")
     content = lines(*mi250(), *mi250(host="n2"), *jobs)

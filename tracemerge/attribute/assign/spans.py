@@ -11,7 +11,7 @@ from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, sensor_
 from tracemerge.attribute.fit.classes import Load, own_classes
 from tracemerge.model.columns.intervals import cut, union
 from tracemerge.model.columns.nesting import Nesting, ancestors
-from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, group_ids
+from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, group_ids, totals_by
 from tracemerge.model.timeline import Timeline
 
 
@@ -107,6 +107,18 @@ def _shares(interval: Ints, pid: Ints) -> Floats:
     return 1 / (np.bincount(interval[first])[interval] * np.bincount(owner)[owner])
 
 
+def _sampled_edge_errors(channel: Channel, sd_s: Floats, pieces: pd.DataFrame, load: Load, class_id: Ints) -> Floats:
+    """Compute each class's error from pieces whose ends were only sampled. All sensors get that wrong alike.
+
+    The errors of one name's edges add in quadrature, and its classes share the result.
+    """
+    rows, signal = np.flatnonzero(sd_s), channel.signal
+    edges, sd_s = pieces[["since", "until"]].to_numpy()[rows], sd_s[rows, None]
+    watts = np.maximum(*(np.interp(edges + side * 2 * sd_s, signal.times, signal.watts) for side in (-1, 1)))
+    variance = totals_by(class_id[rows], len(load.name), np.sum((watts * sd_s / load.devices) ** 2, axis=1))
+    return np.asarray(variance / np.sqrt(np.maximum(np.bincount(load.name, variance)[load.name], 1e-30)))
+
+
 def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorEnergy | None:
     """Fit one sensor. The time in which one set of spans is open on one of its devices is a class."""
     ranges = timeline.ranges
@@ -146,9 +158,11 @@ def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorE
         is_work=False,
     )
     found = sensor_energy(channel, load, items)
+    sampled_j = _sampled_edge_errors(channel, ranges.edge_sd_s.to_numpy()[rows], pieces, load, class_id[interval])
     # A segment that draws on several devices has an entry for each, and its time counts once.
     return replace(
         found,
+        errors=replace(found.errors, doubt_j=np.hypot(found.errors.doubt_j, sampled_j)),
         class_id=class_id[interval],
         energy_j=found.energy_j[interval] * share,
         measured_s=found.measured_s[interval] / devices_used[items],

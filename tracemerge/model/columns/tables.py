@@ -48,6 +48,7 @@ RANGES: Schema = {
     "task_mark": ("int32", NONE),
     "outer_mark": ("int32", NONE),
     "sequence": ("int64", NONE),  # autograd's number, which a forward operator shares with its backward node
+    "edge_sd_s": ("float32", 0),  # the error of each of its two ends, where they were only sampled
     "inputs": ("category", ""),  # an operator's, as model.operators writes them
 }
 # How kernels were launched: one row for each distinct `name` and `shape` of work. What the trace does not say is NaN.

@@ -165,9 +165,10 @@ def _regions(source: str, markers: Sequence[Metric]) -> tuple[pd.DataFrame, list
     end[:-1] = np.minimum(end[:-1], start[1:])  # a host has one marker at a time
     message = (
         f"{source}: annotations are sampled every {text.seconds(period / 1e9)}, so each region's ends are uncertain by "
-        "half of that, which its bounds leave out, and shorter regions may be missing. Sample faster for short regions."
+        "half of that, which widens its bounds, and shorter regions may be missing. Sample faster for short regions."
     )
-    ranges = table(RANGES, start_ns=start, end_ns=end, name=rows["name"], pid=NONE, tid=NONE)
+    edge_sd_s = period / 1e9 / np.sqrt(12)
+    ranges = table(RANGES, start_ns=start, end_ns=end, name=rows["name"], pid=NONE, tid=NONE, edge_sd_s=edge_sd_s)
     return ranges, [Caveat("sampled_regions", message)]
 
 
