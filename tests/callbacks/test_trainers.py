@@ -68,14 +68,17 @@ def test_steps_are_marked_and_their_joules_logged_without_the_evaluation(trainer
         assert [row["energy/step_j"] for row in history if "energy/step_j" in row] == pytest.approx(list(step_j))
 
 
+@pytest.mark.parametrize("tensor", [1, 2])
 @pytest.mark.parametrize("trainer", TRAINERS)
-def test_two_ranks_log_the_whole_job_and_count_each_gpu_once(trainer):
+def test_two_ranks_log_the_whole_job_and_count_each_gpu_and_token_once(trainer, tensor):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     launcher = torchrun if trainer == "huggingface" else [sys.executable]  # Lightning starts its own ranks
-    train(Gpus(count=3), trainer, launcher, env={"CUDA_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}, ranks=2)
+    env = {"CUDA_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}
+    train(Gpus(count=3), trainer, launcher, env=env, ranks=2, tensor=tensor)
     assert set(logged("energy/gpus")) == {2}
     assert logged("energy/power_w").median() == pytest.approx(400 + 500, rel=0.06)
-    assert logged("energy/token_j").to_numpy() == pytest.approx(logged("energy/step_j").to_numpy() / (2 * TOKENS))
+    tokens = logged("energy/step_j") / logged("energy/token_j")
+    assert tokens.to_numpy() == pytest.approx(2 * TOKENS / tensor)
     (recording,) = Path("run").rglob("power/*.parquet")
     steps = tracemerge.merge(recording).process_regions
     assert steps[steps.path == ("train", "step")].set_index("rank").calls.to_dict() == {0: 60, 1: 60}
@@ -125,6 +128,25 @@ def test_on_amd_a_rank_counts_the_gpu_that_hip_s_list_names(monkeypatch):
     figures = meter.metrics(last=True)
     meter.close()
     assert (figures["energy/gpus"], figures["energy/power_w"]) == (1, pytest.approx(500, rel=0.1))
+
+
+@pytest.mark.parametrize("fault", [{"fail": "all"}, {"power": "0 65000"}], ids=str)
+def test_steps_with_a_faulty_sensor_are_left_out_and_the_total_is_withheld(fault, monkeypatch):
+    gpus = Gpus(count=2, watts=300).install(monkeypatch)
+    meter = StepMeter("power", None)
+    for step in range(9):
+        meter.begin_step()
+        time.sleep(0.5)
+        meter.end_step(10)
+        if step == 4:
+            gpus.set(1, **fault)
+    with pytest.warns(UserWarning, match="no sound readings"):
+        figures = meter.metrics(last=True)
+    meter.path.unlink()
+    with pytest.warns(UserWarning, match="was lost"):
+        meter.close()
+    assert figures["energy/power_w"] == pytest.approx(600, rel=0.01) and figures["energy/steps"] <= 5
+    assert "energy/total_j" not in figures
 
 
 def test_training_goes_on_without_a_sensor():

@@ -12,7 +12,9 @@ import time
 import torch
 
 TRAIN_W, EVALUATE_W, PASS_S, BATCH, LENGTH = 400, 900, 0.04, 2, 8
-OPTIONS = {"steps": 60, "accumulate": 1, "ranks": 1, "fail_at": None} | json.loads("".join(sys.argv[2:]) or "{}")
+OPTIONS = {"steps": 60, "accumulate": 1, "ranks": 1, "fail_at": None, "tensor": 1} | json.loads(
+    "".join(sys.argv[2:]) or "{}"
+)
 EXAMPLES = [{"input_ids": torch.arange(LENGTH)}] * 1000
 
 
@@ -52,6 +54,7 @@ def huggingface():
         ddp_backend="gloo" if OPTIONS["ranks"] > 1 else None,
     )
     trainer = transformers.Trainer(Model(), arguments, train_dataset=EXAMPLES, eval_dataset=EXAMPLES[:40])
+    trainer.model._tp_size = OPTIONS["tensor"]  # as from_pretrained(tp_plan=...) sets it
     trainer.add_callback(EnergyCallback(trainer))
     trainer.train()
     trainer.save_state()
@@ -77,7 +80,13 @@ def lightning(package):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
+    class TensorParallel(framework.strategies.DDPStrategy):
+        """Feeds its ranks as ModelParallelStrategy does, which needs GPUs."""
+
+        distributed_sampler_kwargs = property(lambda self: {"num_replicas": 1, "rank": 0})
+
     trainer = framework.Trainer(
+        strategy=TensorParallel() if OPTIONS["tensor"] > 1 else "auto",
         default_root_dir="run",
         accelerator="cpu",
         devices=OPTIONS["ranks"],

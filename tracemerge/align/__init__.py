@@ -7,6 +7,7 @@ device_matching   chooses among those.
 correlation       scores how well power follows work, where the files leave a clock or a GPU open.
 sensors           joins the readings of a sensor that several files hold.
 processes         joins what the files say of processes.
+owners            tells the program's GPUs and processes from those of others.
 regions           nests the ranges into the tree of regions.
 launches          links each piece of work to the call that launched it, and so to its region.
 modules           links it to a module of a PyTorch or JAX model.
@@ -30,6 +31,7 @@ from tracemerge.align.device_matching import match_devices
 from tracemerge.align.devices import inventory_of, traced_devices
 from tracemerge.align.hosts import is_timeless, join_request_logs
 from tracemerge.align.modules import find_modules
+from tracemerge.align.owners import find_owners
 from tracemerge.align.sensors import join_gpu_metrics, join_sensors
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import union
@@ -53,6 +55,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     placements = resolve_clocks(placements, Hardware(inventory, traced), trust_delay)
     matched = match_devices(_captures(placements), inventory, traced)
     power = join_sensors(matched.captures, inventory, _traced_span(placements))
+    owners = find_owners(_captures(placements), inventory, power.sensors, chosen=False)
 
     # One table each of work, calls and ranges.
     uncertainty_ns = max((placement.uncertainty_ns for placement in placements), default=0)
@@ -74,7 +77,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     return Timeline(
         host=host,
         devices=matched.devices,
-        sensors=power.sensors,
+        sensors=owners.sensors,
         processes=processes.join_processes(captures),
         threads=threads,
         work=work,
@@ -94,7 +97,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
         clock_uncertainty_ns={sensor: _uncertainty_ns(placements, files) for sensor, files in power.origins.items()},
         delay_ns={sensor: placements[files[0]].delay_ns for sensor, files in power.origins.items() if files},
         about=_join_about(captures),
-        neighbours=processes.find_neighbours(_captures(placements)),
+        neighbours=owners.neighbours,
         lost_paths=lost_paths,
         replays=tuple(capture.replay for capture in timeless if capture.replay),
         warnings=(
@@ -102,6 +105,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
             *dict.fromkeys(caveat for placement in placements for caveat in placement.warnings),
             *matched.warnings,
             *power.warnings,
+            *owners.warnings,
             *tree.warnings,
             *origin_warnings,
             *lost_warnings,
@@ -152,6 +156,7 @@ def _join_about(captures: Sequence[Capture]) -> dict[str, Any]:
                 about[key] = {**value, **known}
             elif known is None or known == [] or (key == "exit_code" and value and not known):
                 about[key] = value
+    about.pop("chosen", None)  # it only says how to read that recording
     if runs := [run for capture in captures for run in capture.about.get("runs") or ()]:
         starts, ends = np.array(runs, np.int64).T
         about["runs"] = np.column_stack(union(starts, ends)).tolist()

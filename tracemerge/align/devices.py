@@ -82,6 +82,8 @@ def is_same_gpu(one: Device, other: Device) -> bool | None:
 def join_facts(known: Device, more: Device) -> Device:
     """Add to what is known of a GPU the facts that only another file has."""
     facts = {key: value for key, value in asdict(more).items() if getattr(known, key) is None}
+    if known.seen and more.seen:
+        facts["seen"] = known.seen + more.seen
     return replace(known, **facts, pids=tuple(dict.fromkeys(known.pids + more.pids)))
 
 
@@ -147,16 +149,20 @@ def _by_visible_devices(device: Device, captures: Sequence[Capture], measured: S
         if (process := capture.processes.get(pid)) and process.visible_devices
     )
     entries, place = next(lists, "").split(","), device.ordinal
-    is_amd = device.vendor == "amd"
-    if is_amd:  # AMD's profilers number all GPUs, hidden or not, so only a list of one says which it is
+    if device.vendor == "amd":  # AMD's profilers number all GPUs, hidden or not, so only a list of one says which it is
         place = 0 if len(entries) == 1 else None
     if place is None or not 0 <= place < len(entries):
         return None
-    entry = entries[place].strip()
-    if entry.isdecimal():
-        found = [n for n, other in enumerate(measured) if (other.hip_index if is_amd else other.index) == int(entry)]
+    return listed_gpu(entries[place], measured)
+
+
+def listed_gpu(entry: str, measured: Sequence[Device]) -> int | None:
+    """Find the GPU that an entry of CUDA_VISIBLE_DEVICES, or of AMD's equivalents, names."""
+    if entry.strip().isdecimal():
+        numbers = [gpu.hip_index if gpu.vendor == "amd" else gpu.index for gpu in measured]
+        found = [n for n, number in enumerate(numbers) if number == int(entry)]
     else:
-        found = [n for n, other in enumerate(measured) if (other.uuid or "").startswith(canonical_uuid(entry) or "?")]
+        found = [n for n, gpu in enumerate(measured) if (gpu.uuid or "").startswith(canonical_uuid(entry) or "?")]
     return found[0] if len(found) == 1 else None
 
 

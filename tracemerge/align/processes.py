@@ -1,7 +1,6 @@
-"""Join what several files say about a host's processes, and find those that used a GPU without being traced."""
+"""Join what several files say about a host's processes."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
@@ -13,9 +12,6 @@ from tracemerge.model.columns.tables import NONE, distinct
 
 _PID_SHIFT, _MOST_SHIFTS = 10**7, 200  # above any pid of Linux, still legible, and within 32 bits
 _RANK_IN_PATH = re.compile(r".*(?<![a-z])rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
-# These hold a GPU without working on it. Linux cuts names to 15 characters.
-_PROFILERS = ("nsys", "rocprof", "rocprofv3", "rocprof-sys-run", "rocsys")
-_TOOLS = (*_PROFILERS, "nvidia-cuda-mps", "nv-hostengine")
 
 
 def with_distinct_pids(captures: Sequence[Capture]) -> list[Capture]:
@@ -68,45 +64,3 @@ def join_processes(captures: Sequence[Capture]) -> dict[int, Process]:
             process = found.get(pids[0], Process())
             found[pids[0]] = replace(process, rank=int(in_path[1])) if process.rank is None else process
     return found
-
-
-def find_neighbours(captures: Sequence[Capture]) -> dict[str, tuple[str, ...]]:
-    """Describe, by the label of each GPU, the processes that a recording saw on it and that no trace shows."""
-    traces = [capture for capture in captures if len(capture.work)]
-    working = {pid for capture in traces for pid in distinct(capture.work.pid)}
-    if not working or min(working) <= 0:  # a trace that names no process may be of any
-        return {}
-    traced = working | {pid for capture in traces for pid in capture.processes}
-    neighbours = {}
-    for recording in (capture for capture in captures if capture.format == "recording"):
-        known, started = recording.processes, _started_by_record(recording, traced)
-        gpus_held = Counter(pid for device in recording.devices for pid in device.pids)
-        for device in recording.devices:
-            others = [pid for pid in device.pids if pid > 0 and pid not in traced | started]
-            others = [pid for pid in others if not _only_holds_gpu(known.get(pid, Process()), gpus_held[pid])]
-            # In a container the driver lists a process under the host's number, by which it cannot be looked up. So
-            # some of these may be the traced ones: one for each that the driver does not list under its own number.
-            unknown = [pid for pid in others if pid not in known]
-            aliases = min(len(working & started), len(unknown)) + len(working - set(gpus_held))
-            if others := [*unknown, *(pid for pid in others if pid in known)][aliases:]:
-                names = {pid: known.get(pid, Process()).name for pid in others}
-                neighbours[device.label] = tuple(
-                    f"process {pid} ({name})" if name else f"process {pid}" for pid, name in names.items()
-                )
-    return neighbours
-
-
-def _started_by_record(recording: Capture, traced: set[int]) -> set[int]:
-    """Find the processes that `record` started itself, which it lists on its GPUs whether they use them or not."""
-    command = recording.about.get("command")
-    first = next(iter(recording.processes.values()), Process())
-    if not command or first.name in _PROFILERS:  # with --profile, `record` started the profiler and not the command
-        return set()
-    named = [pid for pid, process in recording.processes.items() if process.name == PurePath(command[0]).name]
-    # Where the command is the traced program, an untraced process of the same name is someone else's.
-    return set(named) & traced if named and named[0] in traced else set(named)
-
-
-def _only_holds_gpu(process: Process, gpus_held: int) -> bool:
-    """Say whether a process is a tool, or a rank of the job that has opened other GPUs than its own."""
-    return process.name in _TOOLS or (process.rank is not None and gpus_held > 1)

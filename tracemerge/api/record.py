@@ -1,8 +1,10 @@
 """Record power from inside a program."""
 
+import math
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,6 +36,7 @@ class Recording:
 
     path: Path
     _start_ns: int = field(default=0, repr=False, compare=False)
+    _visible_gpus: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -46,13 +49,22 @@ class Recording:
                 figure ends at the latest reading.
 
         Returns:
-            The joules that the recorded GPUs have drawn since the recording began, idle power included.
+            The joules that the program's GPUs, or the `devices`, have drawn since the recording began, idle power
+            included. If a sensor has failed for over 1% of that time, it is NaN, and a warning says so once.
         """
-        now_ns = time.time_ns()
-        self._live.update(now_ns if wait else 0)
-        if wait and self._live.known_until_ns() < now_ns:
-            raise TracemergeError(f"The readings of {self.path} have stopped. Check with `tracemerge sensors`.")
-        return self._live.total_j(now_ns)
+        from tracemerge.recorder.live import RecordingEndedError
+
+        now_ns, live = time.time_ns(), self._live
+        try:
+            live.update()
+            live.gpus = live.own_gpus(self._visible_gpus)
+            live.update(now_ns if wait else 0)
+        except RecordingEndedError:
+            raise
+        except TracemergeError as problem:  # a training loop must go on
+            warnings.warn(f"tracemerge: the energy is NaN. {problem}", stacklevel=2)
+            return math.nan
+        return live.total_j(min(now_ns, live.known_until_ns()))
 
     @cached_property
     def _live(self) -> "LiveEnergy":
@@ -76,7 +88,8 @@ def record(
 
     Args:
         output: The file to write, or a folder that a job's ranks share. By default, power.parquet.
-        devices: The GPUs, each by index, UUID or PCI address, or "visible". By default, all.
+        devices: The GPUs, each by index, UUID or PCI address, or "visible". By default all are recorded, and those
+            that the program uses count.
         interval: The seconds between polls of power. By default, each sensor's own.
         tail: The seconds to go on after the block. By default, the slowest sensor's delay.
         tags: Labels that `compare` can group runs by.
@@ -94,7 +107,7 @@ def record(
     markers.activate(session.marks)
     session.run_began(start_ns := time.time_ns(), owner, Path(sys.argv[0]).name or "python", os.environ)
     try:
-        yield Recording(path, start_ns)
+        yield Recording(path, start_ns, tuple(session.started.visible_gpus))
     finally:
         if os.getpid() == owner:  # not a forked child on its way out
             session.run_ended()

@@ -44,7 +44,8 @@ class EnergyCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._meter
         counted, self._tokens_seen = state.num_input_tokens_seen - self._tokens_seen, state.num_input_tokens_seen
-        self._meter.end_step(self._tokens or counted / args.world_size or math.nan)  # its count is of all ranks
+        tokens = self._tokens or counted / args.world_size or math.nan  # its count is of all ranks
+        self._meter.end_step(tokens / self._trainer.get_tp_size())  # tensor-parallel ranks hold the same tokens
         self._log_and_pause(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -60,7 +60,7 @@ class EnergyCallback(Callback):
         assert self._meter
         if trainer.accumulate_grad_batches > 1 and trainer.global_step == self._began_at:
             return
-        self._meter.end_step(float(self._step_tokens))
+        self._meter.end_step(float(self._step_tokens) / _ranks_with_one_batch(trainer))
         self._began_at, self._steps = None, self._steps + 1
         if self._steps % (trainer.log_every_n_steps or 1) == 0:
             _log(trainer, self._meter.metrics())
@@ -89,6 +89,12 @@ class EnergyCallback(Callback):
         if self._meter:
             self._meter.close()
         self._meter = None
+
+
+def _ranks_with_one_batch(trainer: Any) -> float:
+    """Count the ranks that hold the same batch, as under tensor parallelism: the sampler gives each replica its own."""
+    sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return float(trainer.world_size / (sampler.get("num_replicas") or trainer.world_size))
 
 
 def _log(trainer: Any, metrics: dict[str, float]) -> None:

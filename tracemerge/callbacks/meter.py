@@ -25,7 +25,6 @@ from tracemerge.recorder.markers import regions
 from tracemerge.recorder.sensors.base import Gpu
 
 _LEAST_S = 1  # of steps behind one figure: some sensors give a mean over a second
-_OVERDUE_NS = 10**10  # a step's readings are no longer awaited after this
 
 
 class _Step(NamedTuple):
@@ -41,7 +40,7 @@ class _RankFigures(NamedTuple):
     seconds: Floats
     tokens: Floats
     joules: dict[tuple[str, str], Floats]  # NaN for a step with a gap in its readings
-    total_j: dict[tuple[str, str], Floats]
+    total_j: dict[tuple[str, str], Floats]  # NaN while the gaps so far matter to it
     gpus: set[tuple[str, str]]
 
 
@@ -85,7 +84,7 @@ class StepMeter:
         self._since_ns = self._since_ns or time.time_ns()
 
     def end_step(self, tokens: float) -> None:
-        """Close a step in which this rank took so many tokens, or NaN."""
+        """Close a step. `tokens` is this rank's part of all ranks' tokens, or NaN."""
         self._part.close()
         now_ns = time.time_ns()
         if self._in_step:  # a step that a pause cut in two would lower the means
@@ -137,7 +136,7 @@ class StepMeter:
         known = np.isfinite(joules)
         if not known.all() and not self._warned:
             self._warned = True
-            message = "Some steps have no readings of power. The means leave them out, and energy/total_j may be off."
+            message = "Some steps have no sound readings. The means leave them out, and energy/total_j is withheld."
             warnings.warn(f"tracemerge: {message} Merge {self.path} to see why.", stacklevel=2)
         gpus = set().union(*(rank.gpus for rank in ranks))
         figures = {"total_j": sum(totals.values()), "gpus": len(gpus)} if known.any() else {}
@@ -147,12 +146,15 @@ class StepMeter:
             figures["steps"] = known.sum()
             if tokens > 0:
                 figures["token_j"] = energy_j / tokens
-        return {f"energy/{name}": float(value) for name, value in figures.items()}
+        return {f"energy/{name}": float(value) for name, value in figures.items() if not math.isnan(value)}
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self._part.close()
-        self._whole.close()
+        try:
+            self._whole.close()
+        except TracemergeError as problem:  # the trainer has its model still to save
+            warnings.warn(f"tracemerge: {problem}", stacklevel=2)
 
     def _mark(self, name: str) -> None:
         self._part.close()
@@ -170,10 +172,15 @@ class StepMeter:
         self._update()
         if not (self._live and self.path):
             return
-        self._live.gpus = _own_gpus(self._live.notes.get("devices", {}))
+        try:
+            self._live.gpus = _own_gpus(self._live.notes.get("devices", {}))
+        except TracemergeError as problem:
+            self._give_up(problem)
+            return
         pid = str(os.getpid())
         with suppress(OSError), closing(journal.Writer(self.path)) as writer:  # another user may be recording
             writer.note(pids={gpu: {pid: True} for gpu in self._live.gpus})
+            writer.note(processes={pid: {"own": True, "started": True}})
             if (rank := _rank()) is not None:
                 writer.note(processes={pid: {"rank": rank}})
 
@@ -190,11 +197,11 @@ class StepMeter:
         warnings.warn(f"tracemerge: training goes on, but no energy is logged. {problem}", stacklevel=3)
 
     def _own_figures(self, last: bool) -> _RankFigures:
-        """Compute this rank's figures for the waiting steps that the readings have reached, or are overdue for."""
+        """Compute this rank's figures for the waiting steps that the readings of every running sensor reach."""
         self._update(self._waiting[-1].end_ns if last else 0)
         times = np.array([step[:2] for step in self._waiting], np.int64)
         seconds, live, host = np.diff(times)[:, 0] / 1e9, self._live, os.uname().nodename
-        reached_ns = max(live.known_until_ns(), time.time_ns() - _OVERDUE_NS) if live and not last else times[-1, 1]
+        reached_ns = live.known_until_ns() if live and not last else times[-1, 1]
         count = int(np.searchsorted(times[:, 1], reached_ns, "right"))
         tokens = np.array([step.tokens for step in self._waiting[:count]], float)
         own = _RankFigures(float(np.median(seconds[-9:])), seconds[:count], tokens, {}, {}, set())
@@ -203,7 +210,7 @@ class StepMeter:
         for sensor, gpus in live.sensors.items():
             joules, gap_s = live.joules_until(sensor, times[:count])
             own.joules[host, sensor] = np.where(np.diff(gap_s) > 0, np.nan, np.diff(joules))[:, 0]
-            own.total_j[host, sensor] = joules[:, 1]
+            own.total_j[host, sensor] = np.where(live.is_whole(gap_s, times[:count]), joules, np.nan)[:, 1]
             own.gpus.update((host, gpu) for gpu in gpus)
         return own
 
@@ -235,11 +242,13 @@ def _wait_for_gpus() -> None:
 
 def _own_gpus(recorded: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Pick from a journal's devices those on which this process holds memory, or failing that those that it sees."""
-    names = set()
-    for gpu in map(torch.cuda.get_device_properties, _used_gpus()):
-        names.add(canonical_uuid(str(getattr(gpu, "uuid", ""))))
-        if hasattr(gpu, "pci_bus_id"):
-            names.add(canonical_bus(f"{gpu.pci_domain_id:x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
-    gpus = [Gpu.from_notes(notes) for notes in recorded.values()]
-    used = [gpu for gpu in gpus if {gpu.uuid, gpu.pci_bus_id} & (names - {None})]
+    gpus, used = [Gpu.from_notes(notes) for notes in recorded.values()], list[Gpu]()
+    for held in map(torch.cuda.get_device_properties, _used_gpus()):
+        uuid, bus = canonical_uuid(str(getattr(held, "uuid", ""))), None
+        if hasattr(held, "pci_bus_id"):
+            bus = canonical_bus(f"{held.pci_domain_id:x}:{held.pci_bus_id:02x}:{held.pci_device_id:02x}.0")
+        found = [gpu for gpu in gpus if {gpu.uuid, gpu.pci_bus_id} & ({uuid, bus} - {None})]
+        if bus and gpus and not found:
+            raise TracemergeError(f"This rank uses the GPU at {bus}, which is not recorded. Record all GPUs.")
+        used += found
     return [gpu.id for gpu in used or selection.visible(sorted(gpus, key=lambda gpu: gpu.index), os.environ)]

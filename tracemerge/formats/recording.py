@@ -26,15 +26,25 @@ ABOUT = {
     "job": str,
     "clocks": [{str: int}],
     "devices": [
-        {"id": str, "index": int | None, "hip_index": int | None, "pids": [int]}
+        {"id": str, "index": int | None, "hip_index": int | None, "pids": [int], "seen": [(int, int, int)]}
         | dict.fromkeys(("vendor", "name", "pci_bus_id", "driver", "uuid"), str | None)
     ],
     "sensors": [{"id": str, "kind": set(get_args(SensorKind)), "devices": [str], "inside": str | None}],
-    "processes": [{"pid": int, "name": str | None, "rank": int | None, "visible_devices": str | None}],
+    "processes": [
+        {
+            "pid": int,
+            "name": str | None,
+            "rank": int | None,
+            "visible_devices": str | None,
+            "own": bool,
+            "started": bool,
+        }
+    ],
     "command": [str],
     "tags": {str: str},
     "runs": [(int, int)],
     "fenced": bool,
+    "chosen": bool,
     "warnings": [{"code": str, "message": str}],
 }
 _CLOCK_EVERY_NS = 10**10
@@ -122,12 +132,16 @@ def _about(notes: dict[str, Any], clocks: list[dict[str, int]]) -> dict[str, Any
     numbers = Counter((device["vendor"], device["index"]) for device in devices)
     for device in devices:
         device["pids"] = sorted(map(int, notes.get("pids", {}).get(device["id"], ())))
+        if (seen := notes.get("seen", {}).get(device["id"])) is not None:
+            device["seen"] = [[int(pid), times["first_ns"], times["gone_ns"] or last_ns] for pid, times in seen.items()]
         if numbers[device["vendor"], device["index"]] > 1:  # each rank saw only its own GPU, as number 0
             device["index"] = None
             device.pop("hip_index", None)
     about: dict[str, Any] = {
         "format": FORMAT,
-        **{key: notes[key] for key in ("version", "host", "job", "command", "tags", "repeat") if key in notes},
+        **{
+            key: notes[key] for key in ("version", "host", "job", "command", "tags", "repeat", "chosen") if key in notes
+        },
         "clocks": clocks,
         "devices": devices,
         "sensors": [*notes.get("sensors", {}).values()],

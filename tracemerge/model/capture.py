@@ -47,6 +47,8 @@ class Process:
     name: str | None = None
     rank: int | None = None
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES or its like
+    own: bool = False  # it is known to be part of the recorded program
+    started: bool = False  # `record` started it, or ran in it
 
 
 @dataclass(frozen=True)

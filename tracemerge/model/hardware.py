@@ -24,6 +24,8 @@ class Device:
     driver: str | None = None
     pids: tuple[int, ...] = ()  # processes known to use it
     hip_index: int | None = None  # the host-wide number that HIP gives it when no list hides any GPU
+    # Each process that the driver showed on it, with when it was first seen and when it was gone. None if not recorded.
+    seen: tuple[tuple[int, int, int], ...] | None = None
 
     @property
     def label(self) -> str:
@@ -41,6 +43,7 @@ class Sensor:
     inside: str | None = None  # the id of a sensor that includes this one
     external: bool = False  # a physical meter, to which no GPU's response applies
     may_lag: bool = False  # it passes for a physical meter, but the file may be a log of the GPU's own sensor
+    foreign: bool = False  # its GPUs are not the program's
     # Measured responses by signal, each with the fields of response.Response.
     profile: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 

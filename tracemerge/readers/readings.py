@@ -12,14 +12,11 @@ from tracemerge.model.codes import Code
 from tracemerge.model.columns.tables import READINGS, Flags, Floats, Ints, coded, codes_of, group_ids, table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import POWER_SIGNALS, UNSUPPORTED, Sensor
+from tracemerge.model.power import MOST_W, is_frozen
 
 ENERGY_SIGNALS = (*POWER_SIGNALS, "energy")  # those from which energy follows
-_MOST_W = {"gpu": 3e3, "cpu": 5e3, "memory": 5e3, "node": 5e4}  # a GPU's is for each one that the sensor covers
 _MOST_GPUS = 16  # for a sensor that does not list them
 _LEAST_W = 0.5
-_STILL_READINGS = 20  # the fewest equal readings that count as frozen
-_ALWAYS_STILL_S, _STILL_S = 5, 2  # and their least duration, if the sensor never moves and if it does
-_FINE_W = 0.1  # a sensor with smaller steps than this never holds still, even at idle
 _RECOVERS_IN = 3  # readings, for a counter that only stumbled
 _JUMP = 100  # times a counter's usual step
 _MESSAGES: dict[Code, str] = {
@@ -127,7 +124,7 @@ def sound_readings(rows: pd.DataFrame, sensors: Sequence[Sensor], source: str, c
 
 def _most_w(sensor: Sensor) -> float:
     gpus = (len(sensor.devices) or _MOST_GPUS) if sensor.kind == "gpu" else 1
-    return _MOST_W[sensor.kind] * gpus
+    return MOST_W[sensor.kind] * gpus
 
 
 def _impossible(series: LogSeries, sensor: Sensor, source: str, caveats: list[Caveat]) -> Flags:
@@ -167,18 +164,9 @@ def _counter_watts(counter: LogSeries) -> Floats:
 
 def _frozen(ns: Ints, values: Floats, signal: str) -> dict[Code, str]:
     """Report a sorted series that holds one value throughout, or for far longer than it otherwise does."""
-    if len(ns) < _STILL_READINGS or not values.any():
-        return {}
-    first = np.flatnonzero(np.diff(values, prepend=np.nan))  # of each stretch of equal values
-    last = np.append(first[1:], len(ns)) - 1
-    held, held_s = last - first + 1, (ns[last] - ns[first]) / 1e9
-    still = (held >= _STILL_READINGS) & (held_s >= (_ALWAYS_STILL_S if len(first) == 1 else _STILL_S))
-    if len(first) > 1 and still.any():
-        still &= (held >= _STILL_READINGS * np.median(held)) & (len(first) >= 5)
-        # In whole watts, an idle device may well hold still.
-        if signal != "energy" and np.diff(np.unique(values)).min() > _FINE_W:
-            still &= (values[first] > 1.2 * values.min()) | (values[first] == 0)
-    return {"frozen_sensor": f"{signal}, for {text.seconds(held_s[still].sum())}"} if still.any() else {}
+    seconds = (ns - ns[:1]) / 1e9
+    still_s = float(np.diff(seconds) @ is_frozen(seconds, values, signal == "energy")[1:])
+    return {"frozen_sensor": f"{signal}, for {text.seconds(still_s)}"} if still_s else {}
 
 
 def mend_counter(ns: Ints, joules: Floats, most_w: float = np.inf) -> tuple[Flags, Floats, dict[Code, str]]:

@@ -1,5 +1,6 @@
 """tracemerge's own recordings, finished or not. docs/reference/formats.md describes them."""
 
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from tracemerge.model.result import REPEATED
 from tracemerge.readers.repeats import one_pair_per_boot
 from tracemerge.readers.source import MALFORMED, Source
 
-_PUBLISHED = ("job", "command", "tags", "runs", "repeat", "exit_code", "fenced")
+_PUBLISHED = ("job", "command", "tags", "runs", "repeat", "exit_code", "fenced", "chosen")
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
@@ -82,7 +83,7 @@ def _capture(source: Source, contents: recording.Contents) -> Capture:
         devices=tuple(_device(entry) for entry in about["devices"]),
         sensors=_sensors(about),
         processes={
-            entry["pid"]: Process(entry.get("name"), entry.get("rank"), entry.get("visible_devices"))
+            entry["pid"]: Process(**{field.name: entry[field.name] for field in fields(Process) if field.name in entry})
             for entry in about.get("processes", ())
         },
         ranges=concat([_marks(contents.marks), _runs(about)]),
@@ -112,6 +113,7 @@ def _device(entry: dict[str, Any]) -> Device:
         vendor=entry.get("vendor"),
         driver=entry.get("driver"),
         pids=tuple(entry.get("pids", ())),
+        seen=tuple(map(tuple, entry["seen"])) if "seen" in entry else None,
     )
 
 

@@ -1,12 +1,12 @@
-"""Describe a process by its name, rank and visible GPUs. No other variable is ever read from an environment."""
+"""Describe a process by its name, rank and visible GPUs. No other variable of an environment is ever kept."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracemerge.formats import launcher
+from tracemerge.formats import launcher, marks
 
 VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -19,16 +19,47 @@ def describe(name: str, environment: Mapping[str, str]) -> dict[str, Any]:
     return {"name": name, "rank": launcher.rank(environment.get), "visible_devices": visible}
 
 
-def look_up(pid: int) -> dict[str, Any] | None:
-    """Describe a running process from /proc. Another user's stays nameless, and one that is not there is None."""
+def look_up(pid: int, recorder: int, marks_folder: Path) -> dict[str, Any] | None:
+    """Describe a running process from /proc. Another user's stays nameless, and one that is not there is None.
+
+    It is the program's `own` if it descends from the `recorder`, has inherited its folder of markers, as through srun,
+    or is another rank of the same launcher.
+    """
     try:
         name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-        variables = Path(f"/proc/{pid}/environ").read_text(errors="replace").split("\0")
+        variables = _environment(pid)
     except PermissionError:
         return {"name": None, "rank": None, "visible_devices": None}
     except OSError:
         return None
-    return describe(name, dict(variable.split("=", 1) for variable in variables if "=" in variable))
+    has_marks = variables.get(marks.ENV) == str(marks_folder)
+    is_own = has_marks or recorder in lineage(pid) or _is_fellow_rank(pid, recorder)
+    return describe(name, variables) | ({"own": True} if is_own else {})
+
+
+def _environment(pid: int) -> dict[str, str]:
+    variables = Path(f"/proc/{pid}/environ").read_text(errors="replace").split("\0")
+    return dict(variable.split("=", 1) for variable in variables if "=" in variable)
+
+
+def lineage(pid: int) -> Iterator[int]:
+    """Yield a process and its ancestors, as far as they can be seen."""
+    with suppress(OSError):
+        while pid > 0:
+            yield pid
+            pid = status_of(pid).parent
+
+
+def _rank(pid: int) -> int | None:
+    with suppress(OSError):
+        return launcher.rank(_environment(pid).get)
+    return None
+
+
+def _is_fellow_rank(pid: int, other: int) -> bool:
+    """Say whether two processes have different ranks from one launcher: their nearest ancestor that has none."""
+    launchers = {next((above for above in lineage(one) if _rank(above) is None), None) for one in (pid, other)}
+    return len({_rank(pid), _rank(other)} - {None}) == 2 and len(launchers) == 1
 
 
 def is_last_slurm_task() -> bool:

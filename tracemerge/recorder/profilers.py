@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracemerge.model.errors import TracemergeError
-from tracemerge.recorder.processes import status_of
+from tracemerge.recorder.processes import lineage
 
 PROGRAMS = {"nsys": "nsys", "rocprof-sys": "rocprof-sys-run", "rocprofv3": "rocprofv3"}
 NSYS = ("nsys", "profile", "-t", "cuda,nvtx", "--export", "sqlite", "-f", "true")
@@ -188,9 +188,7 @@ def outer_nsys_trace() -> str | None:
 
 def _outer_commands() -> Iterator[tuple[Path, list[str]]]:
     """Yield the working folder and command line of each ancestor process."""
-    pid = os.getppid()
     with suppress(OSError):
-        while pid > 0:
+        for pid in lineage(os.getppid()):
             process = Path(f"/proc/{pid}")
             yield (process / "cwd").readlink(), os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-            pid = status_of(pid).parent

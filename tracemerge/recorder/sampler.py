@@ -45,16 +45,21 @@ class SamplerStatus(NamedTuple):
 
 
 class Sampler:
-    """Appends to a journal from construction until `stop`. `claim` says whether a sensor is ours to read."""
+    """Appends to a journal from construction until `stop`. `claim` says whether a sensor is ours to read.
 
-    def __init__(self, path: Path, settings: Settings, claim: Callable[[str], bool] = lambda name: True) -> None:
+    `recorder` is the process that runs the program, or is it.
+    """
+
+    def __init__(
+        self, path: Path, settings: Settings, recorder: int, claim: Callable[[str], bool] = lambda name: True
+    ) -> None:
         families = probe(settings)
         here = [sensor for family in families for sensor in family.sensors]
         chosen = _choose_sensors(families, here, settings)
         ours = [sensor for sensor in chosen if claim(sensor.id)]
         self._stop = threading.Event()
         self.threads = [
-            _SamplingThread(path, sensors, self._stop)
+            _SamplingThread(path, sensors, self._stop, recorder)
             for family in families
             if (sensors := [sensor for sensor in family.sensors if sensor in ours])
         ]
@@ -108,7 +113,7 @@ class _ScheduledPoll:
 
 
 class _SamplingThread(threading.Thread):
-    def __init__(self, path: Path, sensors: list[LiveSensor], stop: threading.Event) -> None:
+    def __init__(self, path: Path, sensors: list[LiveSensor], stop: threading.Event, recorder: int) -> None:
         super().__init__(name="tracemerge", daemon=True)
         self.ready, self._halt, self._sensors = threading.Event(), stop, sensors
         self._journal = journal.Writer(path)
@@ -116,7 +121,8 @@ class _SamplingThread(threading.Thread):
         self._tasks = [_ScheduledPoll(sensor, poll) for sensor in sensors for poll in sensor.polls]
         self._failing: dict[str, tuple[int, list[str]]] = {}  # by sensor: since when, and which polls
         self._noted_warnings: set[Caveat] = set()
-        self._noted_pids: set[tuple[str, int]] = set()
+        self._look_up = partial(processes.look_up, recorder=recorder, marks_folder=journal.marks_folder(path))
+        self._on_gpu: dict[str, dict[int, bool]] = {}  # by sensor: each process seen so far, and if it is still there
         for sensor in sensors:
             self._journal.note(**_journal_notes(sensor))
             if sensor.pids:
@@ -163,14 +169,19 @@ class _SamplingThread(threading.Thread):
                 )
 
     def _note_processes(self, sensor: LiveSensor) -> Readings:
-        """Note the processes that have newly come to use a GPU. As a poll, it gives no readings."""
+        """Note the processes that have come to a GPU, or left it. As a poll, it gives no readings."""
         with suppress(Exception):  # many containers and drivers do not tell
-            for pid in sensor.pids() if sensor.pids else ():
-                if pid > 0 and (sensor.id, pid) not in self._noted_pids:
-                    self._noted_pids.add((sensor.id, pid))
-                    self._journal.note(pids={sensor.id: {str(pid): True}})
-                    if facts := processes.look_up(pid):
-                        self._journal.note(processes={str(pid): facts})
+            present, now_ns = {pid for pid in sensor.pids() if pid > 0} if sensor.pids else set(), time.time_ns()
+            known, changes = self._on_gpu.setdefault(sensor.id, {}), dict[str, Any]()
+            for pid in sorted(present - known.keys()):
+                changes[str(pid)], known[pid] = {"first_ns": now_ns, "gone_ns": None}, True
+                self._journal.note(pids={sensor.id: {str(pid): True}})
+                if facts := self._look_up(pid):
+                    self._journal.note(processes={str(pid): facts})
+            for pid in [pid for pid, was_there in known.items() if was_there != (pid in present)]:
+                changes[str(pid)], known[pid] = {"gone_ns": None if pid in present else now_ns}, pid in present
+            if changes:
+                self._journal.note(seen={sensor.id: changes})
         return ()
 
     def _flush(self) -> None:
@@ -194,7 +205,7 @@ def _journal_notes(sensor: LiveSensor) -> dict[str, Any]:
         facts = {"id": sensor.id, "kind": sensor.kind, "devices": sensor.covers, "inside": sensor.inside}
         notes["sensors"] = {sensor.id: facts | ({"mates": sensor.mates} if sensor.mates else {})}
     if sensor.gpu:
-        device = sensor.gpu.as_notes()
+        device, notes["seen"] = sensor.gpu.as_notes(), {sensor.id: {}}
         try:
             if calibrated := profile.load(sensor.id):
                 device["profile"] = calibrated
@@ -252,7 +263,7 @@ def serve() -> None:
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)  # vendors' libraries print
         try:
-            sampler = Sampler(Path(path), settings, locks.claim) if locks else Sampler(Path(path), settings)
+            sampler = Sampler(Path(path), settings, os.getppid(), locks.claim if locks else lambda name: True)
         except (TracemergeError, OSError) as problem:
             print(json.dumps(str(problem)), file=replies)
             return

@@ -78,13 +78,15 @@ class RecordingSession:
         try:
             if job := launcher.job(os.environ.get):
                 about = {**about, "job": job}
+            if settings.devices and settings.devices != ("visible",):
+                about = {**about, "chosen": True}
             about = redact.in_about(about)
             older = naming.backups(self._file) if self._replaces else []
             self.note(version=__version__, host=host, replaced=[file.name for file in older], **about)
             self._sampler: Sampler | SamplerProcess = (
                 SamplerProcess(self._file, settings, self._locks)
                 if own_process or self._locks
-                else Sampler(self._file, settings)
+                else Sampler(self._file, settings, os.getpid())
             )
         except BaseException:
             self._remove()
@@ -108,7 +110,7 @@ class RecordingSession:
         visible = self.started.visible_gpus
         self.note(
             runs={f"{self._key} {self._runs}": {"number": self._runs, "start_ns": start_ns}},
-            processes={str(pid): processes.describe(name, environment)},
+            processes={str(pid): processes.describe(name, environment) | {"own": True, "started": True}},
             # A process that sees one GPU must use that. In a container the driver hides its pid.
             pids={gpu: {str(pid): True} for gpu in visible if len(visible) == 1},
         )

@@ -169,3 +169,12 @@ def test_a_cray_node_holds_everything_and_each_part_counts_once(monkeypatch, cou
         "rapl:package-0": ("cpu", "cray:cpu"),
         gpu: ("gpu", "cray:node"),
     }
+
+
+def test_a_cray_scan_that_is_read_sooner_does_not_shorten_its_interval(monkeypatch):
+    pm_counters(0, node=5000)
+    meter, times_ns = sysfs._CrayMeter(None, sysfs.path("cray/pm_counters/energy")), []
+    for stamp_us, late_us in (0, 50_000), (100_000, 0), (200_000, 0):
+        monkeypatch.setattr(sysfs.time, "time_ns", lambda now_us=stamp_us + late_us: 1000 * now_us)
+        times_ns.append(meter._unix_ns(stamp_us))
+    assert [times_ns[1] - times_ns[0], times_ns[2] - times_ns[1]] == pytest.approx([1e8, 1e8], rel=0.01)

@@ -17,6 +17,7 @@ from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Span
 from tracemerge.model.codes import Code
 from tracemerge.model.columns.tables import Flags, Ints, codes_of, group_ids
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.hardware import Device
 from tracemerge.model.timeline import Input, Method
 
 _MINUTE_NS = 60 * 10**9
@@ -98,6 +99,13 @@ def convert_times(capture: Capture, convert: Callable[[Ints], Ints], readings: p
     def moments(rows: pd.DataFrame) -> pd.DataFrame:
         return rows.assign(time_ns=convert(rows.time_ns.to_numpy()))
 
+    def visits(device: Device) -> Device:
+        if not device.seen:
+            return device
+        pids, first, gone = np.array(device.seen, np.int64).T
+        seen = np.column_stack([pids, convert(first), convert(gone)]).tolist()
+        return replace(device, seen=tuple(map(tuple, seen)))
+
     about, window = dict(capture.about), capture.window
     if about.get("runs"):
         about["runs"] = convert(np.array(about["runs"], np.int64).ravel()).reshape(-1, 2).tolist()
@@ -106,6 +114,7 @@ def convert_times(capture: Capture, convert: Callable[[Ints], Ints], readings: p
         window = since, until
     return replace(
         capture,
+        devices=tuple(map(visits, capture.devices)),
         window=window,
         work=intervals(capture.work),
         ranges=intervals(capture.ranges),

@@ -29,7 +29,7 @@ class Channel:
     signal: Signal
     candidates: tuple[Response, ...]
     counted: bool  # no sensor of its kind contains or repeats it
-    primary: bool  # counted, and of the kind whose energy the tables give
+    primary: bool  # counted, the program's, and of the kind whose energy the tables give
     neighbours: tuple[str, ...] = ()  # untraced processes on its devices
     lost_share: float = 0  # the launches whose kernels the profiler lost, over the work that it kept
 
@@ -86,4 +86,4 @@ def channels_of(timeline: Timeline) -> list[Channel]:
         lost_share = len(timeline.lost_paths) / max(len(timeline.work), 1)
         found.append(replace(channel, neighbours=neighbours, lost_share=lost_share))
     widest = min((channel.sensor.kind for channel in found if channel.counted), key=PRIMARY_FIRST.index, default=None)
-    return [replace(channel, primary=channel.counted and channel.sensor.kind == widest) for channel in found]
+    return [replace(one, primary=one.counted and one.sensor.kind == widest and not one.sensor.foreign) for one in found]

@@ -18,6 +18,7 @@ _RAPL_KINDS: dict[str, SensorKind] = {"dram": "memory", "psys": "node"}  # any o
 _AMD_VENDORS = ("ven0002", "ven0009")  # the kernel's numbers for AMD and Hygon
 _CRAY_COUNTER = re.compile(r"(?:(cpu|memory|accel\d+)_)?energy")
 _CRAY_KINDS: dict[str, SensorKind] = {"node": "node", "cpu": "cpu", "memory": "memory"}  # any other part is a GPU
+_SLEW = 0.005  # how fast a Cray meter's clock is corrected. A jump would squeeze a scan's joules into less time
 # The whole socket with its memory, as Grace and Vera name it. The other meters, such as the CPU rail's, are parts.
 _GRACE_SOCKET = re.compile(r"(?:Grace Power Socket|Total (?:Input )?Power in uW socket) (\d+)")
 
@@ -164,6 +165,7 @@ class _CrayMeter:
         self._power_file = power_file if power_file.exists() else None
         self._last_scan, self._startup = "", _read_or_empty(self._startup_file)
         self._offset_ns: int | None = None
+        self._stamp_us = 0
 
     def read(self) -> Readings:
         for _ in range(3):
@@ -188,8 +190,11 @@ class _CrayMeter:
         if stamp_us is None:
             return now_ns
         offset_ns = now_ns - stamp_us * 1000
-        if self._offset_ns is None or not 0 <= offset_ns - self._offset_ns < 3 * 10**8:
+        if self._offset_ns is None or abs(offset_ns - self._offset_ns) >= 3 * 10**8:
             self._offset_ns = offset_ns
+        elif offset_ns < self._offset_ns:
+            self._offset_ns = max(offset_ns, self._offset_ns - round(_SLEW * (stamp_us - self._stamp_us) * 1000))
+        self._stamp_us = stamp_us
         return stamp_us * 1000 + self._offset_ns
 
 
