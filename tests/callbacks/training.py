@@ -80,7 +80,7 @@ def lightning(package):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    class TensorParallel(framework.strategies.DDPStrategy):
+    class TensorParallel(getattr(framework, "pytorch", framework).strategies.DDPStrategy):
         """Feeds its ranks as ModelParallelStrategy does, which needs GPUs."""
 
         distributed_sampler_kwargs = property(lambda self: {"num_replicas": 1, "rank": 0})
