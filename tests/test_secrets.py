@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tracemerge
-from tests.support import nsys, printed, run
+from tests.support import nsys, printed, refusal, run
 from tests.support.files import write_recording
 from tests.support.folders import files, listing
 from tests.support.gpus import Gpus
@@ -124,3 +124,16 @@ def test_what_an_earlier_release_stored_does_not_pass_its_secrets_on():
     summary = Path("out/summary.json")
     summary.write_text(summary.read_text().replace("***", KEY))
     assert KEY not in str(tracemerge.load("out").about)
+
+
+def test_a_sweep_resumes_with_a_secret_that_its_folder_never_holds():
+    env = Gpus().env | {"XDG_STATE_HOME": str(Path("state").absolute())}
+    script = 'echo "$2" >> given; test -e stopped || { touch stopped; kill $(cut -d" " -f4 /proc/$PPID/stat); }'
+    options = "--env", "N=1,2", "--rounds", 1, "--warm-up", 0, "--cool-down", 0, "-o", "swept"
+    stopped = run("sweep", *options, "--", "sh", "-c", script, "sh", "--token", KEY, env=env, check=False)
+    (kept,) = holding(KEY, "state")
+    assert (Path("state", kept).stat().st_mode & 0o077, holding(KEY, "swept")) == (0, [])
+    assert "secrets" in refusal("sweep", "--resume", "swept", env=env | {"XDG_STATE_HOME": "elsewhere"})
+    resumed = run("sweep", "--resume", "swept", env=env, check=False)
+    assert Path("given").read_text().split()[-2:] == [KEY, KEY]
+    assert holding(KEY) == ["given"] and KEY not in stopped.stderr + resumed.stderr + resumed.stdout

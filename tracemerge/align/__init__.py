@@ -55,7 +55,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     placements = resolve_clocks(placements, Hardware(inventory, traced), trust_delay)
     matched = match_devices(_captures(placements), inventory, traced)
     power = join_sensors(matched.captures, inventory, _traced_span(placements))
-    owners = find_owners(_captures(placements), inventory, power.sensors, chosen=False)
+    owners = find_owners(_captures(placements), inventory, power.sensors, chosen="" in options.gpus)
 
     # One table each of work, calls and ranges.
     uncertainty_ns = max((placement.uncertainty_ns for placement in placements), default=0)
