@@ -226,7 +226,7 @@ def _events(
     following = np.minimum(np.searchsorted(launches.issued_ns, others.issued_ns), len(launches) - 1)
     others["counted"] = launches.counted.to_numpy()[following] | (others.issued_ns > launches.issued_ns.iloc[-1])
     others["start_ns"] = others["end_ns"] = others.issued_ns
-    events = pd.concat([launches, others], ignore_index=True).sort_values("issued_ns", kind="stable")
+    events = pd.concat([others, launches], ignore_index=True).sort_values("issued_ns", kind="stable")
 
     # A mark opens each lead-in that does not follow on from the stretch before.
     gaps = stretches.lead_in_ns[stretches.lead_in_ns > np.append(-1, stretches.end_ns[:-1])]
@@ -264,19 +264,24 @@ def _waits(calls: pd.DataFrame, ranges: pd.DataFrame, launches: pd.DataFrame) ->
 
 
 def _marks(calls: pd.DataFrame, ranges: pd.DataFrame, stretches: Stretches) -> pd.DataFrame:
-    """Mark the stretches' edges, those of MPI's calls, and those of long ranges in long gaps between the calls."""
-    threads = calls.tid.unique()
-    is_message = pd.Series(named(ranges.domain, "MPI"), ranges.index)
-    long = ranges[((ranges.end_ns - ranges.start_ns >= parameters.LONG_NS) | is_message) & (ranges.role != "other")]
-    long = long[long.tid.isin(threads) | (long.role == "region")]
-    times, tids = np.append(long.start_ns, long.end_ns), np.tile(long.tid, 2)
-    issued, returned = np.sort(calls.issued_ns), np.sort(calls.returned_ns)
+    """Mark the edges of the stretches, and of the ranges that tell what the host did between its calls.
+
+    Those are MPI's calls, regions that hold no call, and long ranges whose edges lie in long gaps.
+    """
+    threads, issued, returned = calls.tid.unique(), np.sort(calls.issued_ns), np.sort(calls.returned_ns)
+    ranges = ranges[(ranges.role == "region") | ((ranges.role != "other") & ranges.tid.isin(threads))]
+    length_ns = (ranges.end_ns - ranges.start_ns).to_numpy()
+    is_empty = np.searchsorted(issued, ranges.start_ns) == np.searchsorted(issued, ranges.end_ns)
+    always = named(ranges.domain, "MPI") | (named(ranges.role, "region") & is_empty & (length_ns >= _SAME_MARK_NS))
+    marked = always | (length_ns >= parameters.LONG_NS)
+    times = np.append(ranges.start_ns[marked], ranges.end_ns[marked])
+    tids, always = np.tile(ranges.tid[marked], 2), np.tile(always[marked], 2)
+
     begun, ended = np.searchsorted(issued, times), np.searchsorted(returned, times, "right")
     gap_ns = np.append(issued, stretches.end_ns[-1])[begun] - np.append(0, returned)[ended]
-    of_message = np.tile(is_message[long.index], 2)
-    kept = np.flatnonzero((begun == ended) & ((gap_ns >= parameters.LONG_NS) | of_message))
+    kept = np.flatnonzero((begun == ended) & ((gap_ns >= parameters.LONG_NS) | always))
     kept = kept[np.argsort(times[kept], kind="stable")]
-    kept = kept[(np.diff(times[kept], prepend=0) >= _SAME_MARK_NS) | of_message[kept]]
+    kept = kept[(np.diff(times[kept], prepend=0) >= _SAME_MARK_NS) | always[kept]]
 
     edges = np.unique(np.concatenate([stretches.lead_in_ns, stretches.start_ns, stretches.end_ns]))
     kept = kept[~np.isin(times[kept], edges)]
@@ -293,7 +298,8 @@ def _as_stored(timeline: Timeline, events: pd.DataFrame, ranges: pd.DataFrame) -
     issued = events.issued_ns.to_numpy()
     in_gap = np.bincount(np.searchsorted(issued, ranges.start_ns), costs, len(events) + 1)[:-1]
     is_call = (events.kind != "mark").to_numpy() & (np.diff(issued, prepend=0) > 0)  # a graph's kernels share theirs
-    call_ns = (events.returned_ns - events.issued_ns)[events.work != NONE].quantile(0.4)
+    call_ns = (events.returned_ns - events.issued_ns)[events.work != NONE].median()
+    call_ns = min(call_ns, parameters.LONGEST_CALL_S * 1e9)
     events = events.assign(overhead_ns=(call_ns * (in_gap + parameters.LAUNCH_OVERHEAD * is_call)).astype(np.int64))
     times = ("issued_ns", "returned_ns", "entered_ns", "left_ns", "start_ns", "end_ns")
     events = events.assign(**{name: timeline.traced_ns(events[name].to_numpy()) for name in times})

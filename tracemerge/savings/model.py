@@ -141,7 +141,7 @@ class Model:
             likely_j, max(likely_j - float(below), min(-self.energy_j, likely_j)), likely_j + float(above), change_s
         )
 
-    def unscheduled(self, drawn_j: float, work_s: float) -> Estimate:
+    def unscheduled(self, drawn_j: float, work_s: float, power_error: float) -> Estimate:
         """Predict a change in what some work draws and in its time, where the sample does not show its place.
 
         It may lengthen the run by all of that time or by none, and the cap may make it cost the GPU's mean power.
@@ -150,13 +150,13 @@ class Model:
             self.program.processes.idle_w.mean(),
             self.energy_j / self._ranks.energy_scale / self._traced.time_s.sum(),
         )
-        busy = min(self.program.total(self.program.work_s) / self.program.total(self.program.elapsed_s), 1)
-        ends = [drawn_j, drawn_j - idle_w * work_s]
+        busy = self.program.busy_share
+        ends = [drawn_j, drawn_j - self._ranks.waiting_w.max() * work_s]
         likely_j = drawn_j - (1 - busy) * idle_w * work_s
         if mean_w >= parameters.NEAR_CAP * self.program.processes.power_cap_w.mean():
             ends.append(mean_w * work_s)
             likely_j = (likely_j + ends[-1]) / 2
-        error_j = (parameters.MODEL_ERROR + float(np.max(self.power_error))) * abs(drawn_j)
+        error_j = (parameters.MODEL_ERROR + power_error) * abs(drawn_j)
         change_s = busy * work_s / (self.program.processes_at_once * self._ranks.energy_scale)
         return Estimate(likely_j, min(ends) - error_j, max(ends) + error_j, change_s)
 
@@ -195,7 +195,7 @@ class Model:
         yield [_Power(idle=1 + sign * parameters.IDLE_ERROR) for sign in (-1, 1)]
         yield [_Power(slowing=factor) for factor in parameters.SLOWING_BOUNDS]
         yield [_Power(held=1 + sign * parameters.HELD_ERROR) for sign in (-1, 1)]
-        if np.isnan(self._cap_w).any():
+        if np.isnan(self._cap_w).any() and self.program.busy_share > parameters.NEAR_CAP:
             yield [_Power(cap="reached")]
         if len(self.program.processes) > 1:
             yield [_Power(ranks="least"), _Power(ranks="most")]

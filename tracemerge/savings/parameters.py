@@ -12,6 +12,7 @@ LONG_NS = 200_000  # host time from which it matters in which range it passed; j
 
 # The launch queue (queue.py)
 QUEUE_DEPTH = 1_024  # launches after which CUDA's calls block; about what traces of H100s show
+LONGEST_CALL_S = 15e-6  # a launch that is not blocked; traced ones took 4 to 10 µs on H100s
 SKEW_S = 30e-6  # between the host's and the device's times in a trace; judgement
 
 # The profiler's overhead on the host, in durations of a traced launch call, so that it follows the host's speed.

@@ -102,6 +102,10 @@ class Program:
         return np.asarray(np.maximum(self.elapsed_s - self.work_s - self.queue.traced.gap_s, 0))
 
     @cached_property
+    def busy_share(self) -> float:
+        return 1 - self.total(self.starved_s) / self.total(self.elapsed_s)
+
+    @cached_property
     def other_queue(self) -> Queue | None:
         """The dependencies if `queue` is wrong about waits that the trace does not show, where it may be.
 
@@ -134,7 +138,12 @@ class Program:
     def recurring_host_s(self) -> Floats:
         """The host's time before each event, up to the most that recurs there. So a slow first call has no more."""
         name, rows = self._full_names[0], np.arange(len(self.is_work))
-        previous_work = np.append(0, np.maximum.accumulate(rows * self.is_work)[:-1])
+        previous_work = np.append(NONE, np.maximum.accumulate(np.where(self.is_work, rows, NONE))[:-1])
+        # What comes before a process's first launch follows, in every later step, its last.
+        last_work = np.zeros(len(self.processes), int)
+        np.maximum.at(last_work, self.process, rows * self.is_work)
+        is_first = previous_work < np.searchsorted(self.process, self.process)
+        previous_work[is_first] = last_work[self.process[is_first]]
         return self._recurring(self.host_s(), group_ids(name, name[previous_work])[0])
 
     def _recurring(self, values: Floats, group: Ints) -> Floats:

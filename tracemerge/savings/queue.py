@@ -49,7 +49,7 @@ class Queue:
         previous = self._previous_on_stream()
         self._awaited = self._awaited_work(previous, issued, events.awaits.to_numpy())
         ready = np.maximum(take(end, previous, -np.inf), take(end, self._awaited, -np.inf))
-        call_s = _median((returned - issued)[is_work], 0)
+        call_s = min(_median((returned - issued)[is_work], 0), parameters.LONGEST_CALL_S)
         usual_gap_s = _median((start - ready)[is_work & (returned + _PROMPT_S < ready)], _USUAL_GAP_S)
         latency_s = _median((start - issued)[is_work & (issued > ready) & np.isfinite(ready)], call_s)
 

@@ -23,7 +23,7 @@ class Ranks:
         waiting_s = spinning_s + by_process(program.queue.traced.host_s * program.inside(WAITS_FOR_RANKS))
         self._waiting_s, self._coupled = waiting_s, bool(waiting_s.any())
         spinning_j = by_process(program.events.excess_j.to_numpy() * self._communicates)
-        self._waiting_w = sampled.idle_w.to_numpy() + spinning_j / np.maximum(waiting_s, 1e-30)
+        self.waiting_w = sampled.idle_w.to_numpy() + spinning_j / np.maximum(waiting_s, 1e-30)
 
         # Processes that run one after another, as with `record --repeat`, are cohorts whose times add.
         cohort = overlap_groups(sampled.start_ns.to_numpy(), sampled.end_ns.to_numpy())
@@ -44,7 +44,7 @@ class Ranks:
             by_rule = {"slack": (own_s + changes).max() - own_s.max(), "least": changes.min(), "most": changes.max()}
             total_s += by_rule[rule]
             if self._coupled or rule != "slack":  # a trace need not show that they wait
-                waiting_j += self._waiting_w[members] @ (by_rule[rule] - changes)
+                waiting_j += self.waiting_w[members] @ (by_rule[rule] - changes)
         return float(total_s * self._time_scale), float(waiting_j)
 
     def withheld_j(self, time_factor: Floats | float, change_s: float) -> float:
@@ -56,4 +56,4 @@ class Ranks:
         if self._all_seen and not changes_communication:
             return 0
         withheld_s = np.minimum(abs(change_s), self._waiting_s)
-        return float(-np.sign(change_s) * withheld_s @ self._waiting_w * self.energy_scale)
+        return float(-np.sign(change_s) * withheld_s @ self.waiting_w * self.energy_scale)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracemerge.model.columns.tables import Floats
 from tracemerge.model.confidence import Z95
-from tracemerge.model.errors import TracemergeError
+from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result, work_plus_idle
 from tracemerge.savings import names, parameters
 from tracemerge.savings.advice import departure
@@ -16,7 +16,7 @@ from tracemerge.savings.model import Change, Estimate, Model
 from tracemerge.savings.program import Program
 
 _LARGEST_FACTOR = 1000
-_REPEATED = (
+CALLED = (
     "operator",
     "region",
     "module",
@@ -44,6 +44,7 @@ class Forecast(Estimate):
     scaled: tuple[Scaled, ...]
     drawn_j: float  # the change in what the named work draws, which is what its `energy_j` would suggest
     reason: str | None  # as in the table `halved`
+    warnings: tuple[Caveat, ...]
 
 
 def forecast(result: Result, factors: Mapping[str, float]) -> Forecast:
@@ -72,6 +73,7 @@ def forecast(result: Result, factors: Mapping[str, float]) -> Forecast:
         scaled=tuple(scaled),
         drawn_j=sum((one.factor - 1) * one.energy_j for one in scaled),
         reason=reason,
+        warnings=tuple(caveat for caveat in result.warnings if caveat.level == "warning"),
     )
 
 
@@ -97,35 +99,52 @@ def _from_schedule(
     """Predict from the sample, and add what the tables show it to lack. Also give what each name draws."""
     program, error = model.program, model.power_error.copy()
     for one, _ in found:
+        if not program.weight @ one.origins[program.origin]:
+            _refuse_unseen(model, one)
         if one.totals.energy_j.sum() > 0:
-            error[one.origins[program.origin]] = Z95 * one.totals.sd_j.sum() / one.totals.energy_j.sum()
+            error[one.origins[program.origin]] = _power_error(one)
     change = _change(program, found, fewer_calls=True)
     # Less of an operator may as well mean shorter kernels, which spare the host nothing.
-    is_unclear = any(one.kind in _REPEATED and 0 < factor < 1 for one, factor in found)
+    is_unclear = any(one.kind in CALLED and 0 < factor < 1 for one, factor in found)
     estimate = model.predict(change, [_change(program, found, fewer_calls=False)] if is_unclear else [], error)
-    reason = departure(model, change, estimate, float(model.drawn_j @ (change.energy - np.ones(len(error)))))
+    reason = departure(model, change, estimate, float(np.sum(model.drawn_j * (change.energy - 1))))
 
     energies_j = []
     for one, factor in found:
-        chosen = one.origins[program.origin]
-        sampled_j = float(model.drawn_j @ chosen)
-        least_j, most_j = (
-            (sampled_j, sampled_j) if model.sees_all or not len(one.totals) else _in_steps(program.result, one)
-        )
-        energies_j.append(min(max(sampled_j, least_j), most_j))
-        if program.steps and model.sees_all and not program.weight @ chosen:
-            raise TracemergeError(
-                f"{one.name!r} is in no step that counts. To predict for the run, merge without --step."
-            )
-        if one.totals.energy_j.sum() > 0:
-            # Work that the sample lacks altogether may still be in some steps.
-            missing_j = energies_j[-1] - sampled_j, (energies_j[-1] if sampled_j else most_j) - sampled_j
-            seconds_per_j = one.totals.time_s.sum() / one.totals.energy_j.sum()
-            likely, most = (model.unscheduled((factor - 1) * j, (factor - 1) * j * seconds_per_j) for j in missing_j)
-            estimate = _sum(
-                estimate, replace(likely, low_j=min(likely.low_j, most.low_j), high_j=max(likely.high_j, most.high_j))
-            )
+        energy_j = float(model.drawn_j @ one.origins[program.origin])
+        if not model.sees_all and one.totals.energy_j.sum() > 0:
+            missing_j, missing = _missing(model, one, factor, energy_j)
+            estimate, energy_j = _sum(estimate, missing), energy_j + missing_j
+        energies_j.append(energy_j)
     return estimate, energies_j, reason
+
+
+def _refuse_unseen(model: Model, named: names.Named) -> None:
+    """Refuse a name that the sample lacks, unless its work may be in the steps that were not sampled."""
+    if not named.totals.time_s.sum() > 0:
+        raise TracemergeError(
+            f"{named.name!r} launches nothing, and is too brief or too rare to predict. Name a region around it."
+        )
+    if model.sees_all:
+        raise TracemergeError(f"{named.name!r} is in no step that counts. For the whole run, merge without --step.")
+
+
+def _missing(model: Model, named: names.Named, factor: float, sampled_j: float) -> tuple[float, Estimate]:
+    """Give what the tables show the sample to lack of some work's energy, and the effect of scaling that too."""
+    least_j, most_j = _in_steps(model.program.result, named)
+    missing_j = min(max(sampled_j, least_j), most_j) - sampled_j
+    seconds_per_j = named.totals.time_s.sum() / named.totals.energy_j.sum()
+    # Work that the sample lacks altogether may be in some steps, however little of it must be.
+    likely, most = (
+        model.unscheduled((factor - 1) * joules, (factor - 1) * joules * seconds_per_j, _power_error(named))
+        for joules in (missing_j, missing_j if sampled_j else most_j)
+    )
+    return missing_j, replace(likely, low_j=min(likely.low_j, most.low_j), high_j=max(likely.high_j, most.high_j))
+
+
+def _power_error(named: names.Named) -> float:
+    """Give the relative half-width of some work's energy."""
+    return float(Z95 * named.totals.sd_j.sum() / max(named.totals.energy_j.sum(), 1e-30))
 
 
 def _change(program: Program, found: Sequence[tuple[names.Named, float]], fewer_calls: bool) -> Change:
@@ -134,7 +153,7 @@ def _change(program: Program, found: Sequence[tuple[names.Named, float]], fewer_
     for one, factor in found:
         own: Floats = np.where(one.origins[program.origin], factor, 1)
         work *= own
-        if factor == 0 or (one.kind in _REPEATED and (fewer_calls or factor > 1)):
+        if factor == 0 or (one.kind in CALLED and (fewer_calls or factor > 1)):
             launches *= own
             if one.kind in ("region", "module"):
                 host *= own
@@ -169,7 +188,7 @@ def _from_regions(result: Result, found: Sequence[tuple[names.Named, float]]) ->
         rows, (least_j, most_j) = one.totals, _in_steps(result, one)
         energies_j.append((least_j + most_j) / 2)
         share = energies_j[-1] / max(rows.energy_j.sum(), 1e-30)
-        relative = math.hypot(Z95 * rows.sd_j.sum() / max(rows.energy_j.sum(), 1e-30), parameters.MODEL_ERROR)
+        relative = math.hypot(_power_error(one), parameters.MODEL_ERROR)
         ends = (factor - 1) * least_j * (1 - relative), (factor - 1) * most_j * (1 + relative)
         time_s = (rows.time_s / (rows.processes if "processes" in rows else len(result.processes))).sum()
         estimate = _sum(

@@ -10,6 +10,8 @@ from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.savings.model import Change
 from tracemerge.savings.program import Program
 
+_LONGEST_NAME = 60
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -48,6 +50,10 @@ def share_of_time(program: Program, seconds: Floats) -> str:
     return f"{min(program.total(seconds) / program.total(program.elapsed_s), 1):.0%} of the time"
 
 
+def quoted(name: str) -> str:
+    return f"“{name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + '…'}”"
+
+
 def mostly_in(program: Program, amounts: Floats) -> str:
     """Name the class of module, or else the region, that has most of an amount, as in `, mostly in “Block”`."""
     modules = program.result.modules
@@ -65,4 +71,4 @@ def mostly_in(program: Program, amounts: Floats) -> str:
     place = max(places, key=places.__getitem__, default="")
     if not place or places[place] < by_origin.sum() / 3:
         return ""
-    return f", {'mostly' if places[place] > by_origin.sum() / 2 else 'above all'} in “{place}”"
+    return f", {'mostly' if places[place] > by_origin.sum() / 2 else 'above all'} in {quoted(place)}"

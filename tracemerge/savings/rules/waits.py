@@ -1,5 +1,7 @@
 """Rules for the time in which the GPU waits: for the host's own work, its synchronisations, launches and transfers."""
 
+from collections import Counter
+
 import numpy as np
 
 from tracemerge import text
@@ -7,7 +9,7 @@ from tracemerge.model.columns.tables import Flags, Ints
 from tracemerge.savings.model import Change, Model
 from tracemerge.savings.program import Program
 from tracemerge.savings.ranks import WAITS_FOR_RANKS
-from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, share_of_time, three
+from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, quoted, share_of_time, three
 
 _PAUSE_S = 1e-3  # between two launches, which is more than launching takes
 _TRANSFER_S = 50e-6  # a shorter copy costs by its synchronisation, and not by its size
@@ -20,7 +22,7 @@ _NEARLY_AS_GOOD = 0.6  # of the best remedy's saving, from which an easier one i
 def gpu_waits(model: Model) -> Finding | None:
     """Name the easiest of the three remedies that saves nearly as much as the best."""
     program = model.program
-    if program.total(program.starved_s) < 0.02 * program.total(program.elapsed_s):
+    if program.busy_share > 0.98:
         return None
     found = [one for one in (_pauses(program), _synchronisations(program), _launches(program)) if one]
     savings_j = [-model.likely_j(one.changes[1]) for one in found]
@@ -88,7 +90,7 @@ def _pauses(program: Program) -> Finding | None:
     is_loader = program.total(waited_s, brings_data | program.inside(_LOADERS)) > program.total(waited_s) / 2
     longest = program.origins.iloc[np.bincount(program.origin, waited_s * program.weight).argmax()]
     inside = longest["name"] if longest.kind == "mark" else ""
-    where = mostly_in(program, waited_s) or (f", mostly in “{inside}”" if inside else "")
+    where = mostly_in(program, waited_s) or (f", mostly in {quoted(inside)}" if inside else "")
     return Finding(
         cause="loader" if is_loader else "host_code",
         seen=f"The GPU waits for {share_of_time(program, waited_s)} while the host "
@@ -118,7 +120,7 @@ def _synchronisations(program: Program) -> Finding | None:
     return Finding(
         cause="synchronisation",
         seen=f"The GPU waits for {share_of_time(program, program.starved_s)}, since the host drains its queue "
-        f"with {how_many(program, calls, 'synchronisation')}, as in “{max(sorted(set(names)), key=names.count)}”"
+        f"with {how_many(program, calls, 'synchronisation')}, as in {quoted(Counter(names).most_common(1)[0][0])}"
         f"{mostly_in(program, calls * 1.0)}.",
         remedy="Keep such values on the GPU, and read them or test for the end only now and then.",
         check="there should be less idle energy.",
