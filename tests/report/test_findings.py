@@ -4,7 +4,9 @@ import pandas as pd
 import pytest
 
 import tracemerge
+from tests.support import FIXTURES, codes
 from tests.support.programs import fleet, training
+from tests.support.queues import merged
 from tests.support.reports import findings
 from tests.support.results import numbers
 from tests.support.simulation import IDLE_W, simulate
@@ -36,6 +38,23 @@ def test_kernels_that_the_sensor_cannot_separate_are_not_ranked():
     result = tracemerge.merge(*simulate(rows, 2.6, noise_w=2.0).write())
     assert "cannot tell which region costs most" in about(result, "“do_a”")
     assert "may be" in about(result, "costliest kernel")
+    assert not any("poor guide" in sentence for sentence in findings(result))
+
+
+def test_one_slow_call_is_not_where_the_gpu_waits():
+    def step(machine, number):
+        with machine.range("load"):
+            machine.work(0.8 if number == 0 else 0.001)
+        machine.launch("solve", 0.05)
+        machine.synchronize()
+
+    said = about(merged(step), "Idle time")
+    assert "A single call of “step > load”" in said and "waited" not in said
+
+
+def test_time_is_no_poor_guide_at_the_power_cap():
+    result = tracemerge.merge(FIXTURES / "replay")
+    assert "power_cap" in codes(result) and about(result, "Kernels differ in power")
     assert not any("poor guide" in sentence for sentence in findings(result))
 
 

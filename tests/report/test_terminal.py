@@ -61,7 +61,7 @@ def test_long_and_hostile_names_neither_break_the_table_nor_become_markup():
         assert "\x1b" not in "".join(lines)
     tokens = MarkdownIt().enable("table").parse(result.markdown())
     parts = [part for token in tokens for part in token.children or ()]
-    assert {part.type for part in parts} <= {"text"}
+    assert {part.type for part in parts if not part.content.startswith("tracemerge ")} <= {"text"}  # but for commands
     assert {kernel, region.replace("\x1b", "�")} <= {part.content.strip() for part in parts}
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from tracemerge import text
 from tracemerge.model.columns.tables import NONE
-from tracemerge.model.result import work_plus_idle
+from tracemerge.model.result import RegionPath, work_plus_idle
 from tracemerge.model.schema.energy import GROUPS, KERNELS, PROCESSES, REGIONS, EnergyRow, RegionRow
 from tracemerge.report import figures, pictures
 from tracemerge.report.document import DETAIL, ESSENTIAL, Name, Paragraph, Section, Span, Words
@@ -194,7 +194,10 @@ def _unequal_powers(run: Run) -> Iterator[Words]:
     if figures.power(hot).low > 1.25 * figures.power(cool).high:
         names = labels([hot.name, cool.name], 80)
         watts = [text.rounded(row.power_w, row.half_width_j / row.time_s) for row in (hot, cool)]
-        words: list[Span] = ["Time is a poor guide to energy here: ", Name(names[0]), f" draws {watts[0]} W, and "]
+        # At the cap, the controller spends on one kernel what another leaves, so there time is a good guide.
+        is_capped = (sensors.power_capped_s > _NOTABLE * sensors.traced_s).any()
+        lead = "Kernels differ in power: " if is_capped else "Time is a poor guide to energy here: "
+        words: list[Span] = [lead, Name(names[0]), f" draws {watts[0]} W, and "]
         words += [Name(names[1]), f" only {watts[1]} W."]
         if figures.power(hot).low > sensors.peak_w.max() and hot.time_s / hot.calls < sensors.period_s.min():
             words.append(" No reading is as high as the first, since each averages over several kernels.")
@@ -209,12 +212,29 @@ def _idle(run: Run) -> Iterator[Words]:
         f"Idle time, with nothing running, cost {text.rounded(idle_j, digits)} J ({_share(run, idle_j)})."
     ]
     own = pictures.own_idle_j(run.result.regions)
-    if causes := [path for path in sorted(own, key=own.__getitem__, reverse=True)[:2] if own[path] >= 0.15 * idle_j]:
-        named = _names_with_figures([(tree_name(path), f"{text.rounded(own[path], digits)} J") for path in causes])
-        words += [" The GPU waited most in ", *named, "."]
-    elif own and sum(own.values()) < idle_j / 2:
+    causes = [path for path in sorted(own, key=own.__getitem__, reverse=True)[:2] if own[path] >= 0.15 * idle_j]
+    once_j = {path: joules for path in causes if (joules := _idle_in_one_call(run, path)) > own[path] / 2}
+    if recurring := [path for path in causes if path not in once_j]:
+        named = _names_with_figures([(tree_name(path), f"{text.rounded(own[path], digits)} J") for path in recurring])
+        words += [" The GPU waited again and again in " if once_j else " The GPU waited most in ", *named, "."]
+    for path, joules in once_j.items():
+        words += [
+            " A single call of ",
+            tree_name(path),
+            f" has {text.rounded(min(joules, own[path]), digits)} J of it.",
+        ]
+    if own and not causes and sum(own.values()) < idle_j / 2:
         words.append(" Most of it lies outside every region: mark more of the program to see why.")
     yield words
+
+
+def _idle_in_one_call(run: Run, path: RegionPath) -> float:
+    """Give the idle energy by which a region's worst call exceeds its next, in an average process, times all."""
+    spans, regions = run.result.spans, run.result.regions
+    calls = spans[spans.path.map(path.__eq__).astype(bool)].sort_values("idle_j", ascending=False)
+    by_process = calls.groupby(["host", "pid"], dropna=False).idle_j
+    excess_j = by_process.first() - by_process.agg(lambda joules: joules.iloc[1:2].sum())
+    return float(excess_j.mean() * regions.processes[regions.path.map(path.__eq__)].sum()) if len(calls) else 0
 
 
 def _communication(run: Run) -> Iterator[Words]:
