@@ -7,7 +7,7 @@ AXE_VERSION := 4.14.1
 AXE := build/axe/.$(AXE_VERSION)
 # NVIDIA's headers, against which the tests check replay's declarations: the oldest CUDA that it supports, and the newest.
 HEADERS := build/nvidia/12.4 build/nvidia/13.5
-C_FILES = $(shell find tracemerge/replay -name '*.[ch]') tests/replay/units.c tests/support/stand_ins/cupti.c
+C_FILES = $(shell find tracemerge -name '*.[ch]') tests/replay/units.c tests/support/stand_ins/cupti.c
 
 # Modules are compiled as they are first imported, which takes far less time than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE

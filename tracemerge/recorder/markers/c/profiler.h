@@ -2,12 +2,12 @@
 #include <stdint.h>
 
 typedef struct {
-  int running; /* a profiler runs, even if it takes no ranges */
-  /* All NULL, or all set. */
-  int (*push)(const char *name);
-  int (*pop)(void);
-  uint64_t (*start)(const char *name);
-  void (*stop)(uint64_t range);
+    int running; /* a profiler runs, even if it takes no ranges */
+    /* All NULL, or all set. */
+    int (*push)(const char *name);
+    int (*pop)(void);
+    uint64_t (*start)(const char *name);
+    void (*stop)(uint64_t range);
 } Profiler;
 
 Profiler find_profiler(void);

@@ -8,14 +8,14 @@ enum { REGION = 1, KERNEL, LAUNCH, OTHER };
 enum { UNSTATED, FENCED, UNFENCED };
 
 typedef struct {
-  uint8_t role, fence, backend, device; /* the last two count from 1 */
+    uint8_t role, fence, backend, device; /* the last two count from 1 */
 } Kind;
 
 typedef struct {
-  int64_t start_ns, end_ns;
-  uint32_t tid, name;
-  Kind kind;
-  int32_t pid; /* so that a forked child leaves its parent's spans alone */
+    int64_t start_ns, end_ns;
+    uint32_t tid, name;
+    Kind kind;
+    int32_t pid; /* so that a forked child leaves its parent's spans alone */
 } Span;
 
 /* NULL if no recorder runs or nothing more can be stored. A span stays valid for the life of the process. */

@@ -22,13 +22,13 @@ namespace tracemerge {
 
 /* A region that lasts as long as its scope: tracemerge::Region solve("solve"); */
 class Region {
- public:
-  explicit Region(const char *name) { tracemerge_begin(name); }
-  ~Region() { tracemerge_end(); }
-  Region(const Region &) = delete;
-  Region &operator=(const Region &) = delete;
+   public:
+    explicit Region(const char *name) { tracemerge_begin(name); }
+    ~Region() { tracemerge_end(); }
+    Region(const Region &) = delete;
+    Region &operator=(const Region &) = delete;
 };
 
-}
+} // namespace tracemerge
 #endif
 #endif
