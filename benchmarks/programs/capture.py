@@ -8,6 +8,7 @@ libraries, which would otherwise take most of the time. They wait for a file, th
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -37,7 +38,7 @@ def program(name, seconds, *gate):
 
 def start(command, log):
     with log.open("w") as file:
-        return subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT)
+        return subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
 
 
 def admit(process, gate, seconds):
@@ -46,7 +47,7 @@ def admit(process, gate, seconds):
     end = time.monotonic() + seconds + PATIENCE_S
     while gate.exists() and process.poll() is None:
         if time.monotonic() > end:
-            process.terminate()
+            os.killpg(process.pid, signal.SIGKILL)
         time.sleep(0.02)
     gate.unlink(missing_ok=True)
 
@@ -59,7 +60,7 @@ def main():
     parser.add_argument("--replay", type=float, default=10, help="seconds of replay")
     parser.add_argument("--no-metrics", action="store_true", help="trace without GPU metrics")
     parser.add_argument("--until", type=float, default=float("inf"), help="begin no program after so many seconds")
-    options, began = parser.parse_args(), time.monotonic()
+    options, began = parser.parse_intermixed_args(), time.monotonic()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     folders = [options.folder / name.partition(".")[2] for name in options.programs]
 

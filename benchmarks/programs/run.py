@@ -23,10 +23,15 @@ def load(name):
     build = getattr(import_module(f"{__package__}.{module}"), function)
     if "torch" not in sys.modules:
         return build
-    import timm  # noqa: F401  # these take seconds, which should pass before the gate
     import torch
-    import transformers.generation.utils
-    import transformers.modeling_utils  # noqa: F401
+
+    for library in (
+        "torch._inductor.compile_fx",
+        "transformers.modeling_utils",
+        "transformers.generation.utils",
+        "timm",
+    ):
+        import_module(library)  # these take seconds, which should pass before the gate
 
     def on_gpu():
         torch.manual_seed(0)
@@ -65,9 +70,9 @@ def main(name, seconds, gate=None):
     runtime.profilerStart()
     with operator_ranges():
         print(name, repeat(step, float(seconds)), "steps", flush=True)
-    runtime.profilerStop()
     if gate:
         Path(gate).unlink()
+    runtime.profilerStop()
 
 
 if __name__ == "__main__":
