@@ -57,8 +57,6 @@ struct Particles {
   static constexpr int count = 4000000, near = 48;
   Kokkos::View<double *[3]> position{"position", count}, force{"force", count}, velocity{"velocity", count};
   Kokkos::View<int *[near]> neighbours{"neighbours", count};
-  Kokkos::View<double *> charge{"charge", 1 << 21};
-  Kokkos::View<int *> offsets{"offsets", count * 8};
 
   void fill() const {
     Kokkos::parallel_for("fill", count, KOKKOS_CLASS_LAMBDA(int i) {
@@ -95,14 +93,6 @@ struct Particles {
         for (int d = 0; d < 3; d++) velocity(i, d) = 0.5 * velocity(i, d) + force(i, d);
       });
     }
-    Kokkos::parallel_for("deposit", count, KOKKOS_CLASS_LAMBDA(int i) {
-      for (int corner = 0; corner < 8; corner++)
-        Kokkos::atomic_add(&charge((scrambled(i) + corner * 129) % (1 << 21)), position(i, corner % 3) - 4.5);
-    });
-    Kokkos::parallel_scan("bins", count * 8, KOKKOS_CLASS_LAMBDA(int i, int &sum, bool last) {
-      if (last) offsets(i) = sum;
-      sum += neighbours.data()[i] & 3;
-    });
   }
 };
 

@@ -69,8 +69,9 @@ def figures(folder):
     """Average each turn's readings, and then the turns of each load at each frequency. No sampling is 0 Hz."""
     log = json.loads((folder / "turns.json").read_text())
     readings, rows = pd.read_parquet(folder / "power.parquet").query("signal == 'power_sample'"), []
+    times_ns = readings.time.astype("int64")
     for name, start, end in log["turns"]:
-        watts = readings.value[readings.time_ns.between(start + SETTLING_S * 1e9, end)].mean()
+        watts = readings.value[times_ns.between(start + SETTLING_S * 1e9, end)].mean()
         rows += [(name, hertz, watts) for hertz, _, since, until, _ in log["sessions"] if since < start and end < until]
         if all(end < began or until + 0.5e9 < start for _, began, _, until, _ in log["sessions"]):
             rows.append((name, 0, watts))
