@@ -11,7 +11,8 @@ from tracemerge.model.columns.tables import Floats
 from tracemerge.model.confidence import FLOOR, RESOLVED, Z95, is_resolved
 
 ERRORS = ["variance_j2", "shared_j"]
-RUN_SD = "run_sd_j"  # where a replay was used: the standard deviation without it
+RUN_SD = "run_sd_j"  # the standard deviation from the run's own readings, without a replay or the learned prior
+REPLAYED = "replayed_s"  # the time of the work that a replay measured
 
 
 def half_width(rows: pd.DataFrame) -> Floats:
@@ -38,7 +39,10 @@ def with_bounds(rows: pd.DataFrame, peak_w: float) -> pd.DataFrame:
     low, high = interval(energy, half, rows.unmeasured_s.to_numpy(float) * peak_w)
     resolved = is_resolved(energy, low, high)
     sd, shared = np.where(np.isnan(energy), np.nan, np.array([half / Z95, rows.shared_j], float))
-    by_replay = Z95 * rows[RUN_SD].to_numpy(float) > RESOLVED * energy if RUN_SD in rows else False
-    resolved_by = pd.Series(np.where(resolved & by_replay, "replay", "run"), rows.index, str).where(resolved)
+    evidence = rows.reindex(columns=[RUN_SD, REPLAYED]).astype(float)
+    needs_evidence = Z95 * evidence[RUN_SD] > RESOLVED * energy
+    by_replay = needs_evidence & (evidence[REPLAYED] > rows.time_s / 2)
+    source = np.select([by_replay, needs_evidence], ["replay", "prior"], "run")
+    resolved_by = pd.Series(source, rows.index, str).where(resolved)
     bounds = {"low_j": low, "high_j": high, "resolved": resolved, "sd_j": sd, "shared_sd_j": shared}
-    return rows.drop(columns=[*ERRORS, RUN_SD], errors="ignore").assign(**bounds, resolved_by=resolved_by)
+    return rows.drop(columns=[*ERRORS, RUN_SD, REPLAYED], errors="ignore").assign(**bounds, resolved_by=resolved_by)

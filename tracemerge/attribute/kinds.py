@@ -18,5 +18,8 @@ def _patterns() -> dict[str, dict[str, re.Pattern[str]]]:
 
 
 def kind_of(name: str, column: str) -> str:
-    """Say what a kernel's full name tells of its `operation` or its `precision`, by kinds.toml. Else `other`."""
-    return next((kind for kind, pattern in _patterns()[column].items() if pattern.search(name[:_NAME_CHARS])), "other")
+    """Say what a kernel's full name tells of its `operation`, `precision` or `style`, by kinds.toml. Else `other`."""
+    name = name[:_NAME_CHARS]
+    if column == "precision":  # a template's arguments are its data's types, and its parameters often are not
+        name = name.rpartition(">(")[0] or name
+    return next((kind for kind, pattern in _patterns()[column].items() if pattern.search(name)), "other")

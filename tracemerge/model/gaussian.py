@@ -74,14 +74,16 @@ class Gaussian:
         weighted = design.T * weights
         return self.updated(weighted @ design, weighted @ (values - design @ self.mean))
 
-    def observed(self, which: Ints, values: Floats, noise: Floats) -> "Gaussian":
+    def observed(self, which: Ints, values: Floats, noise: Floats, asked: slice = slice(None)) -> "Gaussian":
         """Condition on direct observations of the unknowns `which`, whose errors have the covariance `noise`.
 
         This form suits few observations of many unknowns, as in a Gaussian process. It needs no precision.
+        The result is of the unknowns `asked`.
         """
         cross = self.covariance[which]
-        gain = np.linalg.solve(cross[:, which] + noise, cross).T
-        return Gaussian(self.mean + gain @ (values - self.mean[which]), self.covariance - gain @ cross)
+        gain = np.linalg.solve(cross[:, which] + noise, cross[:, asked]).T
+        mean = self.mean[asked] + gain @ (values - self.mean[which])
+        return Gaussian(mean, self.covariance[asked, asked] - gain @ cross[:, asked])
 
     def observed_sum(self, weights: Floats, value: float, noise_sd: float) -> "Gaussian":
         """Condition on one observation of `weights @ unknowns`. This too needs no precision."""

@@ -13,6 +13,7 @@ from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import GPU_METRICS, LAUNCH_SHAPES, Ints, table
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device, Sensor
+from tracemerge.model.prior import PowerPrior
 from tracemerge.model.replay import Replay
 
 # How a file was put on the common clock. These texts are stored, and docs/method.md defines them.
@@ -79,6 +80,7 @@ class Timeline:
     warnings: tuple[Caveat, ...]
     launch_shapes: pd.DataFrame = field(default_factory=lambda: table(LAUNCH_SHAPES))
     gpu_metrics: pd.DataFrame = field(default_factory=lambda: table(GPU_METRICS))  # sorted by device, and then by time
+    prior: PowerPrior | None = None  # on kernels' power, if the user gave one
     replays: tuple[Replay, ...] = ()  # their sites have a `short_name`
     delay_ns: Mapping[str, int] = field(default_factory=dict)  # by sensor id: found beyond its assumed response
     neighbours: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # untraced processes, by device's label

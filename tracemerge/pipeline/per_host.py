@@ -8,6 +8,7 @@ from tempfile import mkdtemp
 
 from tracemerge.align import align
 from tracemerge.export import calls, perfetto
+from tracemerge.formats import prior
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat
 from tracemerge.model.result import HostTotals
@@ -50,6 +51,8 @@ def merge_host(
         captures = with_bound_requests(captures, plan.options.align.gpus)
         timeline = align(host.name, job.with_shared_regions(captures, plan.shared_regions), plan.options.align)
         timeline = only_chosen_gpus(timeline, plan.options.align.gpus)
+        if plan.options.prior:
+            timeline = replace(timeline, prior=prior.read(plan.base / plan.options.prior))
         counters = [
             Capture(capture.source, capture.format, counters=capture.counters, warnings=capture.warnings)
             for capture in captures

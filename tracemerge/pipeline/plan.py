@@ -20,6 +20,7 @@ class MergeOptions:
     intervals: tuple[Interval, ...] = ()  # --between
     job_regions: bool = False
     factors: Factors = field(default_factory=Factors)
+    prior: Path | None = None  # on kernels' power
     jobs: int | None = None
     scheduler: str | None = None
 

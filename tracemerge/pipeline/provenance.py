@@ -25,6 +25,8 @@ def with_provenance(
     hashed = {given.source for given in result.inputs if given.sha256}
     # A host's task hashes only the inputs that are one file each.
     others = [str(path) for group in groups if len(group.paths) > 1 or group.role != "input" for path in group.paths]
+    if plan.options.prior:
+        others.append(str(plan.options.prior))
     words = _option_words(plan.options)
     about = result.about.copy()
     if plan.options.factors:
@@ -71,6 +73,7 @@ def _option_words(options: MergeOptions) -> list[str]:
         work=units.work,
         between={one.name: f"{one.start_s!r},{one.end_s!r}" for one in options.intervals},
         job_regions=options.job_regions,
+        prior=options.prior,
         offset=align.offsets,
         timezone=align.timezone,
         host=align.hosts,

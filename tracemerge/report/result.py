@@ -47,6 +47,7 @@ SECTIONS: list[Callable[[Run], Section]] = [
     trust.trust,
     findings.findings,
     trust.next_step,
+    trust.prior,
     trust.notes,
     trust.warnings,
 ]

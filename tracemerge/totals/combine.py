@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tracemerge.attribute.activity import bound_by
 from tracemerge.attribute.bounds import with_bounds
 from tracemerge.model.columns.tables import NONE, group_ids
 from tracemerge.model.errors import Caveat
@@ -94,7 +95,8 @@ def combine(
     regions.insert(1, "name", pd.Series([path[-1] for path in regions.path], dtype=str))
     regions = _depth_first(regions)
 
-    kernels = _costliest_first(with_induced(with_its_bounds("kernels", "name"), rows.basis))
+    kernels = _costliest_first(_with_means(with_induced(with_its_bounds("kernels", "name"), rows.basis)))
+    kernels["bound_by"] = bound_by(kernels)
     resolved = set(regions.path[regions.resolved])
     regions["resolved_in"] = _resolved_in(regions.path, regions.resolved, resolved)
     kernels["resolved_in"] = _resolved_in(kernels.region, kernels.resolved, resolved)
@@ -147,12 +149,12 @@ def _sum_by(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     return rows.iloc[first].reset_index(drop=True).assign(**{str(name): sums[name] for name in sums})
 
 
-def _with_means(regions: pd.DataFrame) -> pd.DataFrame:
+def _with_means(rows: pd.DataFrame) -> pd.DataFrame:
     """Divide each signal's integral by the time that it covers."""
-    weights = [name for name in regions.columns if name.startswith(WEIGHT)]
+    weights = [name for name in rows.columns if name.startswith(WEIGHT)]
     for weight in weights:
-        regions[weight.removeprefix(WEIGHT)] /= regions[weight].where(regions[weight] > 0)
-    return regions.drop(columns=weights)
+        rows[weight.removeprefix(WEIGHT)] /= rows[weight].where(rows[weight] > 0)
+    return rows.drop(columns=weights)
 
 
 def _with_spread(regions: pd.DataFrame, by_process: pd.DataFrame) -> pd.DataFrame:

@@ -20,6 +20,13 @@ from tracemerge.totals import induced
 WEIGHT = "weight_"  # a column `x` holds a sum over time, and `weight_x` that time, until hosts are combined
 # The signals that are averaged over each region's work, and their columns.
 _SIGNALS = {"core_clock": "core_clock_hz"} | {name: name for name in REGIONS.columns if name.startswith("activity_")}
+_METRICS = {  # the same for a profiler's GPU metrics, over each kernel
+    "clock_hz": "core_clock_hz",
+    "active": "activity_sm",
+    "issue": "activity_issue",
+    "tensor": "activity_tensor",
+    "memory": "activity_memory_bandwidth",
+}
 
 
 def descendants(parent: Ints) -> sparse.csr_array:
@@ -146,8 +153,17 @@ def kernels(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     )
     rows = rows.join(induced.sums(assigned.by_bundle, item_name, count))
     rows = rows.join(by_name[["full_name", "kind"]].first(), how="inner")
+    if len(assigned.activity):
+        rows = rows.join(_activity_sums(assigned.activity), on="name")
     rows.loc[rows.kind == "launch", "energy_j"] = np.nan
     return rows.reset_index(drop=True)
+
+
+def _activity_sums(activity: pd.DataFrame) -> pd.DataFrame:
+    """Integrate each GPU metric over the time of each kernel, by short name, with the time that it covers."""
+    values, time_s = activity[list(_METRICS)].rename(columns=_METRICS), activity.time_s
+    sums = pd.concat([values.mul(time_s, axis=0), values.notna().mul(time_s, axis=0).add_prefix(WEIGHT)], axis=1)
+    return sums.groupby(activity.short_name.astype(str)).sum()
 
 
 def common_regions(keys: pd.Series, paths: pd.Series) -> pd.Series:

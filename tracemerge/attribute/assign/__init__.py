@@ -1,5 +1,6 @@
 """Assign each sensor's energy to items: to device work where a trace shows it, and else to spans of host time."""
 
+from tracemerge.attribute.activity import kernel_activity
 from tracemerge.attribute.assign import device_work, spans
 from tracemerge.attribute.assign.channels import channels_of
 from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
@@ -15,8 +16,9 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
     segments = spans.innermost(ranges if any(others.values()) or not len(work) else ranges.iloc[:0])
     by_kind = {kind: spans.assign(timeline, group, segments) for kind, group in others.items() if group}
     segment_path, sharing = ranges.path.to_numpy()[segments.range], device_work.sharing(work)
+    activity = kernel_activity(timeline)
     if len(work):
-        basis, by_item = "launches", device_work.assign(timeline, primary, sharing, refit)
+        basis, by_item = "launches", device_work.assign(timeline, primary, sharing, activity, refit)
         items = with_columns(work, sharing=sharing, inputs=take(codes_of(ranges.inputs), work.operator.to_numpy()))
         keys = ["name", "short_name", "kind", "label", "path", "pid", "device", "sharing"]
         keys += ["module", "backward", "inputs"]
@@ -35,6 +37,7 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
         by_item=by_item,
         by_bundle=by_item.sum_bundles(bundle, len(first)),
         bundles=bundles,
+        bundle=bundle,
         sharing=sharing,
         by_kind=by_kind,
         segment_path=segment_path,
@@ -42,4 +45,5 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
         path=items.path.to_numpy(),
         pid=items.pid.to_numpy(),
         start_ns=items.start_ns.to_numpy(),
+        activity=activity,
     )

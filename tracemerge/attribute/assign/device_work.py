@@ -1,20 +1,36 @@
 """Assign energy to device work, from a trace that says when each piece ran."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.assign.channels import Channel
-from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, sensor_energy
+from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, SensorFit, energy_from, fit_sensor
+from tracemerge.attribute.assign.expected import Expectation
+from tracemerge.attribute.assign.sampling import sampling_cost
+from tracemerge.attribute.fit import parameters
 from tracemerge.attribute.fit.classes import Load, own_classes
+from tracemerge.attribute.fit.evidence import Evidence, unresolved_share
 from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.intervals import fair_share, overlapping, union
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, distinct, group_ids, take
+from tracemerge.model.errors import Caveat
 from tracemerge.model.timeline import Timeline
 
-# Improves on a sensor's fit with outside evidence, given the fit, its load, and a row that describes each class.
-Refit = Callable[[SensorEnergy, Load, pd.DataFrame], SensorEnergy]
+
+class Replayed(NamedTuple):
+    """What a replay adds to one sensor's fit."""
+
+    evidence: Evidence | None
+    diagnostics: dict[str, float]  # for the sensor's row
+    warnings: tuple[Caveat, ...]
+
+
+# Matches replays to a fit, given a row that describes each class.
+Refit = Callable[[SensorFit, pd.DataFrame], Replayed]
 
 
 def _rows(chosen: Flags) -> Ints | slice:
@@ -35,15 +51,45 @@ def sharing(work: pd.DataFrame) -> Flags:
     return shared
 
 
-def assign(timeline: Timeline, channels: Sequence[Channel], shared: Flags, refit: Refit | None) -> ItemEnergy:
+def assign(
+    timeline: Timeline, channels: Sequence[Channel], shared: Flags, activity: pd.DataFrame, refit: Refit | None
+) -> ItemEnergy:
     """Compute the energy of each row of the timeline's work. `shared` is from `sharing`."""
-    parts = [part for channel in channels if (part := _assign(timeline, channel, shared, refit))]
+    expectation, parts = Expectation(timeline, activity), []
+    for channel in channels:
+        if found := _classify(timeline, channel, shared):
+            parts.append(_attribute(timeline, fit_sensor(channel, found[0]), *found[1:], expectation, refit))
     edges = timeline.work.start_ns.to_numpy(), timeline.work.end_ns.to_numpy()
     return ItemEnergy(mapped(lambda start, end: (end - start) / 1e9, *edges), parts)
 
 
-def _assign(timeline: Timeline, channel: Channel, shared: Flags, refit: Refit | None) -> SensorEnergy | None:
-    """Fit one sensor. Work of one name, launch shape and region is a class; concurrent and long calls are apart."""
+def _attribute(
+    timeline: Timeline,
+    fit: SensorFit,
+    items: Ints | None,
+    classes: pd.DataFrame,
+    expectation: Expectation,
+    refit: Refit | None,
+) -> SensorEnergy:
+    """Turn a fit into joules, with what replays show, and with the learned prior if the run leaves kernels open."""
+    replayed = refit(fit, classes) if refit else Replayed(None, {}, ())
+    needs_prior = fit.channel.sensor.kind == "gpu" and unresolved_share(fit.model, fit.load) > parameters.PRIOR_FROM
+    expected = expectation.evidence(fit, classes) if needs_prior else None
+    if expected and replayed.evidence:  # a replay of the kernel itself is far better than what is known of its kind
+        expected = replace(expected, group=np.where(replayed.evidence.group == NONE, expected.group, NONE))
+    energy = energy_from(fit, items, replayed.evidence, expected)
+    prior_share = fit.load.class_time[expected.group != NONE].sum() / fit.load.class_time.sum() if expected else 0.0
+    diagnostics = (
+        energy.diagnostics | replayed.diagnostics | sampling_cost(timeline, fit) | {"prior_share": prior_share}
+    )
+    return replace(energy, diagnostics=diagnostics, warnings=replayed.warnings)
+
+
+def _classify(timeline: Timeline, channel: Channel, shared: Flags) -> tuple[Load, Ints | None, pd.DataFrame] | None:
+    """Sort one sensor's work into classes: by name, launch shape and region, with concurrent and long calls apart.
+
+    Returns the load, its rows of the work unless it is all, and a row that describes each class.
+    """
     work = timeline.work
     rows = _rows(take(np.isin(np.arange(len(timeline.devices)), channel.devices), work.device.to_numpy()))
     start, end = channel.seconds(work.start_ns.to_numpy()[rows]), channel.seconds(work.end_ns.to_numpy()[rows])
@@ -66,12 +112,9 @@ def _assign(timeline: Timeline, channel: Channel, shared: Flags, refit: Refit | 
         region=path[first],
         windows=windows,
     )
-    alone = sensor_energy(channel, load, None if isinstance(rows, slice) else rows.astype(np.int32))
-    if refit is None:
-        return alone
-    classes = work[["name", "short_name", "shape", "kind"]].iloc[alone.items[first]].assign(sharing=shared[rows][first])
-    classes = classes.merge(timeline.launch_shapes.drop_duplicates(["name", "shape"]), "left", ["name", "shape"])
-    return refit(alone, load, classes)
+    items = None if isinstance(rows, slice) else rows.astype(np.int32)
+    classes = work[["name", "short_name", "shape", "kind"]].iloc[first if items is None else items[first]]
+    return load, items, classes.assign(sharing=shared[rows][first])
 
 
 def idle_during(work: pd.DataFrame, energy: ItemEnergy, pid: Ints, start_ns: Ints, end_ns: Ints) -> Floats:

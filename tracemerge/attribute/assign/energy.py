@@ -13,14 +13,15 @@ from scipy import sparse
 
 from tracemerge.attribute.assign.channels import THROTTLED, Channel
 from tracemerge.attribute.assign.split import EnergySplit, split_energy
-from tracemerge.attribute.bounds import ERRORS, RUN_SD
+from tracemerge.attribute.bounds import ERRORS, REPLAYED, RUN_SD
 from tracemerge.attribute.fit import PowerModel, fit_power, parameters
 from tracemerge.attribute.fit.check import Misfit, find_idle_gpu, find_misfit
 from tracemerge.attribute.fit.classes import Load
-from tracemerge.attribute.fit.covariance import ErrorModel, error_model, indicator, unknown_j
+from tracemerge.attribute.fit.covariance import ErrorModel, covariances, error_model, indicator, unknown_j
+from tracemerge.attribute.fit.evidence import Evidence, with_evidence
 from tracemerge.attribute.fit.induced import InducedModel, fit_induced
 from tracemerge.model.columns.blocks import mapped, summed
-from tracemerge.model.columns.tables import Flags, Floats, Ints, group_ids, take, totals_by
+from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, group_ids, take, totals_by
 from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
 from tracemerge.response import Response, SensorFilter
@@ -28,6 +29,7 @@ from tracemerge.response.signal import FEW_READINGS
 
 HOST_KINDS = ("cpu", "memory", "node")  # sensors whose energy always goes to spans
 _MARGIN_S = 30
+_CLOCK_CALLS = 10_007  # the clock is looked up at no more calls than this
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class SensorEnergy:
     diagnostics: dict[str, float]  # for the sensor's row
     working: tuple[Floats, Floats]  # when work ran, or with no device trace may have. NVML's flags outlast that
     share: Floats | float = 1  # of the sensor, during the entry
-    run_errors: ErrorModel | None = None  # where a replay was used: the errors without it
+    run_errors: ErrorModel | None = None  # where evidence was used: the errors without it
+    replayed: Flags | None = None  # by class: whether a replay measured it
     warnings: tuple[Caveat, ...] = ()
     induced: InducedModel | None = None
     misfit: Misfit | None = None
@@ -77,52 +80,81 @@ class SensorEnergy:
         return np.asarray(np.sqrt((energy_j * relative) ** 2 + noise))
 
 
-def sensor_energy(
-    channel: Channel, load: Load, items: Ints | None = None, induced: InducedModel | None = None
-) -> SensorEnergy:
-    """Fit the readings around the traced time, and compute the joules of each interval and their errors.
+@dataclass(frozen=True)
+class SensorFit:
+    """One sensor's readings around the traced time, fitted to its load with no outside evidence."""
 
-    `items` gives each interval's item, by default its own row.
-    For a load with evidence, `induced` is from the fit without it.
-    """
+    channel: Channel
+    load: Load
+    model: PowerModel
+    first_reading: int  # the model's, among the channel's
+
+    def clock_hz(self, classes: Flags) -> float:
+        """Average the GPU's core clock over the calls of these classes. NaN if it was not recorded."""
+        times, hertz = self.channel.series("core_clock")
+        rows = np.flatnonzero(classes[self.load.class_id[:: (step := len(self.load.start) // _CLOCK_CALLS + 1)]]) * step
+        if not len(times) or not len(rows):
+            return np.nan
+        start, end = self.load.start[rows], self.load.end[rows]
+        return max(float(np.average(np.interp(start, times, hertz), weights=end - start + 1e-12)), 1)
+
+
+def fit_sensor(channel: Channel, load: Load) -> SensorFit:
+    """Fit the readings that lie within a margin of the traced time."""
     signal = channel.signal
     margin = _MARGIN_S + FEW_READINGS * signal.period_s
     first, stop = np.searchsorted(signal.times, [load.windows[0][0] - margin, load.windows[1][-1] + margin])
     rows = slice(max(first - 1, 0), stop + 1)
-    model = fit_power(signal.part(rows), channel.candidates, load)
+    return SensorFit(channel, load, fit_power(signal.part(rows), channel.candidates, load), rows.start)
+
+
+def sensor_energy(channel: Channel, load: Load, items: Ints | None = None) -> SensorEnergy:
+    """Fit a load with no outside evidence, and compute the joules of each interval and their errors."""
+    return energy_from(fit_sensor(channel, load), items)
+
+
+def energy_from(
+    fit: SensorFit, items: Ints | None = None, replayed: Evidence | None = None, expected: Evidence | None = None
+) -> SensorEnergy:
+    """Compute the joules of each interval and their errors. `items` gives each one's item, by default its own row.
+
+    The joules use the evidence, from a replay and from the learned prior. The check of the fit never does.
+    """
+    channel, load, signal, alone = fit.channel, fit.load, fit.channel.signal, fit.model
+    model = with_evidence(alone, load, replayed, expected) if replayed or expected else alone
     traced = load.is_work and load.are_calls  # spans and requests say too little to be checked against the readings
     shared = traced and bool(channel.neighbours)
     most_idle_w = float(np.quantile(signal.watts, parameters.LOWEST_QUANTILE)) if shared else np.inf
     energy_j, outlier_j, split = split_energy(model, load, most_idle_w)
     if len(model.gain) < len(signal.times):
-        split = split.padded(SensorFilter(signal, model.response).cell_edges(), signal.watts, rows.start)
+        split = split.padded(SensorFilter(signal, model.response).cell_edges(), signal.watts, fit.first_reading)
     since, until = model.edges[[0, -1]]
     measured_s = mapped(lambda start, end: end.clip(since, until) - start.clip(since, until), load.start, load.end)
-    misfit = _misfit(channel, model, load) if traced and channel.sensor.kind == "gpu" else None
+    misfit = _misfit(channel, alone, load) if traced and channel.sensor.kind == "gpu" else None
     doubted = np.full(len(model.gain), shared) | (misfit.readings if misfit else False)
     doubt_j = unknown_j(model, load, doubted)
     if traced and channel.lost_share:
         doubt_j += channel.lost_share * np.bincount(load.class_id, energy_j, len(doubt_j))
     errors = error_model(model, load, energy_j, measured_s, outlier_j, doubt_j)
+    induced, run_errors = fit_induced(alone, load, errors) if traced else None, None
+    if model is not alone:
+        independent, systematic = covariances(alone)
+        run_errors = replace(errors, independent=independent, shared=systematic)
+        induced = induced and induced.with_evidence(model.posterior, replayed)
     frozen_s = float(np.diff(model.edges) @ model.idle.frozen)
-    diagnostics = {"idle_w": model.posterior.idle_w, "noise_w": model.posterior.noise_w, "frozen_s": frozen_s}
-    working = load.busy if load.is_work else load.windows
-    if load.evidence:
-        induced = induced and induced.with_evidence(model.posterior, load.evidence, errors)
-    elif traced:
-        induced = fit_induced(model, load, errors)
-    items = np.arange(len(energy_j), dtype=np.int32) if items is None else items
     return SensorEnergy(
         channel=channel,
-        items=items,
+        items=np.arange(len(energy_j), dtype=np.int32) if items is None else items,
         class_id=load.class_id,
         energy_j=energy_j,
         measured_s=measured_s,
         split=split,
         errors=errors,
         response=model.response,
-        diagnostics=diagnostics,
-        working=working,
+        diagnostics={"idle_w": model.posterior.idle_w, "noise_w": model.posterior.noise_w, "frozen_s": frozen_s},
+        working=load.busy if load.is_work else load.windows,
+        run_errors=run_errors,
+        replayed=replayed.group != NONE if replayed else None,
         induced=induced,
         misfit=misfit,
     )
@@ -190,16 +222,17 @@ class ItemEnergy:
 
         time, measured = total(group, self.time_s), total(group, self.measured_s)
         energy, errors = np.zeros(len(time)), np.zeros((len(time), len(ERRORS)))
-        run_errors = errors.copy()
+        run_errors, replayed_s = errors.copy(), np.zeros(len(time))
         for part in self.sensors:
             energy += total(group[part.items], part.energy_j)
             errors += (found := part.errors.of(fractions := part.fractions(group, groups, members)))
             run_errors += part.run_errors.of(fractions) if part.run_errors else found
+            if part.replayed is not None:
+                replayed_s += fractions @ np.where(part.replayed, part.errors.class_time, 0)
         energy[((measured == 0) & (time > 0)) | (not self.sensors)] = np.nan
         unmeasured = np.where(time - measured > 1e-6 * time, time - measured, 0)
         columns = {"time_s": time, "unmeasured_s": unmeasured, "energy_j": energy}
-        if any(part.run_errors for part in self.sensors):
-            columns[RUN_SD] = np.sqrt(run_errors[:, 0] + run_errors[:, 1] ** 2)
+        columns |= {RUN_SD: np.sqrt(run_errors[:, 0] + run_errors[:, 1] ** 2), REPLAYED: replayed_s}
         return pd.DataFrame(columns | dict(zip(ERRORS, errors.T, strict=True)))
 
 
@@ -212,6 +245,7 @@ class HostEnergy:
     by_item: ItemEnergy  # from the primary sensors
     by_bundle: ItemEnergy  # the same
     bundles: pd.DataFrame  # items that no table tells apart: the first one's row, with their number as `calls`
+    bundle: Ints  # by item: its row of `bundles`
     sharing: Flags  # by row of work: it ran beside other work
     by_kind: dict[str, ItemEnergy]  # from HOST_KINDS of sensor, by segment
     segment_path: Ints
@@ -219,6 +253,7 @@ class HostEnergy:
     path: Ints
     pid: Ints
     start_ns: Ints
+    activity: pd.DataFrame  # from `kernel_activity`
 
     def of_channel(self, channel: Channel) -> SensorEnergy | None:
         """Find the fit of one sensor, if anything ran under it."""

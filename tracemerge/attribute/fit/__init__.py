@@ -5,9 +5,9 @@
 classes.py          sorts calls into classes, which are the unknowns
 idle.py             estimates the idle power, and chooses the readings to fit
 select_response.py  chooses the sensor's response; retime.py finds when polled readings were taken
-evidence.py         takes a replay as the prior
 design.py           builds the design matrix
 regression.py       solves it: ridge regression with Huber weights
+evidence.py         solves it again, with a replay or what is known of kinds of kernel as the prior
 check.py            tests whether the trace explains the readings
 covariance.py       turns the solution's covariance into errors of energies
 induced.py          adds what work makes the device draw afterwards
@@ -18,11 +18,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from tracemerge.attribute.fit import parameters
 from tracemerge.attribute.fit.classes import Columns, Load, pool_classes
 from tracemerge.attribute.fit.design import Design, build_design, drift_knots
-from tracemerge.attribute.fit.evidence import reweighed, with_evidence
 from tracemerge.attribute.fit.idle import IdleEstimate, estimate_idle
 from tracemerge.attribute.fit.regression import Posterior, Prior, solve
 from tracemerge.attribute.fit.retime import retime
@@ -45,9 +45,25 @@ class PowerModel:
     idle: IdleEstimate
     prior: Prior
     posterior: Posterior
-    gain: Floats  # by reading: 1 + drift
-    steady_w: Floats  # by reading: the model without drift
-    residual_w: Floats  # by reading
+    matrix: sparse.csr_array  # all readings by coefficients
+    knots: sparse.csr_array  # all readings by knots of drift
+
+    @cached_property
+    def gain(self) -> Floats:
+        """By reading: 1 + drift."""
+        return np.asarray(1 + self.knots @ self.posterior.drift)
+
+    @cached_property
+    def steady_w(self) -> Floats:
+        """By reading: the model without drift."""
+        return np.asarray(self.matrix @ self.posterior.coefficients + self.posterior.idle_w)
+
+    @cached_property
+    def residual_w(self) -> Floats:
+        """By reading: what the model leaves. Drift scales the columns' and the idle power, and not the shapes."""
+        levels = np.append(self.posterior.coefficients[: self.design.columns.count], np.zeros(self.prior.shapes))
+        drift_w = (self.matrix @ levels + self.posterior.idle_w) * (self.gain - 1)
+        return np.where(self.idle.ignored, 0, self.signal.watts - self.steady_w - drift_w)
 
     @property
     def outlying(self) -> Flags:
@@ -86,22 +102,13 @@ def _fit_once(signal: Signal, candidates: Sequence[Response], load: Load) -> Pow
     idle = estimate_idle(signal, response, load)
     prior = _prior(signal, load, columns, idle)
     design = build_design(load, columns, prior.scale, parameters.MOST_SHAPED_COLUMNS)
-    prior = replace(with_evidence(prior, load, columns), shapes=design.shapes.shape[1])
+    prior = replace(prior, shapes=design.shapes.shape[1])
 
     sensor, usable = SensorFilter(signal, response), np.flatnonzero(idle.usable)
     matrix, edges = design.matrix(sensor), sensor.cell_edges()
     knots = drift_knots((edges[1:] + edges[:-1]) / 2, load, signal.period_s)
     slope_w = np.abs(np.gradient(signal.watts)) if len(signal.watts) > 1 else signal.watts
     posterior = solve(matrix[usable], signal.watts[usable], knots[usable], slope_w[usable], prior)
-    if load.evidence:
-        varied = (SensorFilter(signal, response.varied(*step)) for step in ((1, 0), (0, 1)))
-        changes = np.array([design.readings(other, posterior.coefficients) for other in varied])
-        changes -= matrix @ posterior.coefficients
-        posterior = reweighed(posterior, prior, signal.watts[usable], changes[:, usable])
-    coefficients, drift = posterior.coefficients, knots @ posterior.drift
-    level_w = matrix @ np.append(coefficients[: columns.count], np.zeros(prior.shapes)) + posterior.idle_w
-    steady_w = matrix @ coefficients + posterior.idle_w
-    residual_w = np.where(idle.ignored, 0, signal.watts - steady_w - level_w * drift)
     return PowerModel(
         signal=signal,
         response=response,
@@ -110,9 +117,8 @@ def _fit_once(signal: Signal, candidates: Sequence[Response], load: Load) -> Pow
         idle=idle,
         prior=prior,
         posterior=posterior,
-        gain=1 + drift,
-        steady_w=steady_w,
-        residual_w=residual_w,
+        matrix=matrix,
+        knots=knots,
     )
 
 
@@ -132,4 +138,5 @@ def _prior(signal: Signal, load: Load, columns: Columns, idle: IdleEstimate) -> 
         mean_excess_w=max(mean_w - idle.watts, 0) / load.devices,
         least_excess_w=-min(idle.watts, below_idle_w),
         scale=scale,
+        peak_w=peak_w,
     )

@@ -12,28 +12,6 @@ from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, group_ids
 
 
 @dataclass(frozen=True)
-class AfterEvidence:
-    """What long bursts show of the after-effects of the groups of an Evidence."""
-
-    watts: Floats
-    covariance: Floats
-    assumed: Floats  # the part of `covariance` that rests on no burst
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What is known beforehand of some classes' power, from a replay: a Gaussian over groups of classes."""
-
-    group: Ints  # by class, or NONE
-    excess_w: Floats  # by group: the mean above idle
-    covariance: Floats
-    own_sd_w: Floats  # by group: of one class about it
-    idle_w: float
-    idle_sd_w: float
-    after: AfterEvidence | None = None
-
-
-@dataclass(frozen=True)
 class Load:
     """What ran under one sensor: intervals in seconds, sorted by start."""
 
@@ -47,7 +25,6 @@ class Load:
     region: Ints  # by class
     windows: tuple[Floats, Floats]  # when the trace was on
     is_work: bool = True  # work adds to the idle power; spans only say where a program was, and may draw less than gaps
-    evidence: Evidence | None = None
     are_calls: bool = True  # its intervals are single calls, whose power may have a shape and an after-effect
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from tracemerge.attribute.fit import PowerModel, parameters
-from tracemerge.attribute.fit.classes import Load
+from tracemerge.attribute.fit.classes import Columns, Load
 from tracemerge.attribute.fit.design import drift_knots
 from tracemerge.model.columns.blocks import blocks, in_threads, summed
 from tracemerge.model.columns.intervals import cut
@@ -71,8 +71,8 @@ def error_model(
     return ErrorModel(
         class_time,
         _sensitivity(model, load, class_time, measured_s, energy_j),
-        *_covariances(model),
-        pools=_pools(model, load),
+        *covariances(model),
+        pools=pools_of(model.design.columns, load, model.prior.scale),
         noise_j2_per_s=posterior.noise_w**2 * posterior.inflation * period_s,
         outlier_j2=outlier_j**2 + unknown_j(model, load, model.idle.frozen & ~model.idle.ignored) ** 2,
         doubt_j=doubt_j,
@@ -103,18 +103,23 @@ def _sensitivity(
     return sparse.csr_array(sparse.hstack([own, idle, drift], format="csr"))
 
 
-def _covariances(model: PowerModel) -> tuple[Floats, Floats]:
+def covariances(model: PowerModel) -> tuple[Floats, Floats]:
     """Split the covariance into noise's part and the prior's. Errors of the response add to the second."""
-    if model.posterior.has_all_errors:
-        return np.zeros_like(model.posterior.covariance), model.posterior.covariance
-    posterior = model.posterior
-    shifts = np.array([posterior.shift(change[model.idle.usable]) for change in model.response_changes])
-    from_prior = posterior.covariance @ posterior.prior_precision @ posterior.covariance
-    return posterior.inflation * (posterior.covariance - from_prior), from_prior + shifts.T @ shifts
+    posterior, shifts = model.posterior, response_shifts(model)
+    covariance = posterior.covariance
+    from_noise = covariance - covariance @ posterior.prior_precision @ covariance
+    return posterior.inflation * from_noise, covariance @ posterior.prior_error @ covariance + shifts.T @ shifts
 
 
-def _pools(model: PowerModel, load: Load) -> tuple[tuple[Ints, Ints, float], ...]:
-    columns, scale = model.design.columns, model.prior.scale
+def response_shifts(model: PowerModel) -> Floats:
+    """Compute how the unknowns move if the sensor's delay, or its smoothing, is off by one standard deviation."""
+    if model.posterior.fits_response:
+        return np.zeros((1, len(model.posterior.covariance)))
+    return np.array([model.posterior.shift(change[model.idle.usable]) for change in model.response_changes])
+
+
+def pools_of(columns: Columns, load: Load, scale: float) -> tuple[tuple[Ints, Ints, float], ...]:
+    """Describe the classes that share a column, as `ErrorModel.pools` holds them."""
     if columns.count == len(load.name):
         return ()
     name_in_pool, first = group_ids(columns.of_class, load.name)

@@ -11,8 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from tracemerge.attribute.fit import PowerModel, parameters
-from tracemerge.attribute.fit.classes import Columns, Evidence, Load, pool_classes
+from tracemerge.attribute.fit.classes import Columns, Load, pool_classes
 from tracemerge.attribute.fit.covariance import ErrorModel, indicator
+from tracemerge.attribute.fit.evidence import Evidence
 from tracemerge.attribute.fit.regression import Posterior, inflation
 from tracemerge.model.columns.intervals import binned_occupancy
 from tracemerge.model.columns.tables import NONE, Floats, Ints, group_ids, take
@@ -95,31 +96,24 @@ class InducedModel:
         deviations = np.sqrt(np.maximum(np.array([shared + between_lags + misplaced, left, prior]) + pooled, 0))
         return np.column_stack([joules, np.maximum(noise, 0), *deviations])
 
-    def with_evidence(self, posterior: Posterior, evidence: Evidence, errors: ErrorModel) -> "InducedModel":
-        """Carry the run's own model over to the fit that had a replay as its prior, and add the long bursts.
+    def with_evidence(self, posterior: Posterior, replayed: Evidence | None) -> "InducedModel":
+        """Carry the run's own model over to the fit that had evidence as its prior, and add a replay's long bursts.
 
-        A replay that is a little off would pass for an after-effect, so what the readings say of those stays.
-        But where the replay holds a power, that fit has absorbed less of them.
+        Evidence that is a little off would pass for an after-effect, so what the readings say of those stays.
+        But where the evidence holds a power, that fit has absorbed less of them.
         """
         free = np.eye(len(posterior.covariance)) - posterior.covariance @ posterior.prior_precision
-        effects = tuple(replace(one, absorbed=free @ _on_knots(one.absorbed, posterior)) for one in self.effects)
-        if not (after := evidence.after):
-            return replace(self, errors=errors, effects=effects)
-        time_s, known = errors.class_time + 1e-15, evidence.group != NONE
+        effects = tuple(replace(one, absorbed=free @ one.absorbed) for one in self.effects)
+        if not replayed or not (after := replayed.after):
+            return replace(self, effects=effects)
+        time_s, known = self.errors.class_time + 1e-15, replayed.group != NONE
         shares = np.zeros((len(self.prior), len(after.watts)))  # sources by groups
-        np.add.at(shares, (self.source[known], evidence.group[known]), time_s[known])
+        np.add.at(shares, (self.source[known], replayed.group[known]), time_s[known])
         shares /= np.bincount(self.source, time_s)[:, None]
         unknown = self.prior * np.outer(*[1 - shares.sum(axis=1)] * 2)
         covariance, assumed = (unknown + shares @ spread @ shares.T for spread in (after.covariance, after.assumed))
         belief = Belief(shares @ after.watts, covariance, assumed, from_long_bursts=True)
-        return replace(self, errors=errors, effects=effects, belief=belief)
-
-
-def _on_knots(absorbed: Floats, posterior: Posterior) -> Floats:
-    """Move the rows of the drift to another fit's knots, whose number can differ once polled readings are retimed."""
-    steady, drift = np.split(absorbed, [len(posterior.coefficients) + 1])
-    old, new = np.linspace(0, 1, len(drift)), np.linspace(0, 1, len(posterior.drift))
-    return np.vstack([steady, np.transpose([np.interp(new, old, column) for column in drift.T])])
+        return replace(self, effects=effects, belief=belief)
 
 
 def fit_induced(model: PowerModel, load: Load, errors: ErrorModel) -> InducedModel | None:

@@ -47,6 +47,7 @@ FIRST_LOG_ODDS = 4.0  # in favour of the likeliest known response; judgement
 MEASURED_LOG_ODDS = 20.0  # the same if it was measured; high, since a slow first step can pass for a long lag
 HOPELESS_LOG_ODDS, REFINEMENTS = 25.0, 8  # candidates this far behind are not refined; Gauss-Newton steps; size
 LEAST_DELAY_SD_S, LEAST_SHAPE_SD = 7e-4, 0.03  # what refinement leaves uncertain at least; judgement
+LEAST_EDGE_SD = (2e-4, 0.7)  # the same two for a sensor that shows edges; judgement: simulated tails moved it 0.2 ms
 # The size of the fit that chooses the response
 EXCERPT_READINGS, EXCERPT_CALLS, EXCERPT_BUDGETS, EXCERPT_SHAPED = 1500, 50_000, (40, 20, 10), 12  # size
 RETIMINGS, RETIMED_NOISE = 4, 0.85  # rounds, each of which must shrink the noise to this share; size, judgement
@@ -76,3 +77,13 @@ MISTIMED_S = 0.002  # the least size of that shift, beyond twice the delay's err
 FLAT = 0.05  # the most that an idle GPU's power varies, relatively
 IDLE_OF_LIMIT = 0.3  # the most that it draws, over its power limit
 UNUSED_S = 2.0  # how much work must have run while its utilisation was 0
+
+# The learned prior (../prior/, evidence.py). Deviations are relative.
+PRIOR_VARIANTS = 400  # kernels and launch shapes with the most time, which get it; size
+PRIOR_FROM = 0.02  # it is used if this share of the work's time is unresolved, and as much of known kinds; judgement
+PRIOR_CLASS_SD = 0.03  # of one class about the others of its kernel and shape; judgement
+PRIOR_COMMON_SD = 0.05  # of all kernels, between bursts and a real run; about the closure of replays
+UNMET_KIND_SD, UNMET_COMMON_SD = 0.15, 0.4  # on a model of GPU that it has not met; judgement
+CLOCK_EXPONENT = 0.85  # power against clock; from two kernels that the cap held to 0.82 of their bursts' clock
+CLOCK_EXPONENT_SD = 0.2  # between kernels; judgement
+CONFLICT_SD, CONFLICT_ROUNDS = 3.5, 3  # from this many deviations on, the readings overrule it for a kernel; judgement

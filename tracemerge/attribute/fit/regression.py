@@ -19,7 +19,7 @@ _DENSE_CELLS = 1 << 21
 
 @dataclass(frozen=True)
 class Prior:
-    """The Gaussian prior of all unknowns but the drift."""
+    """The vague Gaussian prior of all unknowns but the drift, which treats every kernel alike."""
 
     name: Ints  # by column
     idle_w: float
@@ -28,20 +28,20 @@ class Prior:
     least_excess_w: float
     scale: float  # of the parameters that are in watts
     shapes: int = 0
-    # Evidence replaces all of that for a share of each column's time, and adds its own mean and covariance.
-    evidence_share: Floats | float = 0
-    evidence_w: Floats | float = 0
-    evidence_covariance: Floats | float = 0
+    peak_w: float = 0  # the most that the device is taken to draw
 
-    def gaussian(self) -> Gaussian:
-        """Build it: a column varies about its name, a name about all, and all about the mean."""
+    def of_columns(self) -> Gaussian:
+        """Give the columns' part: a column varies about its name, a name about all, and all about the mean."""
         shared = (self.name[:, None] == self.name) + 1.0
         covariance = parameters.CLASS_SD_W**2 * np.eye(len(self.name)) + parameters.NAME_SD_W**2 * shared
-        factor = np.full(len(self.name), self.scale) * (1 - self.evidence_share)
-        covariance = covariance * np.outer(factor, factor) + self.evidence_covariance
-        mean = np.full(len(self.name), self.mean_excess_w) * (1 - self.evidence_share) + self.evidence_w
-        others = np.append(np.zeros(self.shapes), self.idle_w), np.append(np.ones(self.shapes), self.idle_sd_w)
-        return Gaussian(mean, covariance).joined(Gaussian.independent(*others))
+        return Gaussian(np.full(len(self.name), self.mean_excess_w), covariance * self.scale**2)
+
+    def of_shapes_and_idle(self) -> Gaussian:
+        mean, sd = np.append(np.zeros(self.shapes), self.idle_w), np.append(np.ones(self.shapes), self.idle_sd_w)
+        return Gaussian.independent(mean, sd)
+
+    def gaussian(self) -> Gaussian:
+        return self.of_columns().joined(self.of_shapes_and_idle())
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,11 @@ class Posterior:
     design: sparse.csr_array  # readings by all unknowns
     weights: Floats  # by reading
     covariance: Floats  # of all unknowns, were the residuals independent
-    prior_precision: Floats
+    prior_precision: Floats  # Λ, the weight that the prior was given
+    prior_error: Floats  # ΛΣΛ, where Σ is the prior's true covariance. It is Λ unless evidence was weighted up
     inflation: float  # of variances, for the residuals' autocorrelation
     noise_w: float
-    has_all_errors: bool = False  # `covariance` already allows for the autocorrelation and the response
+    fits_response: bool = False  # `covariance` allows for the errors of the sensor's response
 
     def shift(self, change_w: Floats) -> Floats:
         """Compute how the unknowns would move if the readings changed by this much."""
@@ -102,6 +103,7 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
         weights=weights,
         covariance=covariance,
         prior_precision=before.precision,
+        prior_error=before.precision,
         inflation=inflation(residuals * weights**0.5),
         noise_w=float(np.sqrt(variance.mean())) if len(watts) else guess_w,
     )

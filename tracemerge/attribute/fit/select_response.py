@@ -18,7 +18,7 @@ from tracemerge.response.signal import FEW_READINGS, liveliest
 class _Excerpt:
     """The stretch of the run in which power moves most, small enough to fit many times by plain ridge regression."""
 
-    def __init__(self, signal: Signal, load: Load, usable: Flags, prior: Prior) -> None:
+    def __init__(self, signal: Signal, load: Load, usable: Flags, prior: Prior, most_shaped: int) -> None:
         first, last = np.flatnonzero(usable)[[0, -1]]
         count = parameters.EXCERPT_CALLS * (last - first + 1) / len(load.start)
         rows = slice(first, last + 1)
@@ -28,7 +28,7 @@ class _Excerpt:
         near = (load.end > self._signal.times[0] - 5) & (load.start < self._signal.times[-1] + 1)
         part = replace(load, **{key: getattr(load, key)[near] for key in ("start", "end", "device", "class_id")})
         columns = pool_classes(part, parameters.EXCERPT_BUDGETS)
-        self._design = build_design(part, columns, prior.scale, parameters.EXCERPT_SHAPED)
+        self._design = build_design(part, columns, prior.scale, most_shaped)
         prior = replace(prior, name=columns.name, shapes=self._design.shapes.shape[1])
         self._prior = prior.gaussian()
         self._watts = self._signal.watts[self._usable]
@@ -56,7 +56,9 @@ class _Excerpt:
 def select_response(signal: Signal, load: Load, known: Sequence[Response], usable: Flags, prior: Prior) -> Response:
     """Refine the first of the `known` candidates and the two that fit best, and return the likeliest."""
     first, measured = known[0], known[0].origin == "measured"
-    if usable.sum() < FEW_READINGS or (excerpt := _Excerpt(signal, load, usable, prior)).evidence < 2:
+    # To a sensor that shows edges, the steps of a shape would pass for those between calls.
+    most_shaped = 0 if first.shows_edges else parameters.EXCERPT_SHAPED
+    if usable.sum() < FEW_READINGS or (excerpt := _Excerpt(signal, load, usable, prior, most_shaped)).evidence < 2:
         # Nothing tells the candidates apart, so one that was not measured may be off by its whole length.
         doubt_s = 0 if measured or len(known) == 1 else first.memory_s / 2
         return replace(first, delay_sd_s=float(np.hypot(first.delay_sd_s, doubt_s)))
@@ -85,9 +87,7 @@ def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
             at, residuals, cost = at + step, trial, cost - gain
         if gain < 0.1:
             break
-    before, least = (
-        np.array([known.delay_sd_s, known.shape_sd]),
-        (parameters.LEAST_DELAY_SD_S, parameters.LEAST_SHAPE_SD),
-    )
+    before = np.array([known.delay_sd_s, known.shape_sd])
+    least = parameters.LEAST_EDGE_SD if known.shows_edges else (parameters.LEAST_DELAY_SD_S, parameters.LEAST_SHAPE_SD)
     after = np.maximum(before * linearised.sd, np.minimum(before, least))
     return cost, replace(known.varied(*at), delay_sd_s=float(after[0]), shape_sd=float(after[1]))

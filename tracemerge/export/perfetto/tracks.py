@@ -29,8 +29,15 @@ _POWER = {
     ),
 }
 _PROMINENT = {"core_clock": "Core clock", "temperature": "Temperature", "utilization": "Utilisation"}
+_METRICS = {
+    "tensor": "Tensor cores",
+    "issue": "Instruction issue",
+    "memory": "Memory bandwidth",
+    "active": "Busy multiprocessors",
+    "clock_hz": "Real core clock",
+}
 _UNITS = dict.fromkeys((*POWER_SIGNALS, *_POWER, "power_limit"), "W")
-_UNITS |= {"energy": "J", "temperature": "°C", "core_clock": "Hz", "memory_clock": "Hz"}
+_UNITS |= {"energy": "J", "temperature": "°C", "core_clock": "Hz", "memory_clock": "Hz", "clock_hz": "Hz"}
 _KINDS = {"gpu": "GPU sensor", "cpu": "CPU", "memory": "Memory", "node": "Node"}
 
 
@@ -125,6 +132,7 @@ class Points:
     times: Ints
     values: Floats
     fitted: bool = False  # a column of Detail.power
+    device: int | None = None  # of a profiler's GPU metric, which belongs to no sensor
 
 
 def counter_series(timeline: Timeline, detail: Detail, window: tuple[int, int] | None) -> list[Points]:
@@ -138,6 +146,9 @@ def _every_series(timeline: Timeline, detail: Detail) -> Iterator[Points]:
     readings = timeline.readings
     for (source, signal), rows in readings.groupby(["sensor", "signal"], observed=True):
         yield Points(str(source), str(signal), rows.time_ns.to_numpy(), rows.value.to_numpy())
+    for device, rows in timeline.gpu_metrics.groupby("device"):
+        for metric in _METRICS:
+            yield Points("", metric, rows.time_ns.to_numpy(), rows[metric].to_numpy(float), device=int(str(device)))
 
 
 def _changes(series: Points, window: tuple[int, int] | None) -> Points:
@@ -196,11 +207,15 @@ class CounterTracks:
     def write_readings(self) -> None:
         readings = [series for series in self._found if not series.fitted]
         for series in sorted(readings, key=lambda series: (series.signal not in _PROMINENT, series.signal)):
-            self._write(series, _PROMINENT.get(series.signal, series.signal))
+            self._write(series, (_PROMINENT if series.device is None else _METRICS).get(series.signal, series.signal))
 
     def _write(self, series: Points, name: str, description: str | None = None) -> None:
         sensor = self._sensors.get(series.sensor)
-        if sensor is None:
+        if series.device is not None:
+            parent = self._layout.group(
+                "GPU metrics", self._layout.gpu(series.device), "As shares of each unit's peak."
+            )
+        elif sensor is None:
             parent, name = self._layout.group("Other counters"), f"{series.sensor} {series.signal}".strip()
         else:
             parent, note = self._group_of(sensor)

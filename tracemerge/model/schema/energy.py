@@ -39,7 +39,8 @@ class EnergyRow:
     high_j: float = column("Its upper end")
     resolved: bool = column("Whether the interval's half-width is at most 10% of `energy_j`")
     resolved_by: str | None = column(
-        "`run` if the run's own readings resolve the row, `replay` if that takes a replay; null if unresolved",
+        "`run` if the run's own readings resolve the row, `replay` if that takes a replay, `prior` if it rests on what "
+        "is known of kernels of its kind, and null if it is unresolved",
         before=_resolved_by_run,
     )
     sd_j: float = column("The standard deviation behind the interval, before the interval's floor of 1%")
@@ -85,6 +86,15 @@ class KernelRow(InducedRow):
     kind: str = column("`kernel`, `copy`, `memset`, `graph`, `interval`; or `launch`, which was timed without a fence")
     region: RegionPath = column("The innermost region that holds every call", refers_to="regions")
     sharing_s: float = column("For how long it ran beside other work, with which it split the idle power equally")
+    bound_by: str | None = column(
+        "With GPU metrics: `compute` or `memory` if that unit was the busier and over half busy, and else `latency`",
+        heading="Bound by",
+    )
+    core_clock_hz: float = column("With GPU metrics: the real core clock while it ran, which can be below NVML's")
+    activity_sm: float = column("With GPU metrics: the mean share of multiprocessors that were busy")
+    activity_issue: float = column("The same for the rate at which they issued instructions")
+    activity_tensor: float = column("For the use of tensor cores")
+    activity_memory_bandwidth: float = column("For the memory's bandwidth")
 
 
 @dataclass(frozen=True)
@@ -193,6 +203,7 @@ class StepRow(HasCost):
     time_s: float = column("From the end of the step before until both its range and its work have ended")
     energy_j: float = column("The energy of the work that was launched in it")
     idle_j: float = column("What the GPUs drew with nothing running meanwhile, as while they waited for its data")
+    node_j: float = column("What the node sensors measured meanwhile")
     skipped: bool = column("Whether `--skip` leaves it out of `per_unit`")
     between_j: float = column("The energy of other work just before it, such as evaluation, which no step counts")
 

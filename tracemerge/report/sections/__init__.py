@@ -166,12 +166,12 @@ def _time_column(run: Run, rows: Sequence[EnergyRow], importance: Importance) ->
 
 
 def resolution_columns(rows: Sequence[InducedRow]) -> list[Column]:
-    """Say what resolved each row, if any took a replay, and which resolved region holds each of the others."""
-    has_replay = any(row.resolved_by == "replay" for row in rows)
-    means = [(row.resolved_by or "") if has_replay else "" for row in rows]
+    """Say what resolved each row, unless the run did all, and which resolved region holds each of the others."""
+    has_evidence = any(row.resolved_by in ("replay", "prior") for row in rows)
+    means = [(row.resolved_by or "") if has_evidence else "" for row in rows]
     holders = [path_name(row.resolved_in or (), 28) if figures.is_unresolved(row) else "" for row in rows]
     return [
-        Column("Resolved by", means, "", USEFUL, "Whether this run's readings give the row to 10%, or the replay."),
+        Column("Resolved by", means, "", USEFUL, "What gives the row to 10%: this run, a replay or the prior."),
         Column("Resolved in", holders, "", DETAIL, "The smallest region that holds all of it and is known to 10%."),
     ]
 

@@ -33,6 +33,7 @@ from tracemerge.report.sections import Run, schema_columns
 from tracemerge.version import exact_version
 
 _MOST_SHIFTS = 3
+_NOTABLE_PRIOR = 0.1  # of the work's time
 _STATED = ("stated", "clock pairs")  # ways to place a clock that involve no judgement
 _LEAST_SHIFT_NS, _EPOCH_SHIFT_NS = 10**6, 10**18
 
@@ -44,7 +45,7 @@ def warnings(run: Run) -> Section:
 
 def notes(run: Run) -> Section:
     """Say what a reader of any form of the report needs in order to read its figures."""
-    sentences = [*_clock_shifts(run), _replay_closure(run)]
+    sentences = [*_clock_shifts(run), _replay_closure(run), _sampling(run)]
     if run.totals.attributed or run.result.requests.energy_j.notna().any():
         sentences.append("± gives 95% bounds for this run. They leave out the sensor's own error.")
     caveats = Warnings(at_level(run.result.warnings, "note"), max(run.shown.top // 6, 1))
@@ -73,6 +74,28 @@ def _clock_shifts(run: Run) -> Iterator[str]:
         yield f"Clock of {given.source} {how}{error} ({given.method})."
     if len(moved) > _MOST_SHIFTS:
         yield f"and {text.count(len(moved) - _MOST_SHIFTS, 'more clock')}: see the table of inputs."
+
+
+def prior(run: Run) -> Section:
+    """Say when the split among kernels rests on what is known of other programs' kernels."""
+    if not run.result.sensors.prior_share.max() > _NOTABLE_PRIOR:
+        return Section("prior", "", [])
+    words = (
+        "The run's readings give the totals. How they divide among kernels rests on the prior, which is what replays "
+        "of other programs showed of such kernels, and the bounds allow for that."
+    )
+    return Section("prior", "", [Paragraph(words, "note")], ESSENTIAL, "closing")
+
+
+def _sampling(run: Run) -> str:
+    sensors = run.result.sensors
+    if not (joules := sensors.sampling_j.sum()) > 0 or not run.totals.attributed:
+        return ""
+    half_j = Z95 * sensors.sampling_sd_j.sum()
+    return (
+        f"Sampling GPU metrics added about {text.bounded(joules, max(joules - half_j, 0), joules + half_j)} J "
+        f"({joules / run.totals.total_j:.0%}), which the figures include."
+    )
 
 
 def _replay_closure(run: Run) -> str:

@@ -1,0 +1,28 @@
+"""What replays have shown of kernels' power, in the form from which other kernels' is predicted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    """The conditions under which one model of GPU was replayed."""
+
+    span_w: float  # its power cap above its idle power
+    clock_hz: float  # of the bursts, which is its highest
+
+
+@dataclass(frozen=True)
+class PowerPrior:
+    """Measured kernels, and how far likeness in each feature means likeness in power. attribute/prior explains it.
+
+    `samples` has a row for each kernel in each launch shape: its features, its `gpu`, its `load` and `load_sd`, and
+    the numbers of its `run` and `kernel`. It holds no names but those of routines that several programs had.
+    """
+
+    samples: pd.DataFrame
+    gpus: Mapping[str, GpuModel]  # by name
+    spreads: Mapping[str, Mapping[str, float]]  # by view and term: the term's standard deviation
+    scales: Mapping[str, Mapping[str, float]]  # by view and feature: the difference over which likeness fades
