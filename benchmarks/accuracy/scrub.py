@@ -25,6 +25,9 @@ KEPT = {
     "NVTX_EVENTS": ("textId",),
     "GPU_METRICS": (),
     "TARGET_INFO_GPU_METRICS": (),
+    **{f"MPI_{kind}_EVENTS": ("textId",) for kind in ("COLLECTIVES", "P2P", "START_WAIT", "OTHER")},
+    "MPI_COMMUNICATORS": (),
+    "MPI_RANKS": (),
     "ANALYSIS_DETAILS": (),
     "TARGET_INFO_GPU": (),
     "TARGET_INFO_CUDA_DEVICE": (),
@@ -61,8 +64,9 @@ def main():
     parser.add_argument("folder", type=Path)
     for trace in sorted(parser.parse_args().folder.glob("*.sqlite.xz")):
         scrub_trace(trace)
-        scrub_recording(trace.with_name(trace.name.removesuffix(".sqlite.xz") + ".parquet"))
-        print(f"Scrubbed {trace} and its recording")
+        if (recording := trace.with_name(trace.name.removesuffix(".sqlite.xz") + ".parquet")).exists():
+            scrub_recording(recording)
+        print(f"Scrubbed {trace}")
 
 
 if __name__ == "__main__":

@@ -31,13 +31,15 @@ _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')  # PyTorch 1.8 wrote a
 # The comma between two events. An object that has a phase or arguments is an event, and not part of one.
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"\w+"\s*:)(?=\{[^{}]*?"(?:ph|args)"\s*:)')
 # A column has one type, so a key that holds text in some events and numbers in others is renamed in the former.
-_TEXT_ARGUMENT = re.compile(
-    rb'"(device|correlation|bytes|block|Sequence number|Input type|Concrete Inputs|shared memory|registers per thread)"'
-    rb'(?=\s*:\s*")'
+_NUMBER_KEYS = (
+    rb"device|correlation|bytes|Sequence number|shared memory|registers per thread"
+    rb"|Seq|Group size|In msg nelems|Out msg nelems|Src Rank|Dst Rank"
 )
-_WHOLE_NUMBER = re.compile(
-    rb'("(?:device|correlation|bytes|pid|tid|Sequence number|shared memory|registers per thread)"\s*:\s*)'
-    rb'(?:"(\d{1,18})"|(-?\d{1,18})\.0+(?=\s*[,}]))'
+_TEXT_ARGUMENT = re.compile(rb'"(%b|block|Input type|Concrete Inputs)"(?=\s*:\s*")' % _NUMBER_KEYS)
+_WHOLE_NUMBER = re.compile(rb'("(?:%b|pid|tid)"\s*:\s*)(?:"(\d{1,18})"|(-?\d{1,18})\.0+(?=\s*[,}]))' % _NUMBER_KEYS)
+# These hold text. A number or a list of numbers there becomes text, and anything else is renamed.
+_NOT_TEXT = re.compile(
+    rb'"(Collective name|dtype|Process Group Name|Process Group Ranks)"\s*:\s*+(?!")(\d+(?=\s*[,}])|\[[\d\s,]*\])?'
 )
 _EXTENTS = re.compile(rb'"(?:grid|block)"\s*:\s*\[[\d\s.,"]*\]')
 _NOT_FINITE = re.compile(rb'":\s*-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
@@ -200,7 +202,13 @@ def _mend(events: bytes) -> bytes:
         lambda found: re.sub(rb'"(\d+)"|\.0+\b', rb"\1", found[0]), _WHOLE_NUMBER.sub(rb"\1\2\3", events)
     )
     events = _NOT_FINITE.sub(b'":null', _TEXT_ARGUMENT.sub(rb'"\1_text"', events))
+    events = _NOT_TEXT.sub(_as_text, events)
     return _escape_names(events).decode(errors="replace").encode()
+
+
+def _as_text(found: re.Match[bytes]) -> bytes:
+    key, value = found.groups()
+    return b'"%b":"%b"' % (key, b" ".join(value.split())) if value else b'"%b_other":' % key
 
 
 def _escape_names(events: bytes) -> bytes:

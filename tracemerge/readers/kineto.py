@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 from tracemerge import text
 from tracemerge.model import operators
 from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Clock, Process
-from tracemerge.model.columns.tables import CALLS, NONE, RANGES, WORK, Ints, coded, concat, table
+from tracemerge.model.columns.tables import CALLS, NONE, RANGES, WORK, Ints, coded, compact, concat, table
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.exchange import exchange_column
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
 from tracemerge.model.outline import Outline
@@ -36,7 +37,12 @@ _ARGUMENTS = pa.struct(
     + [(key, pa.list_(pa.int64())) for key in ("grid", "block")]
     + [(key, pa.list_(pa.binary())) for key in ("Input type", "Concrete Inputs")]
     + [(key, pa.binary()) for key in ("name", "sizes_text")]
+    + [(key, pa.int64()) for key in ("Seq", "Group size", "In msg nelems", "Out msg nelems", "Src Rank", "Dst Rank")]
+    + [(key, pa.binary()) for key in ("Collective name", "dtype", "Process Group Name", "Process Group Ranks")]
 )
+# By the start of the name that PyTorch gives a collective's type. The first match counts.
+_ELEMENT_BYTES = {"Float8|Float4|Byte|Char|Bool": 1, "Half|BFloat16|Short|UInt16": 2, "Float|Int|UInt32": 4}
+_ELEMENT_BYTES |= {"Double|Long|UInt64|ComplexFloat": 8, "ComplexDouble": 16}
 
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
@@ -207,7 +213,34 @@ def _work(events: pa.StructArray, category: pd.Categorical, span: dict[str, Any]
         stream=ids(events, "tid"),
         shape=np.where(kind == "kernel", launch, columns.transfer_shape(_argument(events, "bytes", 0))),
         correlation=_argument(events, "correlation", NONE),
+        **_collectives(events),
     )
+
+
+def _collectives(events: pa.StructArray) -> dict[str, Any]:
+    """Give the columns `exchange` and `sequence`, from what PyTorch notes on the kernels of its collectives."""
+    rows = np.flatnonzero(pc.struct_field(events, ["args", "Collective name"]).is_valid())
+    if not len(rows):
+        return {}
+    noted = events.take(rows)
+
+    def words(key: str) -> "pd.Series[str]":
+        return pd.Series(columns.decode_names(pc.struct_field(noted, ["args", key]).fill_null(b""))).astype(str)
+
+    types, element_bytes = words("dtype"), np.zeros(len(rows))
+    for pattern, size in reversed(_ELEMENT_BYTES.items()):
+        element_bytes[types.str.match(pattern)] = size
+    parts = {
+        "operation": words("Collective name"),
+        # Groups that were split from one parent can share a name, and several groups can have the same ranks.
+        "group": (words("Process Group Name") + " " + words("Process Group Ranks").str.removeprefix("[]")).str.strip(),
+        "size": _argument(noted, "Group size", 0),
+        "bytes": np.maximum(_argument(noted, "In msg nelems", 0), _argument(noted, "Out msg nelems", 0))
+        * element_bytes,
+        "peer": _argument(noted, "Dst Rank", _argument(noted, "Src Rank", NONE)),
+    }
+    exchange = exchange_column(len(events), rows, pd.DataFrame(parts))
+    return {"exchange": exchange, "sequence": compact(_argument(events, "Seq", NONE))}
 
 
 def _shapes(events: pa.StructArray, work: pd.DataFrame) -> pd.DataFrame:

@@ -38,9 +38,9 @@ from tracemerge.model.outline import Outline
 from tracemerge.readers import nsys_samples
 from tracemerge.readers.columns import SHAPE_WEIGHTS, decode_names, launch_shapes, names_by_id, transfer_shape
 from tracemerge.readers.database import Database, numbers, open_database
+from tracemerge.readers.nsys_exchanges import ID_BITS, ID_MASK, with_exchanges, world_size
 from tracemerge.readers.source import Source
 
-_ID_BITS, _ID_MASK = 24, 0xFFFFFF  # a global id packs the pid above the tid
 _PREFIX, _KERNELS = "CUPTI_ACTIVITY_KIND_", "CUPTI_ACTIVITY_KIND_KERNEL"
 _KINDS = ("kernel", "copy", "memset", "graph")
 _COPIES = {1: "HtoD", 2: "DtoH", 3: "HtoA", 4: "AtoH", 5: "AtoA", 6: "AtoD", 7: "DtoA", 8: "DtoD", 9: "HtoH"}
@@ -69,7 +69,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         work, shapes = _work(db, strings, session.shift_ns)
         calls = _calls(db, strings, session.shift_ns)
         ranges, unclosed = _ranges(db, session, source.name)
-        ranges = concat([ranges, _mpi_calls(db, strings, session.shift_ns)])
+        ranges = with_exchanges(db, concat([ranges, _mpi_calls(db, strings, session.shift_ns)]), session.shift_ns)
         devices, work = _devices(db, work)
         metrics = nsys_samples.gpu_metrics(db, session.shift_ns)
         devices, sensors, readings = nsys_samples.power(db, devices, session.shift_ns)
@@ -95,6 +95,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
             ranges=ranges,
             calls=calls,
             readings=readings,
+            world_size=world_size(db),
             warnings=(*unclosed, *_lost_events(db, distinct(work.pid), source.name)),
         )
     return [capture]
@@ -141,7 +142,7 @@ def _session(db: Database) -> Session:
 
 
 def _pid(packed: Any) -> Any:
-    return packed >> _ID_BITS & _ID_MASK
+    return packed >> ID_BITS & ID_MASK
 
 
 def _host(db: Database) -> str | None:
@@ -222,7 +223,7 @@ def _threads(db: Database, pids: set[int]) -> dict[tuple[int, int], str]:
         named += db.rows("select globalTid, value from ThreadNames join StringIds on id = nameId")
     if "NVTX_EVENTS" in db.tables:
         named += db.rows(f"select globalTid, text from NVTX_EVENTS where eventType = {_THREAD_NAME}")
-    by_id = {(_pid(packed), packed & _ID_MASK): name for packed, name in named if packed and name}
+    by_id = {(_pid(packed), packed & ID_MASK): name for packed, name in named if packed and name}
     return {key: name for key, name in by_id.items() if key[0] in pids}
 
 
@@ -234,7 +235,7 @@ def _work(db: Database, strings: Mapping[int, str], shift_ns: int) -> tuple[pd.D
     grid = " + ".join(f"{name} * {weight}" for name, weight in zip(_EXTENTS, SHAPE_WEIGHTS, strict=True))
     graph = "graphId" if "graphId" in db.columns(f"{_PREFIX}GRAPH_TRACE") else "0"
     own = ("KERNEL", "demangledName", grid), ("MEMCPY", "copyKind", "bytes"), ("MEMSET", "0", "bytes")
-    pid = f"coalesce(globalPid, 0) >> {_ID_BITS} & {_ID_MASK}"
+    pid = f"coalesce(globalPid, 0) >> {ID_BITS} & {ID_MASK}"
     # One column holds both the kind of work, in its low two bits, and the number that names it.
     selected = {
         _PREFIX + suffix: ("deviceId", "streamId", pid, f"coalesce({name}, 0) << 2 | {kind}", f"coalesce({shape}, 0)")
@@ -301,7 +302,7 @@ def _calls(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.DataFr
     names = names_by_id(rows.pop("name"), strings)
     names = coded(names.codes, names.categories.str.replace(r"_v\d{4,}$", "", regex=True))
     pid = compact(mapped(lambda packed: _pid(packed).astype(np.int32), rows["tid"]))
-    rows["tid"] &= _ID_MASK
+    rows["tid"] &= ID_MASK
     return table(CALLS, **rows, name=names, pid=pid)
 
 
@@ -334,7 +335,7 @@ def _ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, 
         name=decode_names(result["name"]),
         domain=coded(keys, labels),
         pid=pid,
-        tid=thread & _ID_MASK,
+        tid=thread & ID_MASK,
     )
     library = named(found.domain, _LIBRARY_DOMAINS) | (named(found.name, _LIBRARY_CALLS) & (domain_id != 0))
     found["role"] = coded(library.astype(np.int8), ["region", "label"])
@@ -348,12 +349,12 @@ def _ranges(db: Database, session: Session, source: str) -> tuple[pd.DataFrame, 
 
 
 def _mpi_calls(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.DataFrame:
-    """Read MPI's calls as labels, each once: a call on several requests has a row for each."""
+    """Read MPI's calls as labels, each once: a call on several requests or peers has a row for each."""
     present = [name for name in _MPI_TABLES if name in db.tables]
     if not present:
         return table(RANGES)
-    wanted = "start, coalesce(end, start) end, coalesce(globalTid, 0) thread, coalesce(textId, 0) name"
-    rows = db.arrays(" union ".join(f"select distinct {wanted} from {name}" for name in present))
+    wanted = "start, max(coalesce(end, start)) end, coalesce(globalTid, 0) thread, coalesce(textId, 0) name"
+    rows = db.arrays(" union ".join(f"select {wanted} from {name} group by 1, 3, 4" for name in present))
     return table(
         RANGES,
         start_ns=rows["start"] + shift_ns,
@@ -362,7 +363,7 @@ def _mpi_calls(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.Da
         role="label",
         domain="MPI",
         pid=_pid(rows["thread"]),
-        tid=rows["thread"] & _ID_MASK,
+        tid=rows["thread"] & ID_MASK,
     )
 
 

@@ -70,7 +70,13 @@ def _export(source: Source, path: Path) -> None:
         )
     report = path.with_suffix(".nsys-rep")
     report.symlink_to(source.path.resolve())  # nsys goes by the suffix
-    run = subprocess.run([program, *export, path, report], capture_output=True, text=True, errors="replace")
+    for options in (["--include-blobs", "true"], []):  # those name NCCL's communicators, but old versions refuse it
+        path.unlink(missing_ok=True)
+        run = subprocess.run(
+            [program, *export, path, *options, report], capture_output=True, text=True, errors="replace"
+        )
+        if not run.returncode:
+            break
     if run.returncode or not path.exists():
         said = (run.stderr.strip() or run.stdout.strip() or "no message").splitlines()[-1]
         raise TracemergeError(

@@ -33,6 +33,8 @@ WORK: Schema = {
     "shape": ("int64", 0),  # equal for equal launch shapes
     "correlation": ("int64", NONE),  # with `pid`, names the call that launched it
     "scope": ("category", ""),  # JAX's name stack
+    "exchange": ("category", ""),  # with whom a kernel communicates, as model.exchange writes it
+    "sequence": ("int32", NONE),  # a collective's number within its group
 }
 # What was open on a host thread. A `pid` of NONE is a range of the whole host.
 RANGES: Schema = {
@@ -50,6 +52,7 @@ RANGES: Schema = {
     "sequence": ("int64", NONE),  # autograd's number, which a forward operator shares with its backward node
     "edge_sd_s": ("float32", 0),  # the error of each of its two ends, where they were only sampled
     "inputs": ("category", ""),  # an operator's, as model.operators writes them
+    "exchange": ("category", ""),  # with whom a call to MPI or NCCL communicates, as model.exchange writes it
 }
 # How kernels were launched: one row for each distinct `name` and `shape` of work. What the trace does not say is NaN.
 LAUNCH_SHAPES: Schema = {
