@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tracemerge.api.record_command import record_command as record_command
     from tracemerge.api.report import Report as Report
     from tracemerge.api.report import load as load
+    from tracemerge.api.whatif import Prediction as Prediction
+    from tracemerge.api.whatif import whatif as whatif
     from tracemerge.model.comparison import Comparison as Comparison
     from tracemerge.model.errors import Caveat as Caveat
     from tracemerge.model.errors import TracemergeError as TracemergeError
@@ -29,6 +31,7 @@ _PUBLIC = {
     "Comparison": "model.comparison",
     "DifferenceReport": "api.compare",
     "Measurement": "api.measure",
+    "Prediction": "api.whatif",
     "RecordedCommand": "api.record_command",
     "Recording": "api.record",
     "Report": "api.report",
@@ -41,6 +44,7 @@ _PUBLIC = {
     "record": "api.record",
     "record_command": "api.record_command",
     "region": "recorder.markers.regions",
+    "whatif": "api.whatif",
 }
 __all__ = list(_PUBLIC)
 

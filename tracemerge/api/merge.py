@@ -41,6 +41,7 @@ def merge(
     price: float | None = None,
     carbon: float | None = None,
     pue: float | None = None,
+    total_steps: int | None = None,
     between: Mapping[str, tuple[Moment, Moment]] | None = None,
     job_regions: bool = False,
     window: tuple[float, float] | None = None,
@@ -78,6 +79,7 @@ def merge(
         price: The price of a kWh, in any currency.
         carbon: The grams of CO2e in a kWh.
         pue: The facility's power usage effectiveness, which multiplies both.
+        total_steps: The number of steps in the whole job, to which the savings of the advice are projected.
         between: Intervals whose energy is wanted, by name, such as {"solve": (10, 25.5)}. Each end is seconds from the
             run's start, Unix seconds, or a time with its zone. The figures are in `about["intervals"]`.
         job_regions: Apply the regions of the lowest rank that has any to every host.
@@ -123,7 +125,7 @@ def merge(
         ),
         intervals=_intervals(between or {}),
         job_regions=bool(job_regions),
-        factors=factors(price, carbon, pue),
+        factors=factors(price, carbon, pue, total_steps, has_steps=step is not None),
         jobs=jobs,
         scheduler=scheduler,
     )

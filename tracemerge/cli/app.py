@@ -21,6 +21,7 @@ _MODULES = {
     "sensors": "record",
     "sweep": "compare",
     "view": "merge",
+    "whatif": "whatif",
 }
 _RUN_A_PROGRAM = ("record", "replay", "counters", "sweep")  # every word after the program's name is the program's
 

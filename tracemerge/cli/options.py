@@ -27,6 +27,7 @@ Offset = Annotated[list[str] | None, Option(metavar="[FILE=]SECONDS", help="Add 
 Price = Annotated[float | None, Option(metavar="PER_KWH", help="The price of a kWh, in any currency.")]
 Carbon = Annotated[float | None, Option(metavar="G_PER_KWH", help="The grams of CO2e in a kWh.")]
 Pue = Annotated[float | None, Option(metavar="RATIO", help="The facility's PUE, which multiplies cost and carbon.")]
+TotalSteps = Annotated[int | None, Option(metavar="N", help="Steps in the whole job, to project savings to.")]
 Timezone = Annotated[str | None, Option(metavar="ZONE", help="The zone of zoneless times: Europe/Paris, +05:30.")]
 Host = Annotated[list[str] | None, Option(metavar="[FILE=]HOST", help="The host that a file comes from.")]
 DeviceMap = Annotated[

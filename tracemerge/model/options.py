@@ -60,16 +60,21 @@ class UnitOptions:
             raise TracemergeError("--work takes a unit other than 'step' and a positive amount, as in tokens=4096.")
 
 
-def factors(price: float | None, carbon: float | None, pue: float | None) -> Factors:
+def factors(
+    price: float | None, carbon: float | None, pue: float | None, total_steps: int | None, *, has_steps: bool
+) -> Factors:
     """Check the user's own factors, and return those that are given, as `about` stores them."""
     wanted = {
         "price": (price, 0, "the price of a kWh, in any currency"),
         "carbon": (carbon, 0, "the grams of CO2e in a kWh"),
         "pue": (pue, 1, "the facility's energy over its computers', which is at least 1"),
+        "total_steps": (total_steps, 1, "the number of steps in the whole job"),
     }
+    if total_steps is not None and not has_steps:
+        raise TracemergeError("--total-steps needs figures for one step. Merge with --step.")
     for name, (value, least, meaning) in wanted.items():
         if value is not None and not least <= value < math.inf:
-            raise TracemergeError(f"--{name} takes {meaning}, and not {value}.")
+            raise TracemergeError(f"--{name.replace('_', '-')} takes {meaning}, and not {value}.")
     return cast("Factors", {name: float(value) for name, (value, _, _) in wanted.items() if value is not None})
 
 

@@ -14,6 +14,7 @@ from tracemerge.report.document import USEFUL, Document, Name, Paragraph, Plot, 
 from tracemerge.report.sections import (
     RowFilter,
     Run,
+    advice,
     counters,
     findings,
     kernels,
@@ -50,8 +51,10 @@ SECTIONS: list[Callable[[Run], Section]] = [
     trust.prior,
     trust.notes,
     trust.warnings,
+    advice.advice,
 ]
-_WITHOUT_NAMES = (serving.serving, machines.hosts, steps.steps, findings.findings)  # which --match leaves out
+# These are left out by --match.
+_WITHOUT_NAMES = (serving.serving, machines.hosts, steps.steps, findings.findings, advice.advice)
 ANY_DEPTH = sys.maxsize
 _PAGE_BYTES = 4_800_000
 _PAGE_ROWS = 1_000  # of the longest table; every other limit is in proportion

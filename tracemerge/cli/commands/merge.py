@@ -35,6 +35,7 @@ def merge(
     price: options.Price = None,
     carbon: options.Carbon = None,
     pue: options.Pue = None,
+    total_steps: options.TotalSteps = None,
     between: Annotated[
         list[str] | None, Option(metavar="[NAME=]START,END", help="Give this interval's energy: seconds, or times.")
     ] = None,
@@ -123,6 +124,7 @@ def report(
     price: options.Price = None,
     carbon: options.Carbon = None,
     pue: options.Pue = None,
+    total_steps: options.TotalSteps = None,
 ) -> None:
     """Print a saved result again, or save its plots.
 
@@ -139,7 +141,8 @@ def report(
     from tracemerge.report.sections import RowFilter
 
     result = load(folder)
-    if given := factors(price, carbon, pue):  # those that are not given stay as they were merged
+    if given := factors(price, carbon, pue, total_steps, has_steps=len(result.steps) > 0):
+        # Those that are not given stay as they were merged.
         result = replace(result, about={**result.about, "factors": result.about.get("factors", {}) | given})
     saved = [path for form in plots or () for path in result.save_plots(folder / PLOTS, form.lower())]
     if paper:

@@ -9,6 +9,7 @@ class Factors(TypedDict, total=False):
     price: float  # of a kWh, in any currency
     carbon: float  # grams of CO2e in a kWh
     pue: float  # the facility's energy over its computers'
+    total_steps: float  # in the whole job, to which savings are projected
 
 
 class Provenance(TypedDict, total=False):
