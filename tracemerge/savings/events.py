@@ -1,6 +1,6 @@
 """Record a sample of one host's schedule: each launch and wait of some whole steps, in the host's order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from tracemerge.attribute.assign.energy import HostEnergy
 from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.intervals import fair_share
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, group_ids, named, take
-from tracemerge.model.schema.savings import ORIGINS, SAMPLED, SCHEDULE
+from tracemerge.model.schema.savings import SCHEDULE
 from tracemerge.model.timeline import Timeline
 from tracemerge.savings import parameters
 from tracemerge.savings.origins import find_origins
@@ -36,9 +36,9 @@ class CountedSteps:
 class Sample:
     """One host's rows of the three tables that model.schema.savings describes."""
 
-    schedule: pd.DataFrame
-    origins: pd.DataFrame
-    sampled: pd.DataFrame
+    schedule: pd.DataFrame = field(default_factory=pd.DataFrame)
+    origins: pd.DataFrame = field(default_factory=pd.DataFrame)
+    sampled: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
 def sample_share(host: int, hosts: int) -> float:
@@ -51,11 +51,14 @@ def record_sample(
     timeline: Timeline, assigned: HostEnergy, energy_j: Floats, steps: CountedSteps | None, share: float
 ) -> Sample:
     """Sample some of a host's processes, which get this `share` of the job's sample. `energy_j` is by row of work."""
-    gpus = _gpus(timeline.work, assigned) if share and assigned.basis == "launches" else pd.DataFrame({"pid": []})
+    if not share or assigned.basis != "launches":
+        return Sample()
+    gpus = _gpus(timeline.work, assigned)
     pids = [pid for pid in sorted(set(gpus.pid)) if steps is None or {pid, NONE} & steps.edges_ns.keys()]
     most = max(round(share * parameters.SAMPLED_PROCESSES), 1)
     pids = [pids[n] for n in np.unique(np.linspace(0, len(pids) - 1, min(most, len(pids))).round().astype(int))]
-    schedules, origins, processes = [SCHEDULE.empty()], [ORIGINS.empty()], []
+    schedules, processes = [], []
+    origins: list[pd.DataFrame] = []
     for pid in pids:
         own = gpus[gpus.pid == pid]
         wanted = int(parameters.SAMPLED_LAUNCHES * share / len(pids))
@@ -87,8 +90,8 @@ def record_sample(
             }
         )
     if not processes:
-        return Sample(SCHEDULE.empty(), ORIGINS.empty(), SAMPLED.empty())
-    tables = pd.concat(schedules[1:], ignore_index=True), pd.concat(origins[1:], ignore_index=True)
+        return Sample()
+    tables = pd.concat(schedules, ignore_index=True), pd.concat(origins, ignore_index=True)
     return Sample(*(table.assign(host=timeline.host) for table in (*tables, pd.DataFrame(processes))))
 
 

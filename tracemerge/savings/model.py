@@ -146,11 +146,8 @@ class Model:
 
         It may lengthen the run by all of that time or by none, and the cap may make it cost the GPU's mean power.
         """
-        idle_w, mean_w = (
-            self.program.processes.idle_w.mean(),
-            self.energy_j / self._ranks.energy_scale / self._traced.time_s.sum(),
-        )
-        busy = self.program.busy_share
+        idle_w, busy = self.program.processes.idle_w.mean(), self.program.busy_share
+        mean_w = self.energy_j / self._ranks.energy_scale / self._traced.time_s.sum()
         ends = [drawn_j, drawn_j - self._ranks.waiting_w.max() * work_s]
         likely_j = drawn_j - (1 - busy) * idle_w * work_s
         if mean_w >= parameters.NEAR_CAP * self.program.processes.power_cap_w.mean():
@@ -168,18 +165,16 @@ class Model:
         """Name what most sets a change's energy apart from what its work draws."""
         program, scale = self.program, self._ranks.energy_scale
         idle_w = program.processes.idle_w.to_numpy()[program.process] * program.weight * scale
-        shorter_s, uncapped = (
-            program.work_s * (change.time - 1),
-            self._difference(change, _Timing(), _Power(cap="none"), 0),
-        )
+        shorter_s = program.work_s * (change.time - 1)
+        uncapped_j = self._difference(change, _Timing(), _Power(cap="none"), 0)[0]
         elapsed_s = self._timed(change, _Timing()).elapsed_s - self._timed(_UNCHANGED, _Timing()).elapsed_s
         elapsed_j = self._idle_w @ elapsed_s * scale
         alone_j = program.weight @ (self._excess_j * (change.energy - 1)) * scale + elapsed_j
         hidden = "overlap" if np.abs(shorter_s * self._own_share).sum() < 0.85 * np.abs(shorter_s).sum() else "host"
         parts_j = {
-            "power_cap": self.likely_j(change) - uncapped[0],
+            "power_cap": self.likely_j(change) - uncapped_j,
             hidden: elapsed_j - idle_w @ (shorter_s * self._own_share),
-            "ranks": uncapped[0] - alone_j,
+            "ranks": uncapped_j - alone_j,
         }
         return max(parts_j, key=lambda reason: abs(parts_j[reason]))
 
