@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import codes
+from tests.support.attribution import merged
 from tests.support.captures import aligned, gpu, meter, power, program, refused, trace
 from tests.support.files import EPOCH_NS, uuid
 from tests.support.simulation import simulate
@@ -93,12 +94,16 @@ def test_device_and_clock_are_found_together():
         assert abs(timeline.readings.time_ns[0] - EPOCH_NS - RUN.times[0] * 1e9) < 3e6
 
 
-def test_ranks_in_lockstep_tie_and_it_is_said():
+def test_ranks_in_lockstep_raise_no_alarm_and_their_bounds_reach_each_others_gpus():
     recording = power(*(in_step(1 + n / 20, n) for n in range(4)))
     timeline = aligned(*(rank(RUN, n, ordinal=3 - n) for n in range(4)), recording)
-    assert (indices(timeline), codes(timeline)) == ([3, 2, 1, 0], ["device_tie"])
-    assert "rank0.json:3 as GPU 3" in timeline.warnings[0].message
-    assert indices(aligned(*(rank(RUN, n) for n in range(4)), recording)) == [0, 1, 2, 3]
+    assert (indices(timeline), codes(timeline)) == ([3, 2, 1, 0], [])
+    result, one_j = merged(*(rank(RUN, n) for n in range(4)), recording), RUN.truth.sum()
+    assert [(caveat.code, caveat.level) for caveat in result.warnings] == [("device_tie", "note")]
+    assert "rank3.json:0 as GPU 3" in result.warnings[0].message
+    assert (result.processes.low_j < one_j).all() and (result.processes.high_j > 1.15 * one_j).all()
+    assert result.kernels.high_j.sum() == pytest.approx(1.01 * 4.3 * one_j, rel=0.005)
+    assert codes(aligned(*(rank(RUN, n) for n in range(2)), power(in_step(seed=0), in_step(seed=1)))) == []
 
 
 def test_a_tie_is_refused_where_the_choice_changes_the_figures():

@@ -37,6 +37,19 @@ def test_a_uuid_outranks_a_containers_host_name():
     assert found == {"n1": ["t", "b"], "n0": ["a"]}
 
 
+def test_one_gpu_under_two_names_is_one_host_with_all_that_those_names_hold():
+    first, second = (
+        Capture(n, "recording", n, devices=(gpu(at), gpu(1)), sensors=(Sensor("gpu"),))
+        for n, at in (("a", 0), ("b", 2))
+    )
+    assert groups(first, traced("t", "a"), second, traced("u", "pod", gpu(0))) == {"b": ["a", "t", "b", "u"]}
+    namesakes = traced("t", "pod", gpu(0)), traced("u", "pod", gpu(1))
+    assert groups(*namesakes, measured("a", "n0", gpu(0)), measured("b", "n1", gpu(1))) == {
+        "n0": ["t", "a"],
+        "n1": ["u", "b"],
+    }
+
+
 def test_spellings_of_one_host():
     assert groups(traced("t", "Node1.hpc.example"), measured("a", "node1:8001"), measured("b", "node1")) == {
         "node1": ["t", "a", "b"]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import codes
 from tests.support.captures import aligned, power, program, ranges, refused, trace
-from tests.support.files import EPOCH_NS, ns
+from tests.support.files import EPOCH_NS, ns, uuid
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.columns.tables import READINGS, concat, table
 from tracemerge.model.errors import ONE_RUN
@@ -51,6 +51,19 @@ def test_a_zone_and_a_skew_together():
 def test_flat_power_takes_the_only_zone_that_overlaps_and_says_so():
     timeline = aligned(trace(RUN), local(replace(RUN, readings=np.full(len(RUN.times), 300.0)), 1))
     assert (timeline.inputs[1].offset_ns, codes(timeline)) == (-HOUR, ["clock_zone"])
+
+
+def test_a_zone_is_not_guessed_where_another_may_be_right():
+    seconds = np.arange(-2400, 5)  # this log was stopped half-way through the trace
+    log = replace(
+        local(RUN, 0),
+        readings=table(READINGS, time_ns=EPOCH_NS + ns(seconds), sensor=uuid(0), signal="power", value=300.0),
+    )
+    assert "--timezone" in refused(
+        trace(RUN), replace(log, readings=log.readings.assign(time_ns=log.readings.time_ns + 4 * HOUR))
+    )
+    day = replace(log, readings=log.readings.assign(time_ns=EPOCH_NS + 36 * ns(seconds + 1200)))
+    assert "--timezone" in refused(power(RUN, source="recording"), day)
 
 
 def test_a_local_log_of_another_run_is_refused():

@@ -20,10 +20,10 @@ def total_j(*paths):
     return sensors.measured_j[sensors.primary].sum()
 
 
-def rocm_smi(watts, buses=None):
-    header = "timestamp,device,Current Socket Graphics Package Power (W),PCI Bus\n"
+def rocm_smi(watts, buses=None, degrees=None):
+    header = "timestamp,device,Current Socket Graphics Package Power (W),PCI Bus,Temperature (Sensor junction) (C)\n"
     return header + "".join(
-        f"{T + second},card{card},{value},{buses[card] if buses else ''}\n"
+        f"{T + second},card{card},{value},{buses[card] if buses else ''},{'' if degrees is None else degrees[card]}\n"
         for second, row in enumerate(np.transpose(watts))
         for card, value in enumerate(row)
     )
@@ -37,9 +37,14 @@ def test_partitions_count_their_socket_once(sockets, size):
     assert total_j(saved(rocm_smi(noisy))) == pytest.approx(right_j, rel=0.01)
 
 
-def test_gpus_at_one_steady_power_stay_apart_unless_their_buses_show_partitions():
+def test_gpus_at_one_steady_power_are_told_from_partitions_or_refused():
     watts = 749 + np.random.default_rng(0).integers(0, 2, (8, 10))
-    assert len(capture(rocm_smi(watts)).sensors) == 8
+    with pytest.raises(TracemergeError, match="may be partitions"):
+        capture(rocm_smi(watts))
+    assert len(capture(rocm_smi(watts[:4])).sensors) == 4
+    assert len(capture(rocm_smi(watts - 3 * np.arange(10))).sensors) == 1
+    for degrees, sockets in (np.full(8, 70), 1), (70 + np.arange(8), 8):
+        assert len(capture(rocm_smi(watts, degrees=degrees)).sensors) == sockets
     found = capture(rocm_smi(watts, [f"0000:0{card // 4}:00.{card % 4}" for card in range(8)]))
     assert [sensor.devices for sensor in found.sensors] == [(0, 1, 2, 3), (4, 5, 6, 7)]
     assert codes(found) == ["devices_assumed"]

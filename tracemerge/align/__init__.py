@@ -15,6 +15,7 @@ names             shortens the names of kernels and ranges.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import hypot
 from typing import Any
 
@@ -36,6 +37,7 @@ from tracemerge.align.sensors import join_gpu_metrics, join_sensors
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import union
 from tracemerge.model.columns.tables import concat, distinct, with_columns
+from tracemerge.model.hardware import MatchDoubt, Sensor
 from tracemerge.model.options import AlignOptions
 from tracemerge.model.timeline import Input, Timeline
 
@@ -77,7 +79,9 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     return Timeline(
         host=host,
         devices=matched.devices,
-        sensors=owners.sensors,
+        sensors=tuple(
+            _with_doubt(one, matched.doubts, [placements[n] for n in power.origins[one.id]]) for one in owners.sensors
+        ),
         processes=processes.join_processes(captures),
         threads=threads,
         work=work,
@@ -116,6 +120,11 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
 
 def _captures(placements: Sequence[Placement]) -> list[Capture]:
     return [placement.capture for placement in placements]
+
+
+def _with_doubt(sensor: Sensor, by_device: Mapping[int, MatchDoubt], origins: Sequence[Placement]) -> Sensor:
+    doubt = next((by_device[device] for device in sensor.devices if device in by_device), MatchDoubt())
+    return replace(sensor, doubt=replace(doubt, mistimed=any(origin.mistimed for origin in origins)))
 
 
 def _traced_span(placements: Sequence[Placement]) -> Span | None:

@@ -13,8 +13,9 @@ from tracemerge.align.correlation import OffsetRegression, OffsetScore, activity
 from tracemerge.align.devices import Inventory, TracedDevice, is_same_gpu, join_facts, measured_name, traced_name
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import NONE, Floats, Ints, distinct, take, with_columns
+from tracemerge.model.confidence import FLOOR
 from tracemerge.model.errors import ONE_RUN, Caveat, TracemergeError
-from tracemerge.model.hardware import Device
+from tracemerge.model.hardware import Device, MatchDoubt
 from tracemerge.response import Response
 
 _Scores = dict[int, OffsetScore]  # of one traced device, by its candidates
@@ -28,6 +29,7 @@ _SHARING_COST, _IMPOSSIBLE_COST = 0.2, 1e3
 class MatchedDevices:
     captures: Sequence[Capture]  # with their columns of devices pointing into `devices`
     devices: tuple[Device, ...]  # the inventory's, and then those that no sensor measures
+    doubts: dict[int, MatchDoubt]  # by position, for those that were picked among several that fit
     warnings: tuple[Caveat, ...]
 
 
@@ -42,11 +44,12 @@ def match_devices(captures: Sequence[Capture], inventory: Inventory, traced: Seq
             undecided.append(replace(device, candidates=left))
 
     picks: Sequence[int | None] = [device.candidates[0] for device in undecided]
+    doubts: dict[int, MatchDoubt] = {}
     warnings: tuple[Caveat, ...] = ()
     if any(len(one.candidates) > 1 or any(_compete(one, other) for other in undecided) for one in undecided):
         scores = [_score_candidates(captures, inventory, device) for device in undecided]
         picks = _assign(undecided, scores, inventory)
-        warnings = _check_ties(captures, inventory, undecided, scores, picks)
+        doubts, warnings = _check_ties(captures, inventory, undecided, scores, picks)
     chosen = {device.parts: device.candidates[0] for device in certain}
     chosen |= {device.parts: pick for device, pick in zip(undecided, picks, strict=True) if pick is not None}
 
@@ -64,7 +67,7 @@ def match_devices(captures: Sequence[Capture], inventory: Inventory, traced: Seq
             if own[number] == NONE:
                 own[number] = next((n for n, gpu in enumerate(gpus) if is_same_gpu(capture.devices[number], gpu)), NONE)
     renumbered = [_renumber_devices(capture, own) for capture, own in zip(captures, positions, strict=True)]
-    return MatchedDevices(renumbered, tuple(gpus), warnings)
+    return MatchedDevices(renumbered, tuple(gpus), doubts, warnings)
 
 
 def _renumber_devices(capture: Capture, positions: Ints) -> Capture:
@@ -174,9 +177,18 @@ def _check_ties(
     traced: Sequence[TracedDevice],
     scores: Sequence[_Scores],
     picks: Sequence[int | None],
-) -> tuple[Caveat, ...]:
-    """Warn of the picks that were guesses among tied GPUs. Raise where a wrong guess would change the energy much."""
-    guesses, widest = [], 0.0
+) -> tuple[dict[int, MatchDoubt], tuple[Caveat, ...]]:
+    """Find how far a wrong guess among tied GPUs would change the energy, for the bounds. Raise if that is much."""
+    # Ranks that number all of a host's GPUs have none hidden from them, so their numbers are the host's.
+    numbers = [
+        (one.device.ordinal, None if at is None else inventory.devices[at].index)
+        for one, at in zip(traced, picks, strict=True)
+    ]
+    if all(own == index for own, index in numbers) and {own for own, _ in numbers} == set(
+        range(len(inventory.devices))
+    ):
+        return {}, ()
+    guesses, doubts, is_open = [], dict[int, MatchDoubt](), False
     for device, own, pick in zip(traced, scores, picks, strict=True):
         if pick is None or pick == device.listed:
             continue
@@ -188,27 +200,31 @@ def _check_ties(
         )
         if not rivals and not is_contested:
             continue
-        watts = np.array([own[n].mean_w for n in (pick, *rivals) if not np.isnan(own[n].mean_w)])
-        difference = float(np.ptp(watts) / watts.mean()) if len(watts) else 0.0
+        apart = {n: np.nan_to_num(abs(own[n].mean_w / max(own[pick].mean_w, 1e-9) - 1)) for n in rivals}
+        # A GPU that another device got would only swap two ranks' figures, and leave their sums right.
+        doubt = doubts[pick] = MatchDoubt(
+            untraced_rival=float(max((apart[n] for n in rivals if n not in picks), default=0)),
+            traced_rival=float(max((apart[n] for n in rivals if n in picks), default=0)),
+        )
         source, name = _source(captures, device), traced_name(device.device)
         key = f"{PurePath(source).name}:{name}"
-        # If other devices got all the rivals, a wrong guess only swaps ranks, and the total is right.
-        if difference > _INTERCHANGEABLE and not set(rivals) <= set(picks):
+        if doubt.untraced_rival > _INTERCHANGEABLE:
             tied = text.listed(measured_name(inventory.devices[n]) for n in sorted([pick, *rivals]))
             raise TracemergeError(
                 f"{source} does not say which GPU its device {name} is, and the power does not tell {tied} apart. "
                 f"Say which with --device-map {key}=INDEX."
             )
-        guesses.append(f"{key} as {measured_name(inventory.devices[pick])}")
-        widest = max(widest, difference)
+        if is_contested or max(apart.values(), default=0) > FLOOR:
+            guesses.append(f"{key} as {measured_name(inventory.devices[pick])}")
+            is_open |= is_contested
     if not guesses:
-        return ()
+        return doubts, ()
     message = (
         "The traces do not say which GPUs they ran on, and the power fits several choices equally, as with ranks in "
-        f"lockstep. Taken: {text.listed(sorted(guesses))}. The tied GPUs' mean powers differ by up to {widest:.1%}, "
-        "which the bounds do not include. Confirm with --device-map FILE:DEVICE=INDEX."
+        f"lockstep. Taken: {text.listed(sorted(guesses))}. The bounds allow for the other GPUs' powers. "
+        "Confirm with --device-map FILE:DEVICE=INDEX."
     )
-    return (Caveat("device_tie", message),)
+    return doubts, (Caveat("device_tie", message, level="warning" if is_open else "note"),)
 
 
 def _source(captures: Sequence[Capture], device: TracedDevice) -> str:

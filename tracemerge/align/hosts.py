@@ -55,15 +55,38 @@ def _host_names(captures: Sequence[Outline], options: AlignOptions) -> list[str 
     # Files that share a GPU are of one host, though a container gives that another name. The user's name for it is
     # trusted most, and next that of a file with sensors.
     by_trust = sorted(range(len(captures)), key=lambda n: (given[n] is not None, bool(captures[n].sensors)))
-    host_of_gpu = {gpu.uuid: stated[n] for n in by_trust for gpu in captures[n].devices if gpu.uuid and stated[n]}
+    machines = _machines(captures)
+    name_of = {machines[n]: stated[n] for n in by_trust if stated[n]}
+    # A file that identifies no GPU goes with those of its name that do, if they are all of one machine.
+    renamed: dict[str | None, set[str | None]] = {}
+    for capture, machine, name in zip(captures, machines, stated, strict=True):
+        if name and any(gpu.uuid for gpu in capture.devices):
+            renamed.setdefault(name, set()).add(name_of[machine])
     names = []
-    for capture, given_name, stated_name in zip(captures, given, stated, strict=True):
-        by_gpu = next((host_of_gpu[gpu.uuid] for gpu in capture.devices if gpu.uuid in host_of_gpu), None)
-        names.append(given_name or by_gpu or stated_name or options.hosts.get(""))
+    for capture, machine, given_name in zip(captures, machines, given, strict=True):
+        name = name_of.get(machine)
+        if not any(gpu.uuid for gpu in capture.devices) and len(renamed.get(name, ())) == 1:
+            (name,) = renamed[name]
+        names.append(given_name or name or options.hosts.get(""))
     spelling = _spellings([name for n in reversed(by_trust) if (name := names[n])])
     names = [spelling[name] if name else None for name in names]
     known = _KnownHosts(captures, names)
     return [name or known.guess(capture) for capture, name in zip(captures, names, strict=True)]
+
+
+def _machines(captures: Sequence[Outline]) -> list[int]:
+    """Number the captures so that those which share a GPU, directly or through others, have one number."""
+    joined_to, first_with = list(range(len(captures))), dict[str, int]()
+
+    def root(file: int) -> int:
+        while joined_to[file] != file:
+            file = joined_to[file]
+        return file
+
+    for file, capture in enumerate(captures):
+        for uuid in filter(None, (gpu.uuid for gpu in capture.devices)):
+            joined_to[root(file)] = root(first_with.setdefault(uuid, file))
+    return [root(file) for file in range(len(captures))]
 
 
 def _spellings(names: Sequence[str]) -> dict[str, str]:

@@ -34,6 +34,16 @@ class Device:
 
 
 @dataclass(frozen=True)
+class MatchDoubt:
+    """What aligning has left open about whether a sensor's readings are those of the traced work."""
+
+    mistimed: bool = False  # they may be of another time
+    # By what share the power differs of another GPU that fits the work as well: an untraced one, or another rank's.
+    untraced_rival: float = 0
+    traced_rival: float = 0
+
+
+@dataclass(frozen=True)
 class Sensor:
     """One meter. A GPU sensor that lists no device does not say which GPUs it covers."""
 
@@ -44,6 +54,7 @@ class Sensor:
     external: bool = False  # a physical meter, to which no GPU's response applies
     may_lag: bool = False  # it passes for a physical meter, but the file may be a log of the GPU's own sensor
     foreign: bool = False  # its GPUs are not the program's
+    doubt: MatchDoubt = MatchDoubt()
     # Measured responses by signal, each with the fields of response.Response.
     profile: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 

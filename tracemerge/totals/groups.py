@@ -10,6 +10,7 @@ from tracemerge.attribute.assign.energy import HostEnergy
 from tracemerge.attribute.families import families
 from tracemerge.model.columns.intervals import union
 from tracemerge.model.columns.tables import NONE, Ints, coded, codes_of, group_ids, named, take
+from tracemerge.model.confidence import Z95
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import models, regions
 
@@ -33,6 +34,15 @@ def _totals(assigned: HostEnergy, group: Ints, groups: int) -> pd.DataFrame:
     return assigned.by_bundle.totals(group, groups).assign(calls=calls.astype(np.int64))
 
 
+def _with_swapped_gpus(rows: pd.DataFrame, assigned: HostEnergy, pids: Ints) -> pd.DataFrame:
+    """Widen the rows of processes that may have run on each other's GPUs. No sum over processes is affected."""
+    apart = np.zeros(len(rows))
+    for part in assigned.by_bundle.sensors:
+        if rival := part.channel.sensor.doubt.traced_rival:
+            apart[np.isin(pids, assigned.bundles.pid.to_numpy()[part.items])] = rival
+    return rows.assign(shared_j=rows.shared_j + apart * rows.energy_j.fillna(0) / Z95)
+
+
 def processes(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     """Sum each process's work, and the idle energy of its devices."""
     group, first = group_ids(assigned.bundles.pid.to_numpy())
@@ -41,7 +51,7 @@ def processes(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
         pd.Series({pid: known.name for pid, known in timeline.processes.items()}, dtype=object),
     )
     whole = pd.DataFrame({"pid": pids, "start_ns": timeline.span[0], "end_ns": timeline.span[1]})
-    return _totals(assigned, group, len(first)).assign(
+    return _with_swapped_gpus(_totals(assigned, group, len(first)), assigned, pids).assign(
         **_identities(timeline, pids),
         name=names.reindex(pids).to_numpy(),
         idle_j=regions.idle(assigned, whole),
@@ -66,6 +76,7 @@ def process_regions(timeline: Timeline, assigned: HostEnergy, opened: pd.DataFra
     if opened.idle_j.isna().all():
         own["idle_j"] = np.nan
     rows = assigned.by_bundle.totals(pair[: len(assigned.bundles)], len(first), members)
+    rows = _with_swapped_gpus(rows, assigned, pids)
     return rows.assign(**_identities(timeline, pids), path=regions.path_column(timeline, paths)).join([own, lives])
 
 

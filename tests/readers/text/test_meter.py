@@ -167,6 +167,23 @@ def test_flat_json_lines_are_a_table():
     assert (found.format, values(found)) == ("meter", [50, 51, 52])
 
 
+@pytest.mark.parametrize(
+    ("first", "step", "unit"),
+    [
+        (1_500_000_000, 100, "ms"),
+        (1_500_000_000_000, 50_000, "us"),
+        (1_100_000_000, 1, "ms"),
+        (3_000_000_000, 20, "ms"),
+    ],
+)
+def test_a_clock_since_boot_does_not_pass_for_unix_time(first, step, unit):
+    log = "timestamp,power_w\n" + "".join(f"{first + n * step},{100 + n}\n" for n in range(4))
+    with pytest.raises(TracemergeError, match="may count from a boot"):
+        capture(log)
+    assert capture(log, time_unit=unit).clock.kind == "zero"
+    assert capture("timestamp,power_w\n1500000000,100\n1500000060,101\n").clock.kind == "unix"
+
+
 def test_nanoseconds_since_boot_do_not_pass_for_unix_microseconds():
     log = "timestamp,power_w\n" + "".join(f"{1_500_000 * 10**9 + n * 50 * 10**6},{100 + n}\n" for n in range(4))
     with pytest.raises(TracemergeError, match="may count from a boot"):

@@ -37,6 +37,7 @@ class Placement:
     delay_ns: int = 0  # how much later its readings are than their sensors' assumed response
     known: bool = True  # whether it is on the common clock yet
     given: bool = False  # whether --offset placed it, which nothing overrules
+    mistimed: bool = False  # the power does not follow the work where it stays
     zones: tuple[int, ...] = ()  # for local times of an unknown zone: the offsets that may make them Unix time
     warnings: tuple[Caveat, ...] = ()
 

@@ -55,7 +55,7 @@ def check_stated_clock(
             return _handle_large_skew(power, trace, stated, scores, overlaps_stated)
     if not stated.contradicts:
         return power
-    return power.with_warning(
+    return replace(power, mistimed=True).with_warning(
         "power_mismatch",
         f"The power in {power.capture.source} does not follow the work in {trace.capture.source}, which explains "
         f"{1 - stated.unexplained:.0%} of its variation. Another process may share the GPU, a clock may be far off "
@@ -123,7 +123,7 @@ def _handle_small_skew(
         return _move(power, finding, nearby)
     else:  # in a fixed loop, a shift by one kernel fits about as well, and gives each kernel the next one's power
         remedy = (
-            "It was not moved, as the evidence is thin, and the bounds assume that this is right. "
+            "It was not moved, as the evidence is thin, and the bounds are wider. "
             f"Choose with --offset {power.name}=SECONDS, where 0 keeps the stated clocks."
         )
     return power.with_uncertainty(nearby.offset_ns).with_warning("clock_doubt", f"{finding} {remedy}")
@@ -142,9 +142,8 @@ def _handle_large_skew(
     remedy = f"Choose with --offset {power.name}=SECONDS, where 0 keeps the stated clocks."
     if may_move and stated.both_vary:
         raise TracemergeError(f"{finding} Other offsets fit as well, as with a periodic program. {remedy}")
-    return power.with_warning(
-        "clock_doubt", f"{finding} It was not moved, and the bounds assume that this is right. {remedy}"
-    )
+    message = f"{finding} It was not moved, and the bounds are wide. {remedy}"
+    return replace(power, mistimed=True).with_warning("clock_doubt", message)
 
 
 def _finding(power: Placement, trace: Placement, stated: OffsetScore, best: OffsetScore) -> str:

@@ -18,6 +18,8 @@ from tracemerge.model.capture import overlap_ns
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
 _RANGES_SD_S = 0.02  # of an offset that rests on ranges, whose edges are not those of the work in them
+_LEAST_ZONE_STEP_NS = 15 * 60 * 10**9
+_AS_MUCH = 0.99  # a zone in which a file overlaps this share as much as in the best may just as well be its own
 
 
 def place_unknown_clocks(placements: Sequence[Placement], hardware: Hardware) -> list[Placement]:
@@ -104,6 +106,13 @@ class _Search:
             for power in self.powers
         )
 
+    def spare_ns(self) -> int:
+        """Return how much longer the longest file of power is than the longest trace."""
+        traces = (self.placements[file].active for file in self.traces)
+        powers = (self.placements[file].measured for file in self.powers)
+        longest = [max(end - start for start, end in filter(None, spans)) for spans in (traces, powers)]
+        return longest[1] - longest[0]
+
     def unplaced_files(self) -> list[Placement]:
         return [self.placements[file] for file in self.unplaced]
 
@@ -130,7 +139,8 @@ def _place_without_evidence(placement: Placement, placements: Sequence[Placement
         known_spans = [other.active or other.measured for other in placements if other.known]
         overlaps = {zone: max(overlap_ns(span, other, zone) for other in known_spans) for zone in placement.zones}
         zone = max(overlaps, key=lambda zone: overlaps[zone])
-        if overlaps[zone] >= 0:
+        rivals = [other for other in overlaps if other != zone and overlaps[other] >= _AS_MUCH * overlaps[zone]]
+        if overlaps[zone] >= 0 and not (rivals and any(other.measured for other in placements)):
             return placement.with_offset(zone, "zone by overlap").with_warning(
                 "clock_zone",
                 f"{source} has local times with no zone, and was given the zone in which it overlaps the other files "
@@ -182,7 +192,10 @@ def _find_zone(search: _Search) -> list[Placement]:
     best = min(scores, key=lambda zone: scores[zone].unexplained, default=None)
     if best is not None and scores[best].follows and all(scores[best].beats(scores[z]) for z in scores if z != best):
         return [one.with_offset(best, "zone by correlation") for one in search.unplaced_files()]
-    covering = list(coverage) if len(coverage) == 1 else [zone for zone, share in coverage.items() if share > 0.99]
+    covering = list(coverage) if len(coverage) == 1 else [zone for zone, share in coverage.items() if share > _AS_MUCH]
+    # A log that was stopped early covers a short trace in part in its own zone, and whole in an earlier one.
+    if len(coverage) > 1 and search.spare_ns() > _LEAST_ZONE_STEP_NS:
+        covering = list(coverage)
     if len(covering) != 1 or (covering[0] in scores and scores[covering[0]].contradicts):
         raise TracemergeError(
             f"{source} has local times with no zone, and the power singles out none of those in which it "

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import time_ns
 from typing import cast, get_args
 
 import numpy as np
 
 from tracemerge import text
-from tracemerge.model.capture import Capture
+from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, SensorKind, canonical_bus, canonical_uuid
@@ -24,6 +25,9 @@ from tracemerge.readers.text.table import JOULES, WATTS, TextTable, read_table, 
 _NOT_DRAWN = {"limit", "cap", "factor", "max", "min", "peak", "reactive", "apparent", "state", "tdp"}
 _RAILS = ("channel", "sensor", "domain")  # these may be parts of one GPU, so their numbers are not GPUs' indexes
 _CHANNELS = ("uuid", "gpu", "gpu_id", "gpu_index", "device", "device_id", "index", "card", *_RAILS)
+_YEAR_NS = 365 * 86_400 * 10**9
+_FIRST_METER_NS = 40 * _YEAR_NS  # 2010
+_SLOW_STEPS_S = (60, 120, 180, 300, 600)  # at which people log, unlike the 50, 100, 250 or 500 of milliseconds
 _HOSTS = ("host", "hostname", "host_name", "node", "nodename", "node_name", "instance", "server")
 _KINDS = {kind: kind for kind in get_args(SensorKind)} | {"package": "cpu", "pkg": "cpu", "dram": "memory"}
 _NVML = "nvml"  # as a kind: a GPU's own sensor, which answers late, and not a meter beside it
@@ -171,15 +175,19 @@ def _require_unix_times(rows: TextTable, time: str, ns: Ints) -> None:
     """Refuse times with no unit that pass for Unix times only by their size.
 
     For some days after a boot, a steady clock in a finer unit has that size too. Its readings then seem to lie a
-    thousand times as far apart as they do.
+    thousand times as far apart as they do, and mostly in a year in which nobody measured them.
     """
     steps_s = np.diff(np.unique(ns)).astype(float) / SECOND
     in_microseconds = 1e15 <= rows.numbers(time)[0] < 1e16  # or in nanoseconds since boot, the commonest such clock
-    longest_s = 5 if in_microseconds else 600
-    if len(steps_s) and np.median(steps_s) > longest_s and not re.search("unix|epoch", key(time)):
+    if not len(steps_s) or ns[0] < EARLIEST_UNIX_NS or re.search("unix|epoch", key(time)):
+        return
+    step_s = float(np.median(steps_s))
+    is_usual = step_s <= 5 or (not in_microseconds and (step_s <= 31 or np.isclose(step_s, _SLOW_STEPS_S, 0.02).any()))
+    if not is_usual or not _FIRST_METER_NS < ns[0] < time_ns() + _YEAR_NS:
         raise TracemergeError(
             f"{rows.source}: column '{rows.name(time)}' states no unit. As Unix time, its readings would be "
-            f"{text.seconds(float(np.median(steps_s)))} apart, so it may count from a boot. Give --time-unit."
+            f"{text.seconds(step_s)} apart in {text.date(int(ns[0]))[:4]}, so it may count from a boot. "
+            "Give --time-unit."
         )
 
 
