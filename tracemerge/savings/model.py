@@ -53,6 +53,7 @@ class _Power:
     """What is not known of what the GPUs draw."""
 
     changed: float = 0  # how far the changed work's energy is off, in half-widths
+    added_w: float = 0  # to the power of all work
     idle: float = 1  # a factor on the idle power
     slowing: float = 1  # on how much time follows the clock
     held: float = 1  # on the power that the controller holds
@@ -78,7 +79,13 @@ class Model:
     def __init__(self, program: Program) -> None:
         self.program, events, processes = program, program.events, program.processes
         self._replayed: dict[tuple[Change, _Timing], _Times] = {}
-        self._excess_j = np.maximum(events.excess_j.to_numpy() + self._induced_j(), 0)
+        traced_j = np.maximum(events.excess_j.to_numpy() + self._induced_j(), 0)
+        sensors = program.result.sensors.query("primary")
+        # What sampling the GPU's metrics added to the power is the profiler's, and not the program's.
+        sampling_w, self._sampling_sd_w = sensors[["sampling_j", "sampling_sd_j"]].sum() / max(
+            sensors.traced_s.sum(), 1e-30
+        )
+        self._excess_j = np.maximum(traced_j - sampling_w * program.work_s * self._own_share, 0)
 
         # The controller's spells divide each stretch evenly.
         traced_s = program.queue.replay(program.queue.traced) * (program.weight > 0)
@@ -95,7 +102,7 @@ class Model:
         worked_s = np.maximum(self._by_spell(program.work_s), 1e-30)
         self._clock_share = self._by_spell(np.where(program.is_work, clock_share, 0) * program.work_s) / worked_s
         times = self._times(traced_s, program.work_s)
-        self._traced = cap.Load(times.elapsed_s, times.clocked_s, self._by_spell(self._excess_j))
+        self._traced = cap.Load(times.elapsed_s, times.clocked_s, self._by_spell(traced_j))
         self._idle_w = processes.idle_w.to_numpy()[self._spell_process]
         self._cap_w = processes.power_cap_w.to_numpy()[self._spell_process]
         self._ranks = Ranks(program, self._by_process(self._traced.time_s))
@@ -132,7 +139,7 @@ class Model:
         doubts += [[self._difference(change, one, _Power(), error)[0] for one in ends] for ends in self._timings()]
         doubts += [[self._difference(change, _Timing(), one, error)[0] for one in ends] for ends in self._powers()]
         gross_j = self.program.weight @ np.abs(self._excess_j * (change.energy - 1)) * self._ranks.energy_scale
-        for half_j in (parameters.MODEL_ERROR * max(gross_j, abs(likely_j)), self._sampling_j(by_stretch_j)):
+        for half_j in (parameters.MODEL_ERROR * max(gross_j, abs(likely_j)), self._sample_error_j(by_stretch_j)):
             doubts.append([likely_j - half_j, likely_j + half_j])
         doubts.append([likely_j, likely_j + self._ranks.withheld_j(change.time, change_s)])
         below = np.linalg.norm([likely_j - min([likely_j, *ends]) for ends in doubts])
@@ -190,6 +197,8 @@ class Model:
         yield [_Power(idle=1 + sign * parameters.IDLE_ERROR) for sign in (-1, 1)]
         yield [_Power(slowing=factor) for factor in parameters.SLOWING_BOUNDS]
         yield [_Power(held=1 + sign * parameters.HELD_ERROR) for sign in (-1, 1)]
+        if self._sampling_sd_w:
+            yield [_Power(added_w=sign * Z95 * self._sampling_sd_w) for sign in (-1, 1)]
         if np.isnan(self._cap_w).any() and self.program.busy_share > parameters.NEAR_CAP:
             yield [_Power(cap="reached")]
         if len(self.program.processes) > 1:
@@ -205,7 +214,7 @@ class Model:
         for one in (_UNCHANGED, change):
             times, spell_j = self._timed(one, timing), self._by_spell(excess_j * one.energy)
             # The run's total is measured, so what idle does not draw, the work does.
-            spell_j -= np.minimum((power.idle - 1) * self._idle_w * times.busy_s, spell_j)
+            spell_j -= np.minimum(((power.idle - 1) * self._idle_w - power.added_w) * times.busy_s, spell_j)
             clocked_s = np.minimum(times.clocked_s * power.slowing, times.busy_s)
             outcomes.append(controller.settle(cap.Load(times.elapsed_s, clocked_s, spell_j)))
         joules, seconds = np.subtract(outcomes[1], outcomes[0])
@@ -283,7 +292,7 @@ class Model:
         share = self.program.weight @ moved_j / max(self.program.weight @ rest_j, 1e-30)
         return np.asarray(self._excess_j + moved_j - np.clip(share, -1, 1) * rest_j)
 
-    def _sampling_j(self, by_stretch_j: Floats) -> float:
+    def _sample_error_j(self, by_stretch_j: Floats) -> float:
         """Give the half-width from having sampled some stretches only, by how unlike their changes are."""
         stands_for = np.zeros(len(by_stretch_j))
         np.maximum.at(stands_for, self._stretch, self.program.events.weight.to_numpy())
