@@ -213,4 +213,5 @@ def random_load(seed):
     if "rate" in traffic:
         traffic = traffic | {"rate": traffic["rate"] * np.exp(rng.uniform(-2, 0.5)) / slowness}
     options = SENSORS[sensor] | {"noise_w": rng.uniform(2, 15), "drift": rng.uniform(0, 0.04)}
-    return serve(server, rng.uniform(15, 40) * max(slowness / 2, 1), seed, **traffic, **options), f"{name}, {sensor}"
+    seconds = max(rng.uniform(15, 40) * max(slowness / 2, 1), 4 * server.replicas / traffic.get("rate", 1))
+    return serve(server, seconds, seed, **traffic, **options), f"{name}, {sensor}"

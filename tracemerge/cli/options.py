@@ -67,6 +67,14 @@ def by_file(given: Sequence[str] | None) -> dict[str, str]:
     return {file: value for file, _, value in (item.rpartition("=") for item in given or ())}
 
 
+def gpus(given: Sequence[str] | None) -> dict[str, str]:
+    """Parse [FILE=]GPUS options, joining the lists that are given for one file."""
+    found: dict[str, list[str]] = {}
+    for file, _, words in (item.rpartition("=") for item in given or ()):
+        found.setdefault(file, []).append(words)
+    return {file: ",".join(lists) for file, lists in found.items()}
+
+
 def numbers(option: str, given: dict[str, str]) -> dict[str, float]:
     found = {}
     for key, value in given.items():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tracemerge.model.hardware import Device, canonical_bus
 
 _HOST = r"(?:(?!cuda:|gpu:)(?P<host>[a-z\d][\w.-]*):)??"
-_NUMBERS = r"(?:(?:cuda|gpu)[:_]?)?(?P<first>\d{1,3})(?:\.0|-(?P<last>\d{1,3}))?"
+_NUMBERS = r"(?:(?:cuda|gpu)[:_]?)?(?P<first>\d{1,3})(?:\.0+|-(?P<last>\d{1,3}))?"
 _UUID = r"(?:gpu-|(?=[\da-f]{8}-))(?P<uuid>[\da-f][\da-f-]{3,35})"
 _BUS = r"(?P<bus>(?:[\da-f]{4,8}:)?[\da-f]{2}:[\da-f]{2}\.\d)"
 _NAME = re.compile(f"{_HOST}(?:{_BUS}|{_NUMBERS}|{_UUID})")

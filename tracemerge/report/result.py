@@ -23,6 +23,7 @@ from tracemerge.report.sections import (
     regions,
     serving,
     steps,
+    tenants,
     trust,
 )
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 SECTIONS: list[Callable[[Run], Section]] = [
     overview.overview,
     serving.serving,
+    tenants.tenants,
     machines.hosts,
     regions.timeline,
     regions.flame_graph,

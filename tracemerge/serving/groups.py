@@ -56,7 +56,7 @@ def _energy(figures: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
     vanish as it comes to hold all requests. They are single requests' own (`sd_j`), the part of those that a group of
     like requests may share (`bias_j`), and that of the split between prefill and decode (`split_j`).
     """
-    terms = figures[["energy_j", "cost_j", "missing_j", "bias_j", "split_j", "total_sd_j"]].assign(
+    terms = figures[["energy_j", "cost_j", "missing_j", "unread_j", "bias_j", "split_j", "total_sd_j"]].assign(
         variance_j2=figures.sd_j**2, least_j=figures.energy_j * figures.low_factor
     )
     sums = terms.groupby([values, figures.server], observed=True).sum()
@@ -65,6 +65,11 @@ def _energy(figures: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
     shared_j = np.sqrt((others * sums.bias_j) ** 2 + sums.split_j**2 + sums.total_sd_j**2)
     sd_j = np.sqrt(others.clip(lower=0) * sums.variance_j2 + shared_j**2)
     low, high = interval(sums.energy_j.to_numpy(), Z95 * sd_j.to_numpy(), sums.missing_j.to_numpy())
+    # No group used more than all of them.
+    total_j = sums[["energy_j", "total_sd_j", "unread_j"]].groupby(server).transform("sum")
+    high = np.minimum(
+        high, interval(total_j.energy_j.to_numpy(), Z95 * total_j.total_sd_j.to_numpy(), total_j.unread_j.to_numpy())[1]
+    )
     columns = {
         "energy_j": sums.energy_j,
         "idle_j": sums.cost_j - sums.energy_j,

@@ -24,7 +24,7 @@ OVERHEAD_STEPS = (0.75, 1.5)  # the decode steps within a time to first token th
 CLEARLY_BETTER = 0.95  # each must shrink the residuals to this share
 CURVE_SD = 0.06  # what the model of prefill times leaves out
 SCATTER = (0.12, 0.8)  # the range in which single prompts' relative standard deviation is estimated
-LEAST_ROWS = 25  # to tell hold-ups that no listed prompt explains
+LEAST_ROWS = 25  # for statistics of the requests, such as of hold-ups that no listed prompt explains
 LEAST_STALL, LEAST_UNLISTED = (
     0.015,
     0.035,
@@ -64,6 +64,7 @@ FOLLOWS = 0.1  # how far power must rise over idle for that to show
 VISIBLE_GRAINS = 1.25  # a prompt that takes so long must show
 LIVELY, LEAST_STRETCHES = 0.05, 5  # quick changes of this relative size, for so long, must follow the log
 FAINT, PROMPTED = 0.013, 0.1  # and so must faint ones, if the log's own pattern changes by so much
+LEAST_CLEAR = 0.15  # and is clear of prompts for this share of the time
 LEAST_EXPLAINED = 0.2  # or it must explain at least this share of them
 LEVEL_S, SAMPLES = 0.5, 1000  # over which levels of power are averaged, and at how many times; size
 STRAY, LEAST_STRAY = 0.15, 0.05  # how far above the expected level power is another's, and for what share of the time
@@ -78,6 +79,7 @@ STEADY = 0.1  # the relative standard deviation of levels that count as steady
 OUT_OF_STEP = 0.0125  # the mean difference between sensors' relative levels from which GPUs are taken for replicas
 DRIFT, SWING_SHARE = 0.04, 0.1  # the difference allowed beside that: in slow changes, and as a share of all changes
 ALIKE = 0.75  # the least ratio of mean powers among GPUs that do the same
+EVEN = (0.5, 0.85)  # the least ratios, of what the log explains and of mean powers, among evenly loaded replicas
 
 # The verdict (check/verdict.py)
 MISFIT = 0.1  # the relative residual of levels from which a log that the power does not follow is refused
@@ -98,7 +100,6 @@ PART_READINGS = 100_000  # in one fit; size
 
 # Bounds (errors.py, tables.py)
 REPLICA_SD = 0.15  # of a request's energy, since the log does not say which replica answered it
-POOLED_SD = 0.5  # the same where they may run different models, and for any group of their requests
 LEAST_PROMPT = 0.5  # a prompt's time is no surer than that of one with this share of the mean
 MIXING_SD = 0.2  # of what prefill draws over decode: steps that hold both make the two look more alike
 LATENCY_SD_S = 1e-3  # between a token's making and its time in the log

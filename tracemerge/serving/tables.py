@@ -35,7 +35,7 @@ class _Judged:
     @property
     def low_factor(self) -> float:
         """That of the verdict, for all of its energy."""
-        return float((self.rows.energy_j * self.rows.low_factor).sum() / max(self.rows.energy_j.sum(), 1e-30))
+        return float((self.rows.energy_j * self.verdict.low_factor).sum() / max(self.rows.energy_j.sum(), 1e-30))
 
 
 def with_requests(result: Result, log: pd.DataFrame, servers: Servers) -> Result:
@@ -73,33 +73,36 @@ def _judge_all(log: pd.DataFrame, servers: Servers) -> tuple[list[_Judged], list
         verdict = judge(server, own)
         caveats += verdict.caveats
         if verdict.stands:
-            judged.append(
-                _Judged(server, verdict, _with_bounds(server, verdict, several_logs=own.source.nunique() > 1))
-            )
+            judged.append(_Judged(server, verdict, _with_bounds(server, verdict, own)))
     return judged, caveats
 
 
-def _with_bounds(server: Server, verdict: Verdict, several_logs: bool) -> pd.DataFrame:
-    """Bound a server's requests. GPUs that answer different requests may run different models, for different logs."""
-    rows = server.requests
-    energy = (rows.prefill_j + rows.decode_j).to_numpy()
-    mixed_sd = verdict.replicas * (parameters.POOLED_SD if server.pooled or several_logs else parameters.REPLICA_SD)
-    sd = np.hypot(rows.sd_j.to_numpy(), mixed_sd * energy)
-    low, high = interval(energy, Z95 * sd, rows.missing_j.to_numpy())
+def _with_bounds(server: Server, verdict: Verdict, log: pd.DataFrame) -> pd.DataFrame:
+    """Bound one server's requests, and give them the errors that groups.by_labels sums."""
+    rows, low_factor = server.requests, verdict.low_factor
+    energy, missing_j = (rows.prefill_j + rows.decode_j).to_numpy(), rows.missing_j.to_numpy()
+    if verdict.unequal:  # a request may have had some of the GPUs to itself, or a small part of one
+        sensors, in_flight_s = server.witnesses.sensors, (log.end_ns - log.start_ns)[rows.index].to_numpy() / 1e9
+        missing_j = missing_j + in_flight_s * sensors.working_w.sum()
+        low_factor = np.zeros(len(rows))
+    sd = np.hypot(rows.sd_j.to_numpy(), parameters.REPLICA_SD * energy if verdict.replicas else 0)
+    low, high = interval(energy, Z95 * sd, missing_j)
     phased = server.about.phased & (not verdict.replicas)
-    total_j, sds_j = server.phases.energy_j.clip(lower=1e-30), half_width(server.phases) / Z95
+    total_j, (split_sd_j, _, total_sd_j) = server.phases.energy_j.clip(lower=1e-30), half_width(server.phases) / Z95
     return rows.assign(
         prefill_j=rows.prefill_j.where(phased),
         decode_j=rows.decode_j.where(phased),
         energy_j=energy,
-        low_j=low * verdict.low_factor,
+        low_j=low * low_factor,
         high_j=high * verdict.high_factor,
         cost_j=energy * (1 + server.idle_j / total_j["both"]),
         sd_j=sd,
-        bias_j=parameters.POOLED_SD * energy if verdict.replicas else sd * np.where(phased, *parameters.GROUP_BIAS),
-        split_j=sds_j[0] * (rows.prefill_j / total_j["prefill"] - rows.decode_j / total_j["decode"]),
-        total_sd_j=energy * sds_j[2] / total_j["both"],
-        low_factor=verdict.low_factor,
+        missing_j=missing_j,
+        unread_j=rows.missing_j,
+        bias_j=sd * (1 if verdict.replicas else np.where(phased, *parameters.GROUP_BIAS)),
+        split_j=split_sd_j * (rows.prefill_j / total_j["prefill"] - rows.decode_j / total_j["decode"]),
+        total_sd_j=energy * total_sd_j / total_j["both"],
+        low_factor=low_factor,
         high_factor=verdict.high_factor,
     )
 
@@ -196,7 +199,7 @@ def _batches(judged: Sequence[_Judged]) -> pd.DataFrame:
     for one in judged:
         rows, phases = one.server.batches, one.server.phases.energy_j
         low, high = interval(rows.energy_j.to_numpy(), Z95 * rows.sd_j.to_numpy())
-        excess = (1 - one.rows.low_factor.min()) * phases["both"] / max(phases["decode"], 1e-30)
+        excess = (1 - one.verdict.low_factor.min()) * phases["both"] / max(phases["decode"], 1e-30)
         bounds = {"low_j": low * max(1 - excess, 0), "high_j": high * one.verdict.high_factor}
         parts.append(rows.assign(batch=rows.batch * rows.time_s, **bounds))
     rows = pd.concat(parts).groupby(level=0).sum()

@@ -52,11 +52,11 @@ def traffic_of(log: pd.DataFrame) -> Traffic:
     steps = np.where(column("gaps") > 0, column("gaps"), decoded)
     step_s = float(np.median((last - start - np.nan_to_num(first_token_s)) / np.maximum(steps, 1)))
 
-    # Times that are too coarse to place a prompt would also stack the requests up, so those are spread out at random.
+    # Times that are too coarse to place a prompt would also stack many requests up, so those are spread out at random.
     coarse = resolution_s > parameters.COARSE_STEPS * step_s
-    start, last = np.array([start, last]) + coarse * resolution_s * np.random.default_rng(0).uniform(
-        -0.5, 0.5, len(rows)
-    )
+    if len(rows) >= parameters.LEAST_ROWS:
+        spread_s = coarse * resolution_s * np.random.default_rng(0).uniform(-0.5, 0.5, len(rows))
+        start, last = start + spread_s, last + spread_s
     last = np.where(last > start, last, start + resolution_s / 3)
     ready = np.clip(start + np.nan_to_num(column("queue_s")), start, last)
     first = np.where(coarse, np.nan, start + first_token_s)

@@ -36,6 +36,10 @@ def merge(
     carbon: options.Carbon = None,
     pue: options.Pue = None,
     total_steps: options.TotalSteps = None,
+    gpu: Annotated[
+        list[str] | None, Option(metavar="[FILE=]0,1", help="Use only these GPUs, or bind a log's requests to them.")
+    ] = None,
+    label: Annotated[list[str] | None, Option(metavar="COLUMN", help="Group requests by this, such as tenant.")] = None,
     between: Annotated[
         list[str] | None, Option(metavar="[NAME=]START,END", help="Give this interval's energy: seconds, or times.")
     ] = None,
@@ -75,6 +79,8 @@ def merge(
         "offset": options.offsets(offset),
         "host": options.by_file(host),
         "device_map": options.pairs("--device-map", device_map, "TRACED=MEASURED"),
+        "gpu": options.gpus(gpu),
+        "label": label or (),
         "work": options.numbers("--work", options.pairs("--work", work, "UNIT=N")),
         "between": options.intervals(between),
         "window": options.window(window),

@@ -162,12 +162,17 @@ class GroupRow(EnergyRow):
 
     by: str = column(
         "`kind` (compute, communication or copy), `family`, `module` (its class), `operator`, `full_name`, a server's "
-        "`phase`, or `library`, which has only the idle energy of waiting in MPI and its like"
+        "`phase`, or `library`, which has only the idle energy of waiting in MPI and its like. Requests are grouped by "
+        "each `--label`, and by `gpu` if they are bound to several: there `calls` counts requests, and `time_s` their "
+        "time in flight"
     )
     name: str = column("The group")
     launches: int = column("Its kernels and copies", before=_launches_from_calls)
-    idle_j: float = column("For a `library`, what the GPUs drew with nothing running while a process was inside it")
-    tokens: float = column("For a `phase`, the tokens that its steps state")
+    idle_j: float = column(
+        "For a `library`, what the GPUs drew with nothing running while a process was inside it. For requests, "
+        "their part of the idle energy between requests"
+    )
+    tokens: float = column("For a `phase`, the tokens that its steps state. For requests, their output tokens")
     per_token_j: float = column("`energy_j` over `tokens`")
 
 

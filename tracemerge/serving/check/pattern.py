@@ -57,7 +57,7 @@ def blocks_of(traffic: Traffic, grain_s: float) -> Iterator[Block]:
 class Pattern:
     """The terms of a schedule that power depends on: work, prefill, a long prompt, the batch, and waiting alone."""
 
-    TYPICAL = np.array([1, 0.8, 0, 0.05, 0.5])  # their weights on most servers, relative to decode over idle
+    TYPICAL = np.array([1, 0.8, 0, 0.05, 1.8])  # their weights on most servers, relative to decode over idle
 
     def __init__(self, traffic: Traffic) -> None:
         self.traffic, self.timing = traffic, timing.estimate(traffic)

@@ -60,6 +60,12 @@ class Witnesses:
         return self.in_step and not watts.min() < parameters.ALIKE * watts.max()
 
     @property
+    def evenly_loaded(self) -> bool:
+        """Whether the counted sensors show about equal parts of the traffic, as a balancer's replicas do."""
+        parts = self.sensors.loc[self.sensors.counted, ["explained", "working_w"]]
+        return bool((parts.min() >= parts.max() * np.array(parameters.EVEN)).all())
+
+    @property
     def unsure(self) -> Flags:
         """Flag the sensors that are left out, but whose power may be the server's all the same.
 
@@ -135,7 +141,9 @@ def _speaks_against(readings: Readings, evidence: Evidence, swing: float) -> boo
     if has_pauses and not counts["quiet_working"]:
         return False  # it rests whenever the log does, as a replica would
     changes_w, prompted = agreement.changes
-    least = parameters.FAINT if prompted > parameters.PROMPTED else parameters.LIVELY
+    # With a prompt in nearly every step, the schedule's changes are not the server's.
+    tells = prompted > parameters.PROMPTED and counts["clear"] > parameters.LEAST_CLEAR * counts["busy"]
+    least = parameters.FAINT if tells else parameters.LIVELY
     lively = changes_w > least * evidence.working_w and counts["clear"] > 0
     unexplained = agreement.stretches >= parameters.LEAST_STRETCHES and agreement.explained < parameters.LEAST_EXPLAINED
     return bool(lively and unexplained)

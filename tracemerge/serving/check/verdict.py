@@ -37,6 +37,7 @@ class Verdict:
     low_factor: Floats  # by request: what its lower bound is multiplied by
     high_factor: float
     replicas: bool  # the GPUs answered different requests
+    unequal: bool  # requests may have run on different models, or under different loads
     caveats: tuple[Caveat, ...]
 
 
@@ -44,9 +45,16 @@ def judge(server: Server, log: pd.DataFrame) -> Verdict:
     """Weigh all that speaks against a server's figures. `log` has its requests, those that were not served too."""
     witnesses, name = server.witnesses, _name(log)
     findings = [*_unmeasured_gpus(server, log, name)] or [*_mismatch(witnesses, name)]
+    elsewhere = [] if findings else [*_elsewhere(witnesses, name), *_from_stalls(server, name)]
+    # Requests that the counted GPUs did not answer may have run on any of the others, whatever their power shows.
+    strayed = any(finding.lack for finding in elsewhere) and not witnesses.sensors.counted.all()
     if not findings:
-        findings += [*_other_gpus(witnesses, log, name), *_other_load(server, name), *_elsewhere(witnesses, name)]
-        findings += [*_from_stalls(server, name), *_from_log(log)]
+        findings = [
+            *_other_gpus(witnesses, log, name, strayed),
+            *_other_load(server, name),
+            *elsewhere,
+            *_from_log(log),
+        ]
     if fatal := [finding for finding in findings if finding.fatal]:
         findings = fatal[:1]
     energy_j = (server.requests.prefill_j + server.requests.decode_j).fillna(0).to_numpy() + 1e-30
@@ -57,7 +65,9 @@ def judge(server: Server, log: pd.DataFrame) -> Verdict:
         doubt = max(float(np.sum(finding.excess * energy_j) / energy_j.sum()), finding.lack)
         if finding.code and (doubt > parameters.NOTABLE or not doubt):
             caveats.append(Caveat(finding.code, finding.message))
-    return Verdict(not fatal, low_factor, 1 / kept, server.pooled or not witnesses.in_step, tuple(caveats))
+    replicas = server.pooled or not witnesses.in_step
+    unequal = strayed or server.pooled or (replicas and not witnesses.evenly_loaded)
+    return Verdict(not fatal, low_factor, 1 / kept, replicas, unequal, tuple(caveats))
 
 
 def _name(log: pd.DataFrame) -> str:
@@ -91,17 +101,17 @@ def _mismatch(witnesses: Witnesses, name: str) -> Iterator[Finding]:
         )
 
 
-def _other_gpus(witnesses: Witnesses, log: pd.DataFrame, name: str) -> Iterator[Finding]:
+def _other_gpus(witnesses: Witnesses, log: pd.DataFrame, name: str, strayed: bool) -> Iterator[Finding]:
     """Allow for GPUs that were left out and may be the server's, and for those that count and may not be."""
-    sensors, option = witnesses.sensors, f"--gpu {log.source.iloc[0]}=0,1"
+    sensors, option = witnesses.sensors, f"--gpu {log.source.iloc[0]}=NUMBERS"
     counted_w = sensors.working_w[sensors.counted].sum()
     if not sensors.counted.all():
-        unsure_w = sensors.working_w[witnesses.unsure].sum()
+        unsure_w = sensors.working_w[~sensors.counted if strayed else witnesses.unsure].sum()
         doubt = " That is not sure, and the upper bounds allow for it." if unsure_w else ""
         yield Finding(
             "not_serving",
             f"The power of {text.listed(sensors.name[~sensors.counted])} does not follow the requests in {name}, so "
-            f"they get none of its energy.{doubt} Name the server's GPUs, as in {option}.",
+            f"they get none of its energy.{doubt} Name the server's GPUs with {option}.",
             lack=unsure_w / (unsure_w + counted_w),
         )
     if witnesses.alike or (log.gpu[log.timed] != "").all():
@@ -112,7 +122,7 @@ def _other_gpus(witnesses: Witnesses, log: pd.DataFrame, name: str) -> Iterator[
         yield Finding(
             "replicas",
             f"The readings do not show whether {text.listed(unproven.name)} answered any of the requests in {name}. "
-            f"They are charged for it, and the lower bounds allow for the opposite. Name the server's GPUs, as in "
+            f"They are charged for it, and the lower bounds allow for the opposite. Name the server's GPUs with "
             f"{option}.",
             excess=1 - surely_w / counted_w,
         )
@@ -143,7 +153,7 @@ def _other_load(server: Server, name: str) -> Iterator[Finding]:
         )
     if witnesses.alike and (stray := float(sensors.stray.mean())) > share / 2:
         yield Finding(
-            "unexplained_power",
+            "unexplained_power" if stray > parameters.NOTABLE else "",
             f"For part of the run, the power was higher than {name} explains, by {stray:.0%} of all the energy. "
             "Another process may have used the GPU. The requests are charged for it, and only the lower bounds allow "
             "for that. Measure with the server alone on its GPUs.",

@@ -117,8 +117,13 @@ def capture_of(
     middle_s = float(np.quantile(start_s[timed & answered], 0.5, method="lower"))
     timed &= np.abs(start_s - middle_s) < _REACH_S
     sound = timed & answered
-    durations = (min(_resolution_s(seconds[sound]), 1) for seconds in (length_s, first_token_s))
-    resolution_s = max(_resolution_s(start_s[sound]), *durations)
+    # Durations that are all alike, as in a log that was made up, show no rounding.
+    durations = (
+        min(_resolution_s(own), 1)
+        for own in (length_s[sound], first_token_s[sound])
+        if pd.Series(own).round(5).nunique() > 1
+    )
+    resolution_s = max([_resolution_s(start_s[sound]), *durations])
     timed &= (length_s > 0) | (resolution_s >= _SLACK_S)  # coarse times give a short request no length
     for edge, seconds in (("start_ns", start_s), ("end_ns", end_s)):
         rows[edge] = np.round(np.where(timed, seconds, middle_s) * 1e6).astype(np.int64) * 1000

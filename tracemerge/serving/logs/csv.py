@@ -36,7 +36,7 @@ _NAMES = {
 }
 _ABOUT = ("request", "time", "timestamp", "unix", "at", "in", "num")
 _BAD_STATUS = r"(?i)[45]\d\d\b|.*(err|fail|reject|refus|denied|time.?out|timed.?out|abort|cancel|limit|incomplete)"
-_NO = r"(?i)^(0|0\.0|false|f|no|n)$"
+_NO = r"(?i)^(0(\.0*)?|false|f|no|n)$"
 _NO_ERROR = rf"{_NO}|(|-|none|null|nan|n/a|ok|200)$"
 
 
