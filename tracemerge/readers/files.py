@@ -21,6 +21,7 @@ from tracemerge.readers.source import MALFORMED, SQLITE, peek
 
 _SPREAD = ("rocprofv3", "nsys-stats")  # formats that write one run as several files
 _ROLES: dict[str, Literal["marks", "accounting"]] = {"marks": "marks", "sacct": "accounting"}
+_SCOREP_FILES = ("MANIFEST.md", "scorep.cfg", "scorep.filter", "scorep.log", "profile.cubex")
 _EXPORT_DELAY_S = 60  # a report may be this much newer than its export, since copying dates files in any order
 
 
@@ -44,6 +45,7 @@ class Group:
 def find_groups(paths: Iterable[Path]) -> tuple[list[Group], list[Caveat]]:
     """List and group the files under these paths. Of a run that is there in several forms, only the best is kept."""
     files, caveats = list_files(paths)
+    files = _without_otf2_parts(files)
     forms = {file.path: _form(file.path) for file in files}
     nsys_repeats, notes = _nsys_repeats(forms)
     repeats = nsys_repeats | _xla_repeats(forms)
@@ -57,6 +59,15 @@ def find_groups(paths: Iterable[Path]) -> tuple[list[Group], list[Caveat]]:
         for run in runs.values()
     ]
     return groups, [*caveats, *notes]
+
+
+def _without_otf2_parts(files: list[Listed]) -> list[Listed]:
+    """Leave out what is read through an OTF2 trace's anchor file, and what Score-P writes beside that."""
+    archives = {file.path.absolute().with_suffix("") for file in files if file.path.suffix == ".otf2"}
+    if not archives:
+        return files
+    beside = {archive.with_name(name) for archive in archives for name in (f"{archive.name}.def", *_SCOREP_FILES)}
+    return [file for file in files if (path := file.path.absolute()) not in beside and path.parent not in archives]
 
 
 def _form(path: Path) -> str:

@@ -111,6 +111,7 @@ FORMATS = {
     "recording": Format("tracemerge recording", "readers.recording", _begins(b"PAR1|" + journal.MAGIC)),
     "nsys": Format("Nsight Systems export", "readers.nsys", _database(_NSYS_TABLES)),
     "nsys-report": Format("Nsight Systems report", "readers.nsys_report", _begins(b"NVIDIA Tegra Profiler Report")),
+    "otf2": Format("Score-P's OTF2", "readers.otf2", _begins(rb"\x03[B#]")),
     "rocpd": Format("rocpd database", "readers.rocm.rocpd", _database("rocpd_")),
     "rocprof-db": Format(
         "legacy rocprof database", "readers.rocm.rocprof", _database("(KERN|OPS|COPY|HIP|HSA|rocTX)$")
