@@ -87,16 +87,37 @@ def _capture(source: Source, contents: recording.Contents) -> Capture:
             for entry in about.get("processes", ())
         },
         ranges=concat([_marks(contents.marks), _runs(about)]),
-        readings=table(
-            READINGS,
-            time_ns=_ns(rows["time"]),
-            sensor=rows["device"].to_pandas(),
-            signal=pd.Categorical(rows["signal"].to_pandas()).remove_unused_categories(),
-            value=np.asarray(rows["value"]),
+        readings=_with_even_scans(
+            table(
+                READINGS,
+                time_ns=_ns(rows["time"]),
+                sensor=rows["device"].to_pandas(),
+                signal=pd.Categorical(rows["signal"].to_pandas()).remove_unused_categories(),
+                value=np.asarray(rows["value"]),
+            ),
+            about,
         ),
         about=redact.in_about({key: about[key] for key in _PUBLISHED if key in about}),  # 0.1.0 stored secrets
         warnings=tuple(Caveat(entry["code"], entry["message"]) for entry in about.get("warnings", ())),
     )
+
+
+def _with_even_scans(readings: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
+    """Undo the jumps in the times of Cray's meters, which would squeeze one scan's joules into less time.
+
+    Release 0.1.0 lowered the offset of their clock at once, by up to one scan in all, when it read a scan sooner.
+    """
+    for name in (sensor["id"] for sensor in about.get("sensors", ()) if sensor["id"].startswith("cray:")):
+        times_ns, own = readings.time_ns.to_numpy().copy(), (readings.sensor == name).to_numpy()
+        scans_ns, scan = np.unique(times_ns[own], return_inverse=True)
+        if len(scans_ns) > 3:
+            steps_ns = np.diff(scans_ns)
+            period_ns = int(np.median(steps_ns))
+            jumps_ns = np.where(steps_ns < 0.9 * period_ns, period_ns - steps_ns, 0)
+            jumps_ns[np.cumsum(jumps_ns) > period_ns] = 0
+            times_ns[own] -= np.append(np.cumsum(jumps_ns[::-1])[::-1], 0)[scan]
+            readings = readings.assign(time_ns=times_ns)
+    return readings
 
 
 def _ns(times: pa.ChunkedArray) -> Any:
