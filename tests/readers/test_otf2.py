@@ -12,6 +12,7 @@ from tests.support.files import EPOCH_NS, uuid, write_recording
 from tests.support.reading import read, read_paths, series
 from tests.support.scorep import scorep
 from tracemerge.model.errors import TracemergeError
+from tracemerge.model.exchange import Exchange, exchanges_in
 from tracemerge.response import candidates, sharpest
 from tracemerge.response.identify import identify
 
@@ -66,7 +67,24 @@ def test_hosts_ranks_copies_and_mpi_calls():
     assert first.work.correlation.tolist() == first.calls.correlation.tolist()
     calls = first.ranges[first.ranges.domain == "MPI"]
     assert (set(calls.name), set(calls.role), len(calls)) == ({"MPI_Allreduce"}, {"label"}, 2)
+    described = [exchanges_in(text) for text in second.ranges.exchange if text]
+    assert described == [[Exchange("MPI_Allreduce", "0", 4, 1024, rank=rank)] for rank in (2, 3)]
     assert codes(first) == ["unclosed_ranges"]
+
+
+def test_a_wait_is_described_by_the_requests_that_it_completes():
+    with scorep() as archive:
+        rank, _ = archive.rank(), archive.rank(gpu=1)
+        thread, world, at = rank.thread, archive.world(), archive.ticks
+        with rank.region("MPI_Irecv", 0, 1, "MPI"):
+            thread.mpi_irecv_request(at(0), 7)
+        with rank.region("MPI_Isend", 1, 2, "MPI"):
+            thread.mpi_isend(at(1), 1, world, 0, 64, 8)
+        with rank.region("MPI_Waitall", 2, 3, "MPI"):
+            thread.mpi_isend_complete(at(2), 8)
+            thread.mpi_irecv(at(3), 1, world, 0, 256, 7)
+    received, sent = Exchange("MPI_Irecv", "0", 2, 256, 1, 0), Exchange("MPI_Isend", "0", 2, 64, 1, 0)
+    assert list(map(exchanges_in, read(ANCHOR).ranges.exchange)) == [[], [sent], [received, sent]]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tracemerge import text
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.columns.tables import CALLS, NONE, RANGES, WORK, Floats, Ints, named, table
 from tracemerge.model.errors import Caveat
+from tracemerge.model.exchange import exchange_column
 from tracemerge.model.hardware import Device
 from tracemerge.readers.columns import names_by_id
 from tracemerge.readers.otf2 import metrics
@@ -80,7 +81,7 @@ def capture_of(archive: Archive, host: str | None, locations: Sequence[Any], eve
         processes={pid: Process(rank=archive.ranks.get(process)) for process, pid in pids.items()},
         threads={(pid, tid): name for pid, tid, name in threads[["pid", "tid", "thread"]].to_numpy().tolist()},
         work=_table(WORK, work.assign(stream=work.tid, correlation=_launches(work, calls))),
-        ranges=_table(RANGES, ranges),
+        ranges=_table(RANGES, ranges.assign(exchange=_exchanges(archive, ranges, events.exchanges))),
         calls=_table(CALLS, calls.assign(correlation=calls.index)),
         readings=found.readings,
         world_size=len(archive.ranks),
@@ -179,6 +180,30 @@ def _launches(work: pd.DataFrame, calls: pd.DataFrame) -> Ints:
         in_time = (both.start_ns > both.start_ns_call - _EARLIEST_NS).groupby([both.pid, both.site]).transform("all")
         launch[both.row[in_time]] = both.row_call[in_time].to_numpy()
     return launch.to_numpy()
+
+
+def _exchanges(archive: Archive, ranges: pd.DataFrame, exchanges: pd.DataFrame) -> pd.Categorical:
+    """Say with whom each of MPI's calls communicates. Peers and ranks count within the communicator."""
+    definitions, event = archive.definitions, ranges.index.get_indexer(pd.Index(exchanges.visit))
+    parts = exchanges[event != NONE].assign(location=ranges.location.to_numpy()[event[event != NONE]])
+    pairs = parts[["communicator", "location"]].drop_duplicates()
+    members = {number: _members(definitions.comms[number]) for number in pairs.communicator.unique().tolist()}
+    ranks = [
+        members[number].get(process_of(definitions.locations[location]), NONE)
+        for number, location in zip(pairs.communicator.tolist(), pairs.location.tolist(), strict=True)
+    ]
+    parts = parts.merge(pairs.assign(rank=np.array(ranks, np.int64)), "left").assign(
+        operation=lambda rows: rows.operation.map({n: definitions.regions[n].name for n in set(rows.operation)}),
+        group=lambda rows: rows.communicator.astype(str),
+        size=lambda rows: rows.communicator.map({number: len(own) for number, own in members.items()}),
+    )
+    return exchange_column(len(ranges), event[event != NONE], parts)
+
+
+def _members(communicator: Any) -> dict[Any, int]:
+    """Give the rank of each process in a communicator. One between two groups has none."""
+    members = communicator.group.members if hasattr(communicator, "group") else ()
+    return {process_of(location): rank for rank, location in enumerate(members)}
 
 
 def _series(archive: Archive, events: Events) -> dict[metrics.Meaning, tuple[Ints, Floats]]:
