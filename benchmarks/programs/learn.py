@@ -36,9 +36,9 @@ def replayed_watts(folder):
     return replay.device.name, sums.energy_j / sums.time_s
 
 
-def judge(kernels, watts):
+def judge(kernels, watts, added_w=sampling.BUSY_W):
     alone = kernels[kernels.sharing_s < kernels.time_s / 10]  # as they were in the replay
-    rows = alone.set_index("name").join(watts.rename("watts") + sampling.BUSY_W, how="inner")
+    rows = alone.set_index("name").join(watts.rename("watts") + added_w, how="inner")
     reference = rows.watts * rows.time_s * rows.energy_j.sum() / (rows.watts @ rows.time_s)
     covered = (rows.low_j <= reference * (1 + ALLOWED)) & (reference * (1 - ALLOWED) <= rows.high_j)
     by_time = rows.time_s * reference.sum() / rows.time_s.sum()

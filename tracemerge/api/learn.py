@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 
+from tracemerge import readers
 from tracemerge.align import align
 from tracemerge.attribute.prior import learning
 from tracemerge.formats import prior as stored
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.options import AlignOptions
+from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.prior import GpuModel, PowerPrior
 from tracemerge.model.replay import Replay
 from tracemerge.model.timeline import Timeline
-from tracemerge.pipeline.discover import read_hosts
-from tracemerge.pipeline.plan import MergeOptions
 from tracemerge.replay.samples import gpu_model, measured_kernels, pooled
 
 MOST_SAMPLES = 2500  # learning takes time with the cube of their number, and so does every merge that uses the prior
@@ -58,10 +57,12 @@ def learn(
 
 
 def _read(path: Path) -> tuple[list[Replay], Timeline | None]:
-    """Read the replays in a file or folder, and the first host's traces beside them."""
-    hosts, _ = read_hosts([path], MergeOptions())
-    host, captures = next(iter(hosts.items()))
+    """Read the replays in a file or folder, and the first trace beside them."""
+    groups = [group for group in readers.find_groups([path])[0] if group.role == "input"]
+    found = [readers.read_group(group, ReadOptions(), Path()) for group in groups]
+    readers.left_out((one for one in found if isinstance(one, readers.Unread)), strict=True)
+    captures = [capture for one in found if not isinstance(one, readers.Unread) for capture in one]
     if not (replays := [capture.replay for capture in captures if capture.replay]):
         raise TracemergeError(f"{path} holds no replay. Make one with `tracemerge replay -- PROGRAM`.")
     traces = [capture for capture in captures if len(capture.work)]
-    return replays, align(host, traces, AlignOptions()) if traces else None
+    return replays, align(traces[0].host, traces[:1], AlignOptions()) if traces else None

@@ -44,6 +44,7 @@ def merge(
     total_steps: int | None = None,
     between: Mapping[str, tuple[Moment, Moment]] | None = None,
     job_regions: bool = False,
+    prior: str | PathLike[str] | None = None,
     window: tuple[float, float] | None = None,
     ranks: Collection[int] | None = None,
     calls_as: Collection[str] = (),
@@ -83,6 +84,7 @@ def merge(
         between: Intervals whose energy is wanted, by name, such as {"solve": (10, 25.5)}. Each end is seconds from the
             run's start, Unix seconds, or a time with its zone. The figures are in `about["intervals"]`.
         job_regions: Apply the regions of the lowest rank that has any to every host.
+        prior: A prior on kernels' power that `tracemerge learn` wrote, in place of the one that comes with tracemerge.
         window: The start and end of the part to put in the Perfetto trace, in seconds of the traced time.
         ranks: The ranks to put in the Perfetto trace. By default, all.
         calls_as: Forms of the table of single calls to write beside Parquet: "csv", "sqlite".
@@ -126,6 +128,7 @@ def merge(
         intervals=_intervals(between or {}),
         job_regions=bool(job_regions),
         factors=factors(price, carbon, pue, total_steps, has_steps=step is not None),
+        prior=None if prior is None else Path(prior),
         jobs=jobs,
         scheduler=scheduler,
     )

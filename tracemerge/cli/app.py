@@ -15,6 +15,7 @@ _MODULES = {
     "diff": "compare",
     "flags": "record",
     "inspect": "merge",
+    "learn": "replay",
     "mark": "record",
     "replay": "replay",
     "report": "merge",

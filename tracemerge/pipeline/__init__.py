@@ -19,6 +19,7 @@ from tempfile import TemporaryDirectory, gettempdir
 from tracemerge import text
 from tracemerge.export import calls, perfetto, summary, tables
 from tracemerge.export.folder import FROM_CALLBACK, cleanup_on_signal, staged, writing_to
+from tracemerge.formats import prior
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import HostTotals, Result
@@ -45,6 +46,8 @@ def merge_files(
     """Merge one run's files and folders. With `output`, also write the report, the trace and the tables there."""
     progress = partial(_call_progress, progress)
     progress("Reading")
+    if options.prior:  # a wrong file is refused now, and not by every host in turn
+        prior.read(options.prior)
     groups, listing_warnings = find_groups(paths)
     accounts, accounting_warnings = job.read_accounting([group for group in groups if group.role == "accounting"])
     shared_regions, mark_warnings = job.read_job_marks([group for group in groups if group.role == "marks"])

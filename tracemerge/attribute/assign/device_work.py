@@ -78,10 +78,7 @@ def _attribute(
     if expected and replayed.evidence:  # a replay of the kernel itself is far better than what is known of its kind
         expected = replace(expected, group=np.where(replayed.evidence.group == NONE, expected.group, NONE))
     energy = energy_from(fit, items, replayed.evidence, expected)
-    prior_share = fit.load.class_time[expected.group != NONE].sum() / fit.load.class_time.sum() if expected else 0.0
-    diagnostics = (
-        energy.diagnostics | replayed.diagnostics | sampling_cost(timeline, fit) | {"prior_share": prior_share}
-    )
+    diagnostics = energy.diagnostics | replayed.diagnostics | sampling_cost(timeline, fit)
     return replace(energy, diagnostics=diagnostics, warnings=replayed.warnings)
 
 

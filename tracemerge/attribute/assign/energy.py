@@ -121,7 +121,7 @@ def energy_from(
     The joules use the evidence, from a replay and from the learned prior. The check of the fit never does.
     """
     channel, load, signal, alone = fit.channel, fit.load, fit.channel.signal, fit.model
-    model = with_evidence(alone, load, replayed, expected) if replayed or expected else alone
+    model, prior_share = with_evidence(alone, load, replayed, expected)
     traced = load.is_work and load.are_calls  # spans and requests say too little to be checked against the readings
     shared = traced and bool(channel.neighbours)
     most_idle_w = float(np.quantile(signal.watts, parameters.LOWEST_QUANTILE)) if shared else np.inf
@@ -139,7 +139,8 @@ def energy_from(
     induced, run_errors = fit_induced(alone, load, errors) if traced else None, None
     if model is not alone:
         independent, systematic = covariances(alone)
-        run_errors = replace(errors, independent=independent, shared=systematic)
+        moved = model.posterior.unknowns - alone.posterior.unknowns  # what the evidence corrects was an error too
+        run_errors = replace(errors, independent=independent, shared=systematic + np.outer(moved, moved))
         induced = induced and induced.with_evidence(model.posterior, replayed)
     frozen_s = float(np.diff(model.edges) @ model.idle.frozen)
     return SensorEnergy(
@@ -151,7 +152,12 @@ def energy_from(
         split=split,
         errors=errors,
         response=model.response,
-        diagnostics={"idle_w": model.posterior.idle_w, "noise_w": model.posterior.noise_w, "frozen_s": frozen_s},
+        diagnostics={
+            "idle_w": model.posterior.idle_w,
+            "noise_w": model.posterior.noise_w,
+            "frozen_s": frozen_s,
+            "prior_share": prior_share,
+        },
         working=load.busy if load.is_work else load.windows,
         run_errors=run_errors,
         replayed=replayed.group != NONE if replayed else None,

@@ -49,12 +49,18 @@ def unresolved_share(model: PowerModel, load: Load) -> float:
     return float(name_s[Z95**2 * variance > (RESOLVED * watts) ** 2].sum() / name_s.sum())
 
 
-def with_evidence(model: PowerModel, load: Load, replayed: Evidence | None, expected: Evidence | None) -> PowerModel:
-    """Solve a fit again with the evidence as its prior. No class may have both sorts.
+def with_evidence(
+    model: PowerModel, load: Load, replayed: Evidence | None, expected: Evidence | None
+) -> tuple[PowerModel, float]:
+    """Solve a fit again with the evidence as its prior, and give the share of the time that `expected` was used for.
+
+    No class may have both sorts. What is expected is dropped if the readings contradict most of it.
 
     The fit weighs readings as if their errors were independent, and widens its bounds afterwards. Against evidence they
     would then pull too hard, so the evidence is weighted up by the same factor. The bounds use its true covariance.
     """
+    if not replayed and not expected:
+        return model, 0.0
     posterior, count = model.posterior, model.design.columns.count
     sources = [(evidence, _shares(model, load, evidence)) for evidence in (replayed, expected) if evidence]
     others = _other_unknowns(model, replayed)
@@ -79,14 +85,21 @@ def with_evidence(model: PowerModel, load: Load, replayed: Evidence | None, expe
         )
 
     informed, freed = replace(model, posterior=solve(0)), np.zeros((count, count))
-    if expected:
-        kernels = indicator(model.design.columns.name, values=sources[-1][1].sum(axis=1)).toarray()
-        for _ in range(parameters.CONFLICT_ROUNDS):
-            if (more := _freed(informed, weighted.mean, kernels)) is None:
-                break
-            freed = freed + more
-            informed = replace(model, posterior=solve(freed))
-    return informed
+    if not expected:
+        return informed, 0.0
+    resting = sources[-1][1].sum(axis=1)  # how much of each column rests on what is expected
+    # A kernel may be unlike its kind, and one column, such as a first call, unlike the rest of its kernel.
+    tested = np.vstack([indicator(model.design.columns.name, values=resting).toarray(), np.diag(resting)])
+    tested = np.unique(tested[tested.any(axis=1)], axis=0)
+    for _ in range(parameters.CONFLICT_ROUNDS):
+        if (more := _freed(informed, weighted.mean, tested)) is None:
+            break
+        freed = freed + more
+        informed = replace(model, posterior=solve(freed))
+    time_s = np.bincount(model.design.columns.of_class, load.class_time, count)
+    if time_s @ (np.diag(freed) > 0) > time_s.sum() / 2:
+        return with_evidence(model, load, replayed, None)
+    return informed, float(load.class_time[expected.group != NONE].sum() / time_s.sum())
 
 
 def _likelihood(model: PowerModel, mean: Floats, fits_response: bool) -> tuple[Floats, Floats]:
@@ -141,26 +154,26 @@ def _other_unknowns(model: PowerModel, replayed: Evidence | None) -> Gaussian:
     return prior.of_shapes_and_idle().joined(Gaussian.independent(np.zeros(len(drift_sd)), drift_sd))
 
 
-def _freed(model: PowerModel, expected_w: Floats, kernels: Floats) -> Floats | None:
+def _freed(model: PowerModel, expected_w: Floats, tested: Floats) -> Floats | None:
     """Test whether the readings contradict what is expected of a kernel. If so, give the covariance that frees it.
 
-    `kernels` has a row for each: how much each column rests on its expectation. This is the score test for one more
-    unknown, the kernel's distance from its kind. Kernels that always run together fail it alike, and are all freed,
-    since any of them may be the odd one.
+    `tested` has a row for each kernel or part of one: how much each column rests on its expectation. This is the score
+    test for one more unknown, the distance from that. Kernels that always run together fail it alike, and are all
+    freed, since any of them may be the odd one.
     """
     posterior, count = model.posterior, len(expected_w)
-    pulled = kernels @ posterior.prior_precision[:count]  # the score, as a function of the estimate
+    pulled = tested @ posterior.prior_precision[:count]  # the score, as a function of the estimate
     score = pulled[:, :count] @ (posterior.coefficients[:count] - expected_w)
     # The estimate moves from the prior's mean by what the readings let through of its error, and by their own errors.
     moved = pulled @ posterior.covariance
-    passed = np.pad(kernels, ((0, 0), (0, moved.shape[1] - count))) - moved
+    passed = np.pad(tested, ((0, 0), (0, moved.shape[1] - count))) - moved
     variance = np.sum(passed @ posterior.prior_error * passed, axis=1)
     variance += posterior.inflation * np.sum(moved * (pulled - moved @ posterior.prior_precision), axis=1)
     variance += np.sum((pulled @ response_shifts(model).T) ** 2, axis=1)
     deviations = np.abs(score) / np.sqrt(np.maximum(variance, 1e-30))
-    if deviations.max() < parameters.CONFLICT_SD:
+    if deviations.max(initial=0) < parameters.CONFLICT_SD:
         return None
     distance_w = np.abs(score) / np.maximum(np.sum(passed * pulled, axis=1), 1e-30)
     suspects = deviations >= 0.8 * deviations.max()
-    freed = kernels[suspects] * np.minimum(distance_w, model.prior.peak_w / 2)[suspects, None]
+    freed = tested[suspects] * np.minimum(distance_w, model.prior.peak_w / 2)[suspects, None]
     return np.asarray(freed.T @ freed)

@@ -60,6 +60,11 @@ class Posterior:
     noise_w: float
     fits_response: bool = False  # `covariance` allows for the errors of the sensor's response
 
+    @property
+    def unknowns(self) -> Floats:
+        """Give all the unknowns, in the order of `covariance`."""
+        return np.concatenate([self.coefficients, [self.idle_w], self.drift])
+
     def shift(self, change_w: Floats) -> Floats:
         """Compute how the unknowns would move if the readings changed by this much."""
         return np.asarray(self.covariance @ (self.design.T @ (self.weights * change_w)))

@@ -44,6 +44,7 @@ def merge(
         list[str] | None, Option(metavar="[NAME=]START,END", help="Give this interval's energy: seconds, or times.")
     ] = None,
     job_regions: Annotated[bool, Option("--job-regions", help="Apply the lowest rank's regions to all hosts.")] = False,
+    prior: Annotated[Path | None, Option(metavar="FILE", help="A prior on kernels' power, from `learn`.")] = None,
     window: Annotated[str | None, Option(metavar="START:END", help="Seconds of the run to put in the trace.")] = None,
     ranks: Annotated[str | None, Option(metavar="0,4-7", help="Ranks to put in the trace.")] = None,
     calls_as: Annotated[list[str] | None, Option(metavar="csv|sqlite", help="Also write single calls so.")] = None,

@@ -1,3 +1,5 @@
+"""The commands that measure kernels, and learn from them: replay and learn."""
+
 import shlex
 import sys
 from contextlib import redirect_stdout
@@ -72,3 +74,28 @@ def replay(
     if output.exists() and not status:
         say(f"Next: tracemerge merge TRACE power.parquet {shlex.quote(str(output))}")
     exit_like(status)
+
+
+def learn(
+    inputs: Annotated[
+        list[Path], Argument(help="Replays, or folders that each hold one with its trace.", show_default=False)
+    ],
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The prior to write.")] = Path(
+        "prior.parquet"
+    ),
+    alone: Annotated[bool, Option("--alone", help="Leave out the kernels that tracemerge comes with.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
+) -> None:
+    """Learn what kinds of kernel draw on your GPU, from your replays.
+
+    \b
+    Example:
+      tracemerge learn train/ serve/ solver.parquet -o b200.parquet
+      tracemerge merge run.sqlite power.parquet --prior b200.parquet
+    """
+    from tracemerge.api import learn as api
+
+    with progress() as show_stage:
+        prior = api.learn(inputs, output, alone=alone, force=force, progress=show_stage)
+    say(f"Wrote {output}, from {len(prior.samples):,} kernels on {', '.join(prior.gpus)}.")
+    say(f"Next: tracemerge merge TRACE power.parquet --prior {shlex.quote(str(output))}")

@@ -17,8 +17,6 @@ FASTEST, SLOWEST = 0.5, 1.5  # a repeat's duration over the original's, past whi
 UNLIKE_SD, UNLIKE_IDLE_SD = 0.8, 0.2  # of the excess and of idle, per log of that ratio; from warm against cold trials
 OVERHEAD_SD = 0.3  # the same where the cache is ruled out: a uniform spread between equal power and equal energy
 RESET_IDLE_SHARE = 0.3  # what tiny memsets draw above idle, and the doubt of that, over the idle power; judgement
-CLOCK_EXPONENT = 0.85  # power against clock; from two kernels that the cap held to 0.82 of the bursts' clock
-CLOCK_EXPONENT_SD = 0.2  # between kernels; judgement
 
 # The Gaussian process over sites (power.py). Watts scale with the GPU's power limit.
 REFERENCE_LIMIT_W, MEAN_EXCESS_W = 700.0, 300.0

@@ -8,6 +8,7 @@ difference widens the error, and past a limit the trial is rejected.
 import numpy as np
 import pandas as pd
 
+from tracemerge.attribute.fit.parameters import CLOCK_EXPONENT, CLOCK_EXPONENT_SD
 from tracemerge.model.columns.tables import NONE, Ints
 from tracemerge.model.replay import SITE, Replay
 from tracemerge.replay.estimate import parameters
@@ -60,7 +61,7 @@ def read_trials(replay: Replay, sites: pd.DataFrame) -> pd.DataFrame:
     # Whatever was repeated along with it drew between nothing and as much.
     companions = warm.other_s / (warm.kernel_s + warm.other_s)
     excess_w = repeat.joules / length_s * (1 - companions / 2)
-    watts = (idle_w + excess_w) * clock**parameters.CLOCK_EXPONENT
+    watts = (idle_w + excess_w) * clock**CLOCK_EXPONENT
 
     unlike_w = parameters.UNLIKE_SD * excess_w.abs() + parameters.UNLIKE_IDLE_SD * idle_w
     biases_w = (
@@ -68,7 +69,7 @@ def read_trials(replay: Replay, sites: pd.DataFrame) -> pd.DataFrame:
         np.log(repeat.seconds / original_s) * unlike_w.mask(not_from_cache, parameters.OVERHEAD_SD * excess_w),
         excess_w * companions / 2,
         resetting_w * warm.reset_s / warm.kernel_s,
-        watts * np.log(clock) * parameters.CLOCK_EXPONENT_SD,
+        watts * np.log(clock) * CLOCK_EXPONENT_SD,
     )
     rejected = ~(repeat.seconds / original_s).between(parameters.FASTEST, parameters.SLOWEST)
     columns = {
