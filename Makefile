@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: accuracy accuracy-gpu replay-gpu ablation demo test test-callbacks test-lowest test-newest lint docs system-packages lock
 
 demo: $(VENV)/.installed
-	$(BIN)/tracemerge merge fixtures/replay -o demo.merged
+	$(BIN)/tracemerge merge fixtures/replay/run.sqlite.xz fixtures/replay/power.parquet --step step -o demo.merged
 
 test: system-packages build/slurm $(AXE) $(HEADERS) $(VENV)/.developing
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(TESTS)
