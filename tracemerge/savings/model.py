@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from tracemerge.model.columns.tables import Flags, Floats, group_ids
 from tracemerge.model.confidence import Z95
@@ -80,11 +81,7 @@ class Model:
         self.program, events, processes = program, program.events, program.processes
         self._replayed: dict[tuple[Change, _Timing], _Times] = {}
         traced_j = np.maximum(events.excess_j.to_numpy() + self._induced_j(), 0)
-        sensors = program.result.sensors.query("primary")
-        # What sampling the GPU's metrics added to the power is the profiler's, and not the program's.
-        sampling_w, self._sampling_sd_w = sensors[["sampling_j", "sampling_sd_j"]].sum() / max(
-            sensors.traced_s.sum(), 1e-30
-        )
+        sampling_w, self._sampling_sd_w = _sampling_w(program.result.sensors)
         self._excess_j = np.maximum(traced_j - sampling_w * program.work_s * self._own_share, 0)
 
         # The controller's spells divide each stretch evenly.
@@ -300,3 +297,14 @@ class Model:
         if len(drawn) < 2:
             return 0
         return float(Z95 * np.std(drawn, ddof=1) * np.sqrt(np.sum(1 - 1 / stands_for[stands_for > 1])))
+
+
+def _sampling_w(sensors: pd.DataFrame) -> tuple[float, float]:
+    """Give the power that sampling GPU metrics added, which is the profiler's, and its standard deviation.
+
+    At the cap it cost clock and not power, so it counts only for the time below.
+    """
+    sensors = sensors[sensors.primary & (sensors.traced_s > 0)]
+    below_cap = 1 - (sensors.power_capped_s.fillna(0) / sensors.traced_s).clip(upper=1)
+    traced_s = max(sensors.traced_s.sum(), 1e-30)
+    return (sensors.sampling_j * below_cap).sum() / traced_s, sensors.sampling_sd_j.sum() / traced_s

@@ -21,7 +21,7 @@ REASONS = {
 
 def advice(run: Run) -> Section:
     result, rows = run.result, ADVICE.rows(run.result.advice)
-    if not len(result.sampled):
+    if not (len(result.sampled) or rows):
         return Section("advice", "", [])
     blocks = [Paragraph(_misleading(run, row), "finding") for row in HALVED.rows(result.halved.head(1))]
     if not rows:
