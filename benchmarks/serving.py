@@ -4,7 +4,7 @@ python -m benchmarks.serving accuracy [SEEDS] [CASE ...]   single requests, pref
 python -m benchmarks.serving alarms [LOADS] [FIRST_SEED]   how often the check doubts a clean load
 python -m benchmarks.serving faults [LOADS] [FIRST_SEED]   how often a spoiled log gives a figure whose bounds miss
 
-The check's constants were chosen on seeds below 1000.
+The check's constants were chosen on other seeds than those that these use by default.
 """
 
 import os
@@ -69,7 +69,7 @@ def accuracy(seeds=3, *names):
     print(table.assign(warnings=cases.warnings.agg(lambda sets: " ".join(sorted(set().union(*sets))))).to_string())
 
 
-def alarms(loads=200, first_seed=1000):
+def alarms(loads=200, first_seed=5000):
     """Merge clean loads, with logs in four forms. Any warning or note that is not true of the load is an alarm."""
     count = 0
     for seed in range(int(first_seed), int(first_seed) + int(loads)):
@@ -108,7 +108,7 @@ def spoiled(run, seed):
     yield "a job on another GPU", readings | {(len(readings), signal): (times, job)}, log
 
 
-def faults(loads=100, first_seed=2000):
+def faults(loads=100, first_seed=6000):
     """Compare the energy per request with the clean log's. Replicas are left out, as their bounds are wide."""
     rows = []
     for seed in range(int(first_seed), int(first_seed) + int(loads)):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, codes, printed, said
+from tests.support import FIXTURES, codes, printed, refusal, said
 from tests.support.files import write_recording
 from tests.support.serving import CASES, SENSORS, TIMES, Server, serve, write_log
 from tests.support.simulation import IDLE_W
@@ -36,7 +36,7 @@ def real_log():
 
 
 def units(result):
-    return result.per_unit.set_index("unit")
+    return result.per_unit.set_index("unit").dropna(subset="energy_j")
 
 
 @cache
@@ -72,7 +72,8 @@ def assert_reached(result, right=None):
 
 
 def assert_withheld(result, code):
-    assert result.per_unit.empty and result.batches.empty and result.requests.energy_j.isna().all()
+    assert result.per_unit.unit[0] == "request" and units(result).empty
+    assert result.batches.empty and result.requests.energy_j.isna().all()
     assert codes(result) == [code] and "no figures" in result.warnings[0].message
 
 
@@ -130,7 +131,12 @@ def test_so_does_a_log_of_another_run_of_the_same_load():
 
 def test_the_report_says_why_there_is_no_figure():
     shown = " ".join(printed("merge", POWER, write_log(later(real_log(), 20)), "-o", "out").split())
-    assert "does not follow the requests" in shown and "per request" not in shown.lower()
+    assert "does not follow the requests" in shown and "Per request: –" in shown
+
+
+def test_a_run_with_no_figure_passes_no_gate():
+    merged(some(real_log(), 0.5), output="sample")
+    assert refusal("diff", "sample", "--per", "request", "--budget", "1000")
 
 
 @pytest.mark.parametrize(
@@ -328,7 +334,7 @@ def test_coarse_times_widen_the_bounds_and_give_no_phases(coarse):
     result = merged(coarse(real_log()))
     rows, truth = result.requests, pd.read_csv(POWER.with_name("reference.csv")).sum(axis=1)
     assert_reached(result)
-    assert (codes(result), list(result.per_unit.unit)) == (["phases_unresolved"], ["request"])
+    assert (codes(result), list(units(result).index)) == (["phases_unresolved"], ["request"])
     assert rows.energy_j.notna().all() and truth.between(rows.low_j, rows.high_j).mean() > 0.95
 
 

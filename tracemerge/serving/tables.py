@@ -43,7 +43,11 @@ def with_requests(result: Result, log: pd.DataFrame, servers: Servers) -> Result
     judged, caveats = _judge_all(log, servers)
     figures = _figures(log, judged)
     requests, unphased = _requests(log, servers, figures), _count_without_phases(figures)
-    units = _units(judged, log[figures.energy_j.notna()], phased=not unphased)
+    units = _units(
+        judged,
+        log[figures.energy_j.notna() if judged else log.timed & bool(servers)],
+        phased=bool(judged) and not unphased,
+    )
     caveats += [*_unread(log, servers, judged, len(result.sensors) > 0), *_phases(judged, unphased), *_failed(log)]
     return replace(
         result,
@@ -154,10 +158,16 @@ def _count_without_phases(figures: pd.DataFrame) -> int:
 
 
 def _units(judged: Sequence[_Judged], log: pd.DataFrame, phased: bool) -> pd.DataFrame:
-    """Divide prefill by the input tokens, decode by the output tokens and both by the requests, each with its idle."""
+    """Divide prefill by the input tokens, decode by the output tokens and both by the requests, each with its idle.
+
+    Where the check or the times' resolution leaves a unit no figure, its row is empty. It has no count either, so that
+    nothing divides the whole run by that.
+    """
+    has_phases = phased or (log.first_token_s.notna().all() and not any(one.verdict.replicas for one in judged))
+    count = np.array([len(log), *(_tokens(log[side]) * has_phases for side in ("input_tokens", "output_tokens"))])
+    rows = pd.DataFrame({"unit": ["request", "input_token", "output_token"]})
     if not judged or not len(log):
-        return pd.DataFrame({"unit": []})
-    count = np.array([len(log), *(_tokens(log[side]) * phased for side in ("input_tokens", "output_tokens"))])
+        return rows[count > 0]
     totals = sum((_phase_totals(one) for one in judged[1:]), _phase_totals(judged[0]))
     count_share = np.array([0, 0, Z95 * float(log.token_sd.sum()) / max(count[2], 1)])
     start_s, end_s = union(*(np.concatenate([one.server.windows[end] for one in judged]) for end in (0, 1)))
@@ -166,8 +176,8 @@ def _units(judged: Sequence[_Judged], log: pd.DataFrame, phased: bool) -> pd.Dat
         high_j=totals.high_j * (1 + count_share),
         time_s=[(end_s - start_s).sum(), np.nan, np.nan],
     )
-    rows = totals.div(np.where(count > 0, count, np.nan), axis=0)
-    return rows.assign(unit=["request", "input_token", "output_token"], count=count, spread_j=np.nan)[count > 0]
+    figures = totals.div(count, axis=0).assign(count=count).head(3 if phased else 1)
+    return rows.join(figures)[count > 0]
 
 
 def _tokens(counts: "pd.Series[float]") -> float:

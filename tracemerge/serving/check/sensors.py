@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -17,6 +18,7 @@ from tracemerge.serving.check.evidence import COUNTS, Evidence, gather
 from tracemerge.serving.check.expected import Expected, lies_within
 from tracemerge.serving.check.pattern import Readings
 from tracemerge.serving.check.unlogged import spilled_share, unlogged_nearby
+from tracemerge.serving.traffic import Traffic
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ def witnesses_of(expected: Expected, sensors: Sequence[Readings], names: Sequenc
     """Gather the evidence of a host's sensors, and choose the server's among them."""
     traffic, samples = expected.pattern.traffic, expected.samples
     each = [gather(expected, readings) for readings in sensors]
-    rows, levels = pd.DataFrame(map(_summary, sensors, each)), np.array([one.levels for one in each])
+    rows, levels = pd.DataFrame(map(partial(_summary, traffic), sensors, each)), np.array([one.levels for one in each])
     rows = rows.assign(name=names, counted=_choose(rows, levels))
     counted = list(compress(each, rows.counted))
 
@@ -108,13 +110,13 @@ def witnesses_of(expected: Expected, sensors: Sequence[Readings], names: Sequenc
     )
 
 
-def _summary(readings: Readings, evidence: Evidence) -> dict[str, Any]:
+def _summary(traffic: Traffic, readings: Readings, evidence: Evidence) -> dict[str, Any]:
     """Sum up one sensor's evidence as a row of `Witnesses.sensors`."""
     agreement, levels, working_w = evidence.agreement, pd.Series(evidence.levels), max(evidence.working_w, 1e-9)
     swing = levels.std() / working_w
     return {
         "follows": agreement.follows,
-        "unrelated": not agreement.follows and _speaks_against(readings, evidence, swing),
+        "unrelated": not agreement.follows and _speaks_against(traffic, readings, evidence, swing),
         "sds": agreement.sds,
         "explained": agreement.explained,
         "grains": agreement.grains,
@@ -126,7 +128,7 @@ def _summary(readings: Readings, evidence: Evidence) -> dict[str, Any]:
     }
 
 
-def _speaks_against(readings: Readings, evidence: Evidence, swing: float) -> bool:
+def _speaks_against(traffic: Traffic, readings: Readings, evidence: Evidence, swing: float) -> bool:
     """Say whether a power that is not seen to follow the log is seen not to. A slow or steady one may be neither."""
     counts, agreement = dict(zip(COUNTS, evidence.counts.sum(axis=0), strict=True)), evidence.agreement
     has_pauses = counts["quiet"] >= parameters.LEAST_WORKING
@@ -145,7 +147,8 @@ def _speaks_against(readings: Readings, evidence: Evidence, swing: float) -> boo
     tells = prompted > parameters.PROMPTED and counts["clear"] > parameters.LEAST_CLEAR * counts["busy"]
     least = parameters.FAINT if tells else parameters.LIVELY
     lively = changes_w > least * evidence.working_w and counts["clear"] > 0
-    unexplained = agreement.stretches >= parameters.LEAST_STRETCHES and agreement.explained < parameters.LEAST_EXPLAINED
+    least_explained = np.where(traffic.streamed, *parameters.LEAST_EXPLAINED).mean()
+    unexplained = agreement.stretches >= parameters.LEAST_STRETCHES and agreement.explained < least_explained
     return bool(lively and unexplained)
 
 

@@ -135,7 +135,8 @@ def _other_load(server: Server, name: str) -> Iterator[Finding]:
     seen = witnesses.counts / len(sensors), len(server.requests), float(witnesses.samples.in_flight.mean())
     least, share, most = (float(unlogged_share(*seen, sds)) for sds in (-Z95, 0, Z95))
     nearby = witnesses.requests.reindex(server.requests.index)
-    yield Finding(excess=nearby.spilled.to_numpy())
+    # Work just before a run is earlier requests', or these requests' own if their clock is late.
+    yield Finding(excess=nearby.spilled.to_numpy(), lack=parameters.MARGIN * float(nearby.spilled.mean()))
     remedy = "Merge the logs of all of the server's clients, whole, or else the server's own log."
     if least > parameters.MOST_UNLOGGED:
         yield Finding(
