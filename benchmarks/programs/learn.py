@@ -2,6 +2,7 @@
 
     python -m benchmarks.programs.learn            writes tracemerge/formats/prior.parquet
     python -m benchmarks.programs.learn --score    scores each program with a prior that has none of its kernels
+    python -m benchmarks.programs.learn --held-out scores the programs that it was not learned from, and their replays
 
 A kernel's reference is its power in the program's replay, plus what sampling GPU metrics adds, times its traced time,
 and scaled to the run's own total. The error is the sum of the kernels' absolute errors over the sum of their energies.
@@ -25,6 +26,7 @@ from tracemerge.readers import read_file
 from tracemerge.replay.estimate.kernels import site_table
 
 CAPTURES = sorted(Path(__file__).with_name("captures").glob("*/*"))
+HELD_OUT = sorted(Path(__file__).with_name("held-out").iterdir())
 ALLOWED = 0.05  # about the reference's own error
 
 
@@ -72,11 +74,24 @@ def score(prior, folders, scratch, other_gpu):
     print(scores.round(0).to_string(), scores.groupby(level=0).mean().round(1), sep="\n\n")
 
 
+def score_held_out(folder):
+    """Score one run of a capture that has no GPU metrics, and give the share that a merge with its replay resolves."""
+    one_run = tracemerge.merge(folder / "run.sqlite.xz", folder / "power.parquet").kernels
+    replayed = tracemerge.merge(folder).kernels
+    resolved = 100 * replayed.energy_j[replayed.resolved].sum() / replayed.energy_j.sum()
+    return judge(one_run, replayed_watts(folder)[1], added_w=0) | {"resolved with the replay": resolved}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--score", action="store_true")
     parser.add_argument("--other-gpu", action="store_true", help="score as if the model of GPU had not been met")
+    parser.add_argument("--held-out", action="store_true")
     options = parser.parse_args()
+    if options.held_out:
+        scores = pd.DataFrame({folder.name: score_held_out(folder) for folder in HELD_OUT})
+        print(scores.assign(mean=scores.mean(axis=1)).T.round(1).to_string())
+        return
     with TemporaryDirectory() as scratch:
         scratch = Path(scratch)
         folders = [unpack(one, scratch / one.parent.name / one.name, metrics=True) for one in CAPTURES]

@@ -1,7 +1,7 @@
-"""Print each advice's predicted saving beside the measured one: python -m benchmarks.savings.score FOLDER
+"""Print each advice's predicted saving beside the measured one: python -m benchmarks.savings.score [FOLDER]
 
-FOLDER is what measure.py wrote. The prediction uses only the unchanged program's trace
-and the readings around it. The measurement uses no trace: it is the difference between blocks of the same round.
+FOLDER is what measure.py wrote, by default on an H200. The prediction uses only the unchanged program's trace and the
+readings around it. The measurement uses no trace: it is the difference between blocks of the same round.
 """
 
 import json
@@ -13,6 +13,7 @@ from scipy import stats
 
 import tracemerge
 
+H200 = Path(__file__).with_name("h200")
 HEADINGS = ["Program", "Advice", "Step J", "Predicted J", "Measured J", "Predicted ms", "Measured ms", "Bounds hold"]
 
 
@@ -43,7 +44,7 @@ def rows_of(program, blocks, folder):
         yield [program, name, step_j, predicted_j, measured_j, predicted_ms, f"{saved.s.mean() * 1e3:.3g}", holds]
 
 
-def main(folder):
+def main(folder=H200):
     rows = [HEADINGS, ["---"] * len(HEADINGS)]
     for program, blocks in measured_blocks(folder).groupby("program", sort=False):
         rows += rows_of(program.partition(".")[2], blocks, folder)
@@ -51,4 +52,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))

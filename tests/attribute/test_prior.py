@@ -13,7 +13,7 @@ import pytest
 import tracemerge
 from benchmarks.accuracy import reference
 from benchmarks.accuracy.score import H200
-from benchmarks.programs.learn import CAPTURES, judge, replayed_watts
+from benchmarks.programs.learn import CAPTURES, HELD_OUT, judge, replayed_watts, score_held_out
 from benchmarks.programs.pack import unpack
 from tests.support import FIXTURES, printed, refusal, run
 from tests.support.files import Nsys
@@ -185,3 +185,10 @@ def test_a_stored_prior_opens_and_another_file_is_refused():
     later = json.loads(table.schema.metadata[b"tracemerge.prior"]) | {"format": 2}
     pq.write_table(table.replace_schema_metadata({"tracemerge.prior": json.dumps(later)}), "later.parquet")
     assert "Upgrade" in refusal("merge", *ONE_RUN, "--prior", "later.parquet")
+
+
+@pytest.mark.parametrize("program", ["neox", "neural_field"])
+def test_programs_that_nothing_was_developed_on(program):
+    score = score_held_out(HELD_OUT[0].with_name(program))
+    assert score["error"] < min(9, score["by time"] / 2) and score["covered"] > 95
+    assert score["resolved with the replay"] > 95

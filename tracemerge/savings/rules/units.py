@@ -1,12 +1,14 @@
 """Rules for work that leaves the GPU's units unused: its tensor cores, or most of its multiprocessors."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tracemerge.model.columns.tables import Flags
 from tracemerge.savings.model import Change
 from tracemerge.savings.program import Program
 from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, share_of_time, three
-from tracemerge.savings.rules.waits import long_pauses
+from tracemerge.savings.rules.waits import bare_fences, fewer_waits, long_pauses
 
 _FIXED_S = 2e-6  # what any kernel takes, however little it does
 _TINY_S = 10e-6
@@ -69,11 +71,14 @@ def tiny_kernels(program: Program) -> Finding | None:
     if program.is_model or program.total(chosen) <= program.total(kernels) / 2:
         return None
 
+    last_work = np.maximum.accumulate(np.where(program.is_work, np.arange(len(chosen)), 0))
+    fences = bare_fences(program) & chosen[last_work]  # a joined kernel needs only one of its parts' fences
+
     def joined(share: float) -> Change:
         launches = np.where(chosen, share, 1)
         left = 1 - (1 - launches) * _FIXED_S / np.maximum(program.work_s, _FIXED_S)
-        host = host_factor(program, np.where(long_pauses(program), 1, launches))
-        return Change(time=left, energy=left, launches=launches, host=host)
+        host = host_factor(program, np.where((chosen | fences) & ~long_pauses(program), share, 1))
+        return replace(fewer_waits(program, fences, share), time=left, energy=left, launches=launches, host=host)
 
     return Finding(
         seen=f"{how_many(program, chosen, 'kernel')} run for under {_TINY_S * 1e6:.0f} µs each"

@@ -31,7 +31,7 @@ def gpu_waits(model: Model) -> Finding | None:
 
 def needless_fences(program: Program) -> Finding | None:
     """A fence after which the host reads nothing, and only launches again, orders nothing that the stream would not."""
-    chosen = _bare_fences(program)
+    chosen = bare_fences(program)
     if not chosen.any():
         return None
     return Finding(
@@ -39,7 +39,7 @@ def needless_fences(program: Program) -> Finding | None:
         f"{mostly_in(program, chosen * 1.0)}.",
         remedy="Remove those after which the host reads no result: work on one stream stays in order without them.",
         check="there should be less idle energy, and the same results.",
-        changes=three(lambda kept: _fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
+        changes=three(lambda kept: fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
     )
 
 
@@ -107,7 +107,7 @@ def _pauses(program: Program) -> Finding | None:
 
 
 def _synchronisations(program: Program) -> Finding | None:
-    chosen = program.queue.is_wait & program.recurs & _is_users(program) & ~_bare_fences(program)
+    chosen = program.queue.is_wait & program.recurs & _is_users(program) & ~bare_fences(program)
     chosen &= ~program.is_work | (program.work_s < _TRANSFER_S)
     if not chosen.any() or program.hides_waits.any():
         return None
@@ -124,7 +124,7 @@ def _synchronisations(program: Program) -> Finding | None:
         f"{mostly_in(program, calls * 1.0)}.",
         remedy="Keep such values on the GPU, and read them or test for the end only now and then.",
         check="there should be less idle energy.",
-        changes=three(lambda kept: _fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
+        changes=three(lambda kept: fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
     )
 
 
@@ -148,7 +148,7 @@ def _launches(program: Program) -> Finding | None:
     )
 
 
-def _bare_fences(program: Program) -> Flags:
+def bare_fences(program: Program) -> Flags:
     """Flag the waits of a simulation that follow no read, and that neither the host's work nor a message follows."""
     if program.is_model:
         return np.zeros(len(program.is_work), bool)
@@ -160,7 +160,7 @@ def _bare_fences(program: Program) -> Flags:
     return np.asarray(is_fence & ~is_needed & program.recurs)
 
 
-def _fewer_waits(program: Program, chosen: Flags, kept: float) -> Change:
+def fewer_waits(program: Program, chosen: Flags, kept: float) -> Change:
     """Drop all but a share of these waits, evenly. A read and the synchronisation after it stay or go together."""
     place = np.cumsum(program.is_work)
     number = np.searchsorted(np.unique(place[chosen]), place)
