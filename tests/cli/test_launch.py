@@ -28,7 +28,7 @@ def test_a_small_merge_loads_only_what_it_uses():
     shown = subprocess.check_output([sys.executable, "-c", code, "merge", *DEMO], env=environment(), text=True)
     loaded = shown.splitlines()[-1].split()
     assert "tracemerge.pipeline.per_host" in loaded
-    ours = ("replay", "serving", "study", "pipeline.dask", "formats.sweep", "recorder.session", "api.paper")
+    ours = ("replay", "serving", "waiting", "study", "pipeline.dask", "formats.sweep", "recorder.session", "api.paper")
     unused = (*(f"tracemerge.{name}" for name in ours), "distributed", "matplotlib", "pynvml")
     assert [name for name in loaded if name.startswith(unused)] == []
 

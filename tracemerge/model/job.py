@@ -4,6 +4,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class JobSize:
+    """How large the job is, as far as one host's task knows."""
+
+    hosts: int
+    ranks: int  # at least so many
+
+
+ONE_HOST = JobSize(hosts=1, ranks=0)
+
+
+@dataclass(frozen=True)
 class Accounting:
     """The scheduler's own figures for a job. One that it does not give is None."""
 

@@ -72,6 +72,25 @@ class ServedPart(Protocol):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Communication:
+    """One host's collectives and messages, in a size that is bounded. The package `waiting` explains the terms.
+
+    members  who communicates, the shares of its time that `waiting.pace` describes, and its GPU's power and clock.
+    kernels  each `member`'s longest other kernels: a hash as `kernel`, with `calls` and `time_s`.
+    tallies  all calls, summed by `member`, library, kind and size, with relative errors as `sd` and `shared_sd`.
+    lanes    a `member` and the fields of its channel; `is_numbered` if partners' `order` is equal; the share `kept`.
+    calls    a sample, by `lane` and in `order`. An `event` on several channels has a row on each, and one that returns
+             at once has no `tally`. `until_ns` is when the lane's next call began.
+    """
+
+    members: pd.DataFrame
+    kernels: pd.DataFrame
+    tallies: pd.DataFrame
+    lanes: pd.DataFrame
+    calls: pd.DataFrame
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class HostTotals(Tables):
     """One host's totals. In place of bounds, rows carry errors that add up across hosts: `variance_j2`, which
     averages out; `shared_j`, a standard deviation that does not; and `unmeasured_s`, time with no readings.
@@ -80,6 +99,7 @@ class HostTotals(Tables):
     stepped: pd.DataFrame  # one row: all steps that were not skipped
     phase_steps: pd.DataFrame  # an inference server's steps, by `host`, `pid` and `name`
     served: ServedPart | None = None
+    communication: tuple[Communication, ...] = ()  # of each host that has any
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -89,6 +109,8 @@ class Result(Tables):
     per_unit: pd.DataFrame = field(default_factory=pd.DataFrame)
     advice: pd.DataFrame = field(default_factory=pd.DataFrame)
     halved: pd.DataFrame = field(default_factory=pd.DataFrame)
+    waiting: pd.DataFrame = field(default_factory=pd.DataFrame)
+    collectives: pd.DataFrame = field(default_factory=pd.DataFrame)
     counters: pd.DataFrame = field(default_factory=pd.DataFrame)
     requests: pd.DataFrame = field(default_factory=pd.DataFrame)
     batches: pd.DataFrame = field(default_factory=pd.DataFrame)

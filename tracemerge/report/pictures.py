@@ -153,6 +153,14 @@ def heat_map(result: Result) -> HeatMap:
     return HeatMap(paths, process_names(processes), per_column, in_joules, process, *grids)
 
 
+def waiting_bars(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+    """Select the rows of `waiting` to draw. With too many, each is the one of its neighbours that caused most."""
+    rows = rows.reset_index(drop=True)
+    chosen = rows.caused_j.fillna(-1).groupby(rows.index // math.ceil(len(rows) / most)).idxmax()
+    ticks = rows["rank"] if rows["rank"].notna().all() else rows.pid
+    return rows.assign(tick=ticks.astype(str)).iloc[chosen].reset_index(drop=True)
+
+
 def on_host(rows: pd.DataFrame, host: str) -> pd.DataFrame:
     """Select one host's rows. A host without a name is ""."""
     return rows[rows.host.fillna("") == host]

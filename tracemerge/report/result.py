@@ -25,6 +25,7 @@ from tracemerge.report.sections import (
     steps,
     tenants,
     trust,
+    waiting,
 )
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ SECTIONS: list[Callable[[Run], Section]] = [
     serving.serving,
     tenants.tenants,
     machines.hosts,
+    waiting.waiting,
     regions.timeline,
     regions.flame_graph,
     regions.regions,
@@ -56,7 +58,7 @@ SECTIONS: list[Callable[[Run], Section]] = [
     advice.advice,
 ]
 # These are left out by --match.
-_WITHOUT_NAMES = (serving.serving, machines.hosts, steps.steps, findings.findings, advice.advice)
+_WITHOUT_NAMES = (serving.serving, machines.hosts, waiting.waiting, steps.steps, findings.findings, advice.advice)
 ANY_DEPTH = sys.maxsize
 _PAGE_BYTES = 4_800_000
 _PAGE_ROWS = 1_000  # of the longest table; every other limit is in proportion

@@ -70,6 +70,7 @@ def sum_hosts(hosts: Sequence[HostTotals]) -> HostTotals:
     return HostTotals(
         **tables,
         served=reduce(lambda one, other: one.add(other), served) if served else None,
+        communication=tuple(one for host in hosts for one in host.communication),
         basis=next(basis for basis in ("launches", "spans", "none") if basis in bases),
         start_ns=min(host.start_ns for host in hosts),
         end_ns=max(host.end_ns for host in hosts),
@@ -132,6 +133,10 @@ def combine(
         warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
     )
     result = with_advice(result)
+    if rows.communication:
+        from tracemerge.waiting.tables import with_waiting  # most merges have no communication
+
+        result = with_waiting(result, rows.communication, peak_w)
     return rows.served.complete(result) if rows.served else result
 
 

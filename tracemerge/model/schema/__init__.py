@@ -7,7 +7,7 @@ A missing figure is NaN in memory and null in files.
 
 from typing import Any
 
-from tracemerge.model.schema import energy, savings, sensors, serving
+from tracemerge.model.schema import energy, savings, sensors, serving, waiting
 from tracemerge.model.schema.table import Table
 
 # The tables that a Result has as attributes, in the manual's order.
@@ -24,6 +24,8 @@ _OF_RESULT: tuple[Table[Any], ...] = (
     energy.PROCESSES,
     energy.PROCESS_REGIONS,
     energy.REGION_KERNELS,
+    waiting.WAITING,
+    waiting.COLLECTIVES,
     energy.COUNTERS,
     serving.REQUESTS,
     serving.BATCHES,

@@ -58,6 +58,7 @@ class About(TypedDict, total=False):
     command: list[str]  # the recorded program
     tags: dict[str, str]  # from `record --tag`
     job: str  # the scheduler's id
+    ranks: int  # if any communicate: how many the job has at least, traced or not
     runs: list[list[int]]  # the start and end of each run of the program, in Unix nanoseconds
     repeat: int  # how many runs `record --repeat` was asked for
     exit_code: int  # the first that was not 0

@@ -20,7 +20,9 @@ class AdviceRow(SavingRow):
     """One row for each change worth trying, the largest saving first. Each is predicted alone, so do not add them."""
 
     code: str = column("A stable name, for scripts")
-    cause: str | None = column("For `gpu_waits`: `loader`, `host_code`, `synchronisation` or `launches`")
+    cause: str | None = column(
+        "For `gpu_waits`: `loader`, `host_code`, `synchronisation` or `launches`. For `straggler`, as in `waiting`"
+    )
     seen: str = column("What the trace shows")
     remedy: str = column("What to try")
     check: str = column("What a trace of the changed program should show")

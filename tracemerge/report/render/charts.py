@@ -15,6 +15,7 @@ from tracemerge.model.columns.tables import NONE
 from tracemerge.model.result import Result
 from tracemerge.model.schema.energy import KERNELS, RegionRow
 from tracemerge.model.schema.serving import BATCHES
+from tracemerge.model.schema.waiting import WAITING
 from tracemerge.report import figures, pictures
 from tracemerge.report.names import clipped, labels, process_names
 from tracemerge.report.sections.serving import batch_name, per_token
@@ -177,6 +178,17 @@ def _steps(steps: pd.DataFrame, most: int) -> list[Json]:
     return bars
 
 
+def _waiting(rows: pd.DataFrame, most: int) -> Json:
+    shown, bars = pictures.waiting_bars(rows, max(most // 8, 1)), []
+    for row, label, tick in zip(WAITING.rows(shown), shown.label, shown.tick, strict=True):
+        waited = figures.bounded(row.waited_j, row.waited_low_j, row.waited_high_j, "J")
+        caused = figures.bounded(row.caused_j, row.caused_low_j, row.caused_high_j, "J")
+        joules, about = _numbers([row.waited_j, row.caused_j], 3), f"{label}\nwaited {waited}\ncaused {caused}"
+        bars.append({"tick": tick, "joules": joules, "straggler": row.is_straggler, "about": about})
+    title = "Rank" if rows["rank"].notna().all() else "Process"
+    return {"bars": bars, "title": title, "per_bar": math.ceil(len(rows) / len(bars))}
+
+
 def _concurrency(batches: pd.DataFrame, most: int) -> list[Json]:
     return [
         {
@@ -216,6 +228,7 @@ DATA: dict[str, Callable[[Any, int], Any]] = {
     "flame": _flame,
     "power": _power,
     "steps": _steps,
+    "waiting": _waiting,
     "concurrency": _concurrency,
     "heat": _heat,
 }

@@ -32,6 +32,7 @@ _VERDICTS = {
     ONLY_B: ("Only in B", "#f1c58a"),
 }
 _NUMBERED, _MOST_VECTOR_POINTS = 8, 5000
+_MOST_BARS = 128
 _DEPTHS, _LEAST_ROOM_IN = 8, 0.33
 
 
@@ -135,6 +136,18 @@ def steps(rows: pd.DataFrame, figure: Figure) -> pd.DataFrame:
     axes.locator_params("x", integer=True)
     legend(figure)
     return rows[["step", "energy_j", "idle_j", "skipped"]]
+
+
+def waiting(rows: pd.DataFrame, figure: Figure) -> pd.DataFrame:
+    bars, (above, below) = pictures.waiting_bars(rows, _MOST_BARS), figure.subplots(2, sharex=True)
+    above.bar(bars.index, bars.waited_j, color=IDLE)
+    below.bar(bars.index, bars.caused_j, color=np.where(bars.is_straggler, _VERDICTS[MORE][1], WORK))
+    above.set_ylabel("Waited (J)")
+    below.set_ylabel("Caused (J)")
+    marked = bars.iloc[:: math.ceil(len(bars) / (8 if is_column(figure) else 16))]
+    below.set_xticks(marked.index, marked.tick)
+    below.set_xlabel("Rank" if rows["rank"].notna().all() else "Process")
+    return bars[["label", "waited_j", "caused_j"]]
 
 
 def concurrency(rows: pd.DataFrame, figure: Figure) -> pd.DataFrame:
@@ -277,6 +290,7 @@ _KINDS: dict[str, Callable[[Any, Figure], pd.DataFrame]] = {
     "power": power,
     "heat": heat_map,
     "steps": steps,
+    "waiting": waiting,
     "concurrency": concurrency,
     "requests": requests,
     "timeline": timeline,

@@ -1,4 +1,4 @@
-// The flame graph, power against time, the steps, and energy per token against concurrency.
+// The flame graph, power against time, the steps, waiting by rank, and energy per token against concurrency.
 if (data.flame) {
   const ROW = 24, box = document.querySelector(".flame");
   let zoomed = data.flame[0], buttons = new Map(); // by frame, of those that are drawn
@@ -119,6 +119,20 @@ if (data.steps) {
       const attributes = { class: skipped ? "skipped" : "", "data-tip": `${which}${skipped ? " (warm-up)" : ""}\n${about}` };
       const mark = first < last ? [element("rect", { class: "measured", x: left, width: Math.max(width, 3), y: y(peak) - 1, height: 2 })] : [];
       svg.append(element("g", attributes, part("work", 0, work), part("idle", work, work + idle), ...mark));
+    }
+  });
+}
+
+for (const [which, id] of data.waiting ? ["waited-bars", "caused-bars"].entries() : []) {
+  const svg = document.getElementById(id), { bars, title } = data.waiting;
+  const top = 1.05 * Math.max(1e-9, ...bars.map((bar) => bar.joules[which]));
+  onWidth(svg, () => {
+    const every = Math.ceil((60 * bars.length) / svg.clientWidth), middle = (n) => (n + 0.5) / bars.length;
+    const across = bars.map((bar, n) => [middle(n), bar.tick]).filter((_, n) => n % every === 0);
+    const { x, y } = axes(svg, 170, top, "J", which ? title : "", across), width = Math.min(0.8 * (x(1 / bars.length) - x(0)), 60);
+    for (const [n, { joules, straggler, about }] of bars.entries()) {
+      const kind = which ? (straggler ? "straggler" : "work") : "idle", height = Math.max(y(0) - y(joules[which]), 1);
+      svg.append(element("rect", { class: kind, x: x(middle(n)) - width / 2, width, y: y(0) - height, height, "data-tip": about }));
     }
   });
 }
