@@ -14,9 +14,9 @@ def captured(run, signal="power_sample"):
     return trace(run, host="node0"), power(run, signal=signal, host="node0")
 
 
-def merged(*captures, host="node0", **units):
+def merged(*captures, host="node0", offsets=None, **units):
     options = UnitOptions(**units)
-    return combine([attribute(align(host, captures, AlignOptions()), options)[0]], options)
+    return combine([attribute(align(host, captures, AlignOptions(offsets=offsets or {})), options)[0]], options)
 
 
 def judged(run, signal="power_sample"):

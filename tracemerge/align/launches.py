@@ -136,7 +136,7 @@ def _place_by_time(work: pd.DataFrame, tree: RegionTree, region: Ints) -> tuple[
         return region, ()
     message = (
         f"No input says when the work was launched, so {text.count(placed, 'interval')} went to the region that was "
-        "open while each ran. That is right only if regions wait for their GPU work. Trace the GPU's API calls too."
+        "open while each ran. The bounds allow for work that a region left queued. Trace the GPU's API calls too."
     )
     return region, (Caveat("regions_by_time", message),)
 

@@ -59,7 +59,7 @@ def find_owners(captures: Sequence[Capture], inventory: Inventory, sensors: tupl
             f"{text.listed((measured_name(inventory.devices[at]) for at in left_out), 3)}, so that energy is only in "
             "the table of sensors. To count it, name all the GPUs with --gpu."
         )
-        warnings.append(Caveat("other_gpus", message, level="note"))
+        warnings.append(Caveat("other_gpus", message))
     if not program.pids and not chosen and (users := {pid for at in counted for pid in program.users[at]}):
         message = (
             f"The program was seen on no GPU, so these figures are those of {text.listed(program.describe(users), 3)}, "

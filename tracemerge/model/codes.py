@@ -191,11 +191,14 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         ),
         "unusable_sensor": Entry("A sensor gave fewer than two readings, or only zeros", Effect.FAULTY),
         "sensor_failed": Entry("A sensor failed, hung or fell silent during the recording", Effect.FAULTY),
-        "gap": Entry("A sensor has no readings for a while. That time's energy is estimated", Effect.NO_READINGS),
+        "gap": Entry(
+            "A sensor has no readings for a while. That time is estimated, from the counter if nothing is traced, "
+            "and regions and long calls in it have wide bounds",
+            Effect.NO_READINGS,
+        ),
         "few_readings": Entry("A sensor's figures rest on fewer than 10 readings", Effect.FEW_READINGS),
         "frozen_sensor": Entry(
-            "A sensor's value stood still for seconds, or while the load changed. A trace lets that time be "
-            "estimated from the rest. With none, the value counts as it is",
+            "A sensor's value stood still for seconds, or while the load changed. That time counts as a gap",
             Effect.FAULTY,
         ),
         "bad_readings": Entry(
@@ -218,7 +221,8 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             Effect.NO_READINGS,
         ),
         "counter_mismatch": Entry(
-            "The energy counter and integrated power differ by over 5%, in a run of 5 s or more", Effect.DISAGREE
+            "The energy counter and integrated power differ by over 5%, in a run of 5 s or more. Bounds reach both",
+            Effect.DISAGREE,
         ),
         "sensors_disagree": Entry("Two files that were taken for one sensor differ by over 15%", Effect.DISAGREE),
         "shared_sensor": Entry(
@@ -228,7 +232,7 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         "power_cap": Entry("The GPU was at its power cap for over 2% of the traced time", Effect.CAPPED, level="note"),
         "throttled": Entry("The GPU was slowed by heat or its supply for over 2% of the traced time", Effect.SLOWED),
         "profile_ignored": Entry("A saved calibration is damaged, and was not used"),
-        "no_activity": Entry("The GPU gives no `--activity` metrics", in_comparisons="nothing"),
+        "no_activity": Entry("The GPU gives no metrics for `--activity` or `--gpu-metrics`", in_comparisons="nothing"),
     },
     "Recording": {
         "run_failed": Entry(
@@ -267,7 +271,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "A zone was chosen because the files overlap in it. The power cannot confirm it", Effect.MISALIGNED
         ),
         "clock_step": Entry("The wall clock stepped, and times were corrected", Effect.CORRECTED, level="note"),
-        "clock_doubt": Entry("Another offset fits far better, but the file was not moved", Effect.MISALIGNED),
+        "clock_doubt": Entry(
+            "Another offset fits far better, but the file was not moved. Bounds are wide", Effect.MISALIGNED
+        ),
         "clock_unknown": Entry("A file has no Unix time, and nothing can place it", Effect.MISALIGNED),
         "power_mismatch": Entry(
             "Work and power both vary, and no offset makes them agree. Requests then have no figures",
@@ -275,7 +281,10 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             in_comparisons="omission",
         ),
         "device_tie": Entry(
-            "The power does not tell which GPU ran which trace, and they were assigned by number", Effect.GPUS_ASSUMED
+            "The power does not tell which GPU ran which trace. The bounds cover each choice", Effect.GPUS_ASSUMED
+        ),
+        "other_gpus": Entry(
+            "The program did not use these GPUs, so they are left out", level="note", in_comparisons="nothing"
         ),
         "host_failed": Entry(
             "A host's files could not be merged, or its process died again when tried alone. Nothing of it is "
@@ -296,14 +305,15 @@ TOPICS: dict[str, dict[Code, Entry]] = {
     },
     "Attribution": {
         "spans": Entry(
-            "With no device trace, a region gets all that was drawn while it was open. A note if markers say that "
-            "they waited for the GPU, if the power changes where regions do, or if nine regions in ten last 5 s or "
-            "more",
+            "With no device trace, a region gets all that was drawn while it was open. Its bounds allow for a second "
+            "of queued work, unless markers waited for the GPU, the power changes where regions do, or nine in ten "
+            "last 5 s or more. Then this is a note",
             Effect.SPANS,
         ),
         "launch_times": Entry("Kernels were timed without fences, and have no energy", Effect.NO_ENERGY),
         "regions_by_time": Entry(
-            "No file has launches, so work went to the region that was open while it ran", Effect.WRONG_REGION
+            "No file has launches, so work went to the region that was open while it ran. Bounds allow for queued work",
+            Effect.WRONG_REGION,
         ),
         "overlapping_tasks": Entry(
             "Work was launched while several asyncio tasks had regions open. It counts for the one opened last",
@@ -328,8 +338,8 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             in_comparisons="omission",
         ),
         "other_process": Entry(
-            "The recording saw a process on the GPU that no trace shows. Bounds are wide, even if that process only "
-            "held memory or ran at another time: the recording cannot tell",
+            "The recording saw a process on the GPU that no trace shows, or that is not the program's. Bounds are "
+            "wide, even if it only held memory: the recording cannot tell",
             Effect.NEIGHBOUR,
             in_comparisons="omission",
         ),

@@ -68,7 +68,7 @@ def process_regions(timeline: Timeline, assigned: HostEnergy, opened: pd.DataFra
     members = sparse.csr_array((above.data, (row, pair[known][above.col])), (len(examples), len(first)))
     pids, paths = pid[known][above.col[examples]], above.row[examples]
     own = opened.groupby(["pid", "path"]).agg(
-        calls=("host_s", "size"), host_s=("host_s", "sum"), idle_j=("idle_j", "sum")
+        calls=("host_s", "size"), host_s=("host_s", "sum"), idle_j=("idle_j", "sum"), queued=("queued_sd_j", "sum")
     )
     lives = opened.groupby("pid").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
     lives = lives.astype("Int64").reindex(pids).reset_index(drop=True)
@@ -76,7 +76,7 @@ def process_regions(timeline: Timeline, assigned: HostEnergy, opened: pd.DataFra
     if opened.idle_j.isna().all():
         own["idle_j"] = np.nan
     rows = assigned.by_bundle.totals(pair[: len(assigned.bundles)], len(first), members)
-    rows = _with_swapped_gpus(rows, assigned, pids)
+    rows = _with_swapped_gpus(rows.assign(shared_j=rows.shared_j + own.pop("queued")), assigned, pids)
     return rows.assign(**_identities(timeline, pids), path=regions.path_column(timeline, paths)).join([own, lives])
 
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.assign.device_work import Refit
+from tracemerge.attribute.assign.doubt import doubted_total_j
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals
 from tracemerge.model.schema.about import About
@@ -30,6 +32,11 @@ def attribute(
     by_region, by_kernel = regions.regions(timeline, assigned, region_calls), regions.kernels(timeline, assigned)
     detail = calls.detail(timeline, assigned, by_region, by_kernel)
     by_step, stepped, counted = steps.steps(timeline, assigned, detail, units)
+    if units.step is None and assigned.basis != "launches":  # the figure per unit is then the sensors' whole
+        whole_j = by_sensor.program_j.fillna(by_sensor.measured_j)
+        rows = zip(assigned.channels, whole_j, by_sensor.counter_ratio, strict=True)
+        sd_j = sum(doubted_total_j(channel, joules, ratio) for channel, joules, ratio in rows if channel.primary)
+        stepped["shared_j"] = np.maximum(stepped.shared_j, sd_j)
     sample = record_sample(timeline, assigned, detail.work.energy_j.to_numpy(), counted, sample_share)
     by_group = groups.groups(timeline, assigned)
     by_phase, phase_steps = phases.phases(timeline, assigned)

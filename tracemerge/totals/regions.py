@@ -16,6 +16,7 @@ from tracemerge.model.columns.tables import NONE, Floats, Ints, codes_of, group_
 from tracemerge.model.schema.energy import REGIONS
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import induced
+from tracemerge.totals.queued import queued_sd_j
 
 WEIGHT = "weight_"  # a column `x` holds a sum over time, and `weight_x` that time, until hosts are combined
 # The signals that are averaged over each region's work, and their columns.
@@ -48,7 +49,10 @@ def path_column(timeline: Timeline, paths: Ints) -> pd.Series:
 
 
 def region_calls(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
-    """List the calls of regions, with `host_s` and `idle_j`. Idle counts once if a process has a path open twice."""
+    """List the calls of regions, with `host_s`, `idle_j` and the error `queued_sd_j`.
+
+    Idle counts once if a process has a path open twice.
+    """
     ranges = timeline.ranges
     calls = ranges.loc[ranges.role == "region", ["pid", "path", "start_ns", "end_ns"]].sort_values(
         "start_ns", kind="stable"
@@ -56,7 +60,11 @@ def region_calls(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     keys = [calls.pid, calls.path]
     reach = calls.end_ns.groupby(keys).cummax().groupby(keys).shift(fill_value=np.iinfo(np.int64).min)
     unshared = calls.assign(start_ns=np.clip(reach.to_numpy(), calls.start_ns.to_numpy(), calls.end_ns.to_numpy()))
-    return calls.assign(host_s=(calls.end_ns - calls.start_ns) / 1e9, idle_j=idle(assigned, unshared))
+    return calls.assign(
+        host_s=(calls.end_ns - calls.start_ns) / 1e9,
+        idle_j=idle(assigned, unshared),
+        queued_sd_j=queued_sd_j(timeline, assigned, calls),
+    )
 
 
 def regions(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> pd.DataFrame:
@@ -66,6 +74,7 @@ def regions(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> pd
     bundle_path = assigned.bundles.path.to_numpy()
     rows = assigned.by_bundle.totals(bundle_path, count, tree)
     rows = rows.join(induced.sums(assigned.by_bundle, bundle_path, count, tree))
+    rows["shared_j"] += np.bincount(path, calls.queued_sd_j, count)
     if len(lost := timeline.lost_paths):  # a region may have lost far more than its share, or all
         each_j = np.nansum(assigned.by_bundle.energy_j()) / len(timeline.work)
         rows["shared_j"] = np.maximum(rows.shared_j, tree @ np.bincount(lost + 1, minlength=count + 1)[1:] * each_j)

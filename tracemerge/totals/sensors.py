@@ -124,12 +124,8 @@ def _counter(channel: Channel, cells: _Cells) -> dict[str, float]:
     times, joules = channel.series("energy")
     if len(times) < 2:
         return {}
-    counter = PowerSteps.from_counter(times, joules)
-    since, until = max(times[0], cells.edges[0]), min(times[-1], cells.edges[-1])
-    (ours,) = cells.during(np.array([[since, until]]))
-    theirs = np.diff(np.interp([since, until], counter.edges, counter.cumulative_j()))[0]
-    comparable = until - since >= max(5, 10 * channel.signal.period_s) and ours > 0
-    return {"counter_j": counter.cumulative_j()[-1], "counter_ratio": theirs / ours if comparable else np.nan}
+    counter_j = PowerSteps.from_counter(times, joules).cumulative_j()[-1]
+    return {"counter_j": counter_j, "counter_ratio": channel.counter_ratio(cells.edges, cells.joules)}
 
 
 def _busy_clock(channel: Channel) -> float:

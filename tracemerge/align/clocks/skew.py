@@ -39,9 +39,12 @@ def check_stated_clock(
 
     best = scores[0] if scores and scores[0].follows and scores[0].beats(stated) else None
     if best and _is_small(best):
+        # A measured sensor is not so late. In a loop, this may be what is left of a skew beyond whole kernels.
+        beyond_s = abs(best.offset_ns) / 1e9 - 2 * best.response.delay_sd_s
+        if trust_delay and _is_measured(best.response) and beyond_s > 2 * _LEAST_SKEW_S:
+            return _handle_small_skew(power, trace, stated, best, is_clear=False)
         # This may as well be the sensor's delay. The fit of energies refines that, within the uncertainty.
-        exceeds_delay = abs(best.offset_ns) / 1e9 > 2 * best.response.delay_sd_s
-        return power.with_uncertainty(best.offset_ns / 2) if exceeds_delay else power
+        return power.with_uncertainty(best.offset_ns / 2) if beyond_s > 0 else power
     overlaps_stated = best is not None and abs(best.offset_ns) / 1e9 < regression.activity.seconds / 2
     if not (overlaps_stated and is_conclusive(scores)):
         if best and _is_local_optimum(regression, best.response):
@@ -126,6 +129,8 @@ def _handle_small_skew(
             "It was not moved, as the evidence is thin, and the bounds are wider. "
             f"Choose with --offset {power.name}=SECONDS, where 0 keeps the stated clocks."
         )
+    # Against thin evidence, the user's word stands.
+    power = replace(power, mistimed=is_clear or not (power.given or trace.given))
     return power.with_uncertainty(nearby.offset_ns).with_warning("clock_doubt", f"{finding} {remedy}")
 
 

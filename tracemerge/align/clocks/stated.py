@@ -129,6 +129,10 @@ def _allow_for_truncation(placement: Placement) -> Placement:
     if resolution_ns >= 10**9 and not placement.active:
         later = placement.with_offset(resolution_ns // 2, placement.method)
         placement = replace(later, known=placement.known, zones=placement.zones)
+    if any(caveat.code == "resampled" for caveat in placement.capture.warnings):
+        # A value on a query's grid is the latest sample, which may be a whole step old.
+        steps_ns = np.diff(np.unique(placement.capture.readings.time_ns))
+        placement = placement.with_uncertainty(float(np.median(steps_ns)) / 2 if len(steps_ns) else 0)
     return placement.with_uncertainty(resolution_ns / sqrt(12))  # that of a uniform error
 
 

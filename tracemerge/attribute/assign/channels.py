@@ -1,21 +1,28 @@
 """Prepare a timeline's sensors for the fit: each one's signal and likely responses, and which are primary."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import hypot
 
 import numpy as np
 import pandas as pd
 
 from tracemerge.model.columns.blocks import mapped
-from tracemerge.model.columns.intervals import covered_until
-from tracemerge.model.columns.tables import Floats, Ints
-from tracemerge.model.hardware import PRIMARY_FIRST, Sensor
+from tracemerge.model.columns.intervals import covered_until, union
+from tracemerge.model.columns.tables import Flags, Floats, Ints
+from tracemerge.model.hardware import PRIMARY_FIRST, Device, Sensor
+from tracemerge.model.power import PowerSteps, is_frozen, is_gap
 from tracemerge.model.timeline import Timeline
 from tracemerge.response import Response, Signal, candidates, sharpest
+from tracemerge.response.signal import FEW_READINGS
 
 # NVML's reasons for lowering clocks. Its bits for idle, a chosen clock, sync boost and displays are no throttling.
 POWER_CAP = 0x4
 THROTTLED = POWER_CAP | 0x8 | 0x20 | 0x40 | 0x80
+_COUNTER_S = 5  # the least time over which a counter is compared with the power
+_NOISY = 0.2  # of its steps, a noisy sensor turns at more than this share
+_STALE_S = 0.2  # how old a reading of a counter may be
+BROKEN = 3  # a counter that is so many times off has stopped, or has another unit
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Channel:
     primary: bool  # counted, the program's, and of the kind whose energy the tables give
     neighbours: tuple[str, ...] = ()  # untraced processes on its devices
     lost_share: float = 0  # the launches whose kernels the profiler lost, over the work that it kept
+    gpu: Device = field(default_factory=Device)  # the first of its GPUs
 
     @property
     def resolution_s(self) -> float:
@@ -49,6 +57,40 @@ class Channel:
         rows = rows[np.argsort(times[rows], kind="stable")]
         return self.seconds(times[rows]), values[rows]
 
+    @cached_property
+    def unmeasured(self) -> tuple[Floats, Floats]:
+        """When it gave no readings, or repeated one, as disjoint intervals."""
+        times = self.signal.times
+        ends = 1 + np.flatnonzero(is_gap(np.diff(times)) | _frozen_for_a_time(self.signal)[1:])
+        return union(times[ends - 1], times[ends])
+
+    @cached_property
+    def is_stuck(self) -> bool:
+        """Whether it gave one value throughout, which was too fine for a steady load, or whose load changed."""
+        watts, used = self.signal.watts, self.series("utilization")[1]
+        is_constant = not np.ptp(watts) and is_frozen(self.signal.times, watts, is_counter=False).any()
+        return bool(is_constant and (watts[0] % 1 or (len(used) and np.ptp(used) > 0.5)))
+
+    def counter_ratio(self, edges: Floats, cell_j: Floats) -> float:
+        """Divide the energy counter by the joules in these cells, over the time that both cover, if that is long."""
+        times, joules = self.series("energy")
+        # A counter may be read seldom, so the time begins and ends with its own readings.
+        within = (times > edges[0] - _STALE_S) & (times < edges[-1] + _STALE_S)
+        times, joules = times[within], joules[within]
+        if len(times) < 2 or "GH200" in (self.gpu.name or ""):  # its counter is that of its module
+            return np.nan
+        counter, span = PowerSteps.from_counter(times, joules), np.clip(times[[0, -1]], edges[0], edges[-1])
+        ours = np.ptp(np.interp(span, edges, np.append(0, np.cumsum(cell_j))))
+        theirs = np.ptp(np.interp(span, counter.edges, counter.cumulative_j()))
+        is_long = np.ptp(span) >= max(_COUNTER_S, FEW_READINGS * self.signal.period_s)
+        return float(theirs / ours) if is_long and ours > 0 else np.nan
+
+    def busy_share(self) -> tuple[Floats, Floats]:
+        """Give the readings of utilisation, where that is known to be the share of time in which work ran."""
+        times, shares = self.series("utilization")
+        is_sound = self.gpu.vendor == "nvidia" and len(shares) and (np.ptp(shares) or shares[0] == 1)
+        return (times, shares) if is_sound else (times[:0], shares[:0])
+
     def throttled_s(self, reasons: int, during: tuple[Floats, Floats] | None) -> float:
         """Sum the time with any of these reasons for lower clocks, within disjoint intervals. NaN if not recorded."""
         times, bits = self.series("throttle_reasons")
@@ -56,6 +98,44 @@ class Channel:
             return np.nan
         steps = np.diff(covered_until(*during, times) if during else times)
         return float(steps[bits[:-1].astype(np.int64) & reasons > 0].sum())
+
+
+def _frozen_for_a_time(signal: Signal) -> Flags:
+    """Flag the repeats of a sensor that is noisy at other times. One that is not may well hold still."""
+    steps = np.diff(signal.watts)
+    turns = np.diff(np.sign(steps[steps != 0])) != 0
+    return np.asarray(is_frozen(signal.times, signal.watts, is_counter=False) & (turns.sum() > _NOISY * len(turns)))
+
+
+def _without_frozen(signal: Signal) -> Signal:
+    """Make a gap of the time in which a sensor of power was frozen."""
+    if signal.opens is not None:
+        return signal
+    kept = ~_frozen_for_a_time(signal)
+    kept[-1] = True
+    return replace(signal, times=signal.times[kept], watts=signal.watts[kept])
+
+
+def _with_counted_gaps(signal: Signal, readings: pd.DataFrame, origin_ns: int) -> Signal:
+    """Put a reading just inside both ends of each gap, at the mean power that the energy counter saw in it."""
+    counter = readings[readings.signal == "energy"].sort_values("time_ns")
+    times, joules = (counter.time_ns.to_numpy() - origin_ns) / 1e9, counter.value.to_numpy()
+    since, until = signal.gaps()
+    if not len(since) or len(times) < 2:
+        return signal
+    ours = np.interp(times, signal.times, PowerSteps.from_power(signal.times, signal.watts).cumulative_j())
+    # What the power lacks between two readings of the counter is spread over the gaps between them.
+    in_gaps_s = covered_until(since, until, times)
+    lacking_j = np.append(0, np.cumsum(np.where(np.diff(in_gaps_s) > 0, np.diff(joules - ours), 0)))
+    gap_j = np.diff(np.interp(covered_until(since, until, np.array([since, until])), in_gaps_s, lacking_j), axis=0)[0]
+    after = np.searchsorted(signal.times, until)
+    level_w = (signal.watts[after - 1] + signal.watts[after]) / 2 + gap_j / (until - since)
+    # A counter that stood still too, or is of something else, gives a level that this sensor never drew.
+    is_sound = (level_w > signal.watts.min() / 2) & (level_w < BROKEN * signal.watts.max()) & (gap_j != 0)
+    inner = np.column_stack([since + signal.period_s, until - signal.period_s])[is_sound].ravel()
+    at = np.repeat(after[is_sound], 2)
+    watts = np.insert(signal.watts, at, np.repeat(level_w[is_sound], 2))
+    return replace(signal, times=np.insert(signal.times, at, inner), watts=watts)
 
 
 def channels_of(timeline: Timeline) -> list[Channel]:
@@ -69,11 +149,16 @@ def channels_of(timeline: Timeline) -> list[Channel]:
         origin_ns = int(readings.time_ns.min())
         if (signal := sharpest(readings, origin_ns)) is None:
             continue
+        if not len(timeline.work) and not len(timeline.requests):  # whose fits find frozen readings themselves
+            signal = _without_frozen(signal)
+            if not len(timeline.ranges):  # or they say what was drawn in the gaps
+                signal = _with_counted_gaps(signal, readings, origin_ns)
+        gpu = next((timeline.devices[number] for number in sensor.devices), None)
         clock_sd_s = timeline.clock_uncertainty_ns.get(sensor.id, 0) / 1e9
         late_s = timeline.delay_ns.get(sensor.id, 0) / 1e9
         responses = tuple(
             replace(response.delayed(late_s), delay_sd_s=hypot(response.delay_sd_s, clock_sd_s))
-            for response in candidates(sensor, next((timeline.devices[n] for n in sensor.devices), None), signal)
+            for response in candidates(sensor, gpu, signal)
         )
         devices = sensor.devices or tuple(range(len(timeline.devices)))
         repeats = sensor.kind == "gpu" and any(
@@ -84,6 +169,6 @@ def channels_of(timeline: Timeline) -> list[Channel]:
         labels = (timeline.devices[number].label for number in devices)
         neighbours = tuple(dict.fromkeys(name for label in labels for name in timeline.neighbours.get(label, ())))
         lost_share = len(timeline.lost_paths) / max(len(timeline.work), 1)
-        found.append(replace(channel, neighbours=neighbours, lost_share=lost_share))
+        found.append(replace(channel, neighbours=neighbours, lost_share=lost_share, gpu=gpu or Device()))
     widest = min((channel.sensor.kind for channel in found if channel.counted), key=PRIMARY_FIRST.index, default=None)
     return [replace(one, primary=one.counted and one.sensor.kind == widest and not one.sensor.foreign) for one in found]

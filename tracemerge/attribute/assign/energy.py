@@ -11,16 +11,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from tracemerge.attribute.assign.channels import THROTTLED, Channel
+from tracemerge.attribute.assign.channels import Channel
+from tracemerge.attribute.assign.doubt import doubted_j, find_doubt, lacking_j
 from tracemerge.attribute.assign.split import EnergySplit, split_energy
 from tracemerge.attribute.bounds import ERRORS, REPLAYED, RUN_SD
-from tracemerge.attribute.fit import PowerModel, fit_power, parameters
-from tracemerge.attribute.fit.check import Misfit, find_idle_gpu, find_misfit
+from tracemerge.attribute.fit import PowerModel, fit_power
+from tracemerge.attribute.fit.check import Misfit
 from tracemerge.attribute.fit.classes import Load
-from tracemerge.attribute.fit.covariance import ErrorModel, covariances, error_model, indicator, unknown_j
+from tracemerge.attribute.fit.covariance import ErrorModel, covariances, error_model, indicator
 from tracemerge.attribute.fit.evidence import Evidence, with_evidence
 from tracemerge.attribute.fit.induced import InducedModel, fit_induced
-from tracemerge.model.columns.blocks import mapped, summed
+from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, group_ids, take, totals_by
 from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
@@ -52,6 +53,7 @@ class SensorEnergy:
     warnings: tuple[Caveat, ...] = ()
     induced: InducedModel | None = None
     misfit: Misfit | None = None
+    lacking: tuple[Floats, Floats] | None = None  # the edges of cells, and their joules of work that the trace may lack
 
     def fractions(self, group: Ints, groups: int, members: sparse.csr_array | None = None) -> sparse.csr_array:
         """Find the fraction of each class's time that each group of items holds, or each row of `members`."""
@@ -122,19 +124,13 @@ def energy_from(
     """
     channel, load, signal, alone = fit.channel, fit.load, fit.channel.signal, fit.model
     model, prior_share = with_evidence(alone, load, replayed, expected)
-    traced = load.is_work and load.are_calls  # spans and requests say too little to be checked against the readings
-    shared = traced and bool(channel.neighbours)
-    most_idle_w = float(np.quantile(signal.watts, parameters.LOWEST_QUANTILE)) if shared else np.inf
-    energy_j, outlier_j, split = split_energy(model, load, most_idle_w)
+    traced, doubt = load.is_work and load.are_calls, find_doubt(channel, alone, load)
+    energy_j, outlier_j, split = split_energy(model, load, doubt.most_idle_w)
+    doubt_j, lacking = doubted_j(doubt, channel, model, load, energy_j, split), lacking_j(doubt, model, split)
     if len(model.gain) < len(signal.times):
         split = split.padded(SensorFilter(signal, model.response).cell_edges(), signal.watts, fit.first_reading)
     since, until = model.edges[[0, -1]]
     measured_s = mapped(lambda start, end: end.clip(since, until) - start.clip(since, until), load.start, load.end)
-    misfit = _misfit(channel, alone, load) if traced and channel.sensor.kind == "gpu" else None
-    doubted = np.full(len(model.gain), shared) | (misfit.readings if misfit else False)
-    doubt_j = unknown_j(model, load, doubted)
-    if traced and channel.lost_share:
-        doubt_j += channel.lost_share * np.bincount(load.class_id, energy_j, len(doubt_j))
     errors = error_model(model, load, energy_j, measured_s, outlier_j, doubt_j)
     induced, run_errors = fit_induced(alone, load, errors) if traced else None, None
     if model is not alone:
@@ -162,16 +158,9 @@ def energy_from(
         run_errors=run_errors,
         replayed=replayed.group != NONE if replayed else None,
         induced=induced,
-        misfit=misfit,
+        misfit=doubt.misfit,
+        lacking=(model.edges, lacking) if lacking.any() else None,
     )
-
-
-def _misfit(channel: Channel, model: PowerModel, load: Load) -> Misfit | None:
-    """Check the fit of a GPU's own sensor, whose other signals say what to expect of it."""
-    limits_w, busy_s = channel.series("power_limit")[1], summed(lambda start, end: np.sum(end - start), *load.busy)
-    throttled = bool(channel.throttled_s(THROTTLED, load.busy) > parameters.THROTTLED_SHARE * busy_s)
-    idle = find_idle_gpu(model, load, channel.series("utilization"), float(limits_w.min()) if len(limits_w) else 0)
-    return idle or find_misfit(model, load, throttled)
 
 
 @dataclass(frozen=True)

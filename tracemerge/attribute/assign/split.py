@@ -86,7 +86,9 @@ def split_energy(model: PowerModel, load: Load, most_idle_w: float) -> tuple[Flo
         return np.append(np.bincount(cell, joules, count), outlier_j).astype(float)
 
     intervals = load.start, load.end, load.class_id, load.idle_share
-    unexplained = model.residual_w * length + outside * idle_w
+    # A reading beside a gap stands for half of that, but says nothing of what the work drew in it.
+    in_gap = np.minimum(np.diff(covered_until(*model.signal.gaps(), edges)), length - outside)
+    unexplained = model.residual_w * (length - np.where(model.idle.untraced, 0, in_gap)) + outside * idle_w
     untraced = np.where(model.idle.untraced | (outside > 1e-9), np.maximum(unexplained, 0), 0)
     # What draws more varies more, so the rest is shared in proportion to power squared.
     weight = idle * idle_w + summed(weigh, *intervals)

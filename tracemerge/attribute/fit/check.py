@@ -2,12 +2,15 @@
 
 The fitted readings are cut into stretches. A stretch fails if the fit leaves most of its variation, or if it would fit
 far better a little earlier or later. A fit that fails somewhere is bent elsewhere too, so milder misfits then count.
+Work that the trace lacks may fit all the same, as idle power or as that of the kernels beside it. The GPU's
+utilisation shows it, and failing that an idle power which is higher between kernels than in long gaps.
 """
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from tracemerge.attribute.fit import PowerModel, parameters
 from tracemerge.attribute.fit.classes import Load
@@ -18,17 +21,31 @@ from tracemerge.response import SensorFilter
 
 # These only decide whether a clock is named as the cause. The last is a correlation.
 _SEARCHED_S, _STEP_S, _SEARCHED_STRETCHES, _ALIKE = 2.0, 0.01, 20, 0.7
+# Utilisation is the busy share of a window that ends a moment before it is read. On 43 captures of H100s and H200s,
+# one of 0.2 s that ends 0.1 s before, with 3 µs added to each kernel, matched the trace to 2% but in the shortest.
+_BUSY_WINDOWS_S, _BUSY_LATE_S, _LAUNCH_S = (0.2, 0.5, 1.0), 0.1, 3e-6
+_BUSY_READINGS = (4, 16)  # the fewest for a whole run, and those of one stretch
+_BUSY_SLACK = 0.03  # how much busier than its trace a GPU may look, beyond three standard errors
+# A load beside the work lifts the idle power by this share, and the fit's gain by this factor, within so many readings.
+# On those captures the most was -0.02 and 1.09. An added 60 W gave at least 0.18 and 1.17 where the work varies.
+_LIFT, _LIFTED_GAIN, _LIFT_READINGS = 0.15, 1.12, 100
+_NOTABLE = 0.02  # of the energy
 
 
 @dataclass(frozen=True)
 class Misfit:
     """Where, and probably why, the readings are not those of the traced work."""
 
-    cause: Literal["idle", "clock", "unknown"]
+    cause: Literal["idle", "clock", "work", "unknown"]
     readings: Flags  # those in doubt
     during: tuple[float, float, float] = (0, 0, 0)  # their first and last time since the first work, and their length
     residual_w: float = np.nan  # their root mean square
     late_s: float = np.nan  # for a clock: how late the readings are where they fit worst
+    untraced_share: float = np.nan  # for work that the trace lacks: its share of the time in doubt, if that is known
+
+    def joined(self, other: "Misfit") -> "Misfit":
+        """Put another's readings in doubt too."""
+        return replace(self, readings=self.readings | other.readings)
 
 
 def find_misfit(model: PowerModel, load: Load, throttled: bool) -> Misfit | None:
@@ -43,7 +60,7 @@ def find_misfit(model: PowerModel, load: Load, throttled: bool) -> Misfit | None
     def mean(values: Floats) -> Floats:
         return np.asarray(np.bincount(stretch, values) / sizes)
 
-    watts, residuals = model.signal.watts[rows], np.where(_in_long_calls(model, load), 0, model.residual_w)[rows]
+    watts, residuals = model.signal.watts[rows], np.where(in_long_calls(model, load), 0, model.residual_w)[rows]
     fitted = watts - model.residual_w[rows]
     # One wild reading is no misfit.
     residuals[np.lexsort((np.abs(residuals), stretch))[np.cumsum(sizes) - 1]] = 0
@@ -93,7 +110,83 @@ def find_idle_gpu(model: PowerModel, load: Load, utilization: tuple[Floats, Floa
     return Misfit("idle", np.ones(len(watts), bool)) if unused or flat else None
 
 
-def _in_long_calls(model: PowerModel, load: Load) -> Flags:
+def find_untraced_work(model: PowerModel, load: Load, busy_share: tuple[Floats, Floats]) -> Misfit | None:
+    """Test whether the GPU was busy in the trace's gaps: by the times and values of its `busy_share`, or by power."""
+    times, excess = _busier_than_traced(load, *busy_share)
+    if len(times) < _BUSY_READINGS[0]:
+        idle_s = np.sum(np.diff(load.windows, axis=0)) - np.sum(np.diff(load.busy, axis=0))
+        above_w = model.posterior.idle_w - model.idle.watts
+        is_high = above_w > _LIFT * model.idle.watts + 3 * model.idle.sd_w
+        total_j = np.diff(covered_until(*load.windows, model.edges)) @ model.signal.watts
+        is_found = is_high and load.devices == 1 and above_w * idle_s > _NOTABLE * total_j
+        return Misfit("work", np.ones(len(model.gain), bool)) if is_found or _is_lifted(model) else None
+
+    stretch = np.arange(len(times)) * max(len(times) // _BUSY_READINGS[1], 1) // len(times)
+    by_stretch = pd.Series(excess).groupby(stretch)
+    failed = (by_stretch.mean() > 3 * _BUSY_SLACK + 4 * by_stretch.sem()).to_numpy()
+    # A neighbour seldom comes or goes just where a stretch ends.
+    doubted = (np.convolve(failed, [1, 1, 1])[1:-1] > 0)[stretch]
+    # The errors of timing cancel between neighbouring readings, so whole stretches scatter far less.
+    means = by_stretch.mean().to_numpy()[np.unique(stretch[~doubted])]
+    rest = means if len(means) >= _BUSY_READINGS[0] else excess[~doubted]
+    if len(rest) >= _BUSY_READINGS[0] and rest.mean() > _BUSY_SLACK + 3 * rest.std(ddof=1) / np.sqrt(len(rest)):
+        doubted[:] = True
+    if not doubted.any():
+        return None
+    readings = np.interp(model.edges[1:], times, doubted) > 0
+    return Misfit("work", readings, untraced_share=float(excess[doubted].mean()))
+
+
+def _is_lifted(model: PowerModel) -> bool:
+    """Say whether what the fit takes for drift is, in some stretch, a steady load that also raises the idle power."""
+    rows, idle = np.flatnonzero(model.idle.usable), model.idle
+    if len(rows) < 2 * _LIFT_READINGS:
+        return False
+    stretch = np.arange(len(rows)) * (len(rows) // _LIFT_READINGS) // len(rows)
+    sizes = np.bincount(stretch)
+
+    def mean(values: Floats) -> Floats:
+        return np.asarray(np.bincount(stretch, values) / sizes)
+
+    # In each stretch, a straight line through the readings against the fitted work gives the power with no work.
+    work, watts, gain = model.steady_w[rows] - model.posterior.idle_w, model.signal.watts[rows], mean(model.gain[rows])
+    variance = np.maximum(mean(work**2) - mean(work) ** 2, 1e-6)
+    slope = (mean(work * watts) - mean(work) * mean(watts)) / variance
+    idle_w = mean(watts) - slope * mean(work)
+    scatter = mean((watts - idle_w[stretch] - slope[stretch] * work) ** 2)
+    error_w = np.sqrt(scatter * mean(work**2) / variance / sizes)
+    is_lifted = idle_w - 3 * error_w > (1 + _LIFT) * idle.watts + 3 * idle.sd_w
+    return bool((is_lifted & (gain > _LIFTED_GAIN * gain.min())).any())
+
+
+def _busier_than_traced(load: Load, times: Floats, shares: Floats) -> tuple[Floats, Floats]:
+    """Subtract the trace's busy share from each reading within it, over whichever window matches them best."""
+    if not len(times) or load.devices > 1:
+        return times[:0], shares[:0]
+    busy, found = union(load.busy[0], load.busy[1] + _LAUNCH_S), []
+    for window_s in _BUSY_WINDOWS_S:
+        edges = times - _BUSY_LATE_S - np.array([[window_s], [0]])
+        traced = np.diff(covered_until(*load.windows, edges), axis=0)[0] > 0.999 * window_s
+        traced &= (edges[0] > load.start[0]) & (edges[1] < load.busy[1][-1])  # a profiler's own set-up is not traced
+        if traced.sum() >= _BUSY_READINGS[0]:
+            found.append((times[traced], (shares - np.diff(covered_until(*busy, edges), axis=0)[0] / window_s)[traced]))
+    return min(found, key=lambda pair: float(np.std(pair[1])), default=(times[:0], shares[:0]))
+
+
+def near_foreign_load(model: PowerModel) -> Flags:
+    """Flag the readings between load that the trace does not show and the nearest in which the GPU was idle.
+
+    What ran in a gap may have gone on during the work around it.
+    """
+    idle, joules = model.idle, model.signal.watts * np.diff(model.edges)
+    above_j = (joules - idle.watts * np.diff(model.edges))[idle.foreign].sum()
+    if above_j <= _NOTABLE * joules[idle.foreign | ~idle.untraced].sum():
+        return np.zeros(len(joules), bool)
+    shown = np.flatnonzero(idle.foreign | idle.quiet)
+    return np.asarray(np.interp(np.arange(len(joules)), shown, idle.foreign[shown]) > 0)
+
+
+def in_long_calls(model: PowerModel, load: Load) -> Flags:
     """Flag the readings of calls that are too long for shapes. Their power may do anything, and they get it as read."""
     long = np.flatnonzero(mapped(lambda start, end: end - start > parameters.SHAPED_CALL_S[1], load.start, load.end))
     if not len(long):

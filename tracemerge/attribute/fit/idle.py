@@ -21,6 +21,8 @@ class IdleEstimate:
     usable: Flags  # readings to fit
     frozen: Flags  # readings that kept one value while the load changed
     ignored: Flags  # the frozen ones, if enough others are left to do without them
+    foreign: Flags  # readings in the trace's gaps that show load
+    quiet: Flags  # and those that show none
 
 
 def estimate_idle(signal: Signal, response: Response, load: Load) -> IdleEstimate:
@@ -48,7 +50,8 @@ def estimate_idle(signal: Signal, response: Response, load: Load) -> IdleEstimat
     reach = response.memory_s + signal.period_s
     untraced = ~traced | (overlap_s(union(since[foreign] - reach, until[foreign] + reach), until - 1e-6, until) > 0)
     asleep = in_gap & (~awake | (signal.watts < idle_w - margin_w))
-    return IdleEstimate(idle_w, sd_w, untraced, ~untraced & ~asleep & ~ignored, frozen, ignored)
+    usable, quiet = ~untraced & ~asleep & ~ignored, in_gap & (signal.watts <= idle_w + margin_w)
+    return IdleEstimate(idle_w, sd_w, untraced, usable, frozen, ignored, foreign=foreign, quiet=quiet)
 
 
 def _frozen(signal: Signal, load: Load, working: Floats, idle: Flags) -> Flags:

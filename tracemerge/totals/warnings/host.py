@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from tracemerge import text
@@ -13,11 +12,10 @@ from tracemerge.model.hardware import COUNTER_SLACK
 from tracemerge.model.schema.sensors import SENSORS, SensorRow
 from tracemerge.model.timeline import Timeline
 from tracemerge.response.signal import FEW_READINGS
+from tracemerge.totals.queued import find_waiting
 
 _NOTABLE = 0.02  # of the time or the energy
 _TELLING = 0.1  # of the energy: less that is unresolved changes no decision
-_LONG_S = 5  # a region this long dwarfs the work that it may leave queued
-_MOST = 0.9  # of the regions, of their time, or of the power's variance
 _BASIS = "Each region gets the energy drawn while it was open, idle included"
 
 
@@ -73,8 +71,7 @@ def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
     if assigned.basis != "launches" and (timeline.ranges.role == "launch").any():
         yield Caveat(
             "launch_times",
-            "Kernels were timed without fences, so their rows are launch times and have no energy. A region that does "
-            "not wait for its kernels leaves their energy to a later one, and the bounds do not show that. "
+            "Kernels were timed without fences, so their rows are launch times and have no energy. "
             "Turn fencing on, or add a profiler's trace.",
         )
     if assigned.basis != "launches":
@@ -84,7 +81,7 @@ def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
         yield Caveat(
             "unlinked_work",
             f"{unlinked / seconds.sum():.0%} of the device time has no launch in the trace, so it belongs to no "
-            "region. Trace the GPU's API calls too, from before the first launch.",
+            "region, and their bounds allow for it. Trace the GPU's API calls too, from before the first launch.",
         )
     if assigned.channels and (shared := seconds[bundles.sharing].sum()) > _NOTABLE * seconds.sum():
         yield Caveat(
@@ -107,7 +104,8 @@ def _sensor(sensor: SensorRow, basis: str) -> Iterator[Caveat]:
         yield Caveat(
             "counter_mismatch",
             f"The energy counter of {name} gives {sensor.counter_ratio:.2f} times the energy of {sensor.signal}, which "
-            "is the signal used. One of them is wrong: check against a meter before you publish.",
+            "is the signal used. The bounds reach the counter's figure, if that is within a factor of 3. "
+            "Check against a meter.",
         )
     if sensor.signal != "energy" and (sensor.traced_s or sensor.recorded_s) < FEW_READINGS * sensor.period_s:
         yield Caveat(
@@ -120,15 +118,15 @@ def _sensor(sensor: SensorRow, basis: str) -> Iterator[Caveat]:
     if sensor.frozen_s > 0:
         yield Caveat(
             "frozen_sensor",
-            f"{name} gave one value for {text.seconds(sensor.frozen_s)}, while the load changed. If "
-            "that is most of the run, every figure is just that value times a time; if not, that time is estimated "
-            "from the rest. Check the sensor with `tracemerge sensors`.",
+            f"{name} gave one value for {text.seconds(sensor.frozen_s)}, while the load changed. That time "
+            "is estimated from the rest, or has wide bounds. Check the sensor with `tracemerge sensors`.",
         )
     if basis == "launches" and sensor.primary and sensor.foreign_j > _NOTABLE * (sensor.attributed_j + sensor.idle_j):
         yield Caveat(
             "untraced_load",
             f"{name} drew {text.rounded(sensor.foreign_j)} J above idle while the trace shows no work. If another "
-            "process shares the GPU, what it drew during your kernels is in their figures. Trace it too, or run alone.",
+            "process shares the GPU, it is in the work around those times too, whose bounds are therefore wide. "
+            "Trace it too, or run alone.",
         )
     if sensor.power_capped_s > _NOTABLE * sensor.traced_s:
         yield Caveat(
@@ -181,6 +179,16 @@ def _misfit(part: SensorEnergy, host: str | None) -> Iterator[Caveat]:
             "than the traced one. Record every GPU, or name the right one with --device-map.",
             misfit.cause,
         )
+    elif misfit and misfit.cause == "work":
+        sign = "draws more between kernels than when it idles"
+        if misfit.untraced_share > 0:
+            sign = f"was busy for a further {misfit.untraced_share:.0%} of the time"
+        yield Caveat(
+            "unexplained_power",
+            f"{name} {sign}, so it ran work that the trace lacks, as of a child process or a neighbour. Its energy "
+            "may be in any kernel's, so the bounds are wide. Trace every process, and run alone on the GPU.",
+            misfit.cause,
+        )
     elif misfit:
         since, until, seconds = misfit.during
         where = f"for {text.seconds(seconds)}, between {since:.1f} and {until:.1f} s after the first work"
@@ -205,30 +213,10 @@ def _misfit(part: SensorEnergy, host: str | None) -> Iterator[Caveat]:
 
 def _spans(timeline: Timeline, assigned: HostEnergy) -> Caveat:
     """With no device trace, give a note if something shows that regions wait for their work, and else a warning."""
-    gpus = [part for part in assigned.by_item.sensors if part.channel.sensor.kind == "gpu"]
-    ranges = timeline.ranges[timeline.ranges.role.isin(["region", "kernel"])]
-    waited = timeline.about.get("fenced")
-    if not gpus:
-        reason = "No GPU's energy is divided."
-    elif waited or (ranges.role == "kernel").any():
-        reason = "The markers waited for the GPU."
-    elif (ranges.end_ns - ranges.start_ns >= _LONG_S * 1e9).mean() >= _MOST:
-        reason = "They last seconds, so work that one leaves queued for the next should be a small part of it."
-    elif waited is None and all(map(_follows_spans, gpus)):
-        reason = "The power changes where they do, as it does when they wait for the GPU."
-    else:
-        return Caveat(
-            "spans",
-            f"{_BASIS}. Nothing shows that these regions wait for the GPU, and one that does not leaves its energy to "
-            "a later one. Wait at both ends, as `region(name, wait=torch.cuda.synchronize)` does, or add a "
-            "profiler's trace.",
-        )
-    return Caveat("spans", f"{_BASIS}. {reason}", level="note")
-
-
-def _follows_spans(part: SensorEnergy) -> bool:
-    """Say whether the sensor can tell the spans apart, and one power for each explains the readings."""
-    signal, (start, end) = part.channel.signal, part.working
-    watts = signal.watts[(signal.times >= start[0]) & (signal.times <= end[-1])]
-    seen = part.measured_s[part.measured_s >= part.channel.resolution_s].sum() >= _MOST * part.measured_s.sum()
-    return bool(seen and len(watts) and part.diagnostics["noise_w"] ** 2 < (1 - _MOST) * np.var(watts))
+    if reason := find_waiting(timeline, assigned).reason:
+        return Caveat("spans", f"{_BASIS}. {reason}", level="note")
+    return Caveat(
+        "spans",
+        f"{_BASIS}. Where nothing shows that one waits for the GPU, its bounds allow for a second of queued "
+        "work. Wait at both ends, as `region(name, wait=torch.cuda.synchronize)` does, or add a profiler's trace.",
+    )

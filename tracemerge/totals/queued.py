@@ -1,0 +1,164 @@
+"""Allow for work that may belong to another region than the one that it is counted for.
+
+A GPU runs work some time after its launch. Where no trace links the two, energy goes to the region that is open
+meanwhile, or to none. A region may then lack what ran just after it, and hold what an earlier one left in the queue.
+Work that the trace lacks may likewise be any region's that was open then.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from tracemerge.attribute.assign.channels import Channel
+from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
+from tracemerge.model.columns.intervals import union
+from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, totals_by
+from tracemerge.model.confidence import RESOLVED, Z95
+from tracemerge.model.timeline import Timeline
+
+NOTABLE = 0.02  # of the device time. Sound traces have a little work whose launch came before them
+_QUEUE_NS, _QUEUE_LAUNCHES = 10**9, 1024  # how much a program is taken to leave queued, by time and by count
+_DRAINED_NS = 6_000  # a GPU that pauses for this long has nothing queued
+_LONG_S = 5  # a region this long dwarfs the work that it may leave queued
+_MOST = 0.9  # of the regions, of their time, or of the power's variance
+
+
+class Waiting(NamedTuple):
+    """What shows that the spans of a run with no device trace hold their own work."""
+
+    reason: str | None  # None unless it is shown for all regions
+    unsure: Flags  # by path: nothing shows it for that region
+
+
+def find_waiting(timeline: Timeline, assigned: HostEnergy) -> Waiting:
+    gpus = [part for part in assigned.by_item.sensors if part.channel.sensor.kind == "gpu"]
+    ranges, paths = timeline.ranges[timeline.ranges.role.isin(["region", "kernel"])], len(timeline.paths)
+    reason = None
+    if not gpus:
+        reason = "No GPU's energy is divided."
+    elif timeline.about.get("fenced") or (ranges.role == "kernel").any():
+        reason = "The markers waited for the GPU."
+    elif (ranges.end_ns - ranges.start_ns >= _LONG_S * 1e9).mean() >= _MOST:
+        reason = "They last seconds, so work that one leaves queued for the next should be a small part of it."
+    if reason or not all(_follows_spans(part, assigned) for part in gpus):
+        return Waiting(reason, np.full(paths, not reason))
+    all_s = sum(totals_by(assigned.path[part.items], paths, part.measured_s) for part in gpus)
+    unseen_s = sum(totals_by(assigned.path[part.items], paths, part.measured_s * _is_unseen(part)) for part in gpus)
+    unsure = np.asarray(unseen_s > (1 - _MOST) * all_s)
+    return Waiting(None if unsure.any() else "The power changes where they do, as it does when they wait.", unsure)
+
+
+def _is_unseen(part: SensorEnergy) -> Flags:
+    """Flag the spans that are too brief for the sensor, unless their many calls show their power."""
+    classes = len(part.errors.class_time)
+    variance, shared = part.errors.of(sparse.eye_array(classes, format="csr")).T
+    is_open = Z95 * np.sqrt(variance + shared**2) > RESOLVED * totals_by(part.class_id, classes, part.energy_j)
+    return np.asarray(is_open[part.class_id] & (part.measured_s < part.channel.resolution_s))
+
+
+def _follows_spans(part: SensorEnergy, assigned: HostEnergy) -> bool:
+    """Say whether one power for each span explains the readings."""
+    signal, (start, end) = part.channel.signal, part.working
+    watts = signal.watts[(signal.times >= start[0]) & (signal.times <= end[-1])]
+    if not (len(watts) and part.diagnostics["noise_w"] ** 2 < (1 - _MOST) * np.var(watts)):
+        return False
+    # The fit lets a span's power have a shape, which can also pass for work that runs on from another.
+    opens = part.channel.seconds(assigned.start_ns[part.items])
+    order = np.argsort(opens, kind="stable")
+    entry = order[np.maximum(np.searchsorted(opens[order], signal.times, "right") - 1, 0)]
+    age_s = signal.times - part.response.delay_s - opens[entry]
+    is_inner = (age_s > 2 * part.channel.resolution_s) & (age_s < part.measured_s[entry])
+    inner = pd.Series(signal.watts[is_inner])
+    scatter = inner - inner.groupby(entry[is_inner]).transform("mean")
+    return not (scatter**2).mean() > (1 - _MOST) * np.var(watts)
+
+
+def queued_sd_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
+    """Give each call of a region the standard deviation that this adds. `calls` are sorted by their start."""
+    moved_j = np.zeros(len(calls))
+    if not len(calls) or not assigned.by_item.sensors:
+        return moved_j
+    processes, parts = calls.groupby("pid").indices, assigned.by_item.sensors
+    if assigned.basis == "spans" and (unsure := find_waiting(timeline, assigned).unsure).any():
+        measured_until = _cells_until([(part.channel, *assigned.cells(part.channel)) for part in parts])
+        for rows in processes.values():
+            moved_j[rows] = _moved_j(calls.iloc[rows], measured_until, lambda times: times + _QUEUE_NS)
+        return np.where(unsure[calls.path.to_numpy()], moved_j, 0) / len(processes) / Z95
+    lacking = [(part.channel, *part.lacking) for part in parts if part.lacking]
+    if lacking and not len(timeline.lost_paths):  # launches that have lost their kernels say whose those are
+        lacking_until = _cells_until(lacking)
+        for rows in processes.values():
+            moved_j[rows] = _launchable_j(calls.iloc[rows], lacking_until) / len(processes)
+    unlinked = timeline.work.launch.to_numpy() == NONE
+    if (
+        assigned.basis != "launches"
+        or assigned.by_item.time_s[unlinked].sum() <= NOTABLE * assigned.by_item.time_s.sum()
+    ):
+        return moved_j / Z95
+    work = timeline.work.assign(energy_j=np.nan_to_num(assigned.by_item.energy_j()))[unlinked]
+    for pid, rows in processes.items():
+        own = work if pid == NONE else work[work.pid.isin([pid, 0])]
+        if (own.path != NONE).any():  # it was placed by time
+            moved_j[rows] += _moved_j(calls.iloc[rows], _work_until(own), _drained(own))
+        elif len(own):
+            moved_j[rows] += _launchable_j(calls.iloc[rows], _work_until(own))
+    return moved_j / Z95
+
+
+def _launchable_j(calls: pd.DataFrame, joules_until: Callable[[Ints], Floats]) -> Floats:
+    """Sum the energy of no region that each call may have launched: what ran during it, or just after."""
+    until = np.minimum(calls.end_ns.to_numpy() + _QUEUE_NS, _next_opening(calls))
+    return joules_until(until) - joules_until(calls.start_ns.to_numpy())
+
+
+def _moved_j(calls: pd.DataFrame, joules_until: Callable[[Ints], Floats], drained: Callable[[Ints], Ints]) -> Floats:
+    """Bound what each of one process's calls may have left to later times, or taken over from earlier regions.
+
+    `drained` gives the time by which all that was queued at a moment has run. Time outside the regions, or in one
+    around them, is taken to launch nothing, so steps that follow each other lose only what runs between them.
+    """
+    opens, closes = calls.start_ns.to_numpy(), calls.end_ns.to_numpy()
+    left_j = joules_until(np.minimum(drained(closes), _next_opening(calls))) - joules_until(closes)
+    ends = np.append(opens[0], np.sort(closes))
+    last_end = pd.Series(ends[np.searchsorted(ends[1:], opens, "right")], calls.index)
+    is_others = last_end > calls.groupby("path").end_ns.shift(fill_value=opens[0])
+    other_end = last_end.where(is_others, 0).groupby(calls.path).cummax().to_numpy()
+    taken_j = joules_until(np.clip(np.where(other_end, drained(other_end), 0), opens, closes)) - joules_until(opens)
+    return np.asarray(np.maximum(left_j, taken_j))
+
+
+def _next_opening(calls: pd.DataFrame) -> Ints:
+    """Return when each call's region next opens, and no earlier than the call closes."""
+    later = calls.groupby("path").start_ns.shift(-1, fill_value=np.iinfo(np.int64).max)
+    return np.maximum(later.to_numpy(), calls.end_ns.to_numpy())
+
+
+def _cells_until(cells: Sequence[tuple[Channel, Floats, Floats]]) -> Callable[[Ints], Floats]:
+    """Sum up to a time the joules in some sensors' cells, which are given with their edges."""
+    totals = [(channel, edges, np.append(0, np.cumsum(joules))) for channel, edges, joules in cells]
+    return lambda times: np.sum([np.interp(one.seconds(times), edges, so_far) for one, edges, so_far in totals], axis=0)
+
+
+def _work_until(work: pd.DataFrame) -> Callable[[Ints], Floats]:
+    """Sum the work that is half done by a time, which is how it is placed."""
+    middles = work.start_ns.to_numpy() + (work.end_ns - work.start_ns).to_numpy() // 2
+    order = np.argsort(middles, kind="stable")
+    middles, so_far = middles[order], np.append(0, np.cumsum(work.energy_j.to_numpy()[order]))
+    return lambda times: so_far[np.searchsorted(middles, times)]
+
+
+def _drained(work: pd.DataFrame) -> Callable[[Ints], Ints]:
+    """Find the GPU's next pause after a time, or else the end of a full queue."""
+    starts, ends = work.start_ns.to_numpy(), work.end_ns.to_numpy()
+    since, until = union(starts, ends + _DRAINED_NS)
+
+    def drained(times: Ints) -> Ints:
+        stretch = np.searchsorted(since, times, "right") - 1
+        pause = np.where(stretch < 0, times, until[stretch] - _DRAINED_NS)
+        full = ends[np.minimum(np.searchsorted(starts, times) + _QUEUE_LAUNCHES, len(ends) - 1)]
+        return np.maximum(times, np.minimum(pause, full))
+
+    return drained
