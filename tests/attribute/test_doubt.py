@@ -193,6 +193,23 @@ def test_regions_may_have_launched_the_work_that_has_no_launch():
     assert "unlinked_work" in codes(result) and reaches(result.regions, RUN.truth.add_prefix("do_"))
 
 
+def test_a_range_that_misses_its_end_may_be_as_short_as_its_namesakes():
+    traced = (
+        RUN.trace().range("whole", 0.1, None, tid=5000).range("load", 1, 1.5, tid=5000).range("load", 2, None, tid=5000)
+    )
+    result = tracemerge.merge(traced.write(), RUN.recording())
+    right_j = RUN.kernels.energy_j[RUN.kernels.start.between(1, 1.5) | RUN.kernels.start.between(2, 2.5)].sum()
+    assert "unclosed_ranges" in codes(result) and row(result.regions, "whole")["resolved"]
+    assert row(result.regions, "load")["low_j"] < right_j
+
+
+def test_a_total_of_few_readings_has_wide_bounds():
+    run = burst()
+    few = power(replace(run, times=run.times[40::170], readings=run.readings[40::170]), signal="power")
+    (unit,) = merged(few, work={"job": 1}).per_unit.itertuples()
+    assert unit.low_j < np.ptp(true_j(run, run.times[[40, 380]])) < unit.high_j
+
+
 def pytorch_events(run):
     """As PyTorch writes them: all calls, and then all kernels."""
     kernels = list(enumerate(run.kernels.itertuples(), 1))

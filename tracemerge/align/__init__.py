@@ -124,7 +124,8 @@ def _captures(placements: Sequence[Placement]) -> list[Capture]:
 
 def _with_doubt(sensor: Sensor, by_device: Mapping[int, MatchDoubt], origins: Sequence[Placement]) -> Sensor:
     doubt = next((by_device[device] for device in sensor.devices if device in by_device), MatchDoubt())
-    return replace(sensor, doubt=replace(doubt, mistimed=any(origin.mistimed for origin in origins)))
+    rival, mistimed = max(doubt.untraced_rival, sensor.doubt.untraced_rival), any(one.mistimed for one in origins)
+    return replace(sensor, doubt=replace(doubt, untraced_rival=rival, mistimed=mistimed))
 
 
 def _traced_span(placements: Sequence[Placement]) -> Span | None:

@@ -216,11 +216,11 @@ def _nest_tasks(ranges: pd.DataFrame, regions: RegionRanges, parent: Ints) -> In
     return take(plain.rows, plain.nesting.crossing())
 
 
-def task_warnings(ranges: pd.DataFrame, parent: Ints, launched_in: Ints) -> tuple[Caveat, ...]:
-    """Warn of work in a task's region that was open while other tasks ran, since a launch names only its thread."""
+def interleaved_tasks(ranges: pd.DataFrame, parent: Ints) -> Ints:
+    """List the rows of the asyncio tasks' regions that were open while other tasks ran."""
     rows = np.flatnonzero(ranges.task_mark.to_numpy() != NONE)
-    if not len(rows) or not len(launched_in):
-        return ()
+    if not len(rows):
+        return rows
     own = ranges.iloc[rows]
     lane = group_ids(own.pid.to_numpy(), own.tid.to_numpy())[0]
     # Rank all starts and ends on each thread. More of them within a region than its descendants have are others'.
@@ -228,13 +228,19 @@ def task_warnings(ranges: pd.DataFrame, parent: Ints, launched_in: Ints) -> tupl
         2, -1
     )
     descendants = np.bincount(ancestors(parent, rows)[1], minlength=len(ranges))[rows]
-    interleaved = rows[end_rank - start_rank - 1 > 2 * descendants]
+    return np.asarray(rows[end_rank - start_rank - 1 > 2 * descendants])
+
+
+def task_warnings(ranges: pd.DataFrame, parent: Ints, launched_in: Ints) -> tuple[Caveat, ...]:
+    """Warn of work in a task's region that was open while other tasks ran, since a launch names only its thread."""
+    if not len(launched_in) or not len(interleaved := interleaved_tasks(ranges, parent)):
+        return ()
     if not len(unsure := launched_in[np.isin(launched_in, interleaved)]):
         return ()
     message = (
         f"{text.count(len(unsure), 'kernel')} began while several asyncio tasks had regions open, such as "
         f"'{ranges.name.iloc[unsure[0]]}'. A trace does not say which task launched them, so they count for the region "
-        "opened last. Put a region with no `await` in it around the code that launches."
+        "opened last, with wide bounds. Put a region with no `await` in it around the code that launches."
     )
     return (Caveat("overlapping_tasks", message),)
 

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from tracemerge.align.regions import interleaved_tasks
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
 from tracemerge.model.columns.intervals import union
@@ -77,35 +78,80 @@ def _follows_spans(part: SensorEnergy, assigned: HostEnergy) -> bool:
 
 
 def queued_sd_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
-    """Give each call of a region the standard deviation that this adds. `calls` are sorted by their start."""
-    moved_j = np.zeros(len(calls))
+    """Give each call of a region the standard deviation that this adds. `calls` are rows of the ranges, by start."""
     if not len(calls) or not assigned.by_item.sensors:
-        return moved_j
-    processes, parts = calls.groupby("pid").indices, assigned.by_item.sensors
-    if assigned.basis == "spans" and (unsure := find_waiting(timeline, assigned).unsure).any():
-        measured_until = _cells_until([(part.channel, *assigned.cells(part.channel)) for part in parts])
-        for rows in processes.values():
-            moved_j[rows] = _moved_j(calls.iloc[rows], measured_until, lambda times: times + _QUEUE_NS)
-        return np.where(unsure[calls.path.to_numpy()], moved_j, 0) / len(processes) / Z95
-    lacking = [(part.channel, *part.lacking) for part in parts if part.lacking]
-    if lacking and not len(timeline.lost_paths):  # launches that have lost their kernels say whose those are
-        lacking_until = _cells_until(lacking)
-        for rows in processes.values():
-            moved_j[rows] = _launchable_j(calls.iloc[rows], lacking_until) / len(processes)
-    unlinked = timeline.work.launch.to_numpy() == NONE
-    if (
-        assigned.basis != "launches"
-        or assigned.by_item.time_s[unlinked].sum() <= NOTABLE * assigned.by_item.time_s.sum()
-    ):
-        return moved_j / Z95
+        return np.zeros(len(calls))
+    causes = (_unwaited_j,) if assigned.basis == "spans" else (_untraced_j, _unlinked_j, _other_tasks_j)
+    return np.asarray(sum(cause(timeline, assigned, calls) for cause in (*causes, _unclosed_j)) / Z95)
+
+
+def _for_each_process(calls: pd.DataFrame, joules: Callable[[pd.DataFrame], Floats]) -> Floats:
+    """Apply a function that gives the whole host's joules to each process's calls, and share those equally."""
+    processes, found = calls.groupby("pid").indices, np.zeros(len(calls))
+    for rows in processes.values():
+        found[rows] = joules(calls.iloc[rows]) / len(processes)
+    return found
+
+
+def _unwaited_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
+    """With no device trace: what regions that may not wait for their work leave to each other."""
+    if not (unsure := find_waiting(timeline, assigned).unsure).any():
+        return np.zeros(len(calls))
+    measured_until = _measured_until(assigned)
+    moved_j = _for_each_process(calls, lambda own: _moved_j(own, measured_until, lambda times: times + _QUEUE_NS))
+    return np.where(unsure[calls.path.to_numpy()], moved_j, 0)
+
+
+def _untraced_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
+    """Work that the trace lacks, unless launches that have lost their kernels say whose it is."""
+    lacking = [(part.channel, *part.lacking) for part in assigned.by_item.sensors if part.lacking]
+    if not lacking or len(timeline.lost_paths):
+        return np.zeros(len(calls))
+    lacking_until = _cells_until(lacking)
+    return _for_each_process(calls, lambda own: _launchable_j(own, lacking_until))
+
+
+def _unlinked_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
+    """Work that has no launch, and so went to the region that was open while it ran, or to none."""
+    found, unlinked, time_s = np.zeros(len(calls)), timeline.work.launch.to_numpy() == NONE, assigned.by_item.time_s
+    if time_s[unlinked].sum() <= NOTABLE * time_s.sum():
+        return found
     work = timeline.work.assign(energy_j=np.nan_to_num(assigned.by_item.energy_j()))[unlinked]
-    for pid, rows in processes.items():
+    for pid, rows in calls.groupby("pid").indices.items():
         own = work if pid == NONE else work[work.pid.isin([pid, 0])]
-        if (own.path != NONE).any():  # it was placed by time
-            moved_j[rows] += _moved_j(calls.iloc[rows], _work_until(own), _drained(own))
+        if (own.path != NONE).any():
+            found[rows] = _moved_j(calls.iloc[rows], _work_until(own), _drained(own))
         elif len(own):
-            moved_j[rows] += _launchable_j(calls.iloc[rows], _work_until(own))
-    return moved_j / Z95
+            found[rows] = _launchable_j(calls.iloc[rows], _work_until(own))
+    return found
+
+
+def _other_tasks_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
+    """Work that was launched while several asyncio tasks had regions open, which may be any of theirs."""
+    interleaved = interleaved_tasks(timeline.ranges, timeline.ranges.parent.to_numpy())
+    if not len(interleaved):
+        return np.zeros(len(calls))
+    rows = np.flatnonzero(np.isin(assigned.range, interleaved) & (timeline.work.launch.to_numpy() != NONE))
+    launched = timeline.calls.start_ns.to_numpy()[timeline.work.launch.to_numpy()[rows]]
+    joules = np.nan_to_num(assigned.by_item.energy_j()[rows])
+    launched_until = _work_until(pd.DataFrame({"start_ns": launched, "end_ns": launched, "energy_j": joules}))
+    during_j = launched_until(calls.end_ns.to_numpy()) - launched_until(calls.start_ns.to_numpy())
+    return np.where(calls.index.isin(interleaved), during_j, 0)
+
+
+def _unclosed_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
+    """The rest of the run, for a call that was left open, to judge by its namesakes that were closed."""
+    if all(caveat.code != "unclosed_ranges" for caveat in timeline.warnings):
+        return np.zeros(len(calls))
+    names, length = timeline.paths.name.to_numpy()[calls.path], calls.end_ns - calls.start_ns
+    is_open = calls.end_ns == calls.groupby("pid").end_ns.transform("max")
+    usual_ns = length.mask(is_open).groupby(names).transform("max")
+    # With none to judge by, one that is opened again and again should have closed before the next.
+    until_next_ns = -calls.start_ns.groupby([names, calls.pid]).diff(-1)
+    closes = calls.start_ns + usual_ns.fillna(until_next_ns).fillna(length).clip(upper=length).astype(np.int64)
+    measured_until = _measured_until(assigned)
+    rest_j = measured_until(calls.end_ns.to_numpy()) - measured_until(closes.to_numpy())
+    return np.where(is_open, rest_j / calls.pid.nunique(), 0)
 
 
 def _launchable_j(calls: pd.DataFrame, joules_until: Callable[[Ints], Floats]) -> Floats:
@@ -140,6 +186,10 @@ def _cells_until(cells: Sequence[tuple[Channel, Floats, Floats]]) -> Callable[[I
     """Sum up to a time the joules in some sensors' cells, which are given with their edges."""
     totals = [(channel, edges, np.append(0, np.cumsum(joules))) for channel, edges, joules in cells]
     return lambda times: np.sum([np.interp(one.seconds(times), edges, so_far) for one, edges, so_far in totals], axis=0)
+
+
+def _measured_until(assigned: HostEnergy) -> Callable[[Ints], Floats]:
+    return _cells_until([(part.channel, *assigned.cells(part.channel)) for part in assigned.by_item.sensors])
 
 
 def _work_until(work: pd.DataFrame) -> Callable[[Ints], Floats]:

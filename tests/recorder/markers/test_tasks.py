@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import codes
+from tests.support import codes, row
 from tests.support.files import EPOCH_NS, Nsys, ns, write_recording
 from tracemerge.formats import recording
 from tracemerge.recorder import markers
@@ -122,3 +122,4 @@ def test_a_launch_is_certain_only_in_a_region_that_no_other_task_interrupts(cloc
     expected = {"a": 0, "a/launch": 0, "b": 100, "b/launch": 100 * (launch < 2)}
     assert by_path(result) == pytest.approx(expected, rel=0.01)
     assert ("overlapping_tasks" in codes(result)) == (launch > 2)
+    assert (row(result.regions, "a")["high_j"] > 99) == (launch > 2)

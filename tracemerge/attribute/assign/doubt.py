@@ -26,6 +26,7 @@ from tracemerge.model.columns.intervals import covered_until
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.model.confidence import FLOOR, Z95
 from tracemerge.model.hardware import COUNTER_SLACK
+from tracemerge.response.signal import FEW_READINGS
 
 
 class Doubt(NamedTuple):
@@ -96,17 +97,17 @@ def doubted_j(
     if load.is_work:  # it may lack calls of its own
         lost_share = channel.lost_share or lacking_j(doubt, model, split).sum() / max(class_j.sum(), 1e-9)
         doubt_j = np.maximum(doubt_j, lost_share * class_j)
-    # The bounds reach the figure that the counter, or another GPU that fits as well, would give.
     ratio = channel.counter_ratio(split.edges, split.work_j + split.idle_j + split.untraced_j)
-    rival = channel.sensor.doubt.untraced_rival
-    share = _counter_excess(channel, ratio) + (rival + FLOOR if rival else 0)
-    return np.asarray(doubt_j + share * class_j / Z95 + _unmeasured_j(channel, load))
+    return np.asarray(doubt_j + _other_share(channel, ratio) * class_j / Z95 + _unmeasured_j(channel, load))
 
 
-def _counter_excess(channel: Channel, ratio: float) -> float:
-    """Return by what share the energy counter disagrees with the power, if that is notable and either may be right."""
-    is_notable = abs(ratio - 1) > COUNTER_SLACK and channel.signal.name != "energy"
-    return abs(ratio - 1) + FLOOR if is_notable and 1 / BROKEN < ratio < BROKEN else 0
+def _other_share(channel: Channel, counter_ratio: float) -> float:
+    """Return the share by which the bounds reach the figures of the energy counter, or of readings that fit as well."""
+    share = channel.sensor.doubt.untraced_rival
+    is_notable = abs(counter_ratio - 1) > COUNTER_SLACK and channel.signal.name != "energy"
+    if is_notable and 1 / BROKEN < counter_ratio < BROKEN:
+        share += abs(counter_ratio - 1)
+    return share + FLOOR if share else 0
 
 
 def _unmeasured_j(channel: Channel, load: Load) -> Floats:
@@ -134,4 +135,6 @@ def doubted_total_j(channel: Channel, total_j: float, counter_ratio: float) -> f
     if channel.neighbours or channel.is_stuck:
         return total_j / Z95
     unmeasured_s = float(np.sum(np.diff(channel.unmeasured, axis=0)))
-    return _unseen_sd_w(channel) * unmeasured_s + _counter_excess(channel, counter_ratio) * total_j / Z95
+    if len(channel.signal.times) < FEW_READINGS and channel.signal.opens is None:  # each says little of its period
+        unmeasured_s += channel.signal.period_s * np.sqrt(len(channel.signal.times) / 3)
+    return _unseen_sd_w(channel) * unmeasured_s + _other_share(channel, counter_ratio) * total_j / Z95
