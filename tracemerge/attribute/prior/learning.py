@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
 
-from tracemerge.attribute.prior.process import VIEWS, Likeness, Term, observations
+from tracemerge.attribute.prior.process import VIEWS, Term, closeness, observations, sameness
 from tracemerge.model.columns.tables import Floats
 from tracemerge.model.prior import GpuModel, PowerPrior
 
@@ -29,7 +29,9 @@ def learn(samples: pd.DataFrame, gpus: Mapping[str, GpuModel]) -> PowerPrior:
 def _likeliest(samples: pd.DataFrame, terms: Mapping[str, Term]) -> tuple[dict[str, float], dict[str, float]]:
     """Maximise the marginal likelihood of the samples over the terms' spreads and the features' scales."""
     features = sorted({feature for term in terms.values() for feature in term.close})
-    likeness, (values, noise) = Likeness(samples), observations(samples)
+    values, noise = observations(samples)
+    same = {label: sameness(samples, term) for label, term in terms.items()}
+    squares = {name: np.nan_to_num(np.subtract.outer(*[samples[name].to_numpy()] * 2) ** 2) for name in features}
     centre = np.repeat([_LOG_SPREAD, _LOG_SCALE], [len(terms), len(features)])
     width = np.repeat([_LOG_SPREAD_SD, _LOG_SCALE_SD], [len(terms), len(features)])
 
@@ -40,14 +42,15 @@ def _likeliest(samples: pd.DataFrame, terms: Mapping[str, Term]) -> tuple[dict[s
     def cost(logarithms: Floats) -> tuple[float, Floats]:
         """Compute minus the log of the likelihood and the prior, and its gradient."""
         spreads, scales = named(logarithms)
-        parts = {term: spreads[term] ** 2 * one for term, one in likeness.correlations(terms, scales).items()}
+        close = {names: closeness(samples, names, scales) for names in {term.close for term in terms.values()} if names}
+        parts = {label: spreads[label] ** 2 * same[label] * close.get(term.close, 1) for label, term in terms.items()}
         covariance = np.diag(noise) + sum(parts.values())
         precision = np.linalg.inv(covariance)
         pull = precision @ values
         slope = precision - np.outer(pull, pull)  # twice the derivative by the covariance
         weighted = {term: slope * part for term, part in parts.items()}
         by_scale = [
-            np.vdot(likeness.squares(feature), sum(weighted[term] for term in terms if feature in terms[term].close))
+            np.vdot(squares[feature], sum(weighted[term] for term in terms if feature in terms[term].close))
             / (2 * scales[feature] ** 2)
             for feature in features
         ]

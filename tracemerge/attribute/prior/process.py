@@ -5,18 +5,19 @@ as one operation in a similar launch shape, are *terms* that add up in the logar
 on the same terms share their errors, and a kernel that resembles no sample keeps the whole spread of every term.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.columns.tables import Floats
+from tracemerge.model.columns.tables import Flags, Floats
 from tracemerge.model.gaussian import Gaussian
 from tracemerge.model.prior import PowerPrior
 
 # The process is over ln(load + OFFSET), so that small loads have small errors. A load of 0.6, its mean, then gives 0.
 OFFSET = 0.4
+_FAR = 40  # minus the logarithm of a correlation that is as good as none. Smaller ones would slow the arithmetic
 
 
 class Term(NamedTuple):
@@ -76,45 +77,30 @@ VIEWS = {
 }
 
 
-class Likeness:
-    """The pairwise likeness of some kernels under each term."""
+def closeness(kernels: pd.DataFrame, features: Sequence[str], scales: Mapping[str, float]) -> Floats:
+    """Correlate kernels by how close their features are, given the difference in each over which likeness fades.
 
-    def __init__(self, kernels: pd.DataFrame) -> None:
-        self._kernels = kernels
-        self._squares: dict[str, Floats] = {}
-        self._equals: dict[str, Floats] = {}
+    A kernel that lacks one of the features is close only to itself.
+    """
+    values = kernels[list(features)].to_numpy(float) / [scales[feature] for feature in features]
+    is_known = np.isfinite(values).all(axis=1)
+    values = np.where(is_known[:, None], values - values[is_known.argmax()], 0)
+    half_square = np.where(is_known, (values**2).sum(axis=1) / 2, _FAR)
+    # One product gives −|a − b|²/2, as a·b − |a|²/2 − |b|²/2.
+    ones = np.ones(len(values))
+    exponent = np.c_[values, -half_square, ones] @ np.c_[values, ones, -half_square].T
+    np.fill_diagonal(exponent, 0)
+    return np.asarray(np.exp(np.maximum(exponent, -_FAR, out=exponent), dtype=np.float32))
 
-    def squares(self, feature: str) -> Floats:
-        """Square the differences in one feature. A kernel that lacks it is infinitely far from all others."""
-        if feature not in self._squares:
-            values = self._kernels[feature].to_numpy(np.float32)
-            squares = np.nan_to_num(np.subtract.outer(values, values) ** 2, nan=1e6, copy=False)
-            np.fill_diagonal(squares, 0)
-            self._squares[feature] = squares
-        return self._squares[feature]
 
-    def correlations(self, terms: Mapping[str, Term], scales: Mapping[str, float]) -> dict[str, Floats]:
-        """Compute each term's matrix of correlations, given the difference in each feature over which it fades."""
-        count = len(self._kernels)
-        fading: dict[tuple[str, ...], Floats] = {(): np.ones((count, count), np.float32)}
-        found = {}
-        for name, term in terms.items():
-            if term.close not in fading:
-                distance = sum(self.squares(feature) * np.float32(scales[feature] ** -2) for feature in term.close)
-                fading[term.close] = np.exp(distance * np.float32(-0.5))
-            found[name] = fading[term.close]
-            for feature in term.equal:
-                found[name] = found[name] * self._equal(feature)
-            if term.only:
-                applies = (self._kernels.operation == term.only).to_numpy()
-                found[name] = found[name] * np.outer(applies, applies)
-        return found
-
-    def _equal(self, feature: str) -> Floats:
-        if feature not in self._equals:
-            codes = np.arange(len(self._kernels)) if feature == "variant" else pd.factorize(self._kernels[feature])[0]
-            self._equals[feature] = codes[:, None] == codes
-        return self._equals[feature]
+def sameness(kernels: pd.DataFrame, term: Term) -> Flags:
+    """Flag the pairs of kernels that a term applies to."""
+    codes = np.zeros(len(kernels), int)
+    for feature in term.equal:
+        own = np.arange(len(kernels)) if feature == "variant" else pd.factorize(kernels[feature])[0]
+        codes = pd.factorize(codes * len(kernels) + own)[0]
+    applies = (kernels.operation == term.only).to_numpy() if term.only else True
+    return np.asarray(np.equal.outer(*(np.where(applies, codes, apart).astype(np.int16) for apart in (-1, -2))))
 
 
 def observations(samples: pd.DataFrame) -> tuple[Floats, Floats]:
@@ -142,9 +128,14 @@ def _predict_in_view(prior: PowerPrior, name: str, kernels: pd.DataFrame) -> Gau
     view, spreads = VIEWS[name], prior.spreads[name]
     samples = prior.samples[prior.samples[view.needs].notna()]
     both = pd.concat([samples, kernels], ignore_index=True)
-    terms = {term: view.terms[term] for term in spreads.keys() & view.terms.keys()}
-    correlations = Likeness(both).correlations(terms, prior.scales[name])
-    covariance = sum(np.float32(spreads[term] ** 2) * correlations[term] for term in sorted(terms))
+    terms = {term: spreads[label] for label, term in view.terms.items() if label in spreads}
+    covariance = np.zeros((len(both), len(both)), np.float32)
+    for close in dict.fromkeys(term.close for term in terms):
+        variance = np.zeros_like(covariance)
+        for term, spread in terms.items():
+            if term.close == close:
+                variance += np.float32(spread**2) * sameness(both, term)
+        covariance += variance * closeness(both, close, prior.scales[name]) if close else variance
     values, variances = observations(samples)
     process = Gaussian(np.zeros(len(both)), np.asarray(covariance, float))
     return process.observed(np.arange(len(samples)), values, np.diag(variances), asked=slice(len(samples), None))
