@@ -60,6 +60,7 @@ def test_a_column_binds_requests_to_their_gpus_and_labels_group_them(hosts):
     assert_groups(result, log.replace({"1-2": "1,2"}), "gpu")
     assert (rows.gpu.iloc[-1], rows.labels[0]) == ("1,2", f"model=small; tenant={log.tenant[0]}")
     assert rows.concurrency[log.model == "large"].max() < 12 < rows.concurrency[log.model == "small"].median()
+    assert result.batches.empty
     tenants = result.groups[result.groups.by == "tenant"]
     assert (tenants.energy_j + tenants.idle_j).sum() == pytest.approx(rows.cost_j.sum())
 

@@ -52,7 +52,7 @@ def with_requests(result: Result, log: pd.DataFrame, servers: Servers) -> Result
     return replace(
         result,
         requests=requests,
-        batches=result.batches if unphased or not judged else _batches(judged),
+        batches=result.batches if unphased or not judged or len(servers) > 1 else _batches(judged[0]),
         per_unit=_stacked(result.per_unit, units[~units.unit.isin(result.per_unit.unit)]),
         groups=_stacked(result.groups, by_labels(log, figures)),
         warnings=(*result.warnings, *caveats),
@@ -203,24 +203,18 @@ def _phase_totals(judged: _Judged) -> pd.DataFrame:
     )
 
 
-def _batches(judged: Sequence[_Judged]) -> pd.DataFrame:
-    """Pool the servers' decode by the size of its batches."""
-    parts = []
-    for one in judged:
-        rows, phases = one.server.batches, one.server.phases.energy_j
-        low, high = interval(rows.energy_j.to_numpy(), Z95 * rows.sd_j.to_numpy())
-        excess = (1 - one.verdict.low_factor.min()) * phases["both"] / max(phases["decode"], 1e-30)
-        bounds = {"low_j": low * max(1 - excess, 0), "high_j": high * one.verdict.high_factor}
-        parts.append(rows.assign(batch=rows.batch * rows.time_s, **bounds))
-    rows = pd.concat(parts).groupby(level=0).sum()
+def _batches(judged: _Judged) -> pd.DataFrame:
+    """Bound one server's decode by the size of its batches. Several servers' would mix their models."""
+    rows, phases, verdict = judged.server.batches, judged.server.phases.energy_j, judged.verdict
+    low, high = interval(rows.energy_j.to_numpy(), Z95 * rows.sd_j.to_numpy())
+    excess = (1 - verdict.low_factor.min()) * phases["both"] / max(phases["decode"], 1e-30)
     most = 2 ** rows.index.to_numpy()
     rows = rows.assign(
         least=most // 2 + 1,
         most=most,
-        batch=rows.batch / rows.time_s,
         per_token_j=rows.energy_j / rows.tokens,
-        per_token_low_j=rows.low_j / rows.tokens,
-        per_token_high_j=rows.high_j / rows.tokens,
+        per_token_low_j=low * max(1 - excess, 0) / rows.tokens,
+        per_token_high_j=high * verdict.high_factor / rows.tokens,
     )
     return rows[list(BATCHES.columns)].reset_index(drop=True)
 

@@ -46,7 +46,7 @@ def _table(id: str, label: str, data: pd.DataFrame, total_j: float, most: int, c
         note=_NOTE,
         file="csv/groups.csv",
         ranked_rows=ranked,
-        ranked_by="share of the requests' energy",
+        ranked_by=f"by {label}",
     )
 
 
