@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tracemerge
 from tests.support.programs import ALIKE, training
@@ -52,7 +54,7 @@ def test_a_hosts_gpus_are_summed_though_read_at_different_times():
         (names.per("movies"), " per movies"),
         (names.per("cell_updates"), " per cell_updates"),
         (names.per("output_token"), " per output token"),
-        (names.path_name(("outermost", "middle", "inner"), 15), "… > middle > inner"),
+        (names.path_name(("outermost", "middle", "inner"), 18), "… > middle > inner"),
         (names.clipped("a\x1b[2Jb"), "a�[2Jb"),
     ],
 )
@@ -63,9 +65,33 @@ def test_wording(shown, expected):
 @pytest.mark.parametrize("most", [6, 12, 30, 60, 100, 130, 200])
 def test_labels_fit_and_differ_where_names_do(most):
     paths = [(outer * 30, "layer" * 9, "forward") for outer in "ab"]
-    given = [*ALIKE, *paths, "x" * 300, "x" * 301, "a\x00", "a\x01", "short", ALIKE[0]]
-    labels = names.labels(given, most)
-    assert len(set(labels)) == len(set(given)) and max(map(len, labels)) <= most
+    whole = [*ALIKE, *paths, "x" * 300, "x" * 301, "a\x00", "a\x01", "short", ALIKE[0]]
+    labels = names.labels(whole, most)
+    assert len(set(labels)) == len(set(whole)) and max(map(len, labels)) <= most
     assert labels[-2:] == ["short", labels[0]]
     if most >= 30:
         assert "nt" in labels[3] and "128x256" in labels[3] and labels[3].startswith("sm90")
+
+
+def test_labels_are_whole_words_that_say_what_a_kernel_does():
+    batch_norm = [
+        f"batch_norm_{what}_channels_last_kernel" for what in ("backward_reduce", "backward_elemt", "collect")
+    ]
+    elementwise = [f"vectorized_elementwise_kernel[{what}]" for what in ("MulFunctor", "silu_kernel")]
+    assert names.labels([*batch_norm, *elementwise], 24) == [
+        "batch…backward_reduce…",
+        "batch…backward_elemt…",
+        "batch_norm_collect…",
+        "vectorized…MulFunctor]",
+        "vectorized…silu_kernel]",
+    ]
+
+
+def test_a_name_in_a_sentence_keeps_what_tells_it_from_those_that_are_not_named():
+    named = [names.label(name, among=ALIKE) for name in ALIKE]
+    assert len(set(named)) == len(ALIKE) and "nt_" in named[3] and "128x256" in named[3]
+
+
+@given(st.lists(st.text(max_size=60) | st.lists(st.text(max_size=20), max_size=4).map(tuple)), st.integers(6, 40))
+def test_any_names_get_printable_labels_that_fit(whole, most):
+    assert all(len(label) <= most and label.isprintable() for label in names.labels(whole, most))

@@ -1,10 +1,12 @@
 """Names as reports write them: cut to fit, in such a way that different names stay different."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
-from os.path import commonprefix
+from functools import cache
+from heapq import heappop, heappush
+from itertools import accumulate, chain, groupby, islice
 
 import pandas as pd
 
@@ -14,8 +16,17 @@ from tracemerge.model.schema.sensors import SensorRow
 
 KINDS = {"gpu": "GPU", "cpu": "CPU", "memory": "memory", "node": "node"}
 NameOrPath = str | tuple[str, ...]
-_PASSES = 3  # making room for one difference can hide another
-_WORD = re.compile(r"[^\W_]{1,12}")
+_ABBREVIATION = re.compile("^[A-Za-z]{4}(?=[a-z]{3})")  # of a long first word
+_WORD = re.compile(
+    f"(?:{_ABBREVIATION.pattern}"
+    r"|\d{1,5}(?:x\d{1,5})+"  # the size of a tile
+    r"|[A-Z]{0,6}[a-z]{1,14}(?:\d{1,5}(?![\dx])|[A-Z](?![A-Za-z]))?"  # as in sm90 and coopA; camelCase has several
+    r"|[^\W_]{1,8}|.)[\W_]{0,4}"
+)
+_FORK = 0.7  # a word sets a name apart if it leaves at most this part of the names that were alike so far
+_BEFORE_GAP = re.compile(r"(?<=[^\W_])[\W_]+(?=…)")
+_MOST_WORDS = 100  # of a label
+_MOST_RIVALS = 1_000  # as many as a page's table holds
 
 
 def sensor_count(number: int, kind: str) -> str:
@@ -24,8 +35,8 @@ def sensor_count(number: int, kind: str) -> str:
 
 def sensor_name(sensor: SensorRow) -> str:
     """Name a sensor. A UUID loses its middle, since those of one machine can differ at either end."""
-    label = clipped(sensor.id, 18 if sensor.id.startswith("GPU-") else 40)
-    return f"{clipped(sensor.name, 40)} ({label})" if sensor.name else label
+    id = clipped(sensor.id, 18 if sensor.id.startswith("GPU-") else 40)
+    return f"{clipped(sensor.name, 40)} ({id})" if sensor.name else id
 
 
 def process_names(rows: pd.DataFrame) -> list[str]:
@@ -45,83 +56,92 @@ def per(unit: str | None) -> str:
 
 
 def clipped(name: str, most: int = 60) -> str:
-    """Make a name one printable line. A long one loses its middle, since templates differ at both ends."""
+    """Make any text one printable line. A long one loses its middle. `labels` is for kernels and regions."""
     if len(name) > most:
         name = f"{name[: most * 2 // 3]}…{name[-(most // 3 - 1) :]}"
     return text.printable(name)
 
 
 def path_name(path: Sequence[str], most: int = 80) -> str:
-    """Write a path in about `most` characters, dropping the outer regions first."""
-    kept = [clipped(name, most) for name in path[-most:]]
-    while len(kept) > 1 and len(" > ".join(kept)) > most:
-        del kept[0]
-    return " > ".join(kept if len(kept) == len(path) else ["…", *kept])
+    return labels([tuple(path)], most)[0]
 
 
-def labels(names: Iterable[NameOrPath], most: int, width: Callable[[str], int] = len) -> list[str]:
-    """Cut each name or path to one printable line whose `width` is at most `most`.
+def label(name: str, among: Iterable[str]) -> str:
+    """Shorten a name for a sentence, keeping what tells it from the others of its table."""
+    return labels([name], 80, among=among)[0]
 
-    A long name loses its middle. Names that would then look alike keep the words in which they differ, and are
-    numbered if even those do not fit. Equal names get equal labels.
+
+def labels(
+    names: Iterable[NameOrPath], most: int, width: Callable[[str], int] = len, among: Iterable[NameOrPath] = ()
+) -> list[str]:
+    """Shorten each name or path to one printable line whose `width` is at most `most`.
+
+    A name loses whole words, and keeps longest those that tell it from the other names and from those `among` which
+    it stands. A path first loses its outer regions. Labels that are still alike are numbered.
     """
     given = list(names)
-    whole = {name: text.printable(name if isinstance(name, str) else " > ".join(name)) for name in given}
-    cut = {
-        name: _cut(words if isinstance(name, str) else path_name(name, most), [], most, width)
-        for name, words in whole.items()
-    }
-    places: dict[NameOrPath, list[int]] = {name: [] for name in whole}
-    for _ in range(_PASSES):
-        for group in _same_labels(cut):
-            differences = _differences([whole[name] for name in group])
-            for name in group:
-                places[name] += differences[whole[name]]
-                cut[name] = _cut(whole[name], places[name], most, width)
-    for number, name in enumerate((name for group in _same_labels(cut) for name in group), 1):
-        cut[name] = f"{_cut(whole[name], [], most - len(f' #{number}'), width)} #{number}"
+    known = (*given, *islice(among, _MOST_RIVALS))
+    whole = {name: text.printable(name if isinstance(name, str) else " > ".join(name)) for name in known}
+    vocabulary = cache(lambda: _Vocabulary(whole.values()))
+
+    def shortened(name: NameOrPath, room: int) -> str:
+        return whole[name] if width(whole[name]) <= max(room, 0) else vocabulary().cut(whole[name], room, width)
+
+    def inner_regions(path: tuple[str, ...]) -> str:
+        tails = (text.printable(" > ".join(("…", *path[outer:]))) for outer in range(1, len(path))[-_MOST_WORDS:])
+        return next((tail for tail in chain([whole[path]], tails) if width(tail) <= most), "") or shortened(path, most)
+
+    cut = {name: shortened(name, most) if isinstance(name, str) else inner_regions(name) for name in given}
+    cut |= {name: shortened(name, most) for name in _with_same_label(cut)}
+    for number, name in enumerate(_with_same_label(cut), 1):
+        cut[name] = f"{shortened(name, most - width(f' #{number}'))} #{number}"
     return [cut[name] for name in given]
 
 
-def _same_labels(cut: dict[NameOrPath, str]) -> list[list[NameOrPath]]:
-    groups: dict[str, list[NameOrPath]] = {}
-    for name, label in cut.items():
-        groups.setdefault(label, []).append(name)
-    return [group for group in groups.values() if len(group) > 1]
+def _with_same_label(cut: dict[NameOrPath, str]) -> list[NameOrPath]:
+    uses = Counter(cut.values())
+    return [name for name in cut if uses[cut[name]] > 1]
 
 
-def _differences(names: list[str]) -> dict[str, list[int]]:
-    """Find, for each name, the positions at which it first differs from each of the others."""
-    ordered = sorted(set(names))
-    shared = [len(commonprefix(pair)) for pair in pairwise(ordered)]  # noqa: RUF071 (these are no files)
-    places: dict[str, list[int]] = {name: [] for name in ordered}
-    # In sorted order, the prefix that two names share is the shortest of those shared by the neighbours between them.
-    for along, lengths in ((ordered[1:], shared), (ordered[-2::-1], shared[::-1])):
-        rising: list[int] = []
-        for name, length in zip(along, lengths, strict=True):
-            rising = [*rising[: bisect_left(rising, length)], length]
-            places[name] += rising
-    return places
+class _Vocabulary:
+    """The words of some names, and which of them tell the names apart."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.words: dict[str, list[str]] = {name: _WORD.findall(name) for name in names}
+        self.uses = Counter(word for words in self.words.values() for word in set(words))
+        # A name's first words are known by their hash, and this counts the names that begin with them.
+        self.beginnings = Counter(key for words in self.words.values() for key in _beginnings(words))
+
+    def cut(self, name: str, most: int, width: Callable[[str], int]) -> str:
+        """Keep as many words as fit, or else the first letters."""
+        words, order = self.words[name], self._most_telling_first(self.words[name])
+
+        def with_words(count: int) -> str:
+            runs = groupby(range(len(words)), set(order[:count]).__contains__)
+            return _BEFORE_GAP.sub("", "".join("".join(words[at] for at in run) if kept else "…" for kept, run in runs))
+
+        if count := bisect_right(range(1, len(order) + 1), most, key=lambda count: width(with_words(count))):
+            return with_words(count)
+        return name[: bisect_right(range(1, len(name)), most, key=lambda count: width(f"{name[:count]}…"))] + "…"
+
+    def _most_telling_first(self, words: list[str]) -> list[int]:
+        """Order a name's words: the first, those that set it apart, and then the rarest neighbours of those."""
+        alike = [self.beginnings[key] for key in _beginnings(words)]
+        order = [0, *(at for at in range(1, len(words)) if alike[at] <= _FORK * alike[at - 1])]
+        # A kernel's functor and a path's last region say most about what it does.
+        order += [at for at, word in enumerate(words[:-1], 1) if word.endswith(("[", " > "))][-1:]
+        if _ABBREVIATION.match("".join(words[:2])):
+            order.append(1)
+        waiting = [(0, place, at) for place, at in enumerate(order)]
+        heappush(waiting, (self.uses[words[-1]], len(order), len(words) - 1))
+        kept: dict[int, None] = {}
+        while waiting and len(kept) < _MOST_WORDS:
+            at = heappop(waiting)[-1]
+            kept[at] = None
+            for beside in {max(at - 1, 0), min(at + 1, len(words) - 1)} - kept.keys():
+                heappush(waiting, (self.uses[words[beside]], len(kept), beside))
+        return list(kept)
 
 
-def _cut(name: str, places: Sequence[int], most: int, width: Callable[[str], int]) -> str:
-    """Keep as much as fits: first the words at `places`, then what is nearest to the start and the end."""
-    if width(name) <= most:
-        return name
-    size = len(name)
-    if not places and width is len and most > 1:  # the usual case, which needs no search
-        return f"{name[: most - 1 - most // 3]}…{name[size - most // 3 :]}"
-    # Letters are kept in the order of their rank, the lowest first.
-    rank = {at: min(at, 2.0 * (size - at)) for at in (*range(min(most, size)), *range(max(size - most, 0), size))}
-    for word in _WORD.finditer(name) if places else ():
-        if any(word.start() <= place <= word.end() for place in places):
-            rank |= dict.fromkeys(range(*word.span()), 3.5)
-    rank |= {min(place, size - 1): -1 for place in places}
-    order = sorted(rank, key=rank.__getitem__)
-
-    def with_letters(count: int) -> str:
-        kept = pairwise([-1, *sorted(order[:count]), size])
-        return "".join(("…" if at - before > 1 else "") + name[at : at + 1] for before, at in kept)
-
-    too_many = bisect_left(range(len(order) + 1), True, key=lambda count: width(with_letters(count)) > most)
-    return with_letters(max(too_many - 1, 0))
+def _beginnings(words: list[str]) -> list[int]:
+    return list(accumulate(words, lambda before, word: hash((before, word)), initial=0))[1:]
