@@ -162,7 +162,13 @@ def test_a_new_shape_and_a_kernel_with_no_trial_stay_unresolved():
 def test_of_two_replays_the_fuller_is_used():
     partial = write_replay("partial.parquet", {"norm": KERNELS["norm"]})
     result = tracemerge.merge(*run(), partial, write_replay())
-    assert result.kernels.resolved.all() and "than partial.parquet" in said(result, "replay_unused")[0]
+    assert result.kernels.resolved.all() and "since partial.parquet" in said(result, "replay_unused")[0]
+
+
+def test_of_two_replays_that_with_the_run_s_cap_is_used():
+    capped = write_replay("a.parquet", power_limit_w=500)
+    result = tracemerge.merge(*run(), capped, write_replay())
+    assert result.kernels.resolved.all() and "since a.parquet" in said(result, "replay_unused")[0]
 
 
 def test_one_replay_serves_every_host():

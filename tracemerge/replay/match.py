@@ -1,6 +1,6 @@
 """Match the classes of a trace's work to a replay's sites."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from tracemerge.attribute.fit import parameters as fit_parameters
 from tracemerge.attribute.fit.classes import Load
 from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, group_ids
+from tracemerge.model.confidence import RESOLVED
 from tracemerge.model.errors import Caveat
 from tracemerge.model.hardware import Device
 from tracemerge.model.replay import Replay
@@ -30,11 +31,12 @@ class Match:
 
 
 def best_match(
-    replays: Sequence[Replay], device: Device, load: Load, classes: pd.DataFrame
+    replays: Sequence[Replay], device: Device, load: Load, classes: pd.DataFrame, unlikeness: Callable[[Match], float]
 ) -> tuple[Match | None, list[Caveat]]:
-    """Take the replay that covers most of the load, and say why any other is not used.
+    """Take the replay that covers most of the load under the likest conditions, and say why any other is not used.
 
     `classes` has a row for each of the load's, with its `symbol`, `short_name`, `shape` and `sharing`.
+    `unlikeness` gives the relative error of power that a replay's clock and cap add.
     """
     matches, caveats = [], []
     for replay in replays:
@@ -51,10 +53,16 @@ def best_match(
         caveats.append(Caveat("replay_unused", f"{replay.source} is not used: it {why}", "unlike"))
     if not matches:
         return None, caveats
-    best, *others = sorted(matches, key=lambda match: -load.class_time[match.group != NONE].sum())
+
+    def worth_s(match: Match) -> float:
+        return float(load.class_time[match.group != NONE].sum()) / (1 + (unlikeness(match) / RESOLVED) ** 2)
+
+    best, *others = sorted(matches, key=worth_s, reverse=True)
     if others:
         unused = text.listed([match.powers.replay.source for match in others])
-        message = f"{best.powers.replay.source} covers more of the trace than {unused}, so it is used."
+        message = (
+            f"{best.powers.replay.source} is used, since {unused} fits the run's kernels, clock and cap no better."
+        )
         caveats.append(Caveat("replay_unused", f"{message} Give one replay for each model of GPU.", "second"))
     return best, caveats
 

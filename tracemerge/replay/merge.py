@@ -30,14 +30,17 @@ def with_replay(timeline: Timeline, fit: SensorFit, classes: pd.DataFrame) -> Re
         message = f"Replay is not used for {channel.sensor.id}, which measures more than one GPU. Record the GPUs' own."
         return Replayed(None, {}, (Caveat("replay_unused", message, "sensor"),))
     classes = classes.merge(timeline.launch_shapes.drop_duplicates(["name", "shape"]), "left", ["name", "shape"])
-    match, warnings = best_match(timeline.replays, timeline.devices[channel.devices[0]], fit.load, classes)
+
+    def unlikeness(match: Match) -> float:
+        return max((difference for difference, _ in _compare_conditions(match, fit)), default=0)
+
+    match, warnings = best_match(timeline.replays, timeline.devices[channel.devices[0]], fit.load, classes, unlikeness)
     if not match:
         return Replayed(None, {}, tuple(warnings))
     source, sampled = match.powers.replay.source, sampling.sampled_share(timeline, fit)
 
-    conditions = 0.0
+    conditions = unlikeness(match)
     for difference, words in _compare_conditions(match, fit):
-        conditions = max(conditions, difference)
         if difference > parameters.OTHER_CONDITIONS:
             message = f"{source} was measured {words}, so the bounds are wider. Replay with the run's settings."
             warnings.append(Caveat("replay_conditions", message))
