@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, row
+from tests.support import FIXTURES, codes, row
 from tests.support.files import Nsys
 from tests.support.profilers import event, kineto
 from tests.support.results import STORED
@@ -165,3 +165,14 @@ def test_a_result_of_the_first_release_has_the_new_tables_and_columns(gpt):
         assert set(getattr(gpt, name)) <= set(getattr(old, name)), name
     assert old.modules.empty and old.shapes.empty and old.steps.between_j.isna().all()
     assert old.groups.launches.sum() == old.groups.calls.sum()
+
+
+@pytest.mark.parametrize("later", ["layer_norm_backward", "argmax"])
+def test_a_backward_pass_that_nothing_ties_to_the_modules_is_not_taken_for_none(later):
+    run = simulate([("gemm", 0.2, 0.6, 300, 0), (later, 0.7, 1.5, 200, 0)], 2)
+    result = tracemerge.merge(run.trace().range("GPT.forward", 0.1, 0.65, tid=5000).write(), run.recording())
+    is_training = later != "argmax"
+    assert ("backward_unlinked" in codes(result), math.isnan(result.modules.backward_j[0])) == (
+        is_training,
+        is_training,
+    )

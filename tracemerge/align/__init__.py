@@ -113,6 +113,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
             *tree.warnings,
             *origin_warnings,
             *lost_warnings,
+            *modules.warnings,
             *regions.task_warnings(ranges, tree.parent, work["range"].to_numpy()),
         ),
     )

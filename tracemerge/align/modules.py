@@ -12,6 +12,7 @@ import pandas as pd
 
 from tracemerge.align.regions import ThreadRanges, number_paths
 from tracemerge.model.columns.tables import MODULES, NONE, Flags, Ints, coded, codes_of, constant, named, table, take
+from tracemerge.model.errors import Caveat
 
 # How ranges name a module's call. Only the first form that occurs is used, since two would count each call twice.
 _MODULE_CALLS = (
@@ -22,6 +23,7 @@ _MODULE_CALLS = (
     r"(?:[\w.]+\.)?(?P<instance>(?P<kind>[A-Z]\w*))\.forward$",
 )
 _BACKWARD_NODE = r"autograd::engine::evaluate_function: |[\w:]+Backward\d*$"
+_GRADIENT = r"(?i).*(backward|bwd|bprop|[dw]grad)"  # in the name of a kernel or a region
 _JAX_TRANSFORM = re.compile(r"(\w+)\((.*)\)")
 _JAX_CONTROL_FLOW = re.compile(
     r"|main|while|body|cond|branch_\d+_fun|checkpoint|rematted_computation|closed_call|shard_map"
@@ -32,6 +34,7 @@ class Modules(NamedTuple):
     tree: pd.DataFrame  # of the module instances, with the columns of MODULES
     of_work: Ints  # for each piece of work, a row of the tree
     backward: Flags  # for each piece of work, whether it computes a gradient
+    warnings: tuple[Caveat, ...] = ()
 
 
 def find_modules(work: pd.DataFrame, ranges: pd.DataFrame, calls: pd.DataFrame, source: str) -> Modules:
@@ -68,7 +71,20 @@ def _from_ranges(work: pd.DataFrame, ranges: pd.DataFrame, calls: pd.DataFrame, 
     of_work[linked] = take(path, np.where(node_decides, by_node, open_module))
     backward[linked] = open_node != NONE
     tree = table(MODULES, name=paths.name, parent=paths.parent, kind=kinds, calls=counts)
-    return Modules(tree, of_work, backward & (of_work != NONE))
+    backward &= of_work != NONE
+    return Modules(tree, of_work, backward, () if backward.any() else _warn_of_lost_backward(work, ranges, of_work))
+
+
+def _warn_of_lost_backward(work: pd.DataFrame, ranges: pd.DataFrame, of_work: Ints) -> tuple[Caveat, ...]:
+    """Warn if names show a backward pass, though nothing has led from it to the modules."""
+    in_backward = take(named(ranges.folded, _GRADIENT), work["range"].to_numpy(), False)
+    if not ((named(work.name, _GRADIENT) | in_backward) & (of_work == NONE)).any():
+        return ()
+    message = (
+        "The trace has a backward pass, but no operators to tie it to the modules, so their energy is that of the "
+        "forward pass alone. Trace CPU activity too, or under nsys use torch.autograd.profiler.emit_nvtx."
+    )
+    return (Caveat("backward_unlinked", message),)
 
 
 def _nest_module_calls(

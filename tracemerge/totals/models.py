@@ -31,14 +31,17 @@ def instances(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
         np.bincount(module + 1, joules * counted, len(modules) + 1)[1:]
         for counted in (1, _column(assigned, "backward", 0))
     )
-    rows = _sum_instances(assigned, tree)
+    rows, is_unlinked = (
+        _sum_instances(assigned, tree),
+        any(one.code == "backward_unlinked" for one in timeline.warnings),
+    )
     return rows.assign(
         path=pd.Series(path_names(modules), dtype=object),
         name=modules.name.astype(str),
         module=modules.kind.astype(str),
         calls=modules.calls,
         self_j=np.where(rows.energy_j.isna(), np.nan, own),
-        backward_j=np.where(rows.energy_j.isna(), np.nan, tree @ backward),
+        backward_j=np.where(rows.energy_j.isna() | is_unlinked, np.nan, tree @ backward),
     )
 
 
