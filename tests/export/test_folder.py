@@ -15,6 +15,7 @@ from tests.support.folders import files
 from tests.support.programs import solver
 from tracemerge import TracemergeError
 from tracemerge.export.folder import staged
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.formats.manifest import NAME as MANIFEST
 
 OUT = Path("out")
@@ -150,3 +151,14 @@ def test_a_merge_that_runs_out_of_room_keeps_the_earlier_result(most_bytes):
     said = refusal("merge", *inputs, "-o", OUT, preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"})
     assert "Cannot write to out" in said
     assert files(OUT) == before
+
+
+def test_what_a_killed_process_left_is_removed_by_the_next_and_what_is_in_use_is_not():
+    code = "with scratch_folder(Path()) as folder: (folder / 'left').touch(); os.kill(os.getpid(), 9)"
+    imports = "import os; from pathlib import Path; from tracemerge.formats.atomic import scratch_folder"
+    with scratch_folder(Path()) as in_use:
+        (in_use / "kept").touch()
+        subprocess.run([sys.executable, "-c", f"{imports}\n{code}"], env=environment())
+        assert len(list(Path().glob(".partial*/*"))) == 2
+        with scratch_folder(Path()):
+            assert [path.name for path in Path().glob(".partial*/*")] == ["kept"]

@@ -7,9 +7,9 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from tracemerge.export.folder import cleanup_on_signal, writing_to
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model.capture import Capture
 from tracemerge.model.counter_metrics import DURATION, FLOPS, PAIRED_FLOPS
 from tracemerge.model.errors import TracemergeError
@@ -52,7 +52,7 @@ def collect(
     with (
         cleanup_on_signal(),
         writing_to(output.parent, "name another file with -o"),
-        TemporaryDirectory(prefix=".partial-", dir=output.parent) as stage,
+        scratch_folder(output.parent) as stage,
     ):
         log = Path(stage, "counters.csv").resolve()
         with subprocess.Popen([*ncu, "--log-file", str(log).replace("%", "%%"), *command]) as process:

@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import sys
-import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tracemerge.formats import manifest
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model.errors import TracemergeError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -28,15 +28,15 @@ def staged(folder: Path, kind: str = "merge") -> Iterator[Path]:
         created = [path for path in (folder, *folder.parents) if not path.exists()]
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            work = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+            work = ExitStack()
             try:
-                (stage := Path(work.name, "new")).mkdir()
+                (stage := work.enter_context(scratch_folder(folder)) / "new").mkdir()
                 yield stage
                 with _holding_signals():
                     _publish(stage, folder, kind)
             finally:
                 with _holding_signals():
-                    work.cleanup()
+                    work.close()
         finally:
             _remove_if_empty(created)
 

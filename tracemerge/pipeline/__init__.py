@@ -14,12 +14,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import gettempdir
 
 from tracemerge import text
 from tracemerge.export import calls, perfetto, summary, tables
 from tracemerge.export.folder import FROM_CALLBACK, cleanup_on_signal, staged, writing_to
 from tracemerge.formats import prior
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import HostTotals, Result
@@ -95,7 +96,7 @@ def _working_folders(output: Path | None, on_cluster: bool) -> Iterator[tuple[Pa
             stack.enter_context(writing_to(parent, "name a folder with output="))
         else:
             stage = parent = stack.enter_context(staged(output)).absolute()
-        temporary = stack.enter_context(TemporaryDirectory(prefix=".partial-", dir=parent))
+        temporary = stack.enter_context(scratch_folder(parent))
         scratch = Path(temporary, "tasks")
         scratch.mkdir()
         # Dask cannot stop a running task, which would go on adding files while they are removed.

@@ -15,13 +15,13 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Generic, Protocol, TypeVar
 
 from tracemerge.export.folder import NO_ROOM
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model import hide_numeric_warnings
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.blocks import cores
@@ -189,12 +189,13 @@ class _Worker:
     """A process that runs `serve`. Tasks and replies travel as pickles through its standard input and output."""
 
     def __init__(self) -> None:
-        self._temporary = TemporaryDirectory(prefix="tracemerge-")  # a killed worker cannot remove what it unpacked
+        self._held = ExitStack()
+        temporary = self._held.enter_context(scratch_folder())  # a killed worker cannot remove what it unpacked
         self._process = subprocess.Popen(
             [sys.executable, "-c", _SERVE, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_ONE_THREAD | os.environ | {"TMPDIR": self._temporary.name},
+            env=_ONE_THREAD | os.environ | {"TMPDIR": str(temporary)},
             process_group=0,  # Ctrl-C is for this process, which then ends the worker and any nsys that it started
         )
         assert self._process.stdin and self._process.stdout
@@ -219,7 +220,7 @@ class _Worker:
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process:  # leaving it closes the pipes, and waits
             pass
-        self._temporary.cleanup()
+        self._held.close()
 
 
 def serve() -> None:

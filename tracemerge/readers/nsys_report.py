@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
@@ -29,7 +30,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     """Read the report's kept export, or else have nsys make one."""
     with source.path.open("rb") as file:
         name = f"{hashlib.file_digest(file, 'sha256').hexdigest()}{_nsys_version()}.sqlite"
-    with tempfile.TemporaryDirectory(prefix="tracemerge-") as folder:
+    with scratch_folder() as folder:
         export = Path(folder, "run.sqlite")  # a link of its own, so that another merge may remove the kept one
         try:
             export.hardlink_to(_folder() / name)
