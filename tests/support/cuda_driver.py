@@ -51,7 +51,11 @@ def word(address):
 
 
 def function(name):
-    return _functions.setdefault(name, ctypes.create_string_buffer(name.encode(), 200))
+    """Return a kernel's handle, which is its name. As a driver's does, it outlives Python: replay reads it at exit."""
+    made = ctypes.create_string_buffer(name.encode(), 200)
+    if _functions.setdefault(name, made) is made:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
+    return _functions[name]
 
 
 def kernel(name, address, watts=300, seconds=1e-5, other=0, count=0):
