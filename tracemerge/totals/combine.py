@@ -22,7 +22,7 @@ from tracemerge.totals.warnings.host import unresolved
 
 # The tables whose rows add up over hosts, and the columns that tell their rows apart.
 _KEYS = {"regions": ["path"], "kernels": ["name"], "region_kernels": ["path", "name"], "groups": ["by", "name"]}
-_KEYS |= {"modules": ["path"], "shapes": ["name", "inputs"]}
+_KEYS |= {"modules": ["path"], "shapes": ["name", "inputs"], "group_kernels": ["by", "name", "kernel"]}
 
 
 class HostSum:
@@ -61,6 +61,8 @@ def sum_hosts(hosts: Sequence[HostTotals]) -> HostTotals:
     regions = tables["kernels"].groupby("name", sort=False).region.agg(common_region).to_numpy()
     tables |= {name: _sum_by(tables[name], keys) for name, keys in _KEYS.items()}
     tables["kernels"]["region"] = regions
+    if len(tables["step_parts"]):
+        tables["step_parts"] = _sum_by(tables["step_parts"], ["scope", "path"])
     tables["steps"] = steps.by_step(tables["steps"])
     about: Any = {key: value for host in hosts for key, value in host.about.items()}
     if failed := [host.about["exit_code"] for host in hosts if host.about.get("exit_code")]:
@@ -118,6 +120,8 @@ def combine(
         modules=_in_tree_order(with_its_bounds("modules", "path")),
         shapes=_with_energy_per_flop(_costliest_first(with_its_bounds("shapes", "name", "inputs"))),
         steps=by_step,
+        step_parts=with_bounds(rows.step_parts, peak_w) if len(rows.step_parts) else rows.step_parts,
+        group_kernels=rows.group_kernels,
         per_unit=steps.per_unit(rows, by_step, units, peak_w),
         runs=rows.runs,
         power=rows.power,

@@ -53,6 +53,14 @@ class RunTotals:
         return float(self.sensors.gain_uncertainty.max())
 
 
+def node_sensors(result: Result) -> pd.DataFrame:
+    """Select the sensors of whole nodes, without those inside another. There are none unless every host has one."""
+    sensors = result.sensors
+    nodes = sensors[sensors.kind == "node"]
+    nodes = nodes[~nodes.inside.isin(nodes.id)]
+    return nodes if nodes.host.nunique(dropna=False) == sensors.host.nunique(dropna=False) else nodes.iloc[:0]
+
+
 def run_totals(result: Result) -> RunTotals:
     sensors = with_window(result.sensors[result.sensors.primary])
     if not len(sensors):

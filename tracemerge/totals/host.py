@@ -15,7 +15,7 @@ from tracemerge.model.result import Detail, HostTotals
 from tracemerge.model.schema.about import About
 from tracemerge.model.timeline import Timeline
 from tracemerge.savings.events import record_sample
-from tracemerge.totals import calls, groups, models, phases, regions, sensors, steps
+from tracemerge.totals import calls, groups, models, parts, phases, regions, sensors, steps
 from tracemerge.totals.warnings.host import host_warnings
 
 
@@ -31,13 +31,13 @@ def attribute(
     by_sensor, runs = sensors.sensors_and_runs(timeline, assigned)
     by_region, by_kernel = regions.regions(timeline, assigned, region_calls), regions.kernels(timeline, assigned)
     detail = calls.detail(timeline, assigned, by_region, by_kernel)
-    by_step, stepped, counted = steps.steps(timeline, assigned, detail, units)
+    by_step = steps.steps(timeline, assigned, detail, units)
     if units.step is None and assigned.basis != "launches":  # the figure per unit is then the sensors' whole
         whole_j = by_sensor.program_j.fillna(by_sensor.measured_j)
         rows = zip(assigned.channels, whole_j, by_sensor.counter_ratio, strict=True)
         sd_j = sum(doubted_total_j(channel, joules, ratio) for channel, joules, ratio in rows if channel.primary)
-        stepped["shared_j"] = np.maximum(stepped.shared_j, sd_j)
-    sample = record_sample(timeline, assigned, detail.work.energy_j.to_numpy(), counted, sample_share)
+        by_step.total["shared_j"] = np.maximum(by_step.total.shared_j, sd_j)
+    sample = record_sample(timeline, assigned, detail.work.energy_j.to_numpy(), by_step.counted, sample_share)
     by_group = groups.groups(timeline, assigned)
     by_phase, phase_steps = phases.phases(timeline, assigned)
     totals = HostTotals(
@@ -50,8 +50,10 @@ def attribute(
         groups=pd.concat([by_group, by_phase], ignore_index=True) if len(by_phase) else by_group,
         modules=models.instances(timeline, assigned),
         shapes=models.shapes(timeline, assigned),
-        steps=by_step,
-        stepped=stepped,
+        steps=by_step.rows,
+        stepped=by_step.total,
+        step_parts=by_step.parts,
+        group_kernels=parts.group_kernels(timeline, assigned),
         phase_steps=phase_steps,
         runs=runs,
         power=calls.plotted_power(timeline, detail, plotted),

@@ -53,18 +53,24 @@ def region_calls(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
 
     Idle counts once if a process has a path open twice.
     """
+    unshared = unshared_calls(timeline)
+    calls = unshared.assign(start_ns=timeline.ranges.start_ns[unshared.index])
+    return calls.assign(
+        host_s=(calls.end_ns - calls.start_ns) / 1e9,
+        idle_j=idle(assigned, unshared),
+        queued_sd_j=queued_sd_j(timeline, assigned, calls),
+    )
+
+
+def unshared_calls(timeline: Timeline) -> pd.DataFrame:
+    """List the calls of regions. Each starts only once the earlier ones of its path and process have ended."""
     ranges = timeline.ranges
     calls = ranges.loc[ranges.role == "region", ["pid", "path", "start_ns", "end_ns"]].sort_values(
         "start_ns", kind="stable"
     )
     keys = [calls.pid, calls.path]
     reach = calls.end_ns.groupby(keys).cummax().groupby(keys).shift(fill_value=np.iinfo(np.int64).min)
-    unshared = calls.assign(start_ns=np.clip(reach.to_numpy(), calls.start_ns.to_numpy(), calls.end_ns.to_numpy()))
-    return calls.assign(
-        host_s=(calls.end_ns - calls.start_ns) / 1e9,
-        idle_j=idle(assigned, unshared),
-        queued_sd_j=queued_sd_j(timeline, assigned, calls),
-    )
+    return calls.assign(start_ns=np.clip(reach.to_numpy(), calls.start_ns.to_numpy(), calls.end_ns.to_numpy()))
 
 
 def regions(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> pd.DataFrame:

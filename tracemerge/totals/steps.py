@@ -2,6 +2,7 @@
 
 from fnmatch import translate
 from re import compile as regex
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,26 +18,32 @@ from tracemerge.model.result import Detail, HostTotals, repeats, work_plus_idle
 from tracemerge.model.schema.energy import PER_UNIT, STEPS
 from tracemerge.model.timeline import Timeline
 from tracemerge.savings.events import CountedSteps
-from tracemerge.totals import regions
+from tracemerge.totals import parts, regions
 
 _UPLOAD = r"(?i).*(HtoD|H2D|HOST_?TO_?DEVICE)"  # the next step's data
 _MOST_CANDIDATES = 8
 
 
-def steps(
-    timeline: Timeline, assigned: HostEnergy, detail: Detail, units: UnitOptions
-) -> tuple[pd.DataFrame, pd.DataFrame, CountedSteps | None]:
-    """Sum each step over processes. The second table totals the steps that count, or with no steps all work."""
+class HostSteps(NamedTuple):
+    rows: pd.DataFrame  # one for each step
+    total: pd.DataFrame  # one row: the steps that count, or with no steps all work
+    parts: pd.DataFrame  # the same steps, broken down
+    counted: CountedSteps | None
+
+
+def steps(timeline: Timeline, assigned: HostEnergy, detail: Detail, units: UnitOptions) -> HostSteps:
+    """Sum each step over processes, and the steps that count."""
     if units.step is None:
         whole = assigned.by_bundle.totals(np.zeros(len(assigned.bundles), np.int8), 1)
-        return STEPS.empty(), whole, None
+        return HostSteps(STEPS.empty(), whole, pd.DataFrame(), None)
     found = timeline.ranges[_is_step(timeline.ranges, units.step)].join(detail.ranges[["first_ns", "last_ns"]])
     found = found.sort_values(["start_ns", "end_ns"], ascending=[True, False])
     lives = found.groupby("pid").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
     # A cohort of processes runs side by side and steps together. Later ones count on, after their own warm-up.
     lives["cohort"] = overlap_groups(lives.start_ns.to_numpy(), lives.end_ns.to_numpy())
-    item_j, counts = assigned.by_item.energy_j(), np.zeros(len(assigned.pid), bool)
-    frames, counted_edges = [STEPS.empty().assign(cohort=0)], {}
+    lives["share"] = 1 / lives.groupby("cohort").cohort.transform("size")
+    item_j, item_batch = assigned.by_item.energy_j(), np.full(len(assigned.pid), NONE, np.int8)
+    frames, windows, counted_edges = [STEPS.empty().assign(cohort=0)], [], {}
     for pid, own in found.groupby("pid"):
         outermost = own[own.start_ns >= own.end_ns.cummax().shift(fill_value=0)]
         # A step ends when both its range and its work have, and the next one begins there.
@@ -44,8 +51,14 @@ def steps(
         edges = np.append(outermost.start_ns.iloc[0], ends)
         items = np.flatnonzero((assigned.pid == pid) | (pid == NONE))
         step, left_out, since, until = _place(timeline, assigned, items, outermost, edges)
-        counts[items] = (step >= units.skip) & ~left_out
+        batch = np.append(np.full(min(units.skip, len(ends)), NONE), parts.batches(len(ends) - units.skip))
+        item_batch[items] = np.where(left_out, NONE, take(batch, step))
+        # A step's time is in two pieces, before and after any other work.
+        starts, stops = np.column_stack([edges[:-1], until]).ravel(), np.column_stack([since, ends]).ravel()
+        share = lives.share[lives.index == pid].item()
         if len(outermost) > units.skip:
+            pieces = {"pid": pid, "batch": batch.repeat(2), "start_ns": starts, "end_ns": stops, "share": share}
+            windows.append(pd.DataFrame(pieces)[2 * units.skip :])
             counted_edges[int(str(pid))] = np.append(edges[0] - 1, outermost.end_ns)[units.skip :]
         idle_j, idle_between_j = (
             regions.idle(assigned, pd.DataFrame({"pid": pid, "start_ns": start, "end_ns": end}))
@@ -62,13 +75,17 @@ def steps(
             "idle_j": idle_j - idle_between_j,
             "skipped": np.arange(len(ends)) < units.skip,
             "between_j": between_j + np.nan_to_num(idle_between_j),
+            "node_j": share * parts.node_j(timeline, assigned, starts, stops).reshape(-1, 2).sum(axis=1),
             "cohort": lives.cohort[lives.index == pid].item(),
         }
         frames.append(pd.DataFrame(figures))
     rows = pd.concat(frames)
     earlier = (rows.groupby("cohort").step.max() + 1).cumsum().shift(fill_value=0)
     rows["step"] += earlier.reindex(rows.cohort).to_numpy()
-    return by_step(rows), assigned.by_item.totals(np.where(counts, 0, NONE), 1), CountedSteps(counts, counted_edges)
+    counts = item_batch != NONE
+    by_part = parts.step_parts(timeline, assigned, item_batch, pd.concat(windows)) if windows else pd.DataFrame()
+    total = assigned.by_item.totals(np.where(counts, 0, NONE), 1)
+    return HostSteps(by_step(rows), total, by_part, CountedSteps(counts, counted_edges))
 
 
 def _place(
@@ -139,7 +156,7 @@ def _candidates(found: pd.DataFrame) -> str:
 def by_step(rows: pd.DataFrame) -> pd.DataFrame:
     """Join the ranks' rows of each step: their energies add, and the slowest gives its time."""
     grouped = rows.groupby("step")
-    sums = grouped[["energy_j", "idle_j", "between_j"]].sum(min_count=1)
+    sums = grouped[["energy_j", "idle_j", "between_j", "node_j"]].sum(min_count=1)
     return sums.assign(time_s=grouped.time_s.max(), skipped=grouped.skipped.any()).reset_index()
 
 

@@ -7,7 +7,7 @@ A missing figure is NaN in memory and null in files.
 
 from typing import Any
 
-from tracemerge.model.schema import energy, savings, sensors, serving, waiting
+from tracemerge.model.schema import energy, parts, savings, sensors, serving, waiting
 from tracemerge.model.schema.table import Table
 
 # The tables that a Result has as attributes, in the manual's order.
@@ -33,6 +33,8 @@ _OF_RESULT: tuple[Table[Any], ...] = (
     sensors.RUNS,
     sensors.POWER,
     sensors.SPANS,
+    parts.STEP_PARTS,
+    parts.GROUP_KERNELS,
     savings.SCHEDULE,
     savings.ORIGINS,
     savings.SAMPLED,
