@@ -16,7 +16,7 @@ from tracemerge.formats.atomic import replacing
 from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
 
-FORMAT = 2
+FORMAT = 3
 FILE = "sweep.json"
 VARIABLE = "TRACEMERGE_SWEEP"  # set in each run, whose recording will be moved
 CLOCK, CAP = "mhz", "cap_w"  # settings of these names are checked against each recording
@@ -47,6 +47,7 @@ class SweepPlan:
     step: str | None = None
     skip: int = 0
     work: dict[str, str] = field(default_factory=dict)
+    scope: str | None = None
     # A second setting, of which every value runs with every value of the first.
     second_name: str | None = None
     second_values: list[str] = field(default_factory=list)
