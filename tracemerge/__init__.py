@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracemerge.api.compare import DifferenceReport as DifferenceReport
     from tracemerge.api.compare import compare as compare
-    from tracemerge.api.compare import diff as diff
+    from tracemerge.api.diff import DifferenceReport as DifferenceReport
+    from tracemerge.api.diff import diff as diff
     from tracemerge.api.measure import Measurement as Measurement
+    from tracemerge.api.measure import Measurements as Measurements
     from tracemerge.api.measure import measure as measure
     from tracemerge.api.merge import merge as merge
     from tracemerge.api.record import Recording as Recording
@@ -29,15 +30,16 @@ __version__ = "0.2.0"
 _PUBLIC = {
     "Caveat": "model.errors",
     "Comparison": "model.comparison",
-    "DifferenceReport": "api.compare",
+    "DifferenceReport": "api.diff",
     "Measurement": "api.measure",
+    "Measurements": "api.measure",
     "Prediction": "api.whatif",
     "RecordedCommand": "api.record_command",
     "Recording": "api.record",
     "Report": "api.report",
     "TracemergeError": "model.errors",
     "compare": "api.compare",
-    "diff": "api.compare",
+    "diff": "api.diff",
     "load": "api.report",
     "measure": "api.measure",
     "merge": "api.merge",

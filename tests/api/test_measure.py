@@ -4,13 +4,15 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import codes
+from tests.support import FIXTURES, codes
 from tests.support.gpus import Gpus
 from tests.support.queue import Queue
 from tracemerge.formats.marks import ENV
+from tracemerge.study import paired
 
 IDLE_W, BUSY_W, KERNEL_S = 100, 400, 0.005
 FLUSH = 0.004, 300  # seconds and watts
@@ -45,12 +47,19 @@ def test_functions_in_turn_differ_by_what_they_do_more_and_not_from_themselves(q
     assert list(found) == ["base 0", "base 1", "lambda 2"]
     assert found["base 0"].energy_j == pytest.approx(BUSY_W * KERNEL_S, rel=0.02)
     assert "lambda 2 against base 0: more, +" in str(found)
+    tested = tracemerge.diff(found["base 0"], found["lambda 2"])
+    assert (tested.rows.low_j[0], tested.rows.high_j[0], tested.warnings) == (more.low_j, more.high_j, ())
+    assert repr(tested).startswith("B uses more energy per call than A on its GPUs: +")
     assert "function 2" in set(tracemerge.merge("kept.parquet", keep=["function"]).regions.name)
 
 
 def test_the_cost_of_flushing_the_cache_is_taken_off(queue):
     found = tracemerge.measure(lambda: queue.launch(KERNEL_S, BUSY_W), flush_l2=True, precision=0.05)
     assert (found.energy_j, found.time_s) == pytest.approx((BUSY_W * KERNEL_S, KERNEL_S), rel=0.05)
+    hotter = tracemerge.diff(
+        found, tracemerge.measure(lambda: queue.launch(KERNEL_S, 1.5 * BUSY_W), max_s=0), output="o"
+    )
+    assert hotter.rows.low_percent[0] < 50 < hotter.rows.high_percent[0] and codes(hotter)[0] == "spread_unknown"
     assert f" {FLUSH[1]}\n" in Path(".gpus/0/power").read_text()
 
 
@@ -67,6 +76,30 @@ def test_power_that_wanders_widens_the_bounds_and_a_longer_try_is_made(queue):
     assert found.calls > 1.5 * 1.5 / KERNEL_S
     assert found.high_j - found.low_j > 0.1 * found.energy_j
     assert "imprecise" in codes(found)
+
+
+@pytest.mark.parametrize("spread", [0.003, 0.01, 0.02, 0.04])
+def test_stopping_when_precise_rarely_finds_a_difference_where_there_is_none(spread):
+    rng, wrong = np.random.default_rng(0), 0
+    for _ in range(2000):
+        schedule = paired.first_schedule([KERNEL_S] * 2)
+        for _ in range(4):
+            change = paired.CallCost(rng.normal(0, spread * 2**0.5, schedule.rounds), 0, 0, 0, 0, None)
+            if change.half_width_j(1) <= 0.02:
+                break
+            schedule = paired.next_schedule(schedule, is_unsettled=False)
+        wrong += abs(change.energy_j) > change.half_width_j(1)
+    print(f"turns that vary by {spread:.1%}: a difference in {wrong / 2000:.1%}")
+    assert wrong <= 0.06 * 2000
+
+
+@pytest.mark.parametrize(("name", "right", "verdict"), [("more", 100 / 33, "more"), ("same-at-cap", 0, "cannot tell")])
+def test_real_turns_give_the_right_difference(name, right, verdict):
+    result = tracemerge.merge(FIXTURES / "turns" / f"{name}.parquet", keep=["^function ", "^round "])
+    a, b = paired.call_costs(result, list(map(int, result.about["tags"]["calls"].split(","))), settle_s=0.25)
+    row = paired.difference([a], [b]).rows.iloc[0]
+    assert row.verdict == verdict and row.low_percent < right < row.high_percent
+    assert bool((b - a).unsettled_j) == ("power_cap" in codes(result))
 
 
 def test_what_it_cannot_know_is_said(monkeypatch):

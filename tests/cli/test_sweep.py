@@ -41,11 +41,14 @@ def stalled(gpus, *setting):
 def test_an_argument_through_to_the_plots_without_warm_up_or_failed_runs():
     gpus = Gpus()
     program = ("sh", "-c", '[ {w} != 0 ] && exec "$@"', "sh", *gpus.load("{w}", 0.3))
-    done = run(*QUICK, "--warm-up", 1, "--vary", "w=200,400,0", "--", *program, env=gpus.env, check=False)
+    done = run(
+        *QUICK, "--warm-up", 1, "--vary", "w=200,400,0", "--paper", "paper", "--", *program, env=gpus.env, check=False
+    )
     assert done.returncode == 1 and "w=0 is left out" in done.stdout
     table = pd.read_csv("sweep.compared/runs.csv").set_index("setting").sort_index()
     assert list(table.index) == [0, 200, 400] and list(table.failed.notna()) == [True, False, False]
     assert Path("sweep.compared/energy.svg").exists()
+    assert "The setting w was passed to the program." in " ".join(Path("paper/methods.txt").read_text().split())
     assert "--resume" in refusal(*QUICK, "--env", "A=1,2", "true", env=gpus.env)
 
 

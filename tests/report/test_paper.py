@@ -129,7 +129,7 @@ def test_a_diff_of_results_and_recordings_is_reproduced():
     printed("diff", "a", "b/*", "--work", "cells=5", "--per", "cells", "--paper", "paper")
     text, total = compiled("paper"), pd.read_csv("paper/total-table.csv").iloc[0]
     assert all(words in text for words in ("2 runs of A and 2 runs of B", "Welch", "only in B", "energy per cells"))
-    assert f"−{-total.change_percent:.0f}"[:2] in text.partition("Total")[2][:30]
+    assert f"−{-total.change_percent:.0f}"[:2] in text.partition("GPUs ")[2][:30]
     means = pd.read_csv("paper/runs.csv").groupby("side").energy_j.mean()
     assert list(means) == pytest.approx([total.a_cost_j, total.b_cost_j])
     shutil.rmtree("a")

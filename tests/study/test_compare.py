@@ -78,7 +78,7 @@ def test_a_region_is_compared_by_itself():
     found = tracemerge.compare("s", region="solve", baseline="mode=slow")
     assert best(found)["energy"] == "slow"
     assert found.settings.set_index("setting").energy_j["slow"] == pytest.approx(2 * (100 + IDLE_W), rel=0.02)
-    with pytest.raises(TracemergeError, match="no GPU or node energy for a region 'absent'"):
+    with pytest.raises(TracemergeError, match="no GPU or node energy for a region or kernel 'absent'"):
         tracemerge.compare("s", region="absent")
 
 

@@ -17,9 +17,9 @@ from tests.support.programs import repetition, solver
 from tests.support.simulation import IDLE_W, schedule, simulate
 from tracemerge.formats import marks
 from tracemerge.readers import nsys
-from tracemerge.study.difference import changes
+from tracemerge.study.changes import Basis, changes
 
-SAME_GPU = np.ones((1, 2))
+SAME_GPU = Basis(np.ones((1, 2)), gain_error=0.05)
 
 
 def test_unchanged_rows_are_rarely_called_different_and_a_change_of_5_percent_is_found():
@@ -32,9 +32,11 @@ def test_unchanged_rows_are_rarely_called_different_and_a_change_of_5_percent_is
         joules = kernel.energy_j * factor * rng.normal(1, 0.01, 5000)
         figures = {"cost_j": joules, "work_j": joules, "idle_j": np.nan, "time_s": kernel.time_s * factor, "calls": 100}
         paths = [(str(number // 5),) for number in range(5000)]
-        return pd.DataFrame(figures | dict(kernel[["sd_j", "shared_sd_j", "resolved"]]) | {"path": paths})
+        noise_j = (kernel.sd_j**2 - kernel.shared_sd_j**2) ** 0.5
+        errors = {"noise_sd_j": noise_j, "shared_sd_j": kernel.shared_sd_j, "hidden_sd_j": 0, "spread_sd_j": np.nan}
+        return pd.DataFrame(figures | errors | {"self_j": joules, "resolved": True, "path": paths})
 
-    same, more, less = (changes(side(1), side(factor), SAME_GPU, 0.05).verdict for factor in (1, 1.05, 0.95))
+    same, more, less = (changes(side(1), side(factor), SAME_GPU).verdict for factor in (1, 1.05, 0.95))
     wrong, found = (same != "cannot tell").mean(), min((more == "more").mean(), (less == "less").mean())
     print(f"called different {wrong:.1%}, found {found:.1%}")
     assert wrong <= 0.06
@@ -59,10 +61,10 @@ def test_a_change_splits_into_time_and_power_and_regions_count_idle():
 
 
 def test_the_warnings_of_either_side_are_passed_on():
-    doubts = [{"code": "sensor_failed", "message": "Lost."}, {"code": "no_activity", "message": "None."}]
+    doubts = [{"code": "throttled", "message": "Lost."}, {"code": "no_activity", "message": "None."}]
     doubtful, sound = tracemerge.merge(*repetition("a", 1, warnings=doubts)), tracemerge.merge(*repetition("b", 2))
     for found in (tracemerge.diff(doubtful, sound), tracemerge.diff(sound, doubtful)):
-        assert codes(found) == ["spread_unknown", "sensor_failed"]
+        assert codes(found) == ["spread_unknown", "throttled"]
 
 
 def test_a_side_whose_only_recording_was_cut_short_is_refused():
@@ -88,7 +90,7 @@ def test_failed_runs_are_left_out_and_a_merged_run_counts_once():
     repetition("a/2", 2, solve_s=0.1, exit_code=1)
     found = tracemerge.diff("a", repetition("b", 3)[1])
     assert found.sources[0] == ("a/0/power.merged", "a/1/power.parquet")
-    assert set(codes(found)) == {"run_left_out", "mixed_basis", "unlike_runs"}
+    assert set(codes(found)) == {"run_left_out", "unlike_runs"}
 
 
 @pytest.mark.parametrize("power", ["recording", "log"])
@@ -125,7 +127,7 @@ def test_the_command_gates_and_writes_every_form(tmp_path):
         repetition(f"b/{number}", 10 + number, solve_w=360, extra=name)
     done = run("diff", "a", "b", "--fail-above", 5, "-o", "out", check=False)
     assert done.returncode == 3
-    assert done.stdout.startswith("B uses more energy than A: +1")
+    assert done.stdout.startswith("B uses more energy than A on its GPUs: +1")
     found = json.loads(printed("diff", "a", "b", "--fail-above", 20, "--json"))
     assert found == json.loads((tmp_path / "out/diff.json").read_text())
     assert row(found["rows"], "solver")["change_percent"] == pytest.approx(6000 / (300 + IDLE_W), abs=1)
@@ -154,8 +156,8 @@ def test_each_repeat_is_a_run_with_the_program_s_own_regions():
         return folder
 
     rows = tracemerge.diff(recorded("once", [1]), recorded("thrice", [1, 3, 5])).rows
-    assert (list(rows.name), rows.b_runs[0]) == (["total", "solve"], 3)
-    assert [*rows.a_cost_j, *rows.b_cost_j] == pytest.approx([200, 100] * 2, rel=0.01)
+    assert (list(rows.name), rows.b_runs[0]) == (["total", "solve", "(remainder)"], 3)
+    assert [*rows.a_cost_j, *rows.b_cost_j] == pytest.approx([200, 100, 100] * 2, rel=0.01)
     settings = tracemerge.compare("once", "thrice", region="solve").settings
     assert [*settings.time_s, *settings.energy_j] == pytest.approx([0.5, 0.5, 100, 100], rel=0.01)
 
@@ -167,7 +169,7 @@ def test_traces_join_the_run_of_their_time_from_folders_below():
         trace.rename(f"a/traces/{number}.sqlite")
         recording.rename(f"a/{number}.parquet")
     repetition("new", 3)[0].rename("a/traces/stray.sqlite")
-    found = tracemerge.diff("a", "a")
+    found = tracemerge.diff("a", None)
     assert (row(found.rows, "solver")["a_runs"], codes(found)) == (2, ["skipped_files"])
 
 
@@ -179,7 +181,7 @@ def test_each_trace_is_read_once_and_a_jobs_marks_count():
     mark = marks.ShellMark("job", 1, start_ns + ns(0.1), start_ns + ns(0.5))
     Path("a/job.marks").write_text(json.dumps({"format": marks.FORMAT, **mark._asdict()}))
     with patch.object(nsys, "read", wraps=nsys.read) as read:
-        found = tracemerge.diff("a", "a")
+        found = tracemerge.diff("a", None)
     assert read.call_count == 1
     assert "job" in list(found.rows.name)
 
@@ -189,6 +191,4 @@ def test_a_recording_that_ends_early_is_no_saving():
     rows = pq.read_table(recording)
     pq.write_table(rows[: len(rows) // 2], recording)
     rows = tracemerge.diff(whole, tracemerge.merge(trace, recording)).rows
-    assert dict(zip(rows.name, rows.verdict, strict=True)) == dict.fromkeys(
-        ["total", "solve", "wait", "solver"], "cannot tell"
-    )
+    assert {"total", "solve", "wait", "solver"} <= set(rows.name) and set(rows.verdict) == {"cannot tell"}

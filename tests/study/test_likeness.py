@@ -21,7 +21,7 @@ from tracemerge.cli import main
 from tracemerge.model.errors import Caveat
 from tracemerge.report import compare
 from tracemerge.report.render.text import markdown
-from tracemerge.study.difference import Gate
+from tracemerge.study.gate import Gate
 
 
 def stepping(folder, number, steps=10, watts=400, step_s=0.3, gpus=(0,), host="node0", region="step", **about):
@@ -60,11 +60,12 @@ def test_fewer_and_costlier_steps_fail_the_gate_and_the_budget(capsys):
     tracemerge.merge(*stepping("before", 0), step="step", skip=1, work={"tokens": 100}, output="a")
     tracemerge.merge(*stepping("after", 1, 6, 484), step="step", skip=1, work={"tokens": 100}, output="b")
     shown = failed_gate(capsys, "a", "b", "--fail-above", "2")
-    assert shown.out.startswith("Cannot tell") and "steps (A: 10, B: 6)" in shown.err and "--per step" in shown.err
+    assert shown.out.startswith("Cannot tell") and "steps (A: 10, B: 6)" in shown.err and "--per tokens" in shown.err
     for unit, count in (("step", 1), ("tokens", 100)):
         found = tracemerge.diff("a", "b", per=unit)
-        assert list(found.rows.a_cost_j) == pytest.approx([120 / count] * 3, rel=0.01)
-        assert list(found.rows.change_percent) == pytest.approx([21] * 3, abs=0.5)
+        rows = found.rows[found.rows.name != "(remainder)"]
+        assert list(rows.a_cost_j) == pytest.approx([120 / count] * 4, rel=0.01)
+        assert list(rows.change_percent) == pytest.approx([21] * 4, abs=0.5)
         assert found.rows.a_cost_j[0] == tracemerge.load("a").per_unit.set_index("unit").energy_j[unit]
         assert (passes(found), passes(found, 25)) == (False, True)
         assert [passes(found, None, joules / count) for joules in (140, 150)] == [False, True]
@@ -101,6 +102,26 @@ def test_a_lost_host_gpu_or_trace_is_no_saving():
         assert_no_verdict(tracemerge.diff(whole, one_host, per=per), "hosts (A: 2, B: 1)")
         assert_no_verdict(tracemerge.diff(two_gpus, one_host, per=per), "GPUs (A: 2, B: 1)")
     assert not passes(tracemerge.diff(one_host, first[1]))
+
+
+def test_rows_per_step_add_up_over_hosts_and_gpus():
+    a, b = (
+        tracemerge.merge(
+            *stepping(n, k, watts=w), *stepping(n, k, watts=w, host="node1", gpus=(1, 2)), step="step", skip=4
+        )
+        for k, (n, w) in enumerate([("a", 400), ("b", 300)])
+    )
+    rows = tracemerge.diff(a, b, per="step").rows.query("name != '(remainder)'")
+    assert list(rows.change_j) == pytest.approx([-3 * 0.3 * 100] * 4, rel=0.02)
+
+
+def test_spans_and_launches_are_compared_only_in_total():
+    traced, (_, recording) = tracemerge.merge(*stepping("a", 0), step="step"), stepping("b", 1, watts=300)
+    marks = Nsys(4.1, epoch_ns=EPOCH_NS + 60 * 10**9)
+    for start in np.round(1 + 0.3 * np.arange(10), 4):
+        marks.range("step", start, round(start + 0.3, 4))
+    found = tracemerge.diff(traced, tracemerge.merge(marks.write("marks.sqlite"), recording, step="step"), per="step")
+    assert "mixed_basis" in codes(found) and list(found.rows.change_j) == pytest.approx([-30], rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +185,7 @@ def test_served_loads_are_compared_by_the_figures_that_merge_gives():
         served = serve(Server(2048), seconds=5, users=8, prompt=(500, 0), output=(output, 0))
         ((key, (times, watts)),) = served.readings.items()
         before = np.arange(-start_up_s, times[0], 0.02)
-        series = {key: (np.append(before, times), np.append(np.full(len(before), IDLE_W), watts))}
+        series = {key: (np.append(before, times), np.append(IDLE_W + np.arange(len(before)) % 2, watts))}
         return tracemerge.merge(write_recording(series, f"{name}.parquet"), served.csv(f"{name}.csv"))
 
     slow_start, quick_start, shorter = load("a", 30, 60), load("b", 1, 60), load("c", 1, 40)

@@ -54,9 +54,9 @@ def drawn(monkeypatch):
 
 
 def test_a_diff_leads_with_the_largest_change_beneath_a_renamed_region_and_with_its_doubts():
-    doubt = [{"code": "sensor_failed", "message": "It fell silent."}]
+    doubt = [{"code": "throttled", "message": "It fell silent."}]
     found = tracemerge.diff(marked("a", 0, "v1", 3), marked("b", 1, "v2", 2, warnings=doubt), output="out")
-    regions = found.rows[found.rows.scope == "region"]
+    regions = found.rows[(found.rows.scope == "region") & (found.rows.name != "(remainder)")]
     assert list(regions.path) == [("v1",), ("v1", "solve"), ("v1", "load")]
     assert list(regions.change_j) == pytest.approx([-200, -200, 0], abs=1)
     with chromium() as browser:
@@ -87,8 +87,8 @@ def test_a_long_sweep_shows_its_pick_and_no_label_overprints(drawn):
     with chromium(width=380) as browser:
         page = browser.new_page()
         page.goto(Path("out/compare.html").absolute().as_uri())
-        pick = page.locator("tbody tr:visible", has_text="within 20%").inner_text().split()[0]
-        assert pick == found.optima.best_within_slowdown[0] == "1410"
+        pick = page.locator("tbody tr:visible", has_text="1410").all_inner_texts()
+        assert "within 20%" in pick[0] and found.optima.best_within_slowdown[0] == "1410"
         assert not barriers(page)
     boxes = [name.get_window_extent() for name in drawn["pareto"].texts]
     assert len(boxes) > 5 and not any(a.overlaps(b) for a, b in combinations(boxes, 2))

@@ -15,7 +15,6 @@ from tracemerge.api import arguments
 from tracemerge.api.merge import merge
 from tracemerge.api.record import Devices, record
 from tracemerge.export import metrics
-from tracemerge.model.comparison import verdicts
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result
 from tracemerge.report.document import Document, Paragraph, Section, Warnings
@@ -55,7 +54,6 @@ class Measurement:
     calls: int
     warnings: tuple[Caveat, ...]
     _cost: CallCost = field(repr=False, compare=False)
-    _recording: Result = field(repr=False, compare=False)
 
     def metrics(self) -> dict[str, float]:
         """Give the figures to an experiment tracker.
@@ -188,7 +186,7 @@ def measure(  # type: ignore[misc]  # the overloads only tell the type of the re
 
     warnings = [*_own_warnings(half_width, precision, wait), *_recording_warnings(result)]
     found = {
-        name: _measurement(cost, result, schedule, pace, [*(_host_bound(name, pace) if wait else []), *warnings])
+        name: _measurement(cost, schedule, pace, [*(_host_bound(name, pace) if wait else []), *warnings])
         for name, cost, pace in zip(functions, costs, paces, strict=False)
     }
     if callable(function):
@@ -226,7 +224,7 @@ def _widest(costs: Sequence[CallCost]) -> tuple[float, float]:
     )
 
 
-def _measurement(cost: CallCost, result: Result, schedule: Schedule, pace: Pace, warnings: list[Caveat]) -> Measurement:
+def _measurement(cost: CallCost, schedule: Schedule, pace: Pace, warnings: list[Caveat]) -> Measurement:
     half_j, energy_j = cost.half_width_j(cost.energy_j), max(cost.energy_j, 0)
     return Measurement(
         energy_j=energy_j,
@@ -237,19 +235,14 @@ def _measurement(cost: CallCost, result: Result, schedule: Schedule, pace: Pace,
         calls=schedule.rounds * pace.calls_in(schedule.counted_s),
         warnings=tuple(warnings),
         _cost=cost,
-        _recording=result,
     )
 
 
 def _differences(costs: Mapping[str, CallCost]) -> pd.DataFrame:
     first, *others = costs.values()
-    change = pd.Series([(cost - first).energy_j for cost in others], dtype=float)
-    half = pd.Series([(cost - first).half_width_j(first.energy_j) for cost in others], dtype=float)
-    joules = {"change": change, "low": change - half, "high": change + half}
-    to_percent = 100 / first.energy_j if first.energy_j > 0 else float("nan")
-    columns = {f"{name}_j": values for name, values in joules.items()}
-    columns |= {f"{name}_percent": values * to_percent for name, values in joules.items()}
-    return pd.DataFrame({"name": list(costs)[1:], **columns, "verdict": verdicts(joules["low"], joules["high"])})
+    names = ["change_j", "low_j", "high_j", "change_percent", "low_percent", "high_percent", "verdict"]
+    rows = [paired.difference([first], [cost]).rows[names].iloc[0] for cost in others]
+    return pd.DataFrame(rows, pd.Index(list(costs)[1:], name="name"), names).reset_index()
 
 
 def _own_warnings(half_width: float, precision: float, wait: Call | None) -> Iterator[Caveat]:

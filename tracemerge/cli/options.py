@@ -33,9 +33,6 @@ Host = Annotated[list[str] | None, Option(metavar="[FILE=]HOST", help="The host 
 DeviceMap = Annotated[
     list[str] | None, Option(metavar="TRACED=MEASURED", help="The measured GPU that a trace's device is.")
 ]
-Per = Annotated[str | None, Option(metavar="UNIT", help="Compare per step, per unit of --work, or per run.")]
-Step = Annotated[str | None, Option(metavar="PATTERN", help="Ranges that are steps, in runs that are not merged yet.")]
-Skip = Annotated[int, Option(metavar="N", help="Steps of warm-up in those runs.")]
 Work = Annotated[
     list[str] | None, Option(metavar="UNIT=N", help="Work in one step, or else in a run. N may be a {TAG}.")
 ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from tracemerge.model.comparison import Difference
+from tracemerge.model.comparison import NODE, TOTAL, Difference
 from tracemerge.model.result import Result
 from tracemerge.totals.headline import run_totals
 
@@ -44,6 +44,6 @@ def for_result(result: Result) -> dict[str, float]:
 
 
 def for_difference(found: Difference) -> dict[str, float]:
-    rows = found.rows[(found.rows.scope != "kernel") & (found.rows.path.map(len) <= _DEEPEST)]
-    prefixes = (("region", *path) if path else () for path in rows.path)
+    rows = found.rows[found.rows.scope.isin([TOTAL, NODE, "region"]) & (found.rows.path.map(len) <= _DEEPEST)]
+    prefixes = (() if scope == TOTAL else (scope, *path) for scope, path in zip(rows.scope, rows.path, strict=True))
     return flatten({"warnings": len(found.warnings)}) | _by_row(rows[_CHANGES], prefixes)

@@ -54,17 +54,18 @@ def write(result: Result, folder: Path) -> None:
 
 
 def difference_json(found: Difference) -> str:
-    about = {"per": found.per, "covers": found.covers, "comparable": not found.unlike, "renamed": found.renamed}
-    return _study_json(
-        {"a": found.sources[0], "b": found.sources[1], **about, "rows": _records(found.rows)}, found.warnings
-    )
+    about = {"per": found.per, "scope": found.scope, "covers": found.covers, "comparable": not found.unlike}
+    why = asdict(found.explanation) | {"share": None if np.isnan(found.explanation.share) else found.explanation.share}
+    tables = {"outliers": _records(found.outliers), "rows": _records(found.rows)}
+    sides = {"a": found.sources[0], "b": found.sources[1]}
+    return _study_json({**sides, **about, "renamed": found.renamed, "explanation": why, **tables}, found.warnings)
 
 
 def comparison_json(found: Comparison) -> str:
     choices = {"by": found.by, "region": found.region, "per": found.per, "max_slowdown_percent": found.max_slowdown}
     alpha, beta = list(found.objectives.values())[-1]
-    tables = {name: _records(getattr(found, name)) for name in ("optima", "settings", "runs")}
-    return _study_json({**choices, "alpha": alpha, "beta": beta, **tables}, found.warnings)
+    tables = {name: _records(getattr(found, name)) for name in ("optima", "settings", "parts", "runs")}
+    return _study_json({**choices, "per_node": found.per_node, "alpha": alpha, "beta": beta, **tables}, found.warnings)
 
 
 def _study_json(parts: dict[str, Any], warnings: Sequence[Caveat]) -> str:

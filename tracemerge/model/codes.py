@@ -173,6 +173,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             level="note",
             in_comparisons="nothing",
         ),
+        "backward_unlinked": Entry(
+            "No operators tie the backward pass to the modules, so `modules` lacks it", in_comparisons="nothing"
+        ),
         "scopes_hidden": Entry(
             "JAX ran work in CUDA graphs, which hide its named scopes, so `modules` lacks that work",
             in_comparisons="nothing",
@@ -184,8 +187,10 @@ TOPICS: dict[str, dict[Code, Entry]] = {
     },
     "Sensors": {
         "no_power": Entry("No input holds power, so there are only times", Effect.NO_POWER),
-        "no_sensor": Entry("A GPU reports no power, or on AMD only 0 or 65535", Effect.PARTS_MISSING),
-        "no_gpu_sensor": Entry("The recorder could read no GPU", Effect.NO_GPU_POWER),
+        "no_sensor": Entry(
+            "A GPU reports no power, or on AMD only 0 or 65535", Effect.PARTS_MISSING, in_comparisons="omission"
+        ),
+        "no_gpu_sensor": Entry("The recorder could read no GPU", Effect.NO_GPU_POWER, in_comparisons="omission"),
         "gpu_missing": Entry(
             "The recorder could read only some of the GPUs", Effect.PARTS_MISSING, in_comparisons="omission"
         ),
@@ -196,7 +201,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "and regions and long calls in it have wide bounds",
             Effect.NO_READINGS,
         ),
-        "few_readings": Entry("A sensor's figures rest on fewer than 10 readings", Effect.FEW_READINGS),
+        "few_readings": Entry(
+            "A sensor's figures rest on fewer than 10 readings", Effect.FEW_READINGS, in_comparisons="omission"
+        ),
         "frozen_sensor": Entry(
             "A sensor's value stood still for seconds, or while the load changed. That time counts as a gap",
             Effect.FAULTY,
@@ -223,8 +230,11 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         "counter_mismatch": Entry(
             "The energy counter and integrated power differ by over 5%, in a run of 5 s or more. Bounds reach both",
             Effect.DISAGREE,
+            in_comparisons="omission",
         ),
-        "sensors_disagree": Entry("Two files that were taken for one sensor differ by over 15%", Effect.DISAGREE),
+        "sensors_disagree": Entry(
+            "Two files that were taken for one sensor differ by over 15%", Effect.DISAGREE, in_comparisons="omission"
+        ),
         "shared_sensor": Entry(
             "The sensor also covers a die that the job cannot see, as on an MI250", Effect.COVERS_MORE
         ),
@@ -242,7 +252,7 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         ),
         "recording_cut_short": Entry("The recorder was killed, ran out of room, or still runs", Effect.INCOMPLETE),
         "duration_reached": Entry(
-            "`--duration` ended the recording before the program did", Effect.INCOMPLETE, in_comparisons="omission"
+            "`--duration` ended the recording before the program did", Effect.INCOMPLETE, in_comparisons="loss"
         ),
         "disk_full": Entry("Readings may be missing, or the journal could not be packed", Effect.INCOMPLETE),
         "marks_lost": Entry("Markers could not be stored", Effect.EVENTS_MISSING, in_comparisons="loss"),
@@ -272,13 +282,17 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         ),
         "clock_step": Entry("The wall clock stepped, and times were corrected", Effect.CORRECTED, level="note"),
         "clock_doubt": Entry(
-            "Another offset fits far better, but the file was not moved. Bounds are wide", Effect.MISALIGNED
+            "Another offset fits far better, but the file was not moved. Bounds are wide",
+            Effect.MISALIGNED,
+            in_comparisons="loss",
         ),
-        "clock_unknown": Entry("A file has no Unix time, and nothing can place it", Effect.MISALIGNED),
+        "clock_unknown": Entry(
+            "A file has no Unix time, and nothing can place it", Effect.MISALIGNED, in_comparisons="loss"
+        ),
         "power_mismatch": Entry(
             "Work and power both vary, and no offset makes them agree. Requests then have no figures",
             Effect.UNEXPLAINED,
-            in_comparisons="omission",
+            in_comparisons="loss",
         ),
         "device_tie": Entry(
             "The power does not tell which GPU ran which trace. The bounds cover each choice", Effect.GPUS_ASSUMED
@@ -341,7 +355,7 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             "The recording saw a process on the GPU that no trace shows, or that is not the program's. Bounds are "
             "wide, even if it only held memory: the recording cannot tell",
             Effect.NEIGHBOUR,
-            in_comparisons="omission",
+            in_comparisons="loss",
         ),
         "concurrent_work": Entry(
             "Over 2% of the device time ran beside other work, and splits the idle power by convention",
@@ -403,7 +417,7 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             Effect.CONDITIONS,
         ),
         "replay_unused": Entry(
-            "The replay is from another model of GPU, shares no kernel with the trace, or another replay covers more",
+            "The replay is from another model of GPU, shares no kernel with the trace, or another replay fits better",
             in_comparisons="nothing",
         ),
     },
@@ -435,12 +449,16 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         "sweep_unfinished": Entry("Runs are still to be taken", Effect.UNFINISHED),
         "spread_unknown": Entry("With one run a side or a setting, chance cannot be told from a change", Effect.SPREAD),
         "different_sensors": Entry("The runs used different GPUs, whose gains do not cancel", Effect.OTHER_GPUS),
-        "mixed_basis": Entry("Results from spans and from launches were compared", Effect.MIXED_BASIS),
+        "mixed_basis": Entry("Spans were set against launches, so only totals are compared", Effect.MIXED_BASIS),
+        "no_breakdown": Entry("The total cannot be broken down over the same time", level="note"),
+        "node_unknown": Entry("Node energy is known only for some runs, hosts or units, and is not compared"),
+        "sampling_removed": Entry("Sampling GPU metrics added power to some runs, which is taken out", level="note"),
         "unlike_runs": Entry(
             "The runs differ in steps, work, hosts, GPUs or completeness, so less energy need not be a saving",
             Effect.UNLIKE,
         ),
         "imprecise": Entry("`measure` ran out of time before it reached its precision"),
+        "host_bound": Entry("The host launches a function of `measure` no faster than the GPU runs it"),
         "no_wait": Entry("`measure` knew no way to wait for the GPU"),
         "several_sensors": Entry("`measure` summed several sensors, idle ones too"),
     },

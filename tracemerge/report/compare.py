@@ -11,15 +11,27 @@ import pandas as pd
 
 from tracemerge import text
 from tracemerge.export import arrow, summary
-from tracemerge.model.comparison import CROSS, Comparison, number
+from tracemerge.model.comparison import CROSS, EITHER, GPU, NODE, Comparison, number
 from tracemerge.model.errors import at_level
 from tracemerge.report import figures, methods
-from tracemerge.report.document import USEFUL, Column, Document, Figure, Name, Paragraph, Plot, Section, Table, Warnings
+from tracemerge.report.document import (
+    DETAIL,
+    USEFUL,
+    Column,
+    Document,
+    Figure,
+    Name,
+    Paragraph,
+    Plot,
+    Section,
+    Table,
+    Warnings,
+)
 from tracemerge.report.names import clipped, labels, per
 from tracemerge.report.render import html
 from tracemerge.report.render.text import markdown
 
-MOST_MAPS, _MOST_TIES, _MOST_ROUNDS = 4, 6, 1000
+MOST_MAPS, _MOST_ROUNDS, _MOST_PARTS = 4, 1000, 12
 _SCOPES = {"gpu": "GPU", "node": "Whole node"}
 _NAMES = {"mhz": ("Clock", "MHz"), "cap_w": ("Power cap", "W")}
 _UNITS = {"mhz": "MHz", "ghz": "GHz", "w": "W", "s": "s", "ms": "ms"}
@@ -46,27 +58,33 @@ def optima(found: Comparison, series: object, scope: object) -> list[Optimum]:
     return figures.typed_rows(Optimum, rows.dropna(subset="best"))
 
 
+def swept(found: Comparison, series: object) -> str:
+    """Name the setting that one series swept."""
+    return str(found.settings.by[found.settings.series == series].iloc[0])
+
+
 def write(found: Comparison, folder: Path) -> None:
-    from tracemerge.report.render import canvas, plots, sweep_plots
+    from tracemerge.report.render import canvas, plots
 
     document, images = describe(found), {}
     (folder / "compare.json").write_text(summary.comparison_json(found), encoding="utf-8")
     (folder / "compare.md").write_text(markdown(document), encoding="utf-8")
     arrow.write_frame(found.settings, folder / "settings.csv")
     arrow.write_frame(found.runs, folder / "runs.csv")
+    if len(found.parts):
+        arrow.write_frame(found.parts, folder / "parts.csv")
     for plot in document.blocks(Plot):
-        arrow.write_frame(sweep_plots.plotted_columns(found, plot.name), folder / f"{plot.name}.csv")
         canvas.add_note(figure := canvas.new_figure(5.5, 3.7), found.warnings)  # first, since labels avoid it
-        plots.draw(plot, figure)
+        arrow.write_frame(plots.draw(plot, figure), folder / f"{plot.name}.csv")
         images[plot.name] = folder / f"{plot.name}.svg"
         for path in (images[plot.name], folder / f"{plot.name}.pdf"):
             canvas.save(figure, path, found.warnings)
     html.write_index(document, folder / "compare.html", images)
 
 
-def describe(found: Comparison, per_node: bool = False, most_rows: int | None = None) -> Document:
+def describe(found: Comparison, most_rows: int | None = None) -> Document:
     """Describe a comparison. Longer tables than `most_rows` are thinned evenly, and keep the best settings."""
-    each, subject = scope_of_figures(found, per_node), _subject(found.by)
+    each, subject = scope_of_figures(found), _subject(found.by)
     groups = found.settings.groupby(["series", "scope"], sort=False)
     findings, tables = [], []
     for at, ((series, scope), settings) in enumerate(groups, 1):
@@ -81,51 +99,116 @@ def describe(found: Comparison, per_node: bool = False, most_rows: int | None = 
     maps = f" {MOST_MAPS} of {groups.ngroups:,} are shown." if groups.ngroups > MOST_MAPS else ""
     captions = {
         "map": f"Mean energy{each} over {subject}.{maps}",
-        "time": f"Time{each} against {subject}. {bars}",
+        "time": f"Time{scope_of_figures(found, of_time=True)} against {subject}. {bars}",
         "energy": f"Energy{each} against {subject}. {bars}",
         "product": f"{product.capitalize()}{each} against {subject}. {bars}",
-        "pareto": f"Energy against time{each}. No setting is both faster and cheaper than those on a line. {bars}",
+        "pareto": f"Energy{each} against time. No setting is both faster and cheaper than those on a line. {bars}",
     }
     if CROSS not in found.by:
         del captions["map"]
     plots = [Plot(name, "sweep", (found, name), caption) for name, caption in captions.items()]
+    part_findings, part_tables = _parts(found)
     sections = [
-        Section("overview", "", [*findings, Warnings(at_level(found.warnings, "warning"))], place="opening"),
+        Section(
+            "overview", "", [*findings, *part_findings, Warnings(at_level(found.warnings, "warning"))], place="opening"
+        ),
         Section("plots", "Plots", plots),
         Section("settings", "Settings", tables),
+        Section("parts", "Kernels and regions", part_tables),
         Section("notes", "", [Paragraph(_NOTE, "note"), Warnings(at_level(found.warnings, "note"))], place="closing"),
     ]
-    of_region = f" for the region {found.region}" if found.region else ""
-    return Document(f"The best {subject}{of_region}{per(found.per)}", sections)
+    return Document(f"The best {subject}{each.replace(' of the', ' for the', 1)}{_disagreement(found)}", sections)
 
 
-def scope_of_figures(found: Comparison, per_node: bool) -> str:
-    """Say what each figure is for, as in ` per step per node of the region “solve”`."""
-    words = per(found.per) + (" per node" if per_node else "")
+def scope_of_figures(found: Comparison, of_time: bool = False) -> str:
+    """Say what each figure is for, as in ` per step per node of the region “solve”`. No time is per node."""
+    words = units(found, of_time)
     return f"{words} of the region “{clipped(found.region)}”" if found.region else words
 
 
-def _findings(found: Comparison, best: list[Optimum], settings: pd.DataFrame) -> Iterator[str]:
-    changes = zip(settings.baseline, _changes(settings, "energy"), _changes(settings, "time"), strict=True)
-    effects = ["the baseline" if baseline else f"energy {energy}, time {time}" for baseline, energy, time in changes]
+def units(found: Comparison, of_time: bool = False) -> str:
+    return per(found.per) + (" per node" if found.per_node and not of_time else "")
 
-    def with_effect_and_ties(setting: str, tied: Sequence[str]) -> str:
-        names = [clipped(setting_name(found.by, one)) for one in (setting, *tied)]
-        name, *ties = (f"“{one}”" if CROSS in found.by else one for one in names)  # a pair's name holds a comma
-        words = f"{name} ({effects[list(settings.setting).index(setting)]})"
-        return f"{words}, tied with {text.listed(ties, _MOST_TIES)}" if ties else words
+
+def _disagreement(found: Comparison) -> str:
+    """Go on with the title, if what uses least on the GPUs clearly does not on the whole node."""
+    least = found.optima[found.optima.objective == "energy"].dropna(subset="best")
+    for series, rows in least.groupby("series", sort=False):
+        by_scope = dict(zip(rows.scope, figures.typed_rows(Optimum, rows), strict=True))
+        if len(by_scope) > 1 and by_scope[GPU].best not in (by_scope[NODE].best, *by_scope[NODE].tied):
+            gpu, node = (_named(swept(found, series), by_scope[scope].best) for scope in (GPU, NODE))
+            where = f" in {clipped(str(series))}" if least.series.nunique() > 1 else ""
+            return f": the GPUs use least at {gpu}{where}, but the whole node at {node}"
+    return ""
+
+
+def _named(by: str, setting: str) -> str:
+    name = clipped(setting_name(by, setting))
+    return f"“{name}”" if CROSS in by else name  # a pair's name holds a comma
+
+
+def _findings(found: Comparison, best: list[Optimum], settings: pd.DataFrame) -> Iterator[str]:
+    by, names = settings.by.iloc[0], list(settings.setting)
+    baseline = _named(by, settings.setting[settings.baseline].iloc[0])
+    energy, time = _means(settings, "energy", "j"), _means(settings, "time", "s")
+    energy_change, time_change = _changes(settings, "energy"), _changes(settings, "time")
+
+    def with_effect_and_ties(setting: str, tied: Sequence[str], is_new: bool = True) -> str:
+        at = names.index(setting)
+        effect = f"energy {energy_change[at]} and time {time_change[at]} from the baseline, {baseline}"
+        joules = f"{energy[at]} J{units(found)} in {time[at]} s"
+        words = _named(by, setting)
+        if is_new:
+            words += f" ({joules}; {'the baseline' if settings.baseline.iloc[at] else effect})"
+        return f"{words}, tied with {text.joined([_named(by, one) for one in tied])}" if len(tied) else words
 
     if not best:
-        yield "no setting can be called best, since they did unequal work."
+        yield "no setting can be called best, since the runs are not alike."
     for row in best:
         if row.objective == "energy" and found.max_slowdown is not None:
             pick = with_effect_and_ties(row.best_within_slowdown, row.tied_within_slowdown)
             yield f"least energy within {found.max_slowdown:g}% of the baseline's time at {pick}."
-    for row in best:
-        words = f"least {objective(found.objectives[row.objective])[0]} at {with_effect_and_ties(row.best, row.tied)}"
+    for at, row in enumerate(best):
+        pick = with_effect_and_ties(row.best, row.tied, is_new=all(row.best != one.best for one in best[:at]))
+        words = f"least {objective(found.objectives[row.objective])[0]} at {pick}"
         if row.rounds_to_separate <= _MOST_ROUNDS:
             words += f"; about {row.rounds_to_separate:.0f} rounds would separate the closest"
         yield f"{words}."
+
+
+def _parts(found: Comparison) -> tuple[list[Paragraph], list[Table]]:
+    """Describe what a setting of its own for each kernel or region would save on the GPUs."""
+    findings, tables = [], []
+    for at, ((series, part), rows) in enumerate(found.parts.groupby(["series", "part"], sort=False), 1):
+        by, group, clear = swept(found, series), group_name(found, series, GPU), rows[rows.counts]
+        overall = next(row.best for row in optima(found, series, GPU) if row.objective == "energy")
+        if len(clear):
+            own = found.settings[(found.settings.series == series) & (found.settings.scope == GPU)]
+            saving = figures.bounded(clear.saving_j.sum(), clear.low_j.sum(), clear.high_j.sum(), "J")
+            share = saving.value / own.energy_j[own.setting == overall].iloc[0]
+            added = f"change their time by {'+' if clear.added_s.sum() > 0 else ''}{text.seconds(clear.added_s.sum())}"
+            words = (
+                f"{group}: a {_subject(by)} of its own for {text.count(len(clear), str(part))} would save {saving}"
+                f"{units(found)} ({share:.1%}) over {_named(by, overall)} for all, and {added}, "
+                "if switching cost nothing."
+            )
+            findings.append(Paragraph(words, "finding"))
+        shown = rows.head(_MOST_PARTS)
+        columns = [
+            Column(str(part).title(), [Name(str(arrow.path_text(path))) for path in shown.path]),
+            Column("Best", [_named(by, setting) for setting in shown.best]),
+            Column("Saving", list(map(_mean, shown.saving_j, shown.low_j, shown.high_j)), f"J{units(found)}"),
+            Column("Tied with", [", ".join(tied) for tied in shown.tied], "", USEFUL),
+            Column("Energy", list(map(figures.rounded, shown.energy_j)), f"J{units(found)}", USEFUL),
+            Column("Added time", list(map(figures.seconds, shown.added_s)), "", USEFUL),
+        ]
+        caption = f"Each {part}'s {_subject(by)} of least energy ({group}), and its saving over {_named(by, overall)}."
+        importance = USEFUL if len(clear) else DETAIL
+        title = f"{group}: each {part} by itself"
+        tables.append(
+            Table(f"parts-{at}", columns, rows, title, caption=caption, file="parts.csv", importance=importance)
+        )
+    return findings, tables
 
 
 def _changes(settings: pd.DataFrame, name: str) -> list[Figure]:
@@ -148,30 +231,37 @@ def _mean(value: float, low: float, high: float) -> Figure:
     return figures.bounded(value, low, high) if high > low else figures.rounded(value, value / 300)
 
 
+def _means(rows: pd.DataFrame, name: str, unit: str) -> list[Figure]:
+    return list(map(_mean, *(rows[f"{name}{end}_{unit}"] for end in ("", "_low", "_high"))))
+
+
 def _columns(found: Comparison, best: list[Optimum], rows: pd.DataFrame, most: int) -> tuple[list[Column], list[int]]:
-    """Return the columns of a table of settings, and the positions of the baseline and the best ones."""
-    picks = [(row.best, row.objective) for row in best]
+    """Return the columns of a table of settings, and the positions of the baseline, the best and the tied ones."""
+    picks = [(row.best, row.tied, row.objective) for row in best]
     if found.max_slowdown is not None:
         within = f"within {found.max_slowdown:g}%"
-        picks = [(row.best_within_slowdown, within) for row in best if row.objective == "energy"] + picks
-    pinned = rows.baseline | rows.setting.isin([setting for setting, _ in picks])
+        picks[:0] = [(r.best_within_slowdown, r.tied_within_slowdown, within) for r in best if r.objective == "energy"]
+    pinned = rows.baseline | rows.setting.isin([name for setting, tied, _ in picks for name in (setting, *tied)])
     if len(rows) > most:
-        rows = rows[pinned | (np.arange(len(rows)) % math.ceil(len(rows) / (most - pinned.sum())) == 0)]
-    best_for = [", ".join(what for setting, what in picks if setting == own) for own in rows.setting]
+        rows = rows[pinned | (np.arange(len(rows)) % math.ceil(len(rows) / max(most - pinned.sum(), 1)) == 0)]
+    best_for = [", ".join(what for setting, _, what in picks if setting == own) for own in rows.setting]
+    tied_for = [", ".join(what for _, tied, what in picks if own in tied) for own in rows.setting]
     columns = [
-        Column(CROSS.join(headings(found.by)), list(map(Name, rows.setting))),
+        Column(CROSS.join(headings(rows.by.iloc[0])), list(map(Name, rows.setting))),
         Column("Energy change", _changes(rows, "energy")),
         Column("Time change", _changes(rows, "time"), "", USEFUL),
-        Column(f"{list(found.objectives)[-1]} change", _changes(rows, "product"), "", USEFUL),
         Column("Best for", best_for, "", USEFUL),
-        Column("Energy", list(map(_mean, rows.energy_j, rows.energy_low_j, rows.energy_high_j)), "J"),
-        Column("Time", list(map(_mean, rows.time_s, rows.time_low_s, rows.time_high_s)), "s"),
+        Column("Tied for", tied_for, "", USEFUL),
+        Column(f"{list(found.objectives)[-1]} change", _changes(rows, "product"), "", USEFUL),
+        Column("Energy", _means(rows, "energy", "j"), "J per node" if found.per_node else "J"),
+        Column("Time", _means(rows, "time", "s"), "s"),
         Column("Runs", list(map(figures.number, rows.runs))),
         Column("Pareto-optimal", ["yes" if optimal else "" for optimal in rows.pareto], "", USEFUL),
         Column("Clock", list(map(figures.number, rows.achieved_mhz)), "MHz", USEFUL),
         Column("Throttled", [figures.number(share, ".0%") for share in rows.throttled_share], "", USEFUL),
     ]
-    return columns, np.flatnonzero(pinned[rows.index]).tolist()
+    is_best = rows.baseline | rows.setting.isin([setting for setting, _, _ in picks])
+    return columns, [*np.flatnonzero(is_best).tolist(), *np.flatnonzero(pinned[rows.index] & ~is_best).tolist()]
 
 
 def _intervals(settings: pd.DataFrame) -> str:
@@ -188,7 +278,8 @@ def statistics(found: Comparison) -> Iterator[str]:
     often = "once" if runs.max() == 1 else methods.extent(runs, "times")
     if (rounds := counted["round"].nunique()) > 1:
         often += f", in {rounds:,} rounds"
-    yield f"Each of {text.count(counted.setting.nunique(), 'setting')} of the {_subject(found.by)} ran {often}."
+    settings = len(found.settings.drop_duplicates(["by", "setting"]))
+    yield f"Each of {text.count(settings, 'setting')} of the {_subject(found.by)} ran {often}."
     if failed := len(found.runs) - len(counted):
         yield f"{text.count(failed, 'further run')} failed or could not be compared, and did not count."
     yield _intervals(found.settings)
@@ -226,7 +317,8 @@ def headings(by: str) -> list[str]:
 
 def _subject(by: str) -> str:
     """Name the swept settings within a sentence, as in `clock and power cap`."""
-    return " and ".join(_in_sentence(_quantity(name)[0]) for name in by.split(CROSS))
+    words = (" and ".join(_in_sentence(_quantity(name)[0]) for name in one.split(CROSS)) for one in by.split(EITHER))
+    return EITHER.join(dict.fromkeys(words))
 
 
 def setting_name(by: str, setting: str) -> str:

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from tracemerge import text
 from tracemerge.export import arrow, summary
-from tracemerge.model.comparison import LESS, MORE, RUN, UNCLEAR, Difference
+from tracemerge.model.comparison import LESS, MORE, NODE, PARTS, REMAINDER, RUN, TOTAL, USUAL_STEP, Difference
 from tracemerge.model.confidence import FLOOR
 from tracemerge.model.errors import at_level
 from tracemerge.model.result import Result
 from tracemerge.model.schema.table import RegionPath
 from tracemerge.report import figures, methods
 from tracemerge.report.document import (
+    DETAIL,
     USEFUL,
     Block,
     Column,
@@ -27,16 +27,21 @@ from tracemerge.report.document import (
     Paragraph,
     Plot,
     Section,
+    Span,
     Table,
     Warnings,
 )
-from tracemerge.report.names import clipped, per
+from tracemerge.report.names import clipped, labels, per
 from tracemerge.report.render import html
 from tracemerge.report.render.text import markdown
 
 TOP, _PAGE_ROWS = 15, 1000
-_MOST_OF = 0.8
+_MOST_NAMED = 3  # kernels or steps, in a sentence
+_WHERE = {"gpu": "on its GPUs", "node": "on the whole node", "cpu": "on its CPUs", "memory": "in its memory"}
+_TOTALS = {"gpu": "GPUs", "node": "Whole node", "cpu": "CPUs", "memory": "Memory"}
+_TITLES = {"region": "Regions", "module": "Modules", "operator": "Operators", "family": "Families", "kernel": "Kernels"}
 COVERS = {
+    "calls": "the calls in a loop, idle power included",
     "requests": "the time from the first request to the last, without the client's start-up",
     "prefill": "prefill alone, with its part of the idle energy",
     "decode": "decode alone, with its part of the idle energy",
@@ -50,6 +55,7 @@ COVERS = {
 class Change(NamedTuple):
     """A row of `Difference.rows`."""
 
+    scope: str
     path: RegionPath
     verdict: str
     spread_known: bool
@@ -57,6 +63,7 @@ class Change(NamedTuple):
     b_runs: int
     a_cost_j: float
     b_cost_j: float
+    change_j: float
     low_j: float
     high_j: float
     change_percent: float
@@ -64,14 +71,9 @@ class Change(NamedTuple):
     high_percent: float
 
     @property
-    def change_j(self) -> float:
-        """The change, also of a row that one side lacks."""
-        return float(np.nan_to_num(self.b_cost_j) - np.nan_to_num(self.a_cost_j))
-
-    @property
     def half_width_j(self) -> float:
-        """What decides the digits. A row that one side lacks has no interval, and gets few."""
-        return abs(self.change_j) / 5 if math.isnan(self.low_j) else (self.high_j - self.low_j) / 2
+        """What decides the digits."""
+        return max((self.high_j - self.low_j) / 2, abs(self.change_j) / 100)
 
 
 def write(found: Difference, folder: Path) -> None:
@@ -82,47 +84,56 @@ def write(found: Difference, folder: Path) -> None:
 
 
 def describe(found: Difference, top: int = TOP) -> Document:
-    (total,) = figures.typed_rows(Change, found.rows.head(1))
-    each, interval = per(found.per), "95% intervals"
+    rows = figures.typed_rows(Change, found.rows)
+    total, each, interval = rows[0], per(found.per), "with 95% intervals"
     if not total.spread_known:
-        interval += " of the measurement alone, since each side ran once"
+        interval += " that leave out the spread between runs, since each side ran once"
     unlike = " The sides are not alike, so no change is a saving or a loss." if found.unlike else ""
-    table = _table("total", "Scope", found.rows.head(1), found.rows.head(1))
-    findings: list[Block] = []
-    sections = []
-    for scope in ("region", "kernel"):
-        rows = found.rows[found.rows.scope == scope]
-        if not found.unlike:
-            findings += _largest_change(rows, scope)
-        caption = f"The largest changes in {scope}s' energy{each} from A to B, with {interval}.{unlike}"
-        sections.append(_changes(found, scope, rows, top, caption))
+    totals = found.rows[~found.rows.scope.isin(PARTS)]
+    names = {TOTAL: _TOTALS[found.scope], NODE: _TOTALS[NODE], USUAL_STEP: "Without outlying steps"}
+    table = _table("total", Column("Scope", [Name(names[scope]) for scope in totals.scope]), totals, totals)
     opening: list[Block] = [
         Warnings(at_level(found.warnings, "warning")),
-        *findings,
+        *(Paragraph(words, "finding") for words in _outlying_steps(found, rows)),
+        *(Paragraph(words, "finding") for words in _findings(found, rows)),
         Paragraph(f"A: {_runs(total.a_runs, found.sources[0])}. B: {_runs(total.b_runs, found.sources[1])}."),
-        replace(table, caption=f"Mean energy{each} of A and B, with {interval}.{unlike}"),
+        replace(table, caption=f"Mean energy{each} of A and B, {interval}.{unlike}"),
         *(Paragraph(words, "note") for words in _coverage(found)),
-        Plot("total", "sides", found, f"Energy{each} of each run, and each side's mean.{unlike}"),
+        Plot("total", "sides", found, f"Each run's energy{each} {_WHERE[found.scope]}, and each side's mean.{unlike}"),
+    ]
+    sections = [
+        _changes(found, scope, top, f"The largest changes in energy{each} from A to B by {scope}, {interval}.{unlike}")
+        for scope in PARTS
     ]
     note = (
-        "Changes are B minus A, with 95% intervals. The total and regions count work plus idle. "
-        "A change is due in part to running longer or shorter, and in part to drawing more or less power."
+        "Changes are B minus A, with 95% intervals. A change is due in part to running longer or shorter, and in part "
+        "to drawing more or less power."
     )
+    if len(totals) < len(rows):
+        note += (
+            f" Each table adds up to the total with its {REMAINDER}, such as idle time, but modules and regions "
+            "include those inside them. Regions count work plus idle."
+        )
     closing: list[Block] = [Paragraph(note, "note"), Warnings(at_level(found.warnings, "note"))]
     return Document(
-        _verdict(found, total),
+        _verdict(found, total, next((row for row in rows if row.scope == NODE), None)),
         [Section("overview", "", opening, place="opening"), *sections, Section("notes", "", closing, place="closing")],
     )
 
 
-def _verdict(found: Difference, total: Change) -> str:
-    energy = f"energy{per(found.per)}"
+def _verdict(found: Difference, total: Change, node: Change | None) -> str:
+    energy, where = f"energy{per(found.per)}", _WHERE[found.scope]
     if found.unlike:
         return f"Cannot tell whether B uses less {energy} than A: the runs are not alike"
-    unknown = "" if total.spread_known else "; the spread between runs is unknown"
-    if total.verdict not in (LESS, MORE):
-        return f"Cannot tell whether B uses less {energy} than A: {_percent(total)}{unknown}"
-    return f"B uses {total.verdict} {energy} than A: {_percent(total)}{unknown}"
+    lead = f"B uses {total.verdict}" if total.verdict in (LESS, MORE) else "Cannot tell whether B uses less"
+    words = f"{lead} {energy} than A {where}: {_percent(total)}"
+    if node and node.verdict == total.verdict:
+        words += f", and {_WHERE[NODE]}: {_percent(node)}"
+    elif node and node.verdict in (LESS, MORE):
+        words += f", but it uses {node.verdict} {_WHERE[NODE]}: {_percent(node)}"
+    elif node:
+        words += f", but {_WHERE[NODE]} that is not clear: {_percent(node)}"
+    return words if total.spread_known else f"{words}; the spread between runs is unknown"
 
 
 def _runs(number: int, sources: Sequence[str]) -> str:
@@ -134,38 +145,75 @@ def _coverage(found: Difference) -> Iterator[str]:
     words = f"The total covers {' or '.join(COVERS[name] for name in found.covers)}."
     if found.per not in (None, RUN):
         words += f" All figures are{per(found.per)}."
-        if len(found.rows) > 1:
-            words += " Regions and kernels are those of the whole run, with any warm-up."
     yield words
     for a, b in found.renamed[:TOP]:
         yield f"B's region “{clipped(b)}” is compared as A's “{clipped(a)}”."
 
 
-def _largest_change(rows: pd.DataFrame, scope: str) -> Iterator[Paragraph]:
-    """Name the largest clear change. Of regions, that is the innermost which still holds most of it."""
-    clear = [row for row in figures.typed_rows(Change, rows[rows.verdict != UNCLEAR]) if row.change_j]
-    if not clear:
-        return
-    top = max(clear, key=lambda row: abs(row.change_j))
-    inside = [row for row in clear if row.path[: len(top.path)] == top.path and row.change_j / top.change_j >= _MOST_OF]
-    row = max(inside, key=lambda row: len(row.path))
-    how = _percent(row) if row.verdict in (LESS, MORE) else row.verdict
-    joules = _with_sign(row.change_j, max(row.half_width_j, abs(top.change_j) / 100))
-    name = Name(row.path[-1], row.path[:-1])
-    yield Paragraph([f"The {scope} that changed most is ", name, f": {joules} J, {how}."], "finding")
+def _outlying_steps(found: Difference, rows: Sequence[Change]) -> Iterator[str]:
+    """Name the steps that lie far from the others, and give the change without them."""
+    for usual in (row for row in rows if row.scope == USUAL_STEP and not found.unlike):
+        clauses = [
+            f"step {step['step']} of {step['side'] if usual.a_runs == usual.b_runs == 1 else clipped(step['source'])} "
+            f"used {text.rounded(step['energy_j'])} J in {text.seconds(step['time_s'])}, where its usual one has "
+            f"{text.rounded(step['usual_j'])} J in {text.seconds(step['usual_s'])}"
+            for step in found.outliers.head(_MOST_NAMED).to_dict("records")
+        ]
+        if more := len(found.outliers) - len(clauses):
+            clauses.append(f"{more:,} more lie far out")
+        outcome = f"B uses {usual.verdict}" if usual.verdict in (LESS, MORE) else "the change is not clear"
+        those = "it" if len(found.outliers) == 1 else "those"
+        yield f"{text.sentence_case('; '.join(clauses))}. Without {those}, {outcome}: {_percent(usual)}."
 
 
-def _changes(found: Difference, scope: str, rows: pd.DataFrame, top: int, caption: str) -> Section:
-    """Show the largest changes, the clear ones first."""
-    size = (rows.b_cost_j.fillna(0) - rows.a_cost_j.fillna(0)).abs()
-    shown = rows.iloc[np.lexsort((-size, rows.verdict == UNCLEAR))[:top]]
+def _findings(found: Difference, rows: Sequence[Change]) -> Iterator[list[Span]]:
+    """Say where the change lies, and name any larger one that is not clear."""
+    why = found.explanation
+    if why.culprit is not None:
+        row = rows[why.culprit]
+        which = "that" if len(found.outliers) else "the"
+        share = f", which is {why.share:.0%} of {which} change" if 0 < why.share < 2 else ""
+        words: list[Span] = [f"The {row.scope} that changed most is ", _name(row), f": {_amount(row)}{share}."]
+        for verb, kernels in (("went", why.went), ("came", why.came)):
+            if kernels:
+                names = text.listed((f"“{name}”" for name in labels(kernels, 60)), _MOST_NAMED)
+                words.append(f" Kernels that {verb} there: {names}.")
+        yield words
+    if why.is_idle:
+        yield ["Most of the change is idle energy, drawn while the GPU had nothing to run."]
+    if why.unclear is not None:
+        row = rows[why.unclear]
+        lead = "No part changed clearly. The most may lie" if why.culprit is None else "More may have changed"
+        yield [f"{lead} in the {row.scope} ", _name(row), f": {_amount(row)}. More runs or a replay would tell."]
+
+
+def _name(row: Change) -> Name:
+    return Name(row.path[-1], row.path[:-1])
+
+
+def _amount(row: Change) -> str:
+    how = f"only in {'B' if row.b_runs else 'A'}" if min(row.a_runs, row.b_runs) == 0 else str(_percent(row))
+    return f"{_with_sign(row.change_j, row.half_width_j)} J, {how}"
+
+
+def _changes(found: Difference, scope: str, top: int, caption: str) -> Section:
+    """Show the largest changes, and then the remainder. Only the page has the groupings that explain nothing."""
+    rows = found.rows[found.rows.scope == scope]
+    is_small = rows[["a_cost_j", "b_cost_j"]].abs().max(axis=1) < FLOOR / 10 * found.rows.a_cost_j.iloc[0]
+    rows = rows[(rows.name != REMAINDER) | ~is_small]
+    largest = rows[rows.name != REMAINDER].sort_values("change_j", key=abs, ascending=False, kind="stable")
+    shown = pd.concat([largest.head(top), rows[rows.name == REMAINDER]])
     if scope == "region":
         caption += " Regions count work plus idle, and include those inside them."
-    if shown.change_j.isna().any():
-        caption += " What only one side has is given without an interval."
-    table = replace(_table(f"{scope}s", scope.title(), rows, shown), caption=caption)
-    plot = Plot(f"{scope}s", "changes", replace(found, rows=shown), f"{caption} {table.how_many}")
-    return Section(f"{scope}s", f"{scope.title()}s", [table, plot] if len(rows) else [])
+    title, others_j = _TITLES[scope], largest.change_j.iloc[top:].sum()
+    names = Column(scope.title(), [Name(str(arrow.path_text(path))) for path in shown.path])
+    table = replace(_table(title.lower(), names, rows, shown), caption=caption)
+    if scope not in ("region", "module"):
+        table = replace(table, others=f"The others changed by {_with_sign(others_j, abs(others_j) / 10)} J.")
+    plot = Plot(title.lower(), "changes", replace(found, rows=shown), f"{caption} {table.how_many}")
+    culprit = found.explanation.culprit
+    is_wanted = scope in ("region", "kernel") or (culprit is not None and found.rows.scope[culprit] == scope)
+    return Section(title.lower(), title, [table, plot] if len(rows) else [], USEFUL if is_wanted else DETAIL)
 
 
 def _with_sign(value: float, half_width: float) -> Figure:
@@ -177,7 +225,7 @@ def _with_sign(value: float, half_width: float) -> Figure:
 
 def _percent(row: Change) -> Figure:
     half = (row.high_percent - row.low_percent) / 2
-    if math.isnan(half):
+    if math.isnan(half) or not row.b_runs or row.path == (REMAINDER,):
         return figures.MISSING
     written = f"{_with_sign(row.change_percent, half)} ± {text.rounded(half, half)}%"
     if row.low_percent < -100:  # no more than all can be saved, so the interval is lopsided
@@ -185,7 +233,7 @@ def _percent(row: Change) -> Figure:
     return Figure(written, row.change_percent, row.low_percent, row.high_percent)
 
 
-def _table(id: str, heading: str, data: pd.DataFrame, shown: pd.DataFrame) -> Table:
+def _table(id: str, names: Column, data: pd.DataFrame, shown: pd.DataFrame) -> Table:
     rows = figures.typed_rows(Change, shown)
     digits = [row.half_width_j for row in rows]
     verdicts = [
@@ -193,10 +241,10 @@ def _table(id: str, heading: str, data: pd.DataFrame, shown: pd.DataFrame) -> Ta
         for row in rows
     ]
     parts = {"Due to time": shown.from_time_j, "Due to power": shown.from_power_j}
-    if (idle_j := shown.b_idle_j - shown.a_idle_j).notna().any():
+    if (idle_j := shown.b_idle_j - shown.a_idle_j)[shown.name != REMAINDER].notna().any():
         parts |= {"Work change": shown.b_work_j - shown.a_work_j, "Idle change": idle_j}
     columns = [
-        Column(heading, [Name(arrow.path_text(row.path) or "Total") for row in rows]),
+        names,
         Column("Change", [_with_sign(row.change_j, row.half_width_j) for row in rows], "J", USEFUL),
         Column("Change", list(map(_percent, rows))),
         Column("Verdict", verdicts),
@@ -221,7 +269,7 @@ def statistics(found: Difference, results: Sequence[Result]) -> Iterator[str]:
     else:
         yield (
             f"Changes are B minus A. Their 95% intervals cover only the measurement, at least ±{FLOOR:.0%} on each "
-            "side, and not the spread between runs."
+            f"side{', and the spread among steps' if 'steps' in found.covers else ''}, and not the spread between runs."
         )
     yield f"In each side's own figures, {methods.gain(results)}"
     yield "It scales both sides alike on one GPU, and enters a change's interval in full between GPUs."

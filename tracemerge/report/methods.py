@@ -8,7 +8,7 @@ from tracemerge import text
 from tracemerge.model.confidence import FLOOR, RESOLVED
 from tracemerge.model.result import Result, repeats
 from tracemerge.report.names import clipped, sensor_count
-from tracemerge.totals.headline import footprint, run_totals
+from tracemerge.totals.headline import footprint, node_sensors, run_totals
 
 SIGNALS = {
     "power_sample": "buffered power samples",
@@ -30,7 +30,10 @@ _PROFILERS = {
     "xla": "the JAX profiler",
     "rocp": "a ROCm profiler",
     "kokkos": "Kokkos Tools",
+    "otf2": "Score-P",
 }
+# By the beginning of a sensor's id.
+_METERS = {"cray:": "HPE Cray's pm_counters", "rapl:": "RAPL"}
 _MOST_MODELS = 4
 
 
@@ -98,7 +101,12 @@ def measurement(results: Sequence[Result]) -> Iterator[str]:
     if len(usual) < len(sensors):
         signal += f"; {len(usual):,} of the {len(sensors):,} series of readings, the others differing"
     merged_by = f"tracemerge {', '.join(versions(results))}".strip()
-    yield f"Power was read from {source} ({signal}) and analysed with {merged_by}."
+    yield f"Power was read from {source} through {_meter(sensors)} ({signal}) and analysed with {merged_by}."
+    if len(nodes := pd.concat(map(node_sensors, results))) and (sensors.kind != "node").all():
+        yield (
+            f"The whole node's energy was read from {_meter(nodes)} ({SIGNALS.get(nodes.signal.iloc[0], 'power')}, one "
+            f"reading per {text.seconds(nodes.period_s.median())}), and includes the GPUs'."
+        )
     yield from _conditions(sensors[sensors.kind == "gpu"])
     attributed = [result for result, one in zip(results, totals, strict=True) if one.attributed]
     served = any(result.requests.energy_j.notna().any() for result in results)
@@ -120,6 +128,15 @@ def measurement(results: Sequence[Result]) -> Iterator[str]:
         yield f"Figures per step leave out {steps} of warm-up{' in some runs' if len(skipped) < len(results) else ''}."
 
 
+def _meter(sensors: pd.DataFrame) -> str:
+    """Name what measured. A GPU's own sensor is the one that has its model's name."""
+    names = []
+    for sensor, kind, model in zip(sensors.id, sensors.kind, sensors.name.notna(), strict=True):
+        known = next((name for start, name in _METERS.items() if sensor.startswith(start)), None)
+        names.append(known or ("the on-board sensor" if kind == "gpu" and model else f"the meter “{clipped(sensor)}”"))
+    return text.listed(names, 2)
+
+
 def gain(results: Sequence[Result]) -> str:
     """Say that the gain error is left out, in a sentence that starts in lower case."""
     gains = pd.concat([run_totals(result).counted.gain_uncertainty for result in results])
@@ -132,6 +149,7 @@ def _conditions(gpus: pd.DataFrame) -> Iterator[str]:
     clauses = {
         "driver": f"the driver version was {clipped(text.listed(drivers, 3))}",
         "power_cap_w": f"the power cap was {extent(gpus.power_cap_w, 'W')}",
+        "busy_clock_hz": f"the core clock under load was {extent(gpus.busy_clock_hz / 1e6, 'MHz')}",
         "temperature_start_c": f"the starting temperature was {extent(gpus.temperature_start_c, '°C')}",
     }
     known = [

@@ -12,12 +12,14 @@ import pandas as pd
 
 from tracemerge import __version__, text
 from tracemerge.export.arrow import write_frame
-from tracemerge.model.comparison import RUN, Comparison, Difference
+from tracemerge.formats.sweep import CAP, CLOCK, SweepPlan
+from tracemerge.model.comparison import CROSS, EITHER, RUN, Comparison, Difference
 from tracemerge.model.errors import TracemergeError, at_level, effects
 from tracemerge.model.result import Result
 from tracemerge.report import compare, diff, methods
 from tracemerge.report import result as result_report
 from tracemerge.report.document import USEFUL, Document, Facts, Plot, Table
+from tracemerge.report.names import clipped
 from tracemerge.report.render import canvas, latex, plots
 from tracemerge.report.sections import RowFilter
 from tracemerge.version import exact_version
@@ -97,8 +99,13 @@ def from_difference(found: Difference, results: Sequence[Result]) -> Contents:
     return Contents(diff.describe(found), sentences, list(_unknown_conditions(results)), {"runs": found.runs})
 
 
-def from_comparison(found: Comparison, results: Sequence[Result], covers: Sequence[str], per_node: bool) -> Contents:
-    """`results` are those of the runs that count. Runs from other tools' tables and folders have none."""
+def from_comparison(
+    found: Comparison, results: Sequence[Result], covers: Sequence[str], plans: Sequence[SweepPlan | None]
+) -> Contents:
+    """`results` are those of the runs that count. Runs from other tools' tables and folders have none.
+
+    `plans` has an entry for each sweep, which is None if `sweep` did not take its runs.
+    """
     sentences, lacks = list(methods.measurement(results)) if results else [], list(_unknown_conditions(results))
     if others := int(found.runs.sensors[found.runs.failed.isna()].isna().sum()):
         sentences.append(
@@ -111,12 +118,30 @@ def from_comparison(found: Comparison, results: Sequence[Result], covers: Sequen
         )
     if covers and not found.region:
         sentences.append(f"A run's energy covers {' or '.join(diff.COVERS[name] for name in covers)}.")
-    if found.per not in (None, RUN) or per_node or found.region:
-        sentences.append(f"Figures are the energy and time{compare.scope_of_figures(found, per_node)}.")
+    if found.per not in (None, RUN) or found.per_node or found.region:
+        sentences.append(f"Figures are the energy and time{compare.scope_of_figures(found)}.")
+    sentences += dict.fromkeys(_how_set(factor) for plan in plans if plan for factor in plan.factors())
+    if not all(plans) and {CLOCK, CAP} & {*re.split(f"{CROSS}|{EITHER}", found.by)}:
+        lacks.append("How the clocks or caps were set is not known. Add it to the methods yourself.")
     sentences += compare.statistics(found)
     if results:
         sentences += [text.sentence_case(methods.gain(results)), _software(results)]
-    return Contents(compare.describe(found, per_node, MOST_ROWS), sentences, lacks, {"runs": found.runs})
+    return Contents(compare.describe(found, MOST_ROWS), sentences, lacks, {"runs": found.runs})
+
+
+def _how_set(plan: SweepPlan) -> str:
+    """Say how a sweep applied one setting."""
+    what = {CLOCK: "The core clock", CAP: "The power cap"}.get(plan.name, f"The setting {plan.name}")
+    commands = [plan.set_command, plan.launcher]
+    if plan.through == "driver":
+        how = "capped through the GPUs' driver, with no lower limit" if plan.name == CLOCK else "set through the driver"
+    elif plan.through == "environment":
+        how = "set as a variable of the program's environment"
+    elif words := next((one for one in commands if any(f"{{{plan.name}}}" in word for word in one)), None):
+        how = f"set by the command “{clipped(shlex.join(words), 120)}”"
+    else:
+        how = "passed to the program"
+    return f"{what} was {how}{', and checked against each recording' if plan.name in (CLOCK, CAP) else ''}."
 
 
 def _software(results: Sequence[Result]) -> str:

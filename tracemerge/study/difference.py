@@ -1,67 +1,252 @@
-"""Did B use less energy than A? Welch's test on the runs' spread, widened by what the measurement leaves unknown."""
+"""Did B use less energy than A? Set the sides' totals and parts against each other, if the sides are alike."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from tracemerge import text
-from tracemerge.model.columns.tables import Floats
-from tracemerge.model.comparison import LESS, MORE, ONLY_A, ONLY_B, RUN, UNCLEAR, Difference
-from tracemerge.model.confidence import FLOOR, Z95
-from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.result import REPEATED, RegionPath, Result
-from tracemerge.study import costs, likeness
+from tracemerge.model.comparison import (
+    LESS,
+    MORE,
+    MOST_BATCHES,
+    NODE,
+    PARTS,
+    REMAINDER,
+    STEP,
+    TOTAL,
+    UNCLEAR,
+    USUAL_STEP,
+    Difference,
+    Explanation,
+)
+from tracemerge.model.confidence import FLOOR
+from tracemerge.model.errors import Caveat, TracemergeError, by_code
+from tracemerge.model.result import RegionPath, Result
+from tracemerge.study import breakdown, costs, likeness, soundness
+from tracemerge.study.changes import DIFFERENT_SENSORS, Basis, as_one_row, basis_for, changes, spread_unknown, stacked
+from tracemerge.study.explain import explain, pair_renamed_regions
+from tracemerge.study.find_runs import is_same_run
+from tracemerge.totals.headline import node_sensors
 
 Side = Mapping[str, Result]  # by source
-_USUAL_GAIN_ERROR = 0.05  # of a sensor whose own is not known
-# On the same GPU, a resolved row's systematic error is much the same on both sides. This share of it is taken to
-# remain, and more as the row's calls change in length.
-_REMAINING_ERROR = 0.25
-_MOST_RENAMED = 30  # unpaired sibling regions on a side. With more, two that share a child's name may do so by chance
+Tables = dict[Result, pd.DataFrame]  # of costs, for every run of both sides
+_LIKE_LENGTH = 0.37  # calls that change by more share no error anyway
+_FEWEST_STEPS = 5  # to tell an outlier or a correlation from
+_OUTLIER_SDS, _LEAST_STEP_SD = 6, 0.02  # a step's distance from the median, in robust deviations of at least that share
+_LEAST_OUTLIER_EFFECT, _MOST_OUTLIERS = 0.005, 0.15  # on the mean step; and of the steps, since more are a pattern
+_MIXED_BASIS = Caveat(
+    "mixed_basis",
+    "Only the totals are compared, since some runs have a device trace and others only spans, which divide energy in "
+    "different ways. Make both sides in the same way.",
+)
+_NO_BREAKDOWN = Caveat(
+    "no_breakdown",
+    "Only the totals are compared, since a result's regions and kernels include work that its total leaves out. If "
+    "an earlier release merged its steps, merge them again.",
+)
+_NODE_UNKNOWN = Caveat(
+    "node_unknown",
+    "Only the GPUs are compared, since the whole node's energy is not known for every run and host, or cannot be "
+    "divided by this unit. A slower run can save on the GPUs and lose on the node.",
+)
 
 
-def difference(a: Side, b: Side, per: str | None = None) -> Difference:
-    """Test the change from A to B of the total, of each region and of each kernel, per unit `per`."""
+def difference(a: Side, b: Side, per: str | None = None, scope: str | None = None) -> Difference:
+    """Test the change from A to B of the total, of the whole node and of every part, per unit `per`.
+
+    `scope` picks the GPUs or the node alone. One side may be given as both, to judge it by itself.
+    """
+    is_alone = a is b
     (a, failed_a), (b, failed_b) = _without_failed_runs(a, "A"), _without_failed_runs(b, "B")
-    for source, result in (*a.items(), *b.items()):
+    runs = [*b.items()] if is_alone else [*a.items(), *b.items()]
+    for source, result in runs:
         costs.require_unit(result, per, source)
-    results = (*a.values(), *b.values())
-    shares = pd.concat([_mean_sensor_shares(a), _mean_sensor_shares(b)], axis=1).fillna(0).to_numpy()
-    gain_error = max(result.sensors.gain_uncertainty.fillna(_USUAL_GAIN_ERROR).max() for result in results)
-
-    scopes = {"total": _total_cost, "region": _region_costs, "kernel": _kernel_costs}
-    tables = {scope: (_stack(a, table, per), _stack(b, table, per)) for scope, table in scopes.items()}
-    regions_a, regions_b = tables["region"]
-    path_in_a = _pair_renamed_regions(regions_a.path, regions_b.path)
-    regions_b["path"] = pd.Series([path_in_a.get(path, path) for path in regions_b.path], dtype=object)
-    frames = [changes(*sides, shares, gain_error).assign(scope=scope) for scope, sides in tables.items()]
-    rows = pd.concat([frame for frame in frames if len(frame)], ignore_index=True)
-    rows.insert(0, "scope", rows.pop("scope"))
-    if unlike := tuple(_why_unlike(a, b, per)):
+        costs.require_scope(result, per, scope, source)
+    sides = _Sides(list(a.values()), list(b.values()), per)
+    rows, warnings, path_in_b = sides.compare(scope)
+    if unlike := (*_why_unlike(a, b, per, is_alone), *([] if is_alone else _shared_runs(a, b))):
         rows.loc[rows.verdict.isin([LESS, MORE]), "verdict"] = UNCLEAR
 
-    warnings = (
+    stale = list(_stale(b))
+    incomplete = {code for result in b.values() for code in soundness.why_incomplete(result)}
+    warnings = [
         *(Caveat("unlike_runs", message) for message in unlike),
-        *failed_a,
-        *failed_b,
-        *_warnings(results, shares, rows),
-        *costs.inherited_warnings([*a.items(), *b.items()]),
-    )
+        *dict.fromkeys([*failed_a, *failed_b]),
+        *stale,
+        *([] if is_alone else warnings),
+        *costs.inherited_warnings(runs),
+    ]
+    totals = sides.totals(scope)
     return Difference(
         rows=rows,
         sources=(tuple(a), tuple(b)),
-        warnings=warnings,
+        warnings=tuple(warnings),
         per=per,
-        covers=tuple(sorted({costs.time_covered(result, per) for result in results})),
+        covers=tuple(sorted({costs.time_covered(result, per) for _, result in runs})),
         unlike=unlike,
-        incomplete=tuple(sorted({code for result in b.values() for code in likeness.why_incomplete(result)})),
-        renamed=tuple(sorted({(old[-1], new[-1]) for new, old in path_in_a.items() if old[-1] != new[-1]})),
-        runs=pd.concat([*_run_totals(a, "A", per), *_run_totals(b, "B", per)], ignore_index=True),
+        incomplete=tuple(sorted(incomplete | {caveat.code for caveat in (*failed_b, *stale)})),
+        renamed=tuple(sorted({(old[-1], new[-1]) for old, new in path_in_b.items() if old[-1] != new[-1]})),
+        runs=pd.concat([*_run_totals(a, "A", totals), *_run_totals(b, "B", totals)], ignore_index=True),
+        scope=scope or str(costs.primary_kind(sides.b[0])),
+        outliers=_outliers(a, b, per, scope),
+        explanation=Explanation() if unlike else explain(rows, sides.a, sides.b, path_in_b),
     )
+
+
+class _Sides:
+    """The usable runs of A and B, and the tests between them."""
+
+    def __init__(self, a: Sequence[Result], b: Sequence[Result], per: str | None) -> None:
+        self.a, self.b, self._per, self._runs = a, b, per, [*a, *b]
+        self._drops_sampling = costs.sampling_differs(self._runs)
+        self._nodes = {run: costs.node_total(run, per) for run in self._runs}
+
+    def totals(self, scope: str | None) -> Tables:
+        """Give each run's total: the whole node's, or else that of its primary sensors."""
+        found = {run: self._nodes[run] if scope == NODE else costs.total(run, self._per) for run in self._runs}
+        return {run: self._as_compared(rows, run, is_total=True) for run, rows in found.items() if rows is not None}
+
+    def _as_compared(self, rows: pd.DataFrame, run: Result, is_total: bool = False) -> pd.DataFrame:
+        return costs.without_sampling(rows, run, is_total) if self._drops_sampling else rows
+
+    def compare(self, scope: str | None) -> tuple[pd.DataFrame, list[Caveat], dict[RegionPath, RegionPath]]:
+        """Give the rows of a difference, its warnings, and B's paths of the regions by A's."""
+        totals, basis = self.totals(scope), self._basis(scope)
+        frames, warnings = {TOTAL: self._test_totals(totals, basis)}, list(self._warnings(basis))
+        is_of_gpus = scope != NODE and all(costs.primary_kind(run) != NODE for run in self._runs)
+        if scope is None and is_of_gpus:
+            if len(nodes := self.totals(NODE)) == len(totals):
+                frames[NODE] = self._test_totals(nodes, self._basis(NODE)).assign(name=NODE)
+            elif any((run.sensors.kind == NODE).any() for run in self._runs):
+                warnings.append(_NODE_UNKNOWN)
+        if (usual := self._test_usual_steps(totals, basis, scope)) is not None:
+            frames[USUAL_STEP] = usual.assign(name="usual step")
+        path_in_b: dict[RegionPath, RegionPath] = {}
+        if scope != NODE or costs.primary_kind(self.b[0]) == NODE:
+            tables = {run: breakdown.parts(run, self._per) for run in self._runs}
+            if len({run.basis for run in self._runs} - {"none"}) > 1:
+                warnings.append(_MIXED_BASIS)
+            elif any(rows is None for rows in tables.values()):
+                warnings.append(_NO_BREAKDOWN)
+            elif all(run.basis != "none" for run in self._runs):
+                parts = {run: self._as_compared(rows, run) for run, rows in tables.items() if rows is not None}
+                by_scope, path_in_b = self._test_parts(parts, totals, basis)
+                frames |= by_scope
+        rows = pd.concat([rows.assign(scope=name) for name, rows in frames.items()], ignore_index=True)
+        rows.insert(0, "scope", rows.pop("scope"))
+        return rows, warnings, path_in_b
+
+    def _basis(self, scope: str | None) -> Basis:
+        sensors: Callable[[Result], pd.DataFrame] = node_sensors if scope == NODE else costs.used_sensors
+        basis = basis_for(list(map(sensors, self.a)), list(map(sensors, self.b)))
+        return _with_steps(basis, *(_step_costs(side[0], self._per, scope) for side in (self.a, self.b)))
+
+    def _test_totals(self, totals: Tables, basis: Basis) -> pd.DataFrame:
+        return changes(as_one_row(totals[run] for run in self.a), as_one_row(totals[run] for run in self.b), basis)
+
+    def _test_usual_steps(self, totals: Tables, basis: Basis, scope: str | None) -> pd.DataFrame | None:
+        """Test the totals again without their outlying steps, if any run has such."""
+        series = {run: _step_costs(run, self._per, scope) for run in self._runs}
+        is_usual = {run: ~_is_outlier(cost_j) for run, cost_j in series.items()}
+        if all(flags.all() for flags in is_usual.values()) or not all(map(len, series.values())):
+            return None
+        usual = {}
+        for run, cost_j in series.items():
+            steps, kept_j = costs.counted_steps(run, self._per)[is_usual[run]], cost_j[is_usual[run]]
+            joules, idle_j = totals[run].cost_j + kept_j.mean() - cost_j.mean(), steps.idle_j.mean()
+            split = {} if scope == NODE else {"work_j": joules - idle_j, "idle_j": idle_j}
+            usual[run] = totals[run].assign(
+                cost_j=joules, time_s=steps.time_s.mean(), spread_sd_j=kept_j.sem(), **split
+            )
+        return self._test_totals(usual, _with_steps(basis, *(series[s[0]][is_usual[s[0]]] for s in (self.a, self.b))))
+
+    def _test_parts(
+        self, parts: Tables, totals: Tables, basis: Basis
+    ) -> tuple[dict[str, pd.DataFrame], dict[RegionPath, RegionPath]]:
+        """Test each scope that every run has. With its remainder, each adds up to the total."""
+        basis = replace(basis, step_freedom=min(basis.step_freedom, MOST_BATCHES - 1))
+        tables = {}
+        for scope in PARTS:
+            own = {run: rows[rows.scope == scope] for run, rows in parts.items()}
+            if all(map(len, own.values())):
+                full = {
+                    run: breakdown.with_remainder(rows, totals[run], len(costs.used_sensors(run)))
+                    for run, rows in own.items()
+                }
+                tables[scope] = [stacked([full[run] for run in side]) for side in (self.a, self.b)]
+        path_in_a = {}
+        if "region" in tables:
+            regions_a, regions_b = tables["region"]
+            path_in_a = pair_renamed_regions(regions_a.path, regions_b.path)
+            regions_b["path"] = pd.Series([path_in_a.get(path, path) for path in regions_b.path], dtype=object)
+        if "kernel" in tables:
+            kernels = changes(tables["kernel"][0], tables["kernel"][1], basis)
+            basis = replace(basis, power_j=_change_of_power_j(kernels))
+        found = {scope: _without_empty_remainder(changes(a, b, basis)) for scope, (a, b) in tables.items()}
+        return found, {old: new for new, old in path_in_a.items()}
+
+    def _warnings(self, basis: Basis) -> Iterator[Caveat]:
+        if all(sum(len(costs.total(run, self._per)) for run in side) == 1 for side in (self.a, self.b)):
+            steps = " and the spread among steps" if np.isfinite(basis.step_freedom) else ""
+            yield spread_unknown(f"the measurement{steps}", "Give several runs a side")
+        if not basis.has_same_sensors:
+            yield DIFFERENT_SENSORS
+        if self._drops_sampling:
+            yield costs.SAMPLING_NOTE
+
+
+def _change_of_power_j(kernels: pd.DataFrame) -> float:
+    """Give what the kernels whose calls kept their length gained or lost in power, beyond what any two runs do."""
+    length_ratio = (kernels.b_time_s / kernels.b_calls) / (kernels.a_time_s / kernels.a_calls)
+    like = kernels[(length_ratio - 1).abs() <= _LIKE_LENGTH]
+    return max(abs(like.from_power_j.sum()) - FLOOR * math.hypot(like.a_cost_j.sum(), like.b_cost_j.sum()), 0)
+
+
+def _step_costs(run: Result, per: str | None, scope: str | None) -> pd.Series:
+    steps = costs.counted_steps(run, per)
+    return steps.node_j if scope == NODE and steps.node_j.notna().any() else steps.cost_j
+
+
+def _with_steps(basis: Basis, a: pd.Series, b: pd.Series) -> Basis:
+    """Add what the costs of the sides' steps say. Equally many steps are paired, since they may follow one pattern."""
+    counts = [len(steps) for steps in (a, b) if len(steps) > 1]
+    can_pair = len(a) == len(b) >= _FEWEST_STEPS and a.std() > 0 and b.std() > 0
+    correlation = max(float(np.corrcoef(a, b)[0, 1]), 0) if can_pair else 0
+    return replace(basis, step_freedom=min(counts, default=np.inf) - 1, step_correlation=correlation)
+
+
+def _is_outlier(cost_j: pd.Series) -> pd.Series:
+    """Flag the few steps, if any, that lie far from the others and move their mean."""
+    usual_j = cost_j.median()
+    distance_j = (cost_j - usual_j).abs()
+    far = distance_j > _OUTLIER_SDS * max(1.48 * distance_j.median(), _LEAST_STEP_SD * usual_j)
+    matters = distance_j[far].sum() > _LEAST_OUTLIER_EFFECT * cost_j.sum()
+    return pd.Series(far) & (
+        matters and len(cost_j) >= _FEWEST_STEPS and far.sum() <= max(1, _MOST_OUTLIERS * len(cost_j))
+    )
+
+
+def _outliers(a: Side, b: Side, per: str | None, scope: str | None) -> pd.DataFrame:
+    """List the outlying steps with their own joules and seconds, the furthest first."""
+    frames = []
+    for label, side in (("A", a), ("B", b)):
+        for source, run in side.items():
+            unit = STEP if costs.time_covered(run, per) == "steps" else None
+            steps, cost_j = costs.counted_steps(run, unit), _step_costs(run, unit, scope)
+            figures = {"step": steps.step, "energy_j": cost_j, "time_s": steps.time_s}
+            usual = {"usual_j": cost_j.median(), "usual_s": steps.time_s.median()}
+            frames.append(pd.DataFrame({"side": label, "source": source, **figures, **usual})[_is_outlier(cost_j)])
+    rows: pd.DataFrame = pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+    order = (rows.energy_j - rows.usual_j).abs().sort_values(ascending=False).index
+    return rows.reindex(order).reset_index(drop=True)
+
+
+def _without_empty_remainder(rows: pd.DataFrame) -> pd.DataFrame:
+    size_j = rows[["a_cost_j", "b_cost_j"]].abs().max(axis=1)
+    return pd.DataFrame(rows[(rows.name != REMAINDER) | (size_j > 1e-6 * size_j.max())])
 
 
 def _without_failed_runs(side: Side, label: str) -> tuple[Side, list[Caveat]]:
@@ -77,166 +262,22 @@ def _without_failed_runs(side: Side, label: str) -> tuple[Side, list[Caveat]]:
     return usable, warnings
 
 
-def _mean_sensor_shares(side: Side) -> pd.Series:
-    return pd.concat([costs.sensor_shares(result) for result in side.values()], axis=1).fillna(0).mean(axis=1)
-
-
-def _total_cost(result: Result, per: str | None) -> pd.DataFrame:
-    rows = costs.of_unit(result, per)
-    return rows.assign(path=pd.Series([()] * len(rows), dtype=object))
-
-
-def _region_costs(result: Result, per: str | None) -> pd.DataFrame:
-    """Give the regions' costs, under the same paths whether or not `record --repeat` put a region around each run."""
-    rows = costs.per_unit(costs.of_regions(result), result, per)
-    if result.about.get("repeat", 1) < 2:
-        return rows
-    rows = rows.assign(path=pd.Series([path[1:] if path[0] == REPEATED else path for path in rows.path], dtype=object))
-    return rows[rows.path.map(len) > 0]
-
-
-def _kernel_costs(result: Result, per: str | None) -> pd.DataFrame:
-    return costs.per_unit(costs.of_kernels(result), result, per)
-
-
-def _stack(side: Side, table: Callable[[Result, str | None], pd.DataFrame], per: str | None) -> pd.DataFrame:
-    """Stack the runs' tables of costs. A row that a run lacks cost that run nothing."""
-    frames = [table(result, per) for result in side.values()]
-    paths = dict.fromkeys(path for frame in frames for path in frame.path)
-    nothing = dict.fromkeys(costs.FIGURES, 0.0) | {"idle_j": np.nan, "resolved": True}
-    fillers = []
-    for frame in frames:
-        present = set(frame.path)
-        if absent := [path for path in paths if path not in present]:
-            fillers.append(pd.DataFrame({"path": pd.Series(absent, dtype=object), **nothing}))
-    return pd.concat([*frames, *fillers], ignore_index=True)
-
-
-def _pair_renamed_regions(a: Iterable[RegionPath], b: Iterable[RegionPath]) -> dict[RegionPath, RegionPath]:
-    """Map each of B's paths to A's, so that what lies beneath a renamed region is still compared.
-
-    Two sibling regions, each on one side only, are taken for one if they alone have children of the same name.
-    """
-    children_a, children_b = _children(a), _children(b)
-    path_in_a: dict[RegionPath, RegionPath] = {}
-    waiting: list[tuple[RegionPath, RegionPath]] = [((), ())]
-    while waiting:
-        parent_a, parent_b = waiting.pop()
-        names_a, names_b = children_a.get(parent_a, set()), children_b.get(parent_b, set())
-        only_a, only_b = names_a - names_b, names_b - names_a
-        pairs = []
-        if max(len(only_a), len(only_b)) <= _MOST_RENAMED:
-            pairs = [
-                (old, new)
-                for old in only_a
-                for new in only_b
-                if children_a.get((*parent_a, old), set()) & children_b.get((*parent_b, new), set())
-            ]
-        old_names = {new: old for old, new in pairs if sum(old == x or new == y for x, y in pairs) == 1}
-        for name in names_b:
-            path_in_a[*parent_b, name] = (*parent_a, old_names.get(name, name))
-            waiting.append((path_in_a[*parent_b, name], (*parent_b, name)))
-    return path_in_a
-
-
-def _children(paths: Iterable[RegionPath]) -> dict[RegionPath, set[str]]:
-    children: dict[RegionPath, set[str]] = {}
-    for path in paths:
-        children.setdefault(path[:-1], set()).add(path[-1])
-    return children
-
-
-def changes(runs_a: pd.DataFrame, runs_b: pd.DataFrame, shares: Floats, gain_error: float) -> pd.DataFrame:
-    """Give each path's change in cost, with its 95% interval and its verdict.
-
-    Args:
-        runs_a: A's costs, with a row for each run and `path`.
-        runs_b: B's.
-        shares: Each sensor's share of the energy, with a column for each side.
-        gain_error: The relative error of a sensor's gain, at 95%.
-    """
-    ids, paths = pd.factorize(np.concatenate([runs_a.path.to_numpy(), runs_b.path.to_numpy()]))
-    a, b = _means(runs_a, ids[: len(runs_a)], len(paths)), _means(runs_b, ids[len(runs_a) :], len(paths))
-    change = b.cost_j - a.cost_j
-    half_width = _half_width(a, b, shares, gain_error)
-    low, high, to_percent = change - half_width, change + half_width, 100 / a.cost_j.where(a.cost_j > 0)
-    # Energy is power times time. Weighted by the sides' mean power, the change splits with nothing left over.
-    power_w = pd.concat([side.cost_j / side.time_s.where(side.time_s > 0) for side in (a, b)], axis=1).mean(axis=1)
-    from_time = (power_w * (b.time_s - a.time_s)).where(power_w.notna(), change)
-    shown = ("cost_j", "work_j", "idle_j", "time_s", "calls", "runs")
-    columns = {
-        "path": pd.Series(paths, dtype=object),
-        "name": [path[-1] if path else "total" for path in paths],
-        **{f"a_{name}": a[name] for name in shown},
-        **{f"b_{name}": b[name] for name in shown},
-        "change_j": change,
-        "low_j": low,
-        "high_j": high,
-        "change_percent": change * to_percent,
-        "low_percent": low * to_percent,
-        "high_percent": high * to_percent,
-        "from_time_j": from_time,
-        "from_power_j": change - from_time,
-        "verdict": np.select([b.runs == 0, a.runs == 0, high < 0, low > 0], [ONLY_A, ONLY_B, LESS, MORE], UNCLEAR),
-        "spread_known": (a.runs > 1) | (b.runs > 1),
-    }
-    return pd.DataFrame(columns)
-
-
-def _means(runs: pd.DataFrame, ids: np.ndarray, count: int) -> pd.DataFrame:
-    """Average each path's figures over the runs. Add the `variance` of its cost between them, and their number."""
-    grouped = runs[costs.FIGURES].astype(float).groupby(ids)
-    means = grouped.mean().assign(variance=grouped.cost_j.var(), runs=grouped.size()).reindex(range(count))
-    return means.assign(runs=means.runs.fillna(0).astype(int))
-
-
-def _half_width(a: pd.DataFrame, b: pd.DataFrame, shares: Floats, gain_error: float) -> pd.Series:
-    """Give the half-width of each change's 95% interval, from the runs' spread and the systematic errors."""
-    # A lone run borrows the other side's spread. No spread is less than the readings' own noise.
-    noise_a, noise_b = (
-        np.maximum(side.variance.fillna(other.variance).fillna(0), side.sd_j**2 - side.shared_sd_j**2) / side.runs
-        for side, other in ((a, b), (b, a))
-    )
-    noise, most_runs = noise_a + noise_b, np.maximum(a.runs, b.runs)
-    # The degrees of freedom are Welch and Satterthwaite's. A borrowed spread has those of the side that lends it.
-    divisor = (noise_a**2 / (a.runs - 1)).where(a.runs > 1, 0) + (noise_b**2 / (b.runs - 1)).where(b.runs > 1, 0)
-    is_borrowed = (np.minimum(a.runs, b.runs) == 1) & (most_runs > 1)
-    divisor = divisor.mask(is_borrowed, noise**2 / np.maximum(most_runs - 1, 1))
-    freedom = (noise**2 / divisor.where(divisor > 0)).fillna(np.inf)
-    half_width = np.sqrt(stdtrit(freedom, 0.975) ** 2 * noise + Z95**2 * _systematic_variance(a, b, shares, gain_error))
-    least = np.where(most_runs == 1, FLOOR, 0) * np.hypot(a.cost_j, b.cost_j)
-    return pd.Series(np.maximum(half_width, least))
-
-
-def _systematic_variance(a: pd.DataFrame, b: pd.DataFrame, shares: Floats, gain_error: float) -> pd.Series:
-    """Give the variance of each change that more runs would not reduce: of attribution, and of the sensors' gains."""
-    call_a_s, call_b_s = (side.time_s / side.calls.where(side.calls > 0) for side in (a, b))
-    length_change = ((call_b_s - call_a_s).abs() / np.maximum(call_a_s, call_b_s)).fillna(1)
-    cancels = (a.resolved == 1) & (b.resolved == 1) & _has_same_sensors(shares)
-    remaining = np.where(cancels, np.minimum(_REMAINING_ERROR + 2 * length_change, 1), 1)
-    # A sensor's gain error scales only the change in what that sensor measured.
-    change_by_sensor = np.outer(a.cost_j, shares[:, 0]) - np.outer(b.cost_j, shares[:, 1])
-    of_gains = (gain_error / Z95) ** 2 * (change_by_sensor**2).sum(axis=1)
-    return pd.Series(remaining**2 * (a.shared_sd_j**2 + b.shared_sd_j**2) + of_gains)
-
-
-def _has_same_sensors(shares: Floats) -> bool:
-    return bool(np.array_equal(shares[:, 0] > 0, shares[:, 1] > 0))
-
-
-def _run_totals(side: Side, label: str, per: str | None) -> Iterator[pd.DataFrame]:
+def _run_totals(side: Side, label: str, totals: Tables) -> Iterator[pd.DataFrame]:
     for source, result in side.items():
-        rows = costs.of_unit(result, per)
+        rows = totals[result]
         columns = {"side": label, "source": source, "time_s": rows.time_s, "energy_j": rows.cost_j}
         yield pd.DataFrame(columns | {"start_unix_s": result.start_ns / 1e9} | costs.conditions(result, len(rows)))
 
 
-def _why_unlike(a: Side, b: Side, per: str | None) -> Iterator[str]:
-    if found := likeness.differences({"A": [*a.values()], "B": [*b.values()]}, per):
-        yield likeness.message(found, "The sides")
+def _why_unlike(a: Side, b: Side, per: str | None, is_alone: bool) -> Iterator[str]:
+    groups = {"B": [*b.values()]} if is_alone else {"A": [*a.values()], "B": [*b.values()]}
+    if found := likeness.differences(groups, per):
+        yield likeness.message(found, "The runs" if is_alone else "The sides")
     results = [*a.values(), *b.values()]
-    for label, side in {"A": a, "B": b}.items():
-        incomplete = {source: codes for source, run in side.items() if (codes := likeness.why_incomplete(run, results))}
+    for label, side in () if is_alone else (("A", a), ("B", b)):
+        incomplete = {
+            source: codes for source, run in side.items() if (codes := soundness.why_incomplete(run, results))
+        }
         if incomplete:
             named = ", ".join(sorted(set().union(*incomplete.values())))
             yield (
@@ -245,60 +286,21 @@ def _why_unlike(a: Side, b: Side, per: str | None) -> Iterator[str]:
             )
 
 
-def _warnings(results: Iterable[Result], shares: Floats, rows: pd.DataFrame) -> Iterator[Caveat]:
-    if not rows.spread_known.all():
-        yield Caveat(
-            "spread_unknown",
-            "With one run a side, the spread between runs is unknown, and the intervals cover only the measurement. "
-            "Give several runs a side to tell a change from chance.",
-        )
-    if not _has_same_sensors(shares):
-        yield Caveat(
-            "different_sensors",
-            "The sides ran on different GPUs, so their gain errors do not cancel, and the intervals allow for that. "
-            "Run both on the same GPUs to see small changes.",
-        )
-    if len(bases := sorted({result.basis for result in results})) > 1:
-        kinds = " and ".join(basis.replace("none", "a recording alone") for basis in bases)
-        yield Caveat(
-            "mixed_basis",
-            f"These results come from {kinds}, which count different things: a span gets all that was drawn while it "
-            "was open, and a launch gets its own work. Make both sides in the same way.",
+def _shared_runs(a: Side, b: Side) -> Iterator[str]:
+    def is_same(one: Result, other: Result) -> bool:
+        """One recording may hold both sides, on different GPUs."""
+        joules = [costs.used_sensors(run).measured_j.sum() for run in (one, other)]
+        return is_same_run(one, other) and math.isclose(*joules, rel_tol=1e-4)
+
+    if shared := [source for source, run in b.items() if any(is_same(run, other) for other in a.values())]:
+        yield (
+            f"B's {text.listed(shared, 3)} is a run that A has too, so any change comes from how it was merged. Give "
+            "each side runs of its own."
         )
 
 
-class Finding(NamedTuple):
-    passes: bool
-    message: str
-
-
-class Gate:
-    """The limits of `diff --fail-above` and `--budget`: on the total's rise in percent, and on B's joules."""
-
-    def __init__(self, fail_above: float | None, budget_j: float | None) -> None:
-        if math.isnan(fail_above or 0) or not (budget_j is None or 0 < budget_j < math.inf):
-            raise TracemergeError("--fail-above takes a percentage, and --budget a positive number of joules.")
-        self._fail_above, self._budget_j = fail_above, budget_j
-
-    def judge(self, found: Difference) -> Iterator[Finding]:
-        """Yield what there is to say of each limit. What cannot be judged does not pass."""
-        limit, budget_j = self._fail_above, self._budget_j
-        if limit is None and budget_j is None:
-            return
-        total, unit = found.rows.iloc[0], f"per {found.per or RUN}"
-        if found.unlike:
-            yield Finding(False, f"the gate does not pass. {' '.join(found.unlike)}")
-        elif not (total.a_cost_j > 0 and total.b_cost_j > 0):
-            yield Finding(False, "the gate does not pass, since no energy was measured. Check the warnings.")
-        elif limit is not None and total.change_percent > limit:
-            clear = total.verdict == MORE
-            doubt = "" if clear else ", but that is within the interval, so the gate passes. Add runs to be sure"
-            what = f"energy {unit}" if found.per else "the total"
-            yield Finding(not clear, f"{what} rose by {total.change_percent:.1f}%, more than {limit:g}%{doubt}.")
-        if budget_j is not None and found.incomplete:
-            codes = ", ".join(found.incomplete)
-            yield Finding(False, f"the budget cannot be checked on an incomplete or disturbed run ({codes}).")
-        elif budget_j is not None and total.b_cost_j > 0:
-            within = bool(total.b_cost_j <= budget_j)
-            side = "within" if within else "over"
-            yield Finding(within, f"{total.b_cost_j:,.6g} J {unit} is {side} the budget of {budget_j:,.10g} J.")
+def _stale(b: Side) -> Iterator[Caveat]:
+    """Pass on that a later recording lies beside B's latest. Beside A's, that is how it should be."""
+    latest = max(b.values(), key=lambda run: run.start_ns)
+    for message in by_code(latest.warnings).get("newer_recording", []):
+        yield Caveat("newer_recording", f"In B: {message} Otherwise give B's recording a name of its own.")

@@ -1,6 +1,7 @@
 """Find the runs that paths stand for, and load or merge each one's result."""
 
 import glob
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tracemerge.pipeline.plan import MergeOptions
 from tracemerge.readers import Unrecognised, list_files, read_file, read_outline
 from tracemerge.readers.files import has_format
 from tracemerge.study.costs import with_work
+from tracemerge.study.likeness import merged_with
 
 Given = str | PathLike[str] | Result  # runs as the user gives them
 Results = dict[str, Result]  # by source: the stored result's folder, the run's first file, or "result N"
@@ -35,17 +37,35 @@ def find_results(given: Sequence[Given], per: PerUnit, progress: Progress) -> tu
             add_new_runs(results, _load_or_merge(item, per, warnings, progress))
     if not results:
         raise TracemergeError(" ".join(["No run can be read.", *(caveat.message for caveat in warnings[:1])]))
-    return {source: with_work(result, per.work, source) for source, result in results.items()}, warnings
+    return {source: as_asked(result, per, source) for source, result in results.items()}, warnings
+
+
+def as_asked(result: Result, per: PerUnit, source: str) -> Result:
+    """Apply the amounts of work to a result, and refuse one whose steps were counted otherwise than is asked."""
+    if option := _conflict(result, per):
+        raise TracemergeError(
+            f"{option} cannot apply to {source}, which was merged otherwise. Merge its inputs again with that option, "
+            "or give them in its place."
+        )
+    return with_work(result, per.work, source)
+
+
+def _conflict(result: Result, per: PerUnit) -> str | None:
+    if per.step is not None and merged_with(result, "--step") != per.step:
+        return f"--step {shlex.quote(per.step)}"
+    if per.skip is not None and result.steps.skipped.cumprod().sum() != per.skip:
+        return f"--skip {per.skip}"
+    return None
 
 
 def add_new_runs(results: Results, more: Mapping[str, Result]) -> None:
     """Add to `results` those of `more` whose runs are not there yet."""
     for source, result in more.items():
-        if not any(_is_same_run(result, other) for other in results.values()):
+        if not any(is_same_run(result, other) for other in results.values()):
             results[source] = result
 
 
-def _is_same_run(one: Result, other: Result) -> bool:
+def is_same_run(one: Result, other: Result) -> bool:
     """Say whether two results cover the same time of the same files."""
     if max(one.start_ns, other.start_ns) >= min(one.end_ns, other.end_ns):
         return one is other
@@ -66,9 +86,8 @@ def _load_or_merge(item: str | PathLike[str], per: PerUnit, warnings: list[Cavea
     runs = [paths] if Path(item).is_file() else _list_runs(paths, warnings)
     if not runs:
         raise TracemergeError(f"{item} holds no result and no recording. Name what `merge` or `record` wrote.")
-    options = MergeOptions(units=UnitOptions(per.pattern, per.skip))
+    options = MergeOptions(units=UnitOptions(per.pattern, per.skip or 0))
     results: Results = {}
-    # Stored results come first, so that they stand for their runs if the recordings are there too.
     for files in sorted(runs, key=lambda files: not files[0].is_dir()):
         progress(f"Reading {files[0]}")
         try:
@@ -77,7 +96,8 @@ def _load_or_merge(item: str | PathLike[str], per: PerUnit, warnings: list[Cavea
             if len(runs) == 1:
                 raise
             warnings.append(Caveat("run_left_out", f"{files[0]} is left out. {problem}"))
-    return results
+    # Stored results come first, and so stand for their runs if the recordings are there too, unless they do not suit.
+    return dict(sorted(results.items(), key=lambda item: bool(_conflict(item[1], per))))
 
 
 def _list_runs(paths: Sequence[Path], warnings: list[Caveat]) -> list[list[Path]]:

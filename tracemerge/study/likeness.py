@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
@@ -9,9 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.model.codes import LOSSES, OMISSIONS
-from tracemerge.model.comparison import RUN, STEP
-from tracemerge.model.errors import by_code
+from tracemerge.model.comparison import RUN, STEP, number
 from tracemerge.model.result import REPEATED, Result, covered, repeats, work_plus_idle
 from tracemerge.study import costs
 
@@ -22,9 +21,16 @@ _LOOP_SHARE, _STEP_SHARE = 0.5, 0.2
 _KERNELS_SHARE = 0.9  # failing that, kernels' calls do, if those with this share of the time all changed one way
 _COUNT_TOLERANCE = 0.005  # of counts that the user did not state
 _LENGTH_TOLERANCE = 0.02  # of a request's mean number of tokens, since answers are sampled
-_MOST_HIDDEN = 0.02  # of the total: the standard deviation that time with no readings may add
-_READ_UP_TO_A_CUT = ("kineto", "rocprof")  # a cut-off trace of these formats loses much, and a log only its last line
-_COVERS = {"traced": "a device trace", "program": "the whole program", "recorded": "the whole recording"}
+_STEP_TOLERANCE = 0.02  # of a step's energy: what the ways of counting steps may differ by
+_BATCH_LIKE = re.compile(r"(?i)batch|seq.?len|(?<![a-z])[gm]?bsz?(?![a-z])")  # a tag that sets the work in a step
+_SAME_JOB_TOLERANCE = 0.1  # of steps times a setting, since the last batch may be short
+_COVERS = {
+    "traced": "a device trace",
+    "program": "the whole program",
+    "recorded": "the whole recording",
+    "steps": "the steps",
+}
+_BY_STEP = "compare with --per step if all steps do the same work, or else state a step's work with --work"
 
 
 class Unlike(NamedTuple):
@@ -39,21 +45,34 @@ class Unlike(NamedTuple):
 def differences(groups: Groups, unit: str | None) -> list[Unlike]:
     """List how the groups differ in their work and in what was measured, in ways that `unit` does not allow for."""
     runs = [run for own in groups.values() for run in own]
-    found = list(_stated_work(groups, unit))
-    if unit is None and not all(STEP in costs.amounts(run) for run in runs):
-        found += [Unlike(what, "Merge with --step, and compare with --per step") for what in _inferred_work(groups)]
+    found = list(_work_in_a_step(groups, unit)) or list(_stated_work(groups, unit))
+    if unit is None and not all(STEP in costs.amounts(run) for run in runs) and not found:
+        remedy = _remedy_for_batches(groups) or f"Merge with --step, and {_BY_STEP}"
+        found += [Unlike(what, remedy) for what in _inferred_work(groups)]
+    if all(costs.time_covered(run, unit) == "steps" for run in runs):
+        found += _counting_of_steps(groups)
     if all(costs.served_part(run, unit) == "requests" for run in runs):
         found += _request_lengths(groups)
+    if what := _describe_if_unequal("what was measured", groups, lambda run: str(costs.primary_kind(run))):
+        return [*found, Unlike(what, "Record all with the same sensors", certain=True, same_job=False)]
     if unit == RUN:
         return found
-    for noun, count in (("hosts", count_hosts), ("GPUs", count_gpus)):
-        if what := _describe_if_varying(noun, groups, count, between_runs=True):
-            found.append(Unlike(what, "Add the files of any that are missing"))
-    covers = {label: {costs.served_part(r, unit) or _COVERS[covered(r)] for r in own} for label, own in groups.items()}
-    if len(set().union(*covers.values())) > 1:
-        by_label = {label: " or ".join(sorted(own)) for label, own in covers.items()}
-        found.append(Unlike(_describe("the time that their totals cover", by_label), "Measure all in one way"))
+    found += hardware(groups)
+    if what := _describe_if_unequal("the time that their totals cover", groups, partial(_covers, unit)):
+        found.append(Unlike(what, "Measure and merge all in one way", certain=True, same_job=unit is None))
     return found
+
+
+def hardware(groups: Groups) -> list[Unlike]:
+    """Notice runs whose totals are of more hosts or GPUs than others'."""
+    counts = (("hosts", count_hosts), ("GPUs", count_gpus))
+    described = [_describe_if_varying(noun, groups, count, between_runs=True) for noun, count in counts]
+    return [Unlike(what, "Add the files of any that are missing") for what in described if what]
+
+
+def _covers(unit: str | None, run: Result) -> str:
+    covers = costs.time_covered(run, unit)
+    return _COVERS.get(covers, covers)
 
 
 def message(unlike: Sequence[Unlike], who: str) -> str:
@@ -76,20 +95,80 @@ def _sensors_in_total(result: Result) -> pd.DataFrame:
     return costs.used_sensors(result) if covered(result) == "traced" else result.sensors[result.sensors.primary]
 
 
-def why_incomplete(result: Result, others: Sequence[Result] = ()) -> list[str]:
-    """Give the codes of the warnings by which a run's total is incomplete or disturbed.
+def merged_with(result: Result, option: str) -> str | None:
+    """Give the value of one of the options that a result was merged with, if it says."""
+    words = result.about.get("merge", {}).get("options", [])
+    return words[words.index(option) + 1] if option in words[:-1] else None
 
-    An omission that all of `others` share is left out, since it favours none of them.
-    """
-    own = set(by_code(result.warnings))
-    shared = own.intersection(*(by_code(other.warnings) for other in others)) if others else set()
-    codes = (own & LOSSES) | ((own & OMISSIONS) - shared)
-    if "truncated_file" in own and any(given.format.startswith(_READ_UP_TO_A_CUT) for given in result.inputs):
-        codes.add("truncated_file")
-    total = costs.of_runs(result)
-    if total.shared_sd_j.mean() > _MOST_HIDDEN * total.cost_j.mean():
-        codes.add("unmeasured_work" if "unmeasured_work" in own else "gap")
-    return sorted(codes)
+
+def _counting_of_steps(groups: Groups) -> Iterator[Unlike]:
+    """Notice steps that are other ranges, that leave other work out, or that follow another warm-up."""
+    runs = [run for own in groups.values() for run in own]
+    patterns = {run: merged_with(run, "--step") or "" for run in runs}
+    # A program may have renamed its steps. But if one run has the ranges of two patterns, they must be the same.
+    if any(len({_step_ranges(run, pattern) for pattern in set(patterns.values())} - {frozenset()}) > 1 for run in runs):
+        what = _describe_if_unequal("the ranges that are their steps", groups, lambda run: patterns[run] or "unknown")
+        yield Unlike(str(what), "Merge all with the same --step", certain=True, same_job=False)
+        return
+    steps = {run: costs.counted_steps(run, STEP) for run in runs}
+    least_j = _STEP_TOLERANCE * min(rows.cost_j.mean() for rows in steps.values())
+    between_j = {label: np.mean([steps[run].between_j.median() for run in own]) for label, own in groups.items()}
+    if np.ptp(list(between_j.values())) > least_j:
+        what = _describe("the work between steps", {label: f"{text.rounded(j)} J" for label, j in between_j.items()})
+        yield Unlike(what, "Mark steps so that they hold the same work", certain=True, same_job=False)
+    skip = max(int(run.steps.skipped.cumprod().sum()) for run in runs)
+    if any(abs(rows.cost_j.mean() - rows.cost_j[rows.step >= skip].mean()) > least_j / 2 for rows in steps.values()):
+        what = _describe_if_unequal("steps of warm-up", groups, lambda run: str(run.steps.skipped.cumprod().sum()))
+        yield Unlike(str(what), f"Merge all with --skip {skip}", certain=True, same_job=False)
+
+
+def _step_ranges(run: Result, pattern: str) -> frozenset[str]:
+    """Name the outermost regions that a pattern matches. Their names have lost any number at the end."""
+    stem = pattern.rstrip("*?#_ ")
+    matched = {path for path in run.regions.path if path[-1] == stem or fnmatchcase(path[-1], pattern)}
+    return frozenset(path[-1] for path in matched if not any(path[:n] in matched for n in range(len(path))))
+
+
+def _work_in_a_step(groups: Groups, unit: str | None) -> Iterator[Unlike]:
+    """Notice a tag, such as a batch size, that changes the work in a step where no run states that work."""
+    runs = [run for own in groups.values() for run in own]
+    if unit not in (None, STEP) or any(set(costs.amounts(run)) - {STEP} for run in runs):
+        return
+    if (tag := _batch_tag(groups)) and (unit == STEP or not _is_one_job(runs, tag)):
+        what = str(_describe_if_varying(f"the tag {tag}", groups, partial(_tag, tag)))
+        yield Unlike(what, str(_remedy_for_batches(groups)), certain=True)
+
+
+def _remedy_for_batches(groups: Groups) -> str | None:
+    if tag := _batch_tag(groups):
+        return f"If that sets the work in a step, compare with --step PATTERN --work 'samples={{{tag}}}' --per samples"
+    return None
+
+
+def _batch_tag(groups: Groups) -> str | None:
+    """Find a tag that differs between the groups, and is named like a batch size or divides the number of steps."""
+    runs = [run for own in groups.values() for run in own]
+    for tag in runs[0].about.get("tags") or {}:
+        varies = all(_tag(tag, run) > 0 for run in runs) and _describe_if_varying(tag, groups, partial(_tag, tag))
+        is_large = varies and np.ptp(np.log([_tag(tag, run) for run in runs])) > 3 * _SAME_JOB_TOLERANCE
+        if (varies and _BATCH_LIKE.search(tag)) or (is_large and _is_one_job(runs, tag)):
+            return tag
+    return None
+
+
+def _is_one_job(runs: Sequence[Result], tag: str) -> bool:
+    """Say whether steps times a tag is the same in all runs, as when each goes through the same data."""
+    products = np.array([_tag(tag, run) * (costs.amounts(run).get(STEP) or _loop_calls(run)) for run in runs])
+    return bool(products.max() <= products.min() * (1 + _SAME_JOB_TOLERANCE))
+
+
+def _loop_calls(run: Result) -> float:
+    rows = _costly_regions(run)
+    return float(rows.calls[rows.is_loop.astype(bool)].max())
+
+
+def _tag(name: str, run: Result) -> float:
+    return number((run.about.get("tags") or {}).get(name))
 
 
 def _stated_work(groups: Groups, unit: str | None) -> Iterator[Unlike]:
@@ -107,7 +186,11 @@ def _stated_work(groups: Groups, unit: str | None) -> Iterator[Unlike]:
             continue
         noun = "steps" if name == STEP else name
         if what := _describe_if_varying(f"{noun} in a step" if unit == STEP else noun, groups, partial(amount, name)):
-            yield Unlike(what, f"Compare with --per {name}", certain=True, same_job=name == STEP)
+            remedy = f"Compare with --per {name}"
+            if name == STEP:
+                stated = [f"Compare with --per {other}" for other in every[0] if other != STEP]
+                remedy = next(iter(stated), _remedy_for_batches(groups) or text.sentence_case(_BY_STEP))
+            yield Unlike(what, remedy, certain=True, same_job=name == STEP)
 
 
 def _request_lengths(groups: Groups) -> Iterator[Unlike]:
@@ -191,6 +274,13 @@ def _describe_if_varying(
         return None
     ends = {label: dict.fromkeys(f"{value:,.10g}" for value in (min(own), max(own))) for label, own in counts.items()}
     return _describe(noun, {label: " to ".join(own) for label, own in ends.items()})
+
+
+def _describe_if_unequal(noun: str, groups: Groups, words: Callable[[Result], str]) -> str | None:
+    by_label = {label: sorted({words(run) for run in runs}) for label, runs in groups.items()}
+    if len({one for own in by_label.values() for one in own}) < 2:
+        return None
+    return _describe(noun, {label: " or ".join(own) for label, own in by_label.items()})
 
 
 def _describe(noun: str, by_label: Mapping[str, str]) -> str:

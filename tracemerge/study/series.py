@@ -9,8 +9,9 @@ import pandas as pd
 
 from tracemerge.align import align
 from tracemerge.formats import sweep
+from tracemerge.formats.sweep import CLOCK, SweepPlan
 from tracemerge.model.columns.intervals import overlap_groups
-from tracemerge.model.comparison import CROSS, RUN, PerUnit, crossed, run_table
+from tracemerge.model.comparison import CROSS, GPU, NODE, RUN, PerUnit, crossed, run_table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, UnitOptions
 from tracemerge.model.result import RegionPath, Result, repeats
@@ -21,8 +22,8 @@ from tracemerge.readers import sweeps
 from tracemerge.readers.checks import require_within_limits
 from tracemerge.readers.files import has_format
 from tracemerge.readers.source import open_source
-from tracemerge.study import costs, likeness
-from tracemerge.study.find_runs import Results, add_new_runs, find_results
+from tracemerge.study import breakdown, costs, likeness, soundness
+from tracemerge.study.find_runs import Results, add_new_runs, as_asked, find_results
 from tracemerge.totals.host import attribute
 
 _ROUND = "round"  # the tag that numbers a sweep's rounds, which is no setting
@@ -37,6 +38,7 @@ class Sweep:
     warnings: list[Caveat]
     unlike: Mapping[str, list[likeness.Unlike]] = field(default_factory=dict)  # by series: how its settings differ
     results: Results = field(default_factory=dict)  # other tools' files give none
+    plan: SweepPlan | None = None  # if `sweep` took the runs
 
 
 def read_sweeps(
@@ -45,36 +47,51 @@ def read_sweeps(
     """Read each path that holds several runs as a sweep. All single runs together form one more."""
     sweeps: list[Sweep] = []
     tagged: dict[str, Results] = {}
+    plans: dict[str, SweepPlan] = {}
     singles: Results = {}
     warnings: list[Caveat] = []
     for number, item in enumerate(given, 1):
         if isinstance(item, Result):
-            add_new_runs(singles, {f"result {number}": costs.with_work(item, per.work, f"result {number}")})
+            add_new_runs(singles, {f"result {number}": as_asked(item, per, f"result {number}")})
     for path in {item.resolve(): item for item in given if isinstance(item, Path)}.values():
         if foreign := _read_frontier(path, progress) if path.is_dir() else _read_table(path, by):
-            if region:
-                raise TracemergeError(f"{path} has only whole runs, so --region cannot apply. Leave it out.")
-            if per.unit not in (None, RUN):
-                raise TracemergeError(f"{path} does not count steps or work. Divide it yourself, and leave out --per.")
+            _refuse_options(path, foreign, by, region, per)
             sweeps.append(foreign)
             continue
         results, own_warnings = find_results([path], per, progress)
         warnings += own_warnings
         if (path / sweep.FILE).exists():
-            warnings += sweep.load(path).left_out()
-        if len(results) > 1:
+            record = sweep.load(path)
+            plans[str(path)], warnings = record.plan, [*warnings, *record.left_out()]
+        if len(results) > 1 or str(path) in plans:
             tagged[str(path)] = results
         else:
             add_new_runs(singles, results)
     if singles:
         tagged["runs"] = singles
     for name, results in tagged.items():
-        tag = by.replace(",", CROSS, 1) if by else _varying_tag(results)
+        plan = plans.get(name)
+        planned = CROSS.join(factor.name for factor in plan.factors()) if plan else None
+        tag = by.replace(",", CROSS, 1) if by else planned or _varying_tag(results)
         runs = _table_of_runs(results, name, tag, region, per.unit)
         unlike = _check_likeness(runs, results, per.unit)
-        sweeps.append(Sweep(runs, tag, [*warnings, *costs.inherited_warnings(results.items())], unlike, results))
+        warnings += costs.inherited_warnings(results.items())
+        if costs.sampling_differs(results.values()):
+            warnings.append(costs.SAMPLING_NOTE)
+        sweeps.append(Sweep(runs, tag, warnings, unlike, results, plan))
         warnings = []
     return sweeps
+
+
+def _refuse_options(path: Path, foreign: Sweep, by: str | None, region: str | None, per: PerUnit) -> None:
+    """Refuse the options that other tools' runs cannot follow."""
+    if region:
+        raise TracemergeError(f"{path} has only whole runs, so --region cannot apply. Leave it out.")
+    counting = {"--per": per.unit not in (None, RUN), "--step": per.step, "--work": per.work}
+    if given := [option for option, value in counting.items() if value]:
+        raise TracemergeError(f"{path} does not count steps or work. Divide it yourself, and leave out {given[0]}.")
+    if path.is_dir() and by not in (None, foreign.by):
+        raise TracemergeError(f"{path} is a sweep of {foreign.by}, so --by {by} cannot apply. Leave it out.")
 
 
 def _tags(results: Results) -> pd.DataFrame:
@@ -103,18 +120,19 @@ def _table_of_runs(results: Results, name: str, by: str, region: str | None, per
     if len(factors) > 1:
         tags[by] = tags[factors[0]] + CROSS + tags[factors[1]]
     further = [tag for tag in map(str, tags) if tag not in (by, *factors, _ROUND) and crossed(tags, tag, by)]
-    frames = []
+    frames, drops_sampling = [], costs.sampling_differs(results.values())
     for source, result in results.items():
         own_tags, failure = tags.loc[source], costs.why_failed(result)
         has_setting = isinstance(own_tags[by], str)
         if has_setting and not failure:
             costs.require_unit(result, per, source)
         unit = per if per in costs.amounts(result) else None
-        rows = _whole_run(result, unit) if region is None else _one_region(result, region, unit)
+        own, node = _whole_run(result, unit) if region is None else _one_part(result, region, unit, source)
+        rows = _as_runs(result, costs.without_sampling(own, result, is_total=True) if drops_sampling else own, node)
         if not has_setting:
             failure = failure or f"no tag '{by}'"
         elif rows[["gpu_j", "node_j"]].isna().all(axis=None):
-            failure = failure or "no GPU or node energy" + (f" for a region '{region}'" if region else "")
+            failure = failure or "no GPU or node energy" + (f" for a region or kernel '{region}'" if region else "")
         primary = result.sensors[result.sensors.primary]
         watched_s = primary.traced_s.where(primary.traced_s > 0, primary.recorded_s)
         frames.append(
@@ -124,7 +142,7 @@ def _table_of_runs(results: Results, name: str, by: str, region: str | None, per
                 source=source,
                 failed=failure,
                 hosts=result.sensors.host.nunique(dropna=False),
-                sensors=" ".join(costs.sensor_shares(result).index),
+                sensors=" ".join(costs.sensor_shares(costs.used_sensors(result)).index),
                 achieved_mhz=primary.busy_clock_hz.mean() / 1e6,
                 throttled_share=(primary.throttled_s / watched_s).mean(),
                 start_unix_s=result.start_ns / 1e9,
@@ -134,52 +152,63 @@ def _table_of_runs(results: Results, name: str, by: str, region: str | None, per
     return run_table(pd.concat(frames, ignore_index=True))
 
 
-def _is_primary(result: Result, kind: str) -> bool:
-    return bool((result.sensors.kind[result.sensors.primary] == kind).any())
+def _as_runs(result: Result, own: pd.DataFrame, node: pd.DataFrame | None) -> pd.DataFrame:
+    """Turn the costs of a result's primary sensors, and of its nodes, into the columns of a table of runs."""
+    rows = pd.DataFrame({"time_s": own.time_s, "gpu_j": np.nan, "node_j": np.nan})
+    if costs.primary_kind(result) == GPU:
+        shared_j = np.hypot(own.shared_sd_j, own.hidden_sd_j)
+        sd_j = np.hypot(np.fmax(own.noise_sd_j, own.spread_sd_j), shared_j)
+        rows = rows.assign(gpu_j=own.cost_j, gpu_sd_j=sd_j, gpu_shared_sd_j=shared_j)
+    return rows if node is None else rows.assign(node_j=node.cost_j, node_shared_sd_j=node.hidden_sd_j)
 
 
-def _whole_run(result: Result, unit: str | None) -> pd.DataFrame:
-    total, of_nodes = costs.of_unit(result, unit), costs.per_unit(costs.of_runs(result, "node"), result, unit)
-    node_j, part = of_nodes.cost_j, costs.served_part(result, unit)
-    if part or (unit and len(result.steps)):
-        # A node's energy is not split into steps or phases, so what is compared must fill nearly all its time.
-        share = total.time_s / of_nodes.time_s
-        node_j = (node_j * share).where(share.between(0.95, 1.05) & (part in (None, "requests"))).head(1)
-        if _is_primary(result, "node"):
-            node_j = total.cost_j
-    gpu_j = total.cost_j if _is_primary(result, "gpu") else np.nan
-    return pd.DataFrame({"time_s": total.time_s, "gpu_j": gpu_j, "gpu_sd_j": total.sd_j, "node_j": node_j})
+def _whole_run(result: Result, unit: str | None) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    return costs.total(result, unit), costs.node_total(result, unit)
 
 
-def _one_region(result: Result, region: str, unit: str | None) -> pd.DataFrame:
-    """Give the figures of a region: a name, or the end of a path `a > b`. Inside itself, the outermost counts."""
-    endings = {(region,), tuple(part.strip() for part in region.split(" > "))}
+def _one_part(result: Result, name: str, unit: str | None, source: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Give the cost of a region, or failing that of a kernel, and what the nodes drew meanwhile."""
+    rows = breakdown.parts(result, unit)
+    if rows is None:
+        raise TracemergeError(
+            f"--region cannot apply per {unit} to {source}, whose regions include work that is not counted per "
+            f"{unit}. If an earlier release merged its steps, merge them again."
+        )
+    chosen = _regions_named(rows[rows.scope == "region"], name)
+    if not len(chosen):  # Kokkos names a kernel by its label, which a device trace puts in brackets
+        is_named = [path[-1] == name or path[-1].endswith(f"[{name}]") for path in rows.path]
+        chosen = rows[np.array(is_named, bool) & (rows.scope == "kernel")]
+    own = chosen[costs.ADDITIVE].sum(min_count=1).to_frame().T.assign(time_s=_seconds(result, chosen))
+    node_j = own.cost_j if costs.primary_kind(result) == NODE else chosen.node_j.sum(min_count=1)
+    return own, own.assign(cost_j=node_j, hidden_sd_j=0.0)
+
+
+def _regions_named(regions: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Select by a name, or by the end of a path `a > b`. Of a region inside itself, the outermost counts."""
+    endings = {(name,), tuple(part.strip() for part in name.split(" > "))}
 
     def matches(path: RegionPath) -> bool:
         return any(path[-len(ending) :] == ending for ending in endings)
 
-    paths = result.regions.path
-    chosen = np.array([matches(p) and not any(matches(p[:n]) for n in range(1, len(p))) for p in paths], bool)
-    cost, rows = costs.of_regions(result)[chosen], result.regions[chosen]
-    figures = {
-        "time_s": _region_seconds(result, set(rows.path)) / repeats(result),
-        "gpu_j": cost.cost_j.sum(min_count=1) if _is_primary(result, "gpu") else np.nan,
-        "gpu_sd_j": cost.sd_j.sum(),
-        "node_j": rows.node_j.sum(min_count=1) / repeats(result),
-    }
-    return pd.DataFrame([figures]) / (costs.amounts(result)[unit] if unit else 1)
+    return regions[
+        np.array([matches(p) and not any(matches(p[:n]) for n in range(len(p))) for p in regions.path], bool)
+    ]
 
 
-def _region_seconds(result: Result, paths: set[RegionPath]) -> float:
-    """Time the regions: as long as each is open, or as its work runs if that is longer.
+def _seconds(result: Result, parts: pd.DataFrame) -> float:
+    """Time parts: as long as each is open, or as its work runs if that is longer.
 
     That is the mean over processes that ran side by side, and the sum over those that followed one another.
     """
-    rows = result.process_regions[[path in paths for path in result.process_regions.path]]
-    rows = rows[rows.calls > 0]
-    side_by_side = overlap_groups(rows.start_ns.to_numpy(np.int64), rows.end_ns.to_numpy(np.int64))
-    seconds = rows[["host_s", "time_s"]].max(axis=1)
-    return float(seconds.groupby([rows.path.to_numpy(), side_by_side], sort=False).mean().sum(min_count=1))
+    names = {path[-1] for path in parts.path}
+    rows = result.process_regions
+    rows = rows[np.array([path[-1] in names for path in rows.path], bool) & (rows.calls > 0)]
+    side_by_side = max(len(result.processes) / repeats(result), 1)  # a kernel is taken to run in all
+    if len(rows) and (parts.scope == "region").all():
+        rows = rows.drop_duplicates(["host", "pid"])
+        cohorts = overlap_groups(rows.start_ns.to_numpy(np.int64), rows.end_ns.to_numpy(np.int64))
+        side_by_side = len(rows) / len(set(cohorts))
+    return float(parts[["host_s", "busy_s"]].max(axis=1).sum(min_count=1) / side_by_side)
 
 
 def _check_likeness(runs: pd.DataFrame, results: Results, per: str | None) -> dict[str, list[likeness.Unlike]]:
@@ -209,7 +238,7 @@ def _partial_runs(by_setting: Mapping[str, Results]) -> dict[str, str]:
     results = {source: result for own in by_setting.values() for source, result in own.items()}
     reasons = {}
     for source, result in results.items():
-        if codes := likeness.why_incomplete(result, list(results.values())):
+        if codes := soundness.why_incomplete(result, list(results.values())):
             reasons[source] = f"incomplete or disturbed: {', '.join(codes)}"
     if len(reasons) == len(results):
         reasons = {}
@@ -250,7 +279,7 @@ def _read_frontier(root: Path, progress: Progress) -> Sweep | None:
             except TracemergeError as problem:
                 warnings.append(Caveat("unreadable_file", f"{step.folder} has no GPU energy. {problem}"))
         rows.append(row)
-    return Sweep(run_table(pd.DataFrame(rows)), "mhz", warnings) if rows else None
+    return Sweep(run_table(pd.DataFrame(rows)), CLOCK, warnings) if rows else None
 
 
 def _frontier_gpu_j(step: sweeps.FrontierStep) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tracemerge.formats import sweep
 from tracemerge.formats.sweep import CAP, CLOCK, SweepPlan, SweepRecord
-from tracemerge.model.comparison import RUN, STEP, TAG, PerUnit, number
+from tracemerge.model.comparison import RUN, STEP, TAG, PerUnit, check_scope, number
 from tracemerge.model.errors import TracemergeError
 from tracemerge.recorder.control import Control, Refused, SiteCommands, controls_for
 
@@ -40,7 +40,8 @@ def _plan_faults(plan: SweepPlan) -> Iterator[str]:
     ):
         if not least <= value <= most:
             yield f"{option} {value:g} is out of range. Give {least} to {most}."
-    PerUnit(plan.per, plan.step, plan.skip, plan.work)  # raises for what `compare` would refuse
+    PerUnit(plan.per, plan.step, plan.skip, plan.work)  # these raise for what `compare` would refuse
+    check_scope(plan.scope)
     if plan.per not in (None, RUN, STEP, *plan.work):
         yield f"--per {plan.per} needs its amount. Add --work {plan.per}=N, where N may be {{{plan.name}}}."
     values = {factor.name: factor.values for factor in plan.factors()}

@@ -1,5 +1,6 @@
 """The commands for several runs: diff, compare and sweep."""
 
+import os
 import shlex
 import sys
 from dataclasses import replace
@@ -10,10 +11,15 @@ from typer import Argument, Context, Exit, Option
 
 from tracemerge.cli import options
 from tracemerge.cli.console import progress, say, show, wrote_paper
-from tracemerge.formats.sweep import CAP, CLOCK, SweepPlan
+from tracemerge.formats.sweep import CAP, CLOCK, DONE, FILE, SweepPlan
 from tracemerge.model.errors import TracemergeError
 
 GATE_FAILED = 3  # 1 and 2 mean that diff itself failed
+Per = Annotated[str | None, Option(metavar="UNIT", help="Compare per step, per unit of --work, or per run.")]
+Step = Annotated[str | None, Option(metavar="PATTERN", help="Ranges that are steps. A stored result must agree.")]
+Skip = Annotated[int | None, Option(metavar="N", help="Steps of warm-up. Likewise.")]
+Scope = Annotated[str | None, Option(metavar="gpu|node", help="Compare only this energy. Default: both, if measured.")]
+Region = Annotated[str | None, Option(metavar="NAME", help="Compare this region or kernel, not the whole run.")]
 
 
 def diff(
@@ -25,17 +31,18 @@ def diff(
     as_markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     fail_above: Annotated[
-        float | None, Option(metavar="PERCENT", help="Exit with 3 if the total is more, by over this much.")
+        float | None, Option(metavar="PERCENT", help="Exit with 3 if GPU or node energy rose by more.")
     ] = None,
     budget: Annotated[
         float | None, Option(metavar="JOULES", help="Exit with 3 if B uses more than this for a unit, or else a run.")
     ] = None,
-    per: options.Per = None,
-    step: options.Step = None,
-    skip: options.Skip = 0,
+    per: Per = None,
+    step: Step = None,
+    skip: Skip = None,
     work: options.Work = None,
+    scope: Scope = None,
 ) -> None:
-    """Say whether a change saved energy, in total and for each region and kernel.
+    """Say whether a change saved energy, and in which part of the program.
 
     \b
     Example:
@@ -44,11 +51,11 @@ def diff(
     """
     if b is None and (budget is None or fail_above is not None or output or paper or as_markdown or as_json):
         raise TracemergeError("diff takes two sides. One alone can only be checked against --budget.")
-    from tracemerge.api import compare as api
+    from tracemerge.api import diff as api
     from tracemerge.export.summary import difference_json
     from tracemerge.report.diff import describe
     from tracemerge.report.render.text import Screen, markdown
-    from tracemerge.study.difference import Gate
+    from tracemerge.study.gate import Gate
     from tracemerge.text import printable
 
     gate = Gate(fail_above, budget)
@@ -56,11 +63,12 @@ def diff(
     with progress() as show_stage:
         found = api.diff(
             a,
-            a if b is None else b,
+            b,
             per=per,
             step=step,
             skip=skip,
             work=amounts,
+            scope=scope,
             output=output,
             paper=paper,
             progress=show_stage,
@@ -71,6 +79,9 @@ def diff(
         show(markdown(describe(found, top)))
     elif b is not None:
         show(Screen(describe(found, top)))
+    else:
+        for caveat in found.warnings:
+            say(printable(f"{caveat.level} [{caveat.code}] {caveat.message}"))
     wrote_paper(paper)
     findings = list(gate.judge(found))
     for finding in findings:
@@ -83,7 +94,7 @@ def compare(
     by: Annotated[
         str | None, Option(metavar="TAG[,TAG]", help="The setting. Default: the one or two tags that vary.")
     ] = None,
-    region: Annotated[str | None, Option(metavar="NAME", help="Compare this region, not the whole run.")] = None,
+    region: Region = None,
     alpha: Annotated[float, Option(help="The exponent of energy in E^alpha t^beta.")] = 1,
     beta: Annotated[float, Option(help="The exponent of time.")] = 1,
     max_slowdown: Annotated[float | None, Option(metavar="PERCENT", help="Also give the best this close.")] = None,
@@ -91,10 +102,11 @@ def compare(
         str | None, Option(metavar="VALUE", help="The setting to compare with. Default: the fastest.")
     ] = None,
     per_node: Annotated[bool, Option("--per-node", help="Divide energy by the number of nodes.")] = False,
-    per: options.Per = None,
-    step: options.Step = None,
-    skip: options.Skip = 0,
+    per: Per = None,
+    step: Step = None,
+    skip: Skip = None,
     work: options.Work = None,
+    scope: Scope = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Default: named after the first sweep.")] = None,
     paper: options.Paper = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -144,13 +156,15 @@ def sweep(
     cool_down: Annotated[float, Option(metavar="SECONDS", help="The pause before each run.")] = SweepPlan.cool_down_s,
     seed: Annotated[int, Option(metavar="N", help="Of the order within rounds.")] = SweepPlan.seed,
     device: Annotated[list[str] | None, Option(metavar="GPU", help="The GPUs to set and record.")] = None,
-    region: Annotated[str | None, Option(metavar="NAME", help="Compare this region, not the whole run.")] = None,
+    region: Region = None,
     max_slowdown: Annotated[float | None, Option(metavar="PERCENT", help="Also give the best this close.")] = None,
-    per: options.Per = None,
-    step: options.Step = None,
-    skip: options.Skip = 0,
+    per: Per = None,
+    step: Step = None,
+    skip: Skip = None,
     work: options.Work = None,
+    scope: Scope = None,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="A new folder.")] = Path("sweep"),
+    paper: options.Paper = None,
     resume: Annotated[Path | None, Option(metavar="DIR", help="Go on with a sweep that was stopped.")] = None,
     restore: Annotated[Path | None, Option(metavar="DIR", help="Only undo what a killed sweep left set.")] = None,
 ) -> None:
@@ -163,7 +177,7 @@ def sweep(
       tracemerge sweep --vary n=16,32,64 --step step --work 'samples={n}' --per samples -- ./train {n}
       tracemerge sweep --vary mhz=900,1200 --launcher 'srun --gpu-freq={mhz}' -- ./app
     """
-    from tracemerge.api.compare import compare_sweep
+    from tracemerge.api import compare as api
     from tracemerge.recorder.program import exit_like
     from tracemerge.report.compare import describe
     from tracemerge.report.render.text import Screen, plain
@@ -171,8 +185,9 @@ def sweep(
 
     folder = resume or restore or output
     if resume or restore:
-        sources = [context.get_parameter_source(name) for name in context.params if name != "command"]
-        if command or sum(bool(source) and source.name == "COMMANDLINE" for source in sources) > 1:  # type: ignore[union-attr]
+        sources = [context.get_parameter_source(name) for name in context.params if name not in ("command", "paper")]
+        given = [source for source in sources if source and source.name == "COMMANDLINE"]
+        if command or (restore and paper) or len(given) > 1:
             raise TracemergeError("--resume and --restore take everything from the sweep's record. Give one alone.")
         if restore:
             return machinery.restore(folder, say)
@@ -195,8 +210,9 @@ def sweep(
             max_slowdown=max_slowdown,
             per=per,
             step=step,
-            skip=skip,
+            skip=skip or 0,
             work=options.pairs("--work", work, "UNIT=N"),
+            scope=scope,
         )
         for name, values, through in second:
             plan = replace(plan, second_name=name, second_values=values, second_through=through)
@@ -205,9 +221,13 @@ def sweep(
         advice = f" Go on with: tracemerge sweep --resume {shlex.quote(str(folder))}" if folder.exists() else ""
         say(f"Stopped.{advice}")
         exit_like(-outcome.signal)
+    if not any(run.state == DONE for run in outcome.record.runs):
+        raise TracemergeError(f"No run counts. {outcome.record.left_out()[0].message} {folder / FILE} lists them all.")
+    pages = Path(os.path.relpath(f"{folder.resolve()}.compared"))
     with progress() as show_stage:
-        found, pages = compare_sweep(outcome.record, folder, show_stage)
+        found = api.compare(folder, output=pages, paper=paper, progress=show_stage)
     show(Screen(describe(found)), plain(f"\nWrote {pages / 'compare.html'}, and its plots."))
+    wrote_paper(paper)
     sys.exit(1 if outcome.record.left_out() else 0)
 
 

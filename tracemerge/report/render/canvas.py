@@ -1,8 +1,9 @@
 """What all plots share: their size, colours, legends, labels and files. Importing this module loads matplotlib."""
 
+import io
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings, filterwarnings
@@ -30,12 +31,8 @@ _MOST_CLAUSES = 4
 _COLUMN_STYLE = {"font.size": 8.4, "axes.labelsize": 8, "xtick.labelsize": 7, "ytick.labelsize": 7}
 _COLUMN_STYLE |= {"lines.markersize": 3.5, "axes.linewidth": 0.6, "xtick.major.width": 0.6, "ytick.major.width": 0.6}
 _COLUMN_STYLE |= {"axes.formatter.useoffset": False}
-# Where a point's label may go, in typographic points from it. The far places get a line.
-_PLACES = [
-    (reach * x, reach * y)
-    for reach in (6, 14, 24)
-    for x, y in ((0.8, 0.8), (0.8, -0.8), (-0.8, 0.8), (-0.8, -0.8), (1.2, 0), (-1.2, 0), (0, 1.2), (0, -1.2))
-]
+# A label beside its point would seem to name the next one in a row of points.
+_DIRECTIONS = ["north", "south", "northeast", "southwest", "northwest", "southeast"]
 
 
 class _TrueTypeFigure(Figure):
@@ -156,31 +153,38 @@ def named_rows(figure: Figure, axes: Axes, names: Iterable[NameOrPath]) -> float
     return 0.38
 
 
-def name_points(figure: Figure, points: Iterable[tuple[str, float, float]], others: Any, leaders: int) -> None:
-    """Label points in their order, where that covers no label and none of the `others`.
+def name_points(figure: Figure, names: Sequence[str], points: Any, others: Any, lines: Sequence[Any] = ()) -> None:
+    """Label points in their order, each with a line to it. A label that finds no room is left out.
 
-    The labels of the first `leaders` may stand further off, with a line. Any that finds no room is left out.
+    It covers no other label, none of the `others`, and none of the `lines`, each of which has rows of x and y.
     """
-    axes, taken = figure.axes[0], list[Any]()
-    with _quiet_about_glyphs():
-        figure.draw_without_rendering()
-        marks, reach = axes.transData.transform(np.asarray(others, float)), 2.5 * figure.dpi / 72
-        for number, (words, x, y) in enumerate(points):
-            for across, up in _PLACES if number < leaders else _PLACES[:8]:
-                sides = ("center", "left", "right")[int(np.sign(across))], ("center", "bottom", "top")[int(np.sign(up))]
-                line = {"arrowstyle": "-", "lw": 0.4, "color": "#555b66", "shrinkA": 0, "shrinkB": 2}
-                style: dict[str, Any] = {"textcoords": "offset points", "size": "small", "ha": sides[0], "va": sides[1]}
-                style |= AS_TEXT
-                if np.hypot(across, up) > 10:
-                    style |= {"arrowprops": line, "bbox": {"pad": 0, "fc": "none", "ec": "none"}}
-                label = axes.annotate(_in_font(figure, words), (x, y), (across, up), in_layout=False, **style)
-                label.get_window_extent()  # places it
-                box = Text.get_window_extent(label)  # without its line
-                inside = axes.bbox.count_contains(box.corners()) == 4
-                if inside and not box.padded(2).count_overlaps(taken) and not box.padded(reach).count_contains(marks):
-                    taken.append(box)
-                    break
-                label.remove()
+    import textalloc
+
+    (x, y), (other_x, other_y) = np.asarray(points, float).reshape(-1, 2).T, np.asarray(others, float).T
+    if not len(x):
+        return
+    with _quiet_about_glyphs(), redirect_stdout(io.StringIO()):  # it prints if nothing has room
+        textalloc.allocate(
+            figure.axes[0],
+            x,
+            y,
+            [_in_font(figure, name) for name in names],
+            x_scatter=other_x,
+            y_scatter=other_y,
+            textsize=FontProperties(size="small").get_size_in_points(),
+            x_lines=[line[:, 0] for line in lines],
+            y_lines=[line[:, 1] for line in lines],
+            margin=0.008,
+            min_distance=0.06,
+            direction=_DIRECTIONS,
+            linecolor="#555b66",
+            linewidth=0.5,
+            draw_all=False,
+            avoid_label_lines_overlap=True,
+            avoid_crossing_label_lines=True,
+            in_layout=False,
+            **AS_TEXT,
+        )
 
 
 def add_note(figure: Figure, warnings: Sequence[Caveat]) -> None:

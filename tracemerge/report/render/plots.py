@@ -93,8 +93,7 @@ def power(kernels: pd.DataFrame, figure: Figure) -> pd.DataFrame:
     if is_column(figure):
         figure.set_figheight(figure.get_figheight() + 0.11 * len(key))
     numbers = [str(number) for number in range(1, len(key) + 1)]
-    points = zip(numbers, first.time_s, first.power_w, strict=True)
-    canvas.name_points(figure, points, rows[["time_s", "power_w"]], leaders=len(key))
+    canvas.name_points(figure, numbers, first[["time_s", "power_w"]], rows[["time_s", "power_w"]])
     return rows
 
 
@@ -268,7 +267,6 @@ def sides(found: Difference, figure: Figure) -> pd.DataFrame:
 
 def changes(found: Difference, figure: Figure) -> pd.DataFrame:
     rows = found.rows[["path", "a_cost_j", "b_cost_j", "change_j", "low_j", "high_j", "verdict"]]
-    rows = rows.assign(change_j=rows.b_cost_j.fillna(0) - rows.a_cost_j.fillna(0))
     axes, at = figure.subplots(), np.arange(len(rows))
     height = canvas.named_rows(figure, axes, rows.path)
     for verdict, (label, colour) in _VERDICTS.items():

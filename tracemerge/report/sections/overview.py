@@ -7,6 +7,7 @@ from dataclasses import replace
 import pandas as pd
 
 from tracemerge import text
+from tracemerge.model.capture import EARLIEST_UNIX_NS
 from tracemerge.model.result import covered, repeats
 from tracemerge.model.schema.about import AccountedEnergy, IntervalEnergy
 from tracemerge.model.schema.energy import PER_UNIT
@@ -15,7 +16,7 @@ from tracemerge.report import figures, methods
 from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Code, Fact, Facts, Paragraph, Section
 from tracemerge.report.names import KINDS, clipped, per, sensor_count, sensor_name
 from tracemerge.report.sections import BOUNDS, WINDOWS, Run
-from tracemerge.totals.headline import J_PER_KWH, with_window
+from tracemerge.totals.headline import J_PER_KWH, node_sensors, with_window
 
 _LEAST_MENTIONED = 0.005  # of the figure that it is set beside
 _LEAST_IN_KWH_J = J_PER_KWH / 100
@@ -58,7 +59,7 @@ def _has_only_counters(run: Run) -> bool:
 def _when_and_where(run: Run) -> str:
     about, sensors = run.result.about, run.totals.sensors
     parts = [
-        text.date(run.result.start_ns),
+        text.date(run.result.start_ns) if run.result.start_ns >= EARLIEST_UNIX_NS else "",
         f"job {clipped(str(about['job']))}" if about.get("job") else "",
         sensor_name(SENSORS.rows(sensors)[0]) if len(sensors) == 1 else methods.hardware(sensors),
         clipped(", ".join(f"{key}={value}" for key, value in (about.get("tags") or {}).items()), 300),
@@ -90,7 +91,7 @@ def _facts(run: Run) -> Facts:
     if units:
         caption += f" Figures per unit have {BOUNDS}."
     first = [served[unit] for unit in _SERVED if unit in served]
-    return Facts([*first, _energy(run), *_time_and_power(run), *others], caption)
+    return Facts([*first, _energy(run), *_node_energy(run), *_time_and_power(run), *others], caption)
 
 
 def _energy(run: Run) -> Fact:
@@ -114,6 +115,16 @@ def _energy(run: Run) -> Fact:
     split = [Fact(name, figures.rounded(j, totals.total_j / 100, "J"), "J", meaning) for name, j, meaning in parts]
     gain = f"sensor may be {totals.gain:.0%} off" if totals.gain > 0 else "sensor's error not known"
     return Fact(label, total, "J", gain, split)
+
+
+def _node_energy(run: Run) -> list[Fact]:
+    """Set the whole nodes' energy beside the GPUs', over the same time."""
+    nodes = with_window(node_sensors(run.result))
+    joules = nodes.in_trace_j if run.totals.window == "traced" and run.has_device_trace else nodes.energy_j
+    if not joules.sum() > 0 or nodes.primary.any():
+        return []
+    total = figures.rounded(joules.sum(), unit="J")
+    return [Fact("Node energy", total, "J", f"the GPUs' above is {run.totals.total_j / total.value:.0%} of it")]
 
 
 def _time_and_power(run: Run) -> list[Fact]:
@@ -175,8 +186,10 @@ def _other_sensors(run: Run) -> str:
     sensors = run.result.sensors.fillna({"host": ""})
     kinds = dict(zip(zip(sensors.host, sensors.id, strict=True), sensors.kind, strict=True))
     outer = [kinds.get(key) for key in zip(sensors.host, sensors.inside, strict=True)]
-    parts = []
-    for kind, own in sensors[(sensors.kind != outer) & ~sensors.primary & (sensors.kind != "gpu")].groupby("kind"):
+    parts, in_headline = [], ["gpu", "node"] if _node_energy(run) else ["gpu"]
+    for kind, own in sensors[(sensors.kind != outer) & ~sensors.primary & ~sensors.kind.isin(in_headline)].groupby(
+        "kind"
+    ):
         for window, joules in with_window(own).groupby("window").energy_j.sum().items():
             over = "" if window == run.totals.window else f" over {WINDOWS[str(window)]}"
             parts.append(f"{KINDS[str(kind)]} {text.rounded(joules)} J{over}")
