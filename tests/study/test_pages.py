@@ -55,15 +55,15 @@ def drawn(monkeypatch):
 
 def test_a_diff_leads_with_the_largest_change_beneath_a_renamed_region_and_with_its_doubts():
     doubt = [{"code": "throttled", "message": "It fell silent."}]
-    found = tracemerge.diff(marked("a", 0, "v1", 3), marked("b", 1, "v2", 2, warnings=doubt), output="out")
+    found = tracemerge.diff(marked("a", 0, "v1", 9), marked("b", 1, "v2", 4, warnings=doubt), output="out")
     regions = found.rows[(found.rows.scope == "region") & (found.rows.name != "(remainder)")]
     assert list(regions.path) == [("v1",), ("v1", "solve"), ("v1", "load")]
-    assert list(regions.change_j) == pytest.approx([-200, -200, 0], abs=1)
+    assert list(regions.change_j) == pytest.approx([-1000, -1000, 0], abs=1)
     with chromium() as browser:
         page = browser.new_page()
         page.goto(Path("out/diff.html").absolute().as_uri())
         first = page.inner_text("#overview")
-        for words in ("changed most is “v1 > solve”: -200 J", "It fell silent", "Change J", "“v2” is compared as"):
+        for words in ("changed most is “v1 > solve”: -1,000 J", "It fell silent", "Change J", "“v2” is compared as"):
             assert words in first
         links = [link.get_attribute("href") for link in page.locator("footer a").all()]
         assert links == ["diff.csv", "diff.json", "diff.md"]
