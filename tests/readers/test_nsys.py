@@ -318,3 +318,13 @@ def test_a_failed_export_passes_on_what_nsys_said(nsys):
     nsys("echo 'Report is too new' >&2; exit 1")
     with pytest.raises(TracemergeError, match="Report is too new"):
         read("run 1.nsys-rep")
+
+
+@pytest.mark.parametrize("many, kept", [(3, 3), (2, 2)])
+def test_only_a_large_export_loses_the_runtimes_look_ups(monkeypatch, many, kept):
+    monkeypatch.setattr("tracemerge.readers.nsys._MANY_CALLS", many)
+    trace = Nsys(9).kernel("fill", 1, 2)
+    for name in ("cudaDeviceSynchronize_v3020", "cuKernelGetName"):
+        trace.insert("CUPTI_ACTIVITY_KIND_RUNTIME", ns(3), ns(4), Nsys.thread(), 9, trace.string(name))
+    (capture,) = read_paths(trace.write())
+    assert list(capture.calls.name) == ["cudaLaunchKernel", "cudaDeviceSynchronize", "cuKernelGetName"][:kept]

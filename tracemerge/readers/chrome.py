@@ -21,7 +21,7 @@ from tracemerge.readers.checks import require_within_limits
 from tracemerge.readers.source import Source
 from tracemerge.text import count
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 8 << 20
 DOCUMENT_BYTES = 1 << 17  # Arrow refuses a JSON document of over a megabyte
 _MICROSECONDS = pa.decimal128(38, 20)  # a float would lose the nanoseconds of a Unix time
 _LATEST_US = 4 * 10**15
@@ -226,11 +226,13 @@ def _quote_sizes(events: bytes) -> bytes:
 
 
 def _split_documents(events: bytes) -> bytes:
-    pieces, start = [], 0
+    """Wrap the events in JSON documents that are small enough for Arrow, copying them only once."""
+    pieces: list[bytes | memoryview] = [b'{"events":[']
+    whole, start = memoryview(events), 0
     while cut := _BETWEEN.search(events, start + DOCUMENT_BYTES):
-        pieces.append(events[start : cut.start() + 1])
+        pieces += [whole[start : cut.start() + 1], b']}\n{"events":[']
         start = cut.end()
-    return b'{"events":[%b]}\n' % b']}\n{"events":['.join([*pieces, events[start:]])
+    return b"".join([*pieces, whole[start:], b"]}\n"])
 
 
 def _last_boundary(text: bytes) -> re.Match[bytes] | None:

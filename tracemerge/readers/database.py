@@ -22,6 +22,7 @@ from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.source import MALFORMED, Source, require_rows
 
 _BATCH_ROWS = 1 << 13  # the driver infers types from the first batch, which it reads slowly
+_UNCOUNTED_ROWS = 10**8  # room for so many costs nothing until it is filled
 
 
 class Database:
@@ -45,9 +46,9 @@ class Database:
         wanted = ", ".join(column if column in present else "null" for column in columns)
         return self.rows(f"select {wanted} from {table}") if present else []
 
-    def rows_at(self, table: str, positions: Ints, expressions: Sequence[str]) -> list[Any]:
-        """Evaluate SQL expressions for a few rows of a large table, given by their ascending positions in it."""
-        count, low, high = self._extent(table)
+    def rows_at(self, table: str, positions: Ints, count: int, expressions: Sequence[str]) -> list[Any]:
+        """Evaluate SQL expressions at a few ascending positions of a large table, which has `count` rows."""
+        low, high = self._rowids(table)
         if count == high + 1 - low:
             ids = positions + low
         else:  # rows were deleted
@@ -55,9 +56,18 @@ class Database:
         wanted = "rowid in (select value from json_each(?))"
         return self.rows(f"select {', '.join(expressions)} from {table} where {wanted}", json.dumps(ids.tolist()))
 
-    def _extent(self, table: str) -> list[int]:
-        """Return a table's number of rows, and its lowest and highest rowid. Each is quick only when asked alone."""
-        return [self.rows(f"select {one} from {table}")[0][0] or 0 for one in ("count(*)", "min(rowid)", "max(rowid)")]
+    def most_rows(self, table: str) -> int:
+        """Bound a table's number of rows. They are counted only where they must be, since that reads all of them."""
+        if table not in self.tables:
+            return 0
+        low, high = self._rowids(table)
+        if high - low < _UNCOUNTED_ROWS:
+            return high + 1 - low
+        return int(self.rows(f"select count(*) from {table}")[0][0])
+
+    def _rowids(self, table: str) -> list[int]:
+        """Return a table's lowest and highest rowid. Each is quick only when asked alone."""
+        return [self.rows(f"select {end}(rowid) from {table}")[0][0] or 0 for end in ("min", "max")]
 
     def arrow(self, sql: str) -> pa.Table:
         """Read in bulk. Types come from the first rows, so the query must COALESCE columns that can be null."""
@@ -66,16 +76,21 @@ class Database:
             cursor.execute(sql)
             return cursor.fetch_record_batch().read_all()
 
-    def integers(self, dtypes: Mapping[str, str], selected: Mapping[str, Sequence[str]]) -> dict[str, NDArray[Any]]:
-        """Read whole tables end to end, on all cores. `selected` gives each table's SQL expression for each column."""
+    def integers(
+        self, dtypes: Mapping[str, str], selected: Mapping[str, Sequence[str]], condition: str = "1"
+    ) -> dict[str, NDArray[Any]]:
+        """Read those rows of whole tables that meet an SQL condition, end to end and on all cores.
+
+        `selected` gives each table's SQL expression for each column.
+        """
         queries, total = [], 0
         for table, expressions in selected.items():
-            count, low, high = self._extent(table)
+            count, (low, high) = self.most_rows(table), self._rowids(table)
             total += count
             wanted = ", ".join(f"{sql} {name}" for sql, name in zip(expressions, dtypes, strict=True))
             edges = [low + (high + 1 - low) * block.start // max(count, 1) for block in blocks(count)]
             queries += [
-                f"select {wanted} from {table} where rowid between {first} and {stop - 1}"
+                f"select {wanted} from {table} where rowid between {first} and {stop - 1} and {condition}"
                 for first, stop in pairwise([*edges, high + 1])
             ]
         require_rows(self._name, total)

@@ -57,6 +57,9 @@ _LAUNCH = {
     "registers": "registersPerThread",
     "shared_bytes": "staticSharedMemory + dynamicSharedMemory",
 }
+# The runtime asks these within every launch. They are half of all calls, and say nothing of work or of waiting.
+_LOOK_UPS = ("cuKernelGetName", "cuKernelGetAttribute")
+_MANY_CALLS = 1_000_000  # with more, the trace has no room for such short ones either
 _OPEN = -(2**62)  # stands for the end of a range that never closed
 _LOST = re.compile(r"CUPTI (events )?dropped:? *[1-9]|Couldn.t allocate CUPTI buf|Could not parse [1-9]\d* CUPTI", re.I)
 
@@ -267,7 +270,7 @@ def _kernel_shapes(db: Database, kernels: pd.DataFrame, strings: Mapping[int, st
     first = group_ids(codes_of(kernels.name), kernels["shape"].to_numpy())[1]
     present = db.columns(_KERNELS)
     wanted = {name: sql for name, sql in _LAUNCH.items() if present.issuperset(re.findall(r"\w+", sql))}
-    found = pd.DataFrame(db.rows_at(_KERNELS, first, list(wanted.values())), columns=list(wanted))
+    found = pd.DataFrame(db.rows_at(_KERNELS, first, len(kernels), list(wanted.values())), columns=list(wanted))
     if "symbol" in found:
         found["symbol"] = [str(strings.get(number) or "") for number in found.symbol]
     return table(
@@ -279,12 +282,16 @@ def _kernel_shapes(db: Database, kernels: pd.DataFrame, strings: Mapping[int, st
 
 
 def _events(
-    db: Database, shift_ns: int, dtypes: Mapping[str, str], selected: Mapping[str, tuple[str, ...]]
+    db: Database,
+    shift_ns: int,
+    dtypes: Mapping[str, str],
+    selected: Mapping[str, tuple[str, ...]],
+    condition: str = "1",
 ) -> dict[str, Any]:
     """Read the given columns of those tables that are there, with the times and the correlation id that all have."""
     shared = {"start_ns": "start", "end_ns": "end", "correlation": f"coalesce(correlationId, {NONE})"}
     present = {name: (*shared.values(), *own) for name, own in selected.items() if name in db.tables}
-    rows = db.integers({**dict.fromkeys(shared, "int64"), **dtypes}, present)
+    rows = db.integers({**dict.fromkeys(shared, "int64"), **dtypes}, present, condition)
     rows["start_ns"] += shift_ns
     rows["end_ns"] += shift_ns
     return rows
@@ -298,7 +305,9 @@ def _name(kind: str, number: int, strings: Mapping[int, str]) -> str:
 
 def _calls(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.DataFrame:
     selected = {f"{_PREFIX}RUNTIME": ("coalesce(globalTid, 0)", "nameId")}
-    rows = _events(db, shift_ns, {"tid": "int64", "name": "int32"}, selected)
+    unwanted = _LOOK_UPS if db.most_rows(f"{_PREFIX}RUNTIME") > _MANY_CALLS else ()
+    conditions = [f"nameId is not {int(number)}" for number, name in strings.items() if name in unwanted]
+    rows = _events(db, shift_ns, {"tid": "int64", "name": "int32"}, selected, " and ".join(conditions) or "1")
     names = names_by_id(rows.pop("name"), strings)
     names = coded(names.codes, names.categories.str.replace(r"_v\d{4,}$", "", regex=True))
     pid = compact(mapped(lambda packed: _pid(packed).astype(np.int32), rows["tid"]))

@@ -161,8 +161,8 @@ def _fingerprint(capture: Capture) -> Hashable | None:
     """Return figures in which no two runs agree. Sums do not serve, since some writers trim kernels that overlap."""
     if len(capture.requests):
         return len(capture.requests), capture.traced_span
-    kernels = capture.work.kind == "kernel"
-    work = capture.work.loc[kernels, ["start_ns", "end_ns"]] if kernels.any() else capture.work
+    kernels = (capture.work.kind == "kernel").to_numpy()
+    work = capture.work[["start_ns", "end_ns"]][kernels] if kernels.any() else capture.work
     for kind, rows in (("work", work), ("ranges", capture.ranges)):
         if len(rows):
             return kind, len(rows), int(rows.start_ns.min()), int(rows.end_ns.max())
