@@ -326,5 +326,5 @@ def test_only_a_large_export_loses_the_runtimes_look_ups(monkeypatch, many, kept
     trace = Nsys(9).kernel("fill", 1, 2)
     for name in ("cudaDeviceSynchronize_v3020", "cuKernelGetName"):
         trace.insert("CUPTI_ACTIVITY_KIND_RUNTIME", ns(3), ns(4), Nsys.thread(), 9, trace.string(name))
-    (capture,) = read_paths(trace.write())
+    capture = read(trace.write())
     assert list(capture.calls.name) == ["cudaLaunchKernel", "cudaDeviceSynchronize", "cuKernelGetName"][:kept]
