@@ -254,7 +254,9 @@ def test_requests_that_are_listed_twice_count_once(files):
 def test_rows_that_may_be_repeats_or_a_batch_count_and_raise_the_upper_bounds():
     log = real_log().drop(columns="id")
     through_a_proxy = log.assign(start_s=log.start_s + np.random.default_rng(0).uniform(0, 0.003, len(log)))
-    for result in (merged(pd.concat([log, log]).sort_index()), merged(log, through_a_proxy)):
+    of_the_server = through_a_proxy.assign(input_tokens=log.input_tokens + 29, output_tokens=log.output_tokens + 1)
+    for logs in ([pd.concat([log, log]).sort_index()], [log, through_a_proxy], [log, of_the_server]):
+        result = merged(*logs)
         assert_reached(result)
         assert (codes(result), len(result.requests)) == (["repeated_requests"], 2 * 236)
 
@@ -324,11 +326,12 @@ def test_embeddings_have_no_output_and_are_served():
     "coarse",
     [
         lambda log: log.round(1),
+        lambda log: log.assign(**log[TIMES] // 0.25 * 0.25),
         lambda log: log.round(0),
         lambda log: log.assign(**np.floor(log[TIMES])),
         lambda log: log.assign(**log[TIMES].sub(log.start_s % 1, axis=0)),
     ],
-    ids=["tenths", "seconds", "cut to seconds", "only the start"],
+    ids=["tenths", "quarters", "seconds", "cut to seconds", "only the start"],
 )
 def test_coarse_times_widen_the_bounds_and_give_no_phases(coarse):
     result = merged(coarse(real_log()))

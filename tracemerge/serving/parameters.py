@@ -6,7 +6,9 @@ NOTABLE = 0.02  # of the energy, or of the requests
 FINE_S = 1e-3  # times of this resolution are seldom equal by chance
 LOCKSTEP = 0.25  # the share of rows that may equal others by chance
 SAME_START_S = 1.0  # how far two files' clocks may differ for one request
-SAME_LENGTH_S = (3e-6, 0.02)  # and its lengths: in a copy, and in a proxy's log
+COPY_LENGTH_S, PROXY_LENGTH_S = 3e-6, 0.02  # and its lengths: in a copy, and in a proxy's or the server's log
+# A client and a server count tokens differently, as by a chat template: by up to this many, and this share.
+RECOUNTED = {"input_tokens": (50, 0.05), "output_tokens": (2, 0.05)}
 NEIGHBOURS = 9  # requests whose pace stands for that of one between them
 TOO_QUICK = 0.05  # of the time that its tokens would take. A request that took less was refused
 BROKEN_OFF_SD = 0.1  # of the tokens that a request's time suggests
@@ -90,7 +92,7 @@ ABSENT, LEAST_ABSENT = 0.2, 0.1  # the share of the usual rise below which a pro
 MOST_IDLE = 0.6  # of the working power. What is higher is not taken for idle
 STALL_ODDS = (0.05, 4)  # the most odds of unlisted to listed traffic: a constant, and a multiple of `unlisted_stalls`
 WOULD_SHOW = 6  # the jumps with no prompt that such traffic must have given, for their absence to rule it out
-MANY_STALLS = 0.15  # from which some of the listed requests may have been answered elsewhere
+MANY_STALLS = 0.15  # from which listed requests may have run elsewhere, even if unlisted ones are ruled out
 MOST_LACK = 0.95  # keeps the upper bounds finite
 
 # Power (power.py)

@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.columns.tables import Flags, Floats, Ints, codes_of, group_ids
+from tracemerge.model.columns.tables import Flags, Ints, codes_of, group_ids
 from tracemerge.serving import parameters
 
 
@@ -61,32 +61,39 @@ def _listed_in_both(log: pd.DataFrame, earlier: Ints, later: Ints) -> tuple[Ints
     """Find the later file's rows that the earlier lists too, if most are, and which of them are beyond doubt.
 
     Files of one request agree on its tokens and its length, and roughly on its start. A copy has the same length, and
-    a proxy's log nearly so. Any two logs have some rows like that, as many as when one of them is shifted in time.
+    a proxy's log nearly so. The server's log may count a few more tokens too. Any two logs have some rows like that,
+    as many as when one of them is shifted in time.
     """
     from scipy.spatial import KDTree  # slow to import, and only logs that overlap need it
 
+    if not len(earlier) or not len(later):
+        return later[:0], np.zeros(0, bool)
     rows = np.append(earlier, later)
     start_ns, end_ns = (log[edge].to_numpy()[rows] for edge in ("start_ns", "end_ns"))
-    resolution_s = float(log.resolution_s.to_numpy()[rows].max(initial=0))
-    start = (start_ns - start_ns[:1]) / 1e9 / (parameters.SAME_START_S + resolution_s)
-    gpus, kind = codes_of(log.gpu)[rows], _kind(log, rows)
-    if (log.gpu.iloc[rows] != "").all():  # like loads on different GPUs are different requests
-        kind = group_ids(kind, gpus)[0]
-
-    def points(length_s: float) -> tuple[Floats, Floats]:
-        scaled = np.column_stack([2.0 * kind, start, (end_ns - start_ns) / 1e9 / (length_s + 2 * resolution_s)])
-        return scaled[: len(earlier)], scaled[len(earlier) :]
-
-    for length_s in parameters.SAME_LENGTH_S if len(earlier) and len(later) else ():
-        known, sought = points(length_s)
-        tree = KDTree(known)
-        (distance, nearest), (by_chance, _) = (
-            tree.query(sought + np.array([0, shift, 0]), p=np.inf, distance_upper_bound=1) for shift in (0, 2)
-        )
+    resolution_s = float(log.resolution_s.to_numpy()[rows].max())
+    start = (start_ns - start_ns[0]) / 1e9 / (parameters.SAME_START_S + resolution_s)
+    # Like loads on different GPUs are different requests.
+    gpus = codes_of(log.gpu)[rows] if (log.gpu.iloc[rows] != "").all() else np.zeros(len(rows))
+    same_tokens = [2.0 * _kind(log, rows)]
+    like_tokens = [
+        np.log(np.nan_to_num(log[count].to_numpy()[rows]) + least / share) / share
+        for count, (least, share) in parameters.RECOUNTED.items()
+    ]
+    for length_s, tokens in (
+        (parameters.COPY_LENGTH_S, same_tokens),
+        (parameters.PROXY_LENGTH_S, same_tokens),
+        (parameters.PROXY_LENGTH_S, like_tokens),
+    ):
+        # Rows are alike if they differ by under 1 in each of these.
+        points = np.column_stack([start, (end_ns - start_ns) / 1e9 / (length_s + 2 * resolution_s), 2 * gpus, *tokens])
+        tree, sought = KDTree(points[: len(earlier)]), points[len(earlier) :]
+        distance, nearest = tree.query(sought, p=np.inf, distance_upper_bound=1)
+        sought[:, 0] += 2
+        by_chance, _ = tree.query(sought, p=np.inf, distance_upper_bound=1)
         found = np.isfinite(distance)
         if found.sum() - np.isfinite(by_chance).sum() > min(len(earlier), len(later)) / 2:
             names, matches = codes_of(log.name), earlier[np.asarray(nearest)[found]]
             same_id = (names[later[found]] == names[matches]) & (log.name.iloc[matches] != "").to_numpy()
-            is_copy = length_s == parameters.SAME_LENGTH_S[0] and resolution_s <= parameters.FINE_S
+            is_copy = length_s == parameters.COPY_LENGTH_S and resolution_s <= parameters.FINE_S
             return later[found], same_id | is_copy
     return later[:0], np.zeros(0, bool)

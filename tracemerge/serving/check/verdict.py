@@ -204,7 +204,7 @@ def _from_stalls(server: Server, name: str) -> Iterator[Finding]:
     would_show = counts["jumps"] * counts["clear"] / max(counts["busy"], 1) * stalls / (1 + stalls)
     ruled_out = would_show >= parameters.WOULD_SHOW * (1 + counts["clear_jumps"])
     excess = 0 if seen or ruled_out else odds / (1 + odds)
-    lack = odds / (1 + odds) if stalls > parameters.MANY_STALLS and not seen else 0
+    lack = odds / (1 + odds) if stalls > parameters.MANY_STALLS and not seen else excess
     if excess or lack:
         yield Finding(
             "unexplained_delays",
