@@ -42,6 +42,9 @@ def holding(word, folder="."):
         "docker run -e TOKEN=*** --env=API_KEY=*** image",
         "srun --export=ALL,HF_TOKEN=***,N=1 app",
         "sshpass -p *** ssh node",
+        "docker login -u me -p *** nvcr.io",
+        "app --set api_key *** --opts WANDB.KEY *** --header x-api-key *** --api-key-value *** --hf-token-write ***",
+        """python -c 'os.environ["HF_TOKEN"] = "***"'""",
         "app https://hooks.slack.com/services/***",
     ],
 )
@@ -69,6 +72,7 @@ def test_short_odd_and_repeated_secrets_and_those_of_the_environment_are_masked(
         "app --token-file /run/token --api-key-env NAME --key={mhz} TOKENIZERS_PARALLELISM=false https://host:80/a@b",
         "srun -p gpu -u ./task-0123456789 --commit 0123456789abcdef0123456789abcdef01234567 sk-learn-example",
         "sh -c 'app --token $HF_TOKEN'",
+        "bash --login -c 'app' --level token train2.jsonl",
     ],
 )
 def test_ordinary_commands_stay_as_they_are(command):

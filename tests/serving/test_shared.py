@@ -151,7 +151,8 @@ def test_labels_of_json_logs():
 def test_keys_are_hashed_and_other_labels_stay_text():
     run = models()[0]
     log = run.log().assign(api_key="sk-very-secret", team=np.resize(["<b>007</b>", "007", ""], len(run.requests)))
-    result = tracemerge.merge(run.recording(), write_log(log), label=["api_key", "team"], output="out")
+    log = log.assign(auth="very-secret", user="sk-1very-secret")  # one by its name, and one by its shape
+    result = tracemerge.merge(run.recording(), write_log(log), label=["api_key", "auth", "user", "team"], output="out")
     assert set(result.groups.name[result.groups.by == "team"]) == {"<b>007</b>", "007", "(none)"}
     assert not any(b"very-secret" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
     assert "<b>007" not in Path("out/report.html").read_text()

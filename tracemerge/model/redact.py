@@ -11,17 +11,21 @@ from typing import Any
 
 MASK = "***"
 SHORTEST = 8  # a shorter secret is masked only where it is named, since it could be part of anything
-_ALWAYS = re.compile(r"passw(or)?d|passphrase|secret|credential|authorization|cookie|webhook|apikey|(^| )(pwd?|dsn)$")
-_LAST_WORD = re.compile(r"(token|key|(^| )(pass|auth|bearer|pat|jwt|sig|signature|login|api keys))$")
+_ALWAYS = re.compile(
+    r"passw(or)?d|passphrase|secret|credential|authorization|cookie|webhook|api ?key|(access|api|auth|hf) token\b"
+    r"|(^| )(pwd?|dsn)$"
+)
+_LAST_WORD = re.compile(r"(token|key|(^| )(pass|auth|bearer|pat|jwt|sig|signature|login))$")
 # Names that end as a secret's does, and are of a language model's tokens or a table's keys. Or they say where one is.
 _HARMLESS = re.compile(
     r"(^| )(bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|per|max|min|image|sort|text|input|output|label|metric"
     r"|prompt|cache|config|public) (token|key)$| (file|path|dir|env|name|sock)$|^(old)?pwd$"
 )
 _NO_SECRET = re.compile(r"(?i)true|false|none|null|\$\{?\w+\}?|\{\w+\}|\*+|")
+_KEY = re.compile(r"(?=.*\d)\w[\w+/=-]{15,}$")
 _VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s"'&;,]+)"""
 _NAMED = (  # they look ahead, so that `--env TOKEN=x` and `header=Token: x` are both tried at each name
-    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})["']?\s*[=:]\s*(?:(?:Bearer|Basic|Token) +)?{_VALUE})"""),
+    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})["']?\]?\s*[=:]\s*(?:(?:Bearer|Basic|Token) +)?{_VALUE})"""),
     re.compile(rf"(?<!\S)(?=(?P<name>--?[\w.-]{{1,80}}|login)\s+(?!-){_VALUE})"),
 )
 _UNNAMED = re.compile(
@@ -55,6 +59,11 @@ def text(given: str, about: Sequence[str] = ()) -> str:
     return _masked(given, secrets_in(about))
 
 
+def holds_secret(name: str, value: str) -> bool:
+    """Say whether a named value is a secret by its name, or holds one by its shape."""
+    return _is_secret(name, value) or any(_spans(value))
+
+
 def secrets_in(words: Sequence[str]) -> set[str]:
     """Collect the secrets of a command and of this process's environment that are long enough to search for."""
     found = {words[at] for at in _secret_words(words)}
@@ -77,8 +86,10 @@ def _secret_words(words: Sequence[str]) -> set[int]:
     found: set[int] = set()
     for at, word in enumerate(words[1:], 1):
         before = words[at - 1]
-        is_named = re.fullmatch(r"--?[\w.-]+|login", before) and not word.startswith("--") and _is_secret(before, word)
-        is_further_key = at - 1 in found and re.fullmatch(r"(?=.*\d)\w[\w-]{15,}", word)  # vLLM takes several
+        # A bare word, as in `--set api_key VALUE`, is often no name, so what follows it must look like a key.
+        is_name = re.fullmatch(r"--?[\w.-]+|login", before) or (re.fullmatch(r"[\w.-]+", before) and _KEY.match(word))
+        is_named = is_name and not re.fullmatch(r"--.*|-\w", word) and _is_secret(before, word)
+        is_further_key = (at - 1 in found or "login" in words[:at]) and _KEY.match(word)  # vLLM takes several
         is_login = (before in ("-u", "--user") and ":" in word) or list(words[at - 2 : at]) == ["sshpass", "-p"]
         if is_named or is_further_key or is_login:
             found.add(at)

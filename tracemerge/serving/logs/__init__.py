@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.model import limits
+from tracemerge.model import limits, redact
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.columns.tables import LABEL, REQUESTS, Floats, coded, table
 from tracemerge.model.errors import Caveat, TracemergeError
@@ -28,8 +28,7 @@ from tracemerge.readers.source import MALFORMED, Source
 _REACH_S, _LATEST_S = 30 * 86400, 4e9  # from the middle of a log's times; and in any case
 _SLACK_S = 0.01  # a first token may be this much later than the end, since clients round
 _MOST_TOKENS = 1e9
-_ROUNDED_TO_US = (10**8, 6 * 10**7, 10**7, 10**6, 10**5, 10**4, 10**3)
-_SECRET = re.compile(r"(?i)api.?key|secret|password|authorization|bearer|(^|[^a-z])(key|token)$")
+_ROUNDED_TO_US = [ms * 1000 for ms in (100_000, 60_000, 10_000, 5000, 2000, 1000, 500, 250, 200, 100, 50, 10, 1)]
 _BLOCK, _LONGEST_KEY = 1 << 22, 256  # characters
 _BETWEEN, _STRUCTURE = re.compile(r"[\s,]*"), re.compile(r"[,\]}\s]")
 
@@ -161,11 +160,13 @@ def with_labels(capture: Capture, found: Mapping[str, Any], options: ReadOptions
                 "one that every log has, or `source` for the logs themselves."
             )
         values = pd.Categorical(values)
-        if _SECRET.search(label):  # a tenant is often known only by its key, which must reach no output
-            hashes = [name and hashlib.sha256(name.encode()).hexdigest()[:12] for name in values.categories]
-            values = coded(values.codes, hashes)
-        rows = rows.assign(**{LABEL + label: coded(values.codes, values.categories)})
+        rows = rows.assign(**{LABEL + label: coded(values.codes, [_shown(label, name) for name in values.categories])})
     return replace(capture, requests=rows)
+
+
+def _shown(label: str, value: str) -> str:
+    """Hash a label's value if it is a secret. A tenant is often known only by its key, which must reach no output."""
+    return hashlib.sha256(value.encode()).hexdigest()[:12] if redact.holds_secret(label, value) else value
 
 
 def _gpus(source: str, values: pd.Categorical) -> pd.Categorical:
