@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import codes
+from tests.support import codes, printed
 from tests.support.files import EPOCH_NS, write_recording
 from tests.support.tables import capture, saved
 from tracemerge.model.errors import TracemergeError
@@ -125,3 +125,4 @@ def test_aiperfs_telemetry_counts_a_gpu_once_under_two_exporters():
     ]
     path = saved("".join(json.dumps(record) + "\n" for record in records), "gpu_telemetry_export.jsonl")
     assert total_j(path) == pytest.approx(4900, rel=0.01)
+    assert "hosts" not in printed("merge", path)

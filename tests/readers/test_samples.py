@@ -2,9 +2,11 @@
 
 import json
 import runpy
+import tarfile
 
 import pytest
 
+import tracemerge
 from tests.support import codes
 from tests.support.reading import read, read_paths
 from tracemerge.api.inspect import inspect
@@ -58,3 +60,10 @@ def test_text_samples_read_right(shared, folder):
             assert pytest.approx(joules, rel=5e-4) in [series["energy_j"] for series in seen["series"]], name
         seen["powered_devices"] = len({series["device"] for series in seen["series"] if "power" in series["signal"]})
         assert {key: seen[key] for key in right} == right, name
+
+
+def test_an_mlperf_run_counts_all_its_nodes_though_some_logs_are_equal(shared):
+    with tarfile.open(shared / "samples/mlperf-llama2-64-nodes/run.tar.xz") as archive:
+        archive.extractall("run", filter="data")
+    sensors = tracemerge.merge("run", jobs=1).sensors
+    assert (len(sensors), sensors.measured_j.sum()) == (64, pytest.approx(37_854_305, rel=0.002))

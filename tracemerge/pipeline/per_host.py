@@ -84,7 +84,7 @@ def merge_host(
         hashes = {given.source: given.sha256 or hashing[given.source].result() for given in host.inputs}
 
     inputs = tuple(
-        replace(given, sha256=hashes[given.source])
+        replace(given, host=given.host and host.name, sha256=hashes[given.source])  # one name for each host
         for given in totals.inputs
         if given.source in hashes and given.source not in listed_elsewhere and given.format != job.SHARED_REGIONS
     )
