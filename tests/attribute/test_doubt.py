@@ -81,6 +81,14 @@ def test_a_neighbour_that_comes_and_goes_unlisted(watts, longest_gap_s):
     assert {"unexplained_power", "untraced_load"} & {*codes(result)} and reaches(result.kernels, run.truth)
 
 
+@pytest.mark.parametrize("during", [lambda times: times > 4, lambda times: times % 4 < 1], ids=["stays", "returns"])
+def test_or_one_on_a_gpu_that_is_busy_already(during):
+    shared = replace(FAST, readings=FAST.readings + 120 * during(FAST.times))
+    result = merged(trace(FAST), with_utilization(power(shared), FAST))
+    assert "unexplained_power" in codes(result) and reaches(result.kernels, FAST.truth)
+    assert not result.kernels.resolved.any()
+
+
 def test_a_listed_neighbour_may_have_drawn_nearly_all():
     devices, processes = [gpu(pids=(7, 9))], {7: Process("app"), 9: Process("other")}
     result = merged(trace(RUN), power(replace(RUN, readings=RUN.readings + 500), devices=devices, processes=processes))

@@ -13,6 +13,7 @@ from tracemerge.attribute.assign.split import EnergySplit
 from tracemerge.attribute.fit import PowerModel, parameters
 from tracemerge.attribute.fit.check import (
     Misfit,
+    find_added_load,
     find_idle_gpu,
     find_misfit,
     find_untraced_work,
@@ -53,7 +54,7 @@ def find_doubt(channel: Channel, model: PowerModel, load: Load) -> Doubt:
 
 
 def _may_lack_work(misfit: Misfit | None) -> bool:
-    return misfit is not None and misfit.cause in ("work", "unknown")
+    return misfit is not None and misfit.cause in ("work", "load", "unknown")
 
 
 def _misfit(channel: Channel, model: PowerModel, load: Load) -> Misfit | None:
@@ -66,7 +67,9 @@ def _misfit(channel: Channel, model: PowerModel, load: Load) -> Misfit | None:
     if misfit and misfit.cause == "clock":
         return misfit
     untraced = find_untraced_work(model, load, channel.busy_share())
-    return untraced.joined(misfit) if untraced and misfit else untraced or misfit
+    found = untraced.joined(misfit) if untraced and misfit else untraced or misfit
+    added = find_added_load(model, throttled)
+    return found.joined(added) if found and added else found or added
 
 
 def lacking_j(doubt: Doubt, model: PowerModel, split: EnergySplit) -> Floats:

@@ -4,6 +4,7 @@ The fitted readings are cut into stretches. A stretch fails if the fit leaves mo
 far better a little earlier or later. A fit that fails somewhere is bent elsewhere too, so milder misfits then count.
 Work that the trace lacks may fit all the same, as idle power or as that of the kernels beside it. The GPU's
 utilisation shows it, and failing that an idle power which is higher between kernels than in long gaps.
+A load beside the work may pass for drift, and shows in a drift that no GPU has by itself.
 """
 
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ _BUSY_SLACK = 0.03  # how much busier than its trace a GPU may look, beyond thre
 # A load beside the work lifts the idle power by this share, and the fit's gain by this factor, within so many readings.
 # On those captures the most was -0.02 and 1.09. An added 60 W gave at least 0.18 and 1.17 where the work varies.
 _LIFT, _LIFTED_GAIN, _LIFT_READINGS = 0.15, 1.12, 100
+# The most by which the gain varies over a run with no such load. On those captures it was 1.15, and 1.05 in most.
+_MOST_GAIN = 1.2
 _NOTABLE = 0.02  # of the energy
 
 
@@ -36,7 +39,7 @@ _NOTABLE = 0.02  # of the energy
 class Misfit:
     """Where, and probably why, the readings are not those of the traced work."""
 
-    cause: Literal["idle", "clock", "work", "unknown"]
+    cause: Literal["idle", "clock", "work", "load", "unknown"]
     readings: Flags  # those in doubt
     during: tuple[float, float, float] = (0, 0, 0)  # their first and last time since the first work, and their length
     residual_w: float = np.nan  # their root mean square
@@ -119,7 +122,7 @@ def find_untraced_work(model: PowerModel, load: Load, busy_share: tuple[Floats, 
         is_high = above_w > _LIFT * model.idle.watts + 3 * model.idle.sd_w
         total_j = np.diff(covered_until(*load.windows, model.edges)) @ model.signal.watts
         is_found = is_high and load.devices == 1 and above_w * idle_s > _NOTABLE * total_j
-        return Misfit("work", np.ones(len(model.gain), bool)) if is_found or _is_lifted(model) else None
+        return Misfit("work", np.ones(len(model.gain), bool)) if is_found else None
 
     stretch = np.arange(len(times)) * max(len(times) // _BUSY_READINGS[1], 1) // len(times)
     by_stretch = pd.Series(excess).groupby(stretch)
@@ -135,6 +138,16 @@ def find_untraced_work(model: PowerModel, load: Load, busy_share: tuple[Floats, 
         return None
     readings = np.interp(model.edges[1:], times, doubted) > 0
     return Misfit("work", readings, untraced_share=float(excess[doubted].mean()))
+
+
+def find_added_load(model: PowerModel, throttled: bool) -> Misfit | None:
+    """Test whether the same work drew far more for a while. A `throttled` GPU's controller can do that by itself.
+
+    Utilisation does not show a load that runs during the kernels, or on a GPU that was busy already.
+    """
+    gain = model.gain[model.idle.usable]
+    is_large = len(gain) >= parameters.CHECK_READINGS and gain.max() > _MOST_GAIN * gain.min() and not throttled
+    return Misfit("load", np.ones(len(model.gain), bool)) if is_large or _is_lifted(model) else None
 
 
 def _is_lifted(model: PowerModel) -> bool:

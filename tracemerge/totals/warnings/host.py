@@ -179,14 +179,16 @@ def _misfit(part: SensorEnergy, host: str | None) -> Iterator[Caveat]:
             "than the traced one. Record every GPU, or name the right one with --device-map.",
             misfit.cause,
         )
-    elif misfit and misfit.cause == "work":
+    elif misfit and misfit.cause in ("work", "load"):
         sign = "draws more between kernels than when it idles"
-        if misfit.untraced_share > 0:
+        if misfit.cause == "load":
+            sign = "drew far more for the same kernels in a part of the run"
+        elif misfit.untraced_share > 0:
             sign = f"was busy for a further {misfit.untraced_share:.0%} of the time"
         yield Caveat(
             "unexplained_power",
-            f"{name} {sign}, so it ran work that the trace lacks, as of a child process or a neighbour. Its energy "
-            "may be in any kernel's, so the bounds are wide. Trace every process, and run alone on the GPU.",
+            f"{name} {sign}, so it likely ran work that the trace lacks, as of a child process or a neighbour. Its "
+            "energy may be in any kernel's, so the bounds are wide. Trace every process, and run alone on the GPU.",
             misfit.cause,
         )
     elif misfit:
