@@ -87,6 +87,13 @@ def test_work_without_a_device_trace_is_for_one_whole_run_of_the_program():
     assert tracemerge.merge(recording, marked, work={"cells": 10}).per_unit.energy_j[0] == pytest.approx(20, rel=0.01)
 
 
+@pytest.mark.parametrize("code", ["duration_reached", "recording_cut_short"])
+def test_a_part_of_a_run_is_not_divided_by_all_of_its_work(code):
+    recording = write_recording({(0, "power"): (range(20), 200)}, warnings=[{"code": code, "message": "Cut."}])
+    with pytest.raises(tracemerge.TracemergeError, match="ended before the program"):
+        tracemerge.merge(recording, work={"cells": 10})
+
+
 @pytest.mark.parametrize("marked", [True, False])
 def test_work_between_steps_is_left_out_but_the_wait_for_data_is_not(marked):
     """Each step waits 0.2 s for its data. Before the third, 0.8 s of evaluation queues behind the second's work."""

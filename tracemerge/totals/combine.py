@@ -108,6 +108,7 @@ def combine(
         "by", kind="stable", ignore_index=True
     )
     by_step = steps.by_step(rows.steps)
+    steps.require_whole_run(rows.basis, units, [*warnings, *rows.warnings])
     found = unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum(), remedy)
     result = Result(
         sensors=sensors,

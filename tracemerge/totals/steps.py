@@ -1,5 +1,6 @@
 """Compute energy per step and per unit of work. A step has the work launched in it, and the wait before it."""
 
+from collections.abc import Iterable
 from fnmatch import translate
 from re import compile as regex
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from tracemerge.attribute.assign.energy import HostEnergy
 from tracemerge.attribute.bounds import with_bounds
 from tracemerge.model.columns.intervals import overlap_groups
 from tracemerge.model.columns.tables import NONE, Flags, Ints, codes_of, named, take
-from tracemerge.model.errors import TracemergeError
+from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals, repeats, work_plus_idle
 from tracemerge.model.schema.energy import PER_UNIT, STEPS
@@ -158,6 +159,16 @@ def by_step(rows: pd.DataFrame) -> pd.DataFrame:
     grouped = rows.groupby("step")
     sums = grouped[["energy_j", "idle_j", "between_j", "node_j"]].sum(min_count=1)
     return sums.assign(time_s=grouped.time_s.max(), skipped=grouped.skipped.any()).reset_index()
+
+
+def require_whole_run(basis: str, units: UnitOptions, warnings: Iterable[Caveat]) -> None:
+    """Refuse to divide a part of a run by all of its work. A device trace shows what is lacking, for the bounds."""
+    is_cut_short = any(caveat.code in ("recording_cut_short", "duration_reached") for caveat in warnings)
+    if is_cut_short and units.work and units.step is None and basis != "launches":
+        raise TracemergeError(
+            "--work is the work of the whole run, and the recording ended before the program did. Record all of the "
+            "run, or give one step's work with --step."
+        )
 
 
 def per_unit(rows: HostTotals, steps: pd.DataFrame, units: UnitOptions, peak_w: float) -> pd.DataFrame:
