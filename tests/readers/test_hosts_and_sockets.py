@@ -85,6 +85,20 @@ def test_equal_logs_count_once_for_each_node(header, names, counted):
     assert total_j(*(saved(log, name) for name in names)) == pytest.approx(counted * 4900, rel=0.01)
 
 
+@pytest.mark.parametrize(("later_s", "more_w"), [(0.2, 0), (0, 1), (0, 300)])
+def test_like_logs_of_nodes_that_nothing_names_are_not_taken_for_one(later_s, more_w):
+    def log(name, later_s=0, more_w=0, rows=30):
+        lines = (f"{T + second + later_s},{100 + 200 * load + more_w}\n" for second, load in enumerate(LOAD[:rows]))
+        return saved("timestamp,power.draw [W]\n" + "".join(lines), name)
+
+    first, second = log("ada/gpu.csv"), log("bea/gpu.csv", later_s, more_w)
+    with pytest.raises(TracemergeError, match="--host FILE=NODE"):
+        tracemerge.merge(first, second)
+    named = tracemerge.merge(first, second, host={first: "ada", second: "bea"}, jobs=1)
+    assert named.sensors.measured_j.sum() == pytest.approx(2 * 4900 + 29 * more_w, rel=0.01)
+    assert total_j(first, log("early-copy.csv", rows=25)) == pytest.approx(4900, rel=0.01)
+
+
 @pytest.mark.parametrize(("booted_later_s", "hosts"), [(0, ["localhost"]), (5, ["localhost", "localhost-2"])])
 def test_recordings_of_machines_with_one_name_are_told_apart_by_their_boots(booted_later_s, hosts):
     paths = [

@@ -4,17 +4,20 @@ import hashlib
 import re
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import PurePath
 
 from tracemerge.model.capture import Capture, Clock
-from tracemerge.model.errors import Caveat
+from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Sensor
 from tracemerge.model.outline import Outline, Traits
+from tracemerge.readers.readings import ENERGY_SIGNALS
 
 _SAME_BOOT_NS = 20_000_000  # the wall clock and the boot clock are slewed alike, so only a step moves their difference
 _NEAR_BOOT_NS = 10**9  # allows for a small step of the wall clock between two recordings
+_COPIED = 0.99  # the least share of their readings that two copies of a growing log have in common
 _NODE_IN_PATH = re.compile(r"(?i)(?<![a-z])(?:node|nid|host|server|worker)[-_]?\d+")
 
 
@@ -112,7 +115,32 @@ def drop_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[Cavea
         kept[first] = _complete(kept[first], kept.pop(repeat))
         message = f"{captures[repeat].source} is the same run as {kept[first].source}, so it counts once."
         caveats.append(Caveat("repeated_trace", message))
+    _require_one_machine(kept.values())
     return list(kept.values()), caveats
+
+
+def _require_one_machine(captures: Iterable[Capture]) -> None:
+    """Refuse logs that would be taken for one sensor's, though one tool wrote different readings at the same time.
+
+    Every node has a `GPU 0`, so without a host or a UUID only their contents tell such logs from copies.
+    """
+    alike: dict[Hashable, list[Capture]] = {}
+    for one in captures:
+        is_named = one.host or any(device.uuid for device in one.devices)
+        if len(one.readings) and not one.traced_span and not is_named and one.clock.kind != "zero":
+            alike.setdefault((one.format, tuple(sensor.id for sensor in one.sensors)), []).append(one)
+    for logs in alike.values():
+        for one, other in pairwise(sorted(logs, key=lambda log: log.measured_span or (0, 0))):
+            ours, theirs = (log.readings[log.readings.signal.isin(ENERGY_SIGNALS)] for log in (one, other))
+            theirs = theirs[theirs.signal.isin(ours.signal.unique())]
+            during = theirs[theirs.time_ns < ours.time_ns.max()]
+            is_copied = during.time_ns.isin(ours.time_ns) & during.value.isin(ours.value)
+            if len(during) > min(len(ours), len(theirs)) / 2 and is_copied.mean() < _COPIED:
+                raise TracemergeError(
+                    f"{one.source} and {other.source} name no host, and give different readings of "
+                    f"{one.sensors[0].id} at the same time. If they are of different nodes, name each with "
+                    "--host FILE=NODE, or put them in folders node1/, node2/ and so on. Otherwise give only one."
+                )
 
 
 def find_repeats(outlines: Sequence[Outline]) -> dict[int, int]:
