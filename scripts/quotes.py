@@ -50,7 +50,7 @@ def refreshed(page: str) -> str:
         return found[0].replace(found[1], COMMAND.sub(refresh_command, found[1]))
 
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), patch.dict(os.environ, PATH=path, COLUMNS="120"):
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), patch.dict(os.environ, PATH=path, COLUMNS="80"):
         for name in ("fixtures", "examples"):
             Path(name).symlink_to(ROOT / name)
         return BLOCK.sub(refresh_block, page)

@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -19,7 +20,8 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 def pytest_configure():
-    """A background job or nohup ignores these signals. Commands under test would inherit that, but not a handler."""
+    os.environ["COLUMNS"] = "1000"  # so that a sentence which a test looks for is on one line
+    # A background job or nohup ignores these signals. Commands under test would inherit that, but not a handler.
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)

@@ -36,7 +36,7 @@ def test_kernels_copies_and_memsets_are_measured_and_a_complete_file_is_kept(gpu
     for name in "plain", "memcpy DtoD", "counted":
         assert found["kernels"][name]["trials"] and name in done.said
     assert found["kernels"]["plain"]["power_w"] > found["kernels"]["counted"]["power_w"] > 300
-    assert found["complete"] and "memset" in found["kernels"] and "Next: tracemerge merge" in done.said
+    assert found["complete"] and "memset" in found["kernels"] and "Next:\n  tracemerge merge" in done.said
 
     kept = Path("replay.parquet").read_bytes()
     again = replay("--", *program(10**6, *kernels))

@@ -32,7 +32,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
     \b
     Example:
-      tracemerge record -- nsys profile -t cuda,nvtx --export sqlite -f true -o run ./app
+      tracemerge record --profile nsys -- ./app
       tracemerge merge run.sqlite power.parquet
     """
     if version:

@@ -4,6 +4,7 @@ import codecs
 import math
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,7 @@ from tracemerge.model.errors import TracemergeError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_PIPE_WIDTH = 160
+_PIPE_WIDTH = 80
 _LOGGED_EVERY_S = 30
 
 
@@ -42,21 +43,41 @@ class CheckedOutput:
             raise TracemergeError(f"Cannot print: {problem.strerror}. Check that the output has room.") from None
 
 
-def say(line: str) -> None:
-    """Print a line on stderr, ignoring errors: a closed terminal must not cost a recording or a restored setting."""
+def _width(stream: TextIO) -> int | None:
+    """Return COLUMNS, or else the width of the stream's terminal if it has one."""
+    with suppress(KeyError, ValueError):
+        if (columns := int(os.environ["COLUMNS"])) > 0:
+            return columns
+    with suppress(OSError, ValueError):
+        return os.get_terminal_size(stream.fileno()).columns or None
+    return None
+
+
+def stderr_lines(message: str) -> list[str]:
+    """Wrap a message to the terminal. A log gets it on one line, and an indented line is a command to copy."""
+    if message.startswith(" "):
+        return [message]
+    if not (width := _width(sys.stderr)) or "\n" in message:
+        return f"tracemerge: {message}".split("\n")
+    return textwrap.wrap(
+        f"tracemerge: {message}", width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+def say(message: str) -> None:
+    """Print on stderr, ignoring errors: a closed terminal must not cost a recording or a restored setting."""
     with suppress(OSError):
-        print(line if line.startswith(" ") else f"tracemerge: {line}", file=sys.stderr, flush=True)
+        print("\n".join(stderr_lines(message)), file=sys.stderr, flush=True)
 
 
 def show(*parts: "RenderableType") -> None:
-    """Print on stdout. Plain text is left for the terminal to wrap, so that a command in it can be copied."""
+    """Print on stdout. A string, such as Markdown, is not wrapped."""
     from rich.console import Console
-    from rich.text import Text
 
     _allow_any_encoding()
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, markup=False, highlight=False, emoji=False)
+    console = Console(width=_width(sys.stdout) or _PIPE_WIDTH, markup=False, highlight=False, emoji=False)
     for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str | Text), crop=False)
+        console.print(part, soft_wrap=isinstance(part, str), crop=False)
 
 
 def _allow_any_encoding() -> None:

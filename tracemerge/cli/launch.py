@@ -54,12 +54,18 @@ def launch(
     if wrong := [item for item in tag or () if item.find("=") < 1]:
         raise TracemergeError(f"--tag {wrong[0]} lacks a key or an '='. Write it as KEY=VALUE.")
     tags = dict(item.split("=", 1) for item in tag or ())
+    said: list[str] = []
+
+    def say(message: str) -> None:
+        said.extend(console.stderr_lines(message))
+        console.say(message)
+
     done = record_command(
         command or (),
         devices=device,
         tags=tags,
         own_process=False,  # this one does nothing else
-        say=console.say,
+        say=say,
         progress=console.stage_printer(every_s=10),
         **options,
     )
@@ -67,5 +73,5 @@ def launch(
         from tracemerge.cli.commands.merge import show_merged
 
         with redirect_stdout(sys.stderr):  # stdout is the program's
-            show_merged(done.report, done.path.with_name(f"{done.path.stem}.merged"))
+            show_merged(done.report, done.path.with_name(f"{done.path.stem}.merged"), lines_said=len(said))
     exit_like(done.exit_code or (1 if done.problems else 0))  # the program's failure matters more than ours

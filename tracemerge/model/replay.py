@@ -142,6 +142,7 @@ class KernelPowers:
     complete: bool
     warnings: tuple[Caveat, ...]
     after_effects: pd.DataFrame | None  # None unless long bursts were asked for
+    power_cap_w: float | None
 
     @property
     def resolved_share(self) -> float:
@@ -151,6 +152,7 @@ class KernelPowers:
         """Convert to the JSON values that `inspect` gives and replay's table is printed from."""
         return {
             "gpu": self.gpu,
+            "power_cap_w": self.power_cap_w,
             "spent_s": self.spent_s,
             "complete": self.complete,
             "resolved_share": self.resolved_share,

@@ -1,7 +1,7 @@
 """What a report says, as data. All text here is plain, and each renderer escapes it in its own way."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal, TypeVar
@@ -15,12 +15,13 @@ from tracemerge.report.names import path_name
 class Importance(IntEnum):
     """How soon a reader needs a section, a block or a column."""
 
+    FOREMOST = 0  # advice, or what the user gave an input or an option for. One screen finds room for it first
     ESSENTIAL = 1  # it answers the question that the inputs ask
-    USEFUL = 2  # the terminal, Markdown and a paper have it too; a column, only if there is room
+    USEFUL = 2  # `report`, Markdown and a paper have it too; a column, only if there is room
     DETAIL = 3  # only the page has it
 
 
-ESSENTIAL, USEFUL, DETAIL = Importance
+FOREMOST, ESSENTIAL, USEFUL, DETAIL = Importance
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,17 @@ class Figure:
     unresolved: bool = False
     by_replay: bool = False  # it is resolved only thanks to a replay
     is_share: bool = False  # `value` is a part of 1, which a page draws as a bar
+    note: str = ""  # why it is not as wrong as it may look. Every form prints that once, near the figure
 
     def __str__(self) -> str:
         return self.text
 
 
 Cell = Figure | Name | str
+
+
+def figure_notes(figures: Iterable[Figure]) -> list[str]:
+    return list(dict.fromkeys(figure.note for figure in figures if figure.note))
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Paragraph:
     role: Literal["title", "fact", "finding", "note", "warning", "command", "quote"] = "fact"
     importance: Importance = ESSENTIAL
     topic: str = ""  # a word to set before it
+    brief: Words = ""  # a shorter form, for one screen
 
     def __str__(self) -> str:
         return "".join(map(str, spans(self.words)))
@@ -101,6 +108,14 @@ class Facts:
     facts: Sequence[Fact]
     caption: str  # for a paper, where they are a table
     importance: Importance = ESSENTIAL
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [fact.figure for fact in self.facts]
+
+    @property
+    def notes(self) -> list[str]:
+        return figure_notes(self.figures)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +139,15 @@ class Column:
         return all(math.isnan(cell.value) if isinstance(cell, Figure) else not cell for cell in self.cells)
 
 
+@dataclass(frozen=True)
+class Whole:
+    """What the joules in a table's second column are parts of, so that a printed table can be made to add up."""
+
+    total_j: float
+    rows_j: float = math.nan  # of all rows, shown or not. It is NaN for a tree, whose rows hold one another
+    rest: str = ""  # what to call the part of the total that is in no row
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """The first column names the rows. Blank columns are not shown, and nor is a table with no rows."""
@@ -136,6 +160,7 @@ class Table:
     caption: str = ""  # what it is, for a paper, where it stands alone
     note: str = ""  # a caution that goes wherever the table goes
     others: str = ""  # a sentence on the rows that are left out
+    whole: Whole | None = None
     file: str = ""  # where all rows are stored
     importance: Importance = ESSENTIAL
     folded: bool = False  # a page opens it on a click
@@ -157,14 +182,31 @@ class Table:
         return f"{self.row_count:,} of {len(self.data):,} are shown." if self.left_out > 0 else ""
 
     @property
+    def figures(self) -> list[Figure]:
+        return [cell for column in self.columns for cell in column.cells if isinstance(cell, Figure)]
+
+    @property
     def has_unresolved(self) -> bool:
-        return any(isinstance(cell, Figure) and cell.unresolved for column in self.columns for cell in column.cells)
+        return any(figure.unresolved for figure in self.figures)
+
+    @property
+    def notes(self) -> list[str]:
+        """The table's own note, and those of its figures."""
+        return list(filter(None, [self.note, *figure_notes(self.figures)]))
+
+    def shortened(self, most: int) -> "Table":
+        """Keep the rows that a page would show first, in their order."""
+        if self.row_count <= most:
+            return self
+        rows = sorted([*dict.fromkeys([*(self.first_rows or self.ranked_rows), *range(self.row_count)])][:most])
+        columns = [replace(column, cells=[column.cells[row] for row in rows]) for column in self.columns]
+        return replace(self, columns=columns, others="", first_rows=(), ranked_rows=())
 
     def fitted(self, fits: Callable[[Sequence[Column]], bool]) -> list[Column]:
         """Drop columns that are not essential, from the right, until the rest fit."""
         kept = list(self.columns)
         for column in reversed(self.columns):
-            if column.importance != ESSENTIAL and not fits(kept):
+            if column.importance > ESSENTIAL and not fits(kept):
                 kept.remove(column)
         return kept
 

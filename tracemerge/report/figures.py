@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from tracemerge.model.schema.energy import EnergyRow
 from tracemerge.report.document import Figure
 
 MISSING = Figure("–")
+_PLAIN_J = (0.1, 100_000)  # energies in this range are written without a prefix
 Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
@@ -56,16 +57,38 @@ def is_unresolved(row: EnergyRow) -> bool:
     return not row.resolved and row.energy_j >= 0 and row.high_j > 0
 
 
-def power(row: EnergyRow, unit: str = "") -> Figure:
+@dataclass(frozen=True)
+class PowerLimits:
+    """The watts that a reader takes for the most that one GPU can draw. Either may be NaN."""
+
+    cap_w: float = math.nan
+    peak_w: float = math.nan  # the highest reading
+
+    def explained(self, watts: Figure) -> Figure:
+        """Add to a power that exceeds a limit the note that says how it can."""
+        if watts.value > self.cap_w:
+            note = f"The {self.cap_w:,.0f} W cap limits only the mean power, so brief work can draw more."
+            return replace(watts, note=note)
+        if math.isnan(self.cap_w) and watts.value > 1.05 * self.peak_w:
+            return replace(watts, note="A reading is a mean over many kernels, so one of them can draw more.")
+        return watts
+
+
+NO_LIMITS = PowerLimits()
+
+
+def power(row: EnergyRow, unit: str = "", limits: PowerLimits = NO_LIMITS) -> Figure:
     """Write the mean power while a row's work ran."""
-    return bounded(row.power_w, row.low_j / row.time_s, row.high_j / row.time_s, unit) if row.time_s > 0 else MISSING
+    if not row.time_s > 0:
+        return MISSING
+    return limits.explained(bounded(row.power_w, row.low_j / row.time_s, row.high_j / row.time_s, unit))
 
 
 def joules(value: float, low: float, high: float) -> Figure:
     """Write an energy that has no `resolved` column, in a unit that suits even a token or an instruction."""
     if math.isnan(value):
         return MISSING
-    prefix, scale = text.prefix(value) if abs(value) < 0.1 else ("", 1)
+    prefix, scale = ("", 1) if _PLAIN_J[0] <= abs(value) < _PLAIN_J[1] else text.prefix(value)
     if math.isnan(low):
         return Figure(f"{text.rounded(value / scale, value / scale / 10)} {prefix}J", value, unresolved=True)
     return replace(bounded(value, low, high, f"{prefix}J", scale), unresolved=not is_resolved(value, low, high))

@@ -1,5 +1,6 @@
 """The reports of one input by itself, before any merge: what a file holds, a replay's kernels, and a calibration."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -82,11 +83,12 @@ def describe_replay(found: Mapping[str, Any]) -> Document:
     def share(joules: float) -> Figure:
         return figures.share(joules, total_j, 0)
 
+    limits = figures.PowerLimits(found["power_cap_w"] or math.nan)
     watts = [replace(figures.bounded(row.power_w, row.low_w, row.high_w), unresolved=not row.resolved) for row in rows]
     columns = [
         Column("Kernel", [Name(row.name) for row in rows]),
         Column("Share", [share(row.energy_j) for row in rows]),
-        Column("Power", watts, "W"),
+        Column("Power", list(map(limits.explained, watts)), "W"),
         Column("Energy per launch", list(map(_per_launch, rows))),
         Column("Time", [figures.seconds(row.time_s / row.launches) for row in rows], "", USEFUL),
         Column("Trials", [figures.number(row.trials) for row in rows], "", USEFUL),

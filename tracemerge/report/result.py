@@ -52,7 +52,6 @@ SECTIONS: list[Callable[[Run], Section]] = [
     trust.trust,
     findings.findings,
     trust.next_step,
-    trust.prior,
     trust.notes,
     trust.warnings,
     advice.advice,

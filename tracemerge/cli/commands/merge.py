@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tracemerge.cli import importing, options
-from tracemerge.cli.console import progress, say, show, wrote_paper
+from tracemerge.cli.console import progress, show, wrote_paper
 
 if TYPE_CHECKING:
     from tracemerge.api.report import Report
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def merge(
     inputs: Annotated[list[Path] | None, Argument(help="One run's recordings and traces, or folders.")] = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Default: named after the recording.")] = None,
+    full: Annotated[bool, Option("--full", help="Print all that `report` does, and not just one screen.")] = False,
     rename: Annotated[
         list[str] | None, Option(metavar="REGEX=TEXT", help="Rewrite range names before they form paths.")
     ] = None,
@@ -74,7 +75,7 @@ def merge(
       tracemerge merge run/ --jobs 8
       tracemerge merge power.parquet bench.json
     """
-    given: dict[str, Any] = options.without(locals(), "inputs", "output") | {
+    given: dict[str, Any] = options.without(locals(), "inputs", "output", "full") | {
         "rename": options.pairs("--rename", rename, "REGEX=TEXT"),
         "keep": keep or (),
         "offset": options.offsets(offset),
@@ -95,7 +96,7 @@ def merge(
     folder = output or _default_output(inputs)
     with progress() as show_stage:
         result = api.merge(*inputs, **given, output=folder, progress=show_stage)
-    show_merged(result, folder)
+    show_merged(result, folder, full=full)
 
 
 def _default_output(inputs: list[Path]) -> Path:
@@ -106,16 +107,27 @@ def _default_output(inputs: list[Path]) -> Path:
     return Path(f"{(named.name if named.is_dir() else named.stem) or 'run'}.merged")
 
 
-def show_merged(result: "Report", folder: Path) -> None:
-    """Print a new result's summary, and where to find the rest."""
-    from tracemerge.formats.result import PLOTS
-    from tracemerge.report.render import text
+def show_merged(result: "Report", folder: Path, *, full: bool = False, lines_said: int = 0) -> None:
+    """Print a new result's summary, and where to find the rest. One screen leaves room for the lines said before."""
+    from tracemerge.formats.result import PLOTS, REPORT
+    from tracemerge.report.document import Code, Paragraph, Section, Span
+    from tracemerge.report.render.one_screen import LINES, OneScreen
+    from tracemerge.report.render.text import Screen
     from tracemerge.report.result import describe
 
-    wrote = f"Wrote {folder / 'report.html'}. For the trace in Perfetto: tracemerge view {shlex.quote(str(folder))}"
-    show(text.Screen(describe(result)), text.plain(f"\n{wrote}"))
+    words: list[Span] = [f"Wrote {folder / REPORT}. "]
+    if not full:
+        report = Code(f"tracemerge report {shlex.quote(str(folder))}")
+        words += [report, " or ", Code("merge --full"), " prints the rest. "]
+    last = [Paragraph([*words, Code("tracemerge view"), " opens the trace in Perfetto."])]
     if (folder / PLOTS).is_dir():
-        say(f"{folder / PLOTS} shows an earlier merge. Draw it again with `tracemerge report --plots`.")
+        again = Code("tracemerge report --plots")
+        last.append(Paragraph([f"{folder / PLOTS} shows an earlier merge. Draw it again with ", again, "."]))
+    document = describe(result)
+    if full:
+        show(Screen(replace(document, sections=[*document.sections, Section("last", "", last, place="closing")])))
+    else:
+        show(OneScreen(document, last, LINES - lines_said))
 
 
 def report(

@@ -72,7 +72,7 @@ def replay(
         say(line)
     status = done.status or (1 if done.problems else 0)
     if output.exists() and not status:
-        say(f"Next: tracemerge merge TRACE power.parquet {shlex.quote(str(output))}")
+        say(f"Next:\n  tracemerge merge TRACE power.parquet {shlex.quote(str(output))}")
     exit_like(status)
 
 
@@ -98,4 +98,4 @@ def learn(
     with progress() as show_stage:
         prior = api.learn(inputs, output, alone=alone, force=force, progress=show_stage)
     say(f"Wrote {output}, from {len(prior.samples):,} kernels on {', '.join(prior.gpus)}.")
-    say(f"Next: tracemerge merge TRACE power.parquet --prior {shlex.quote(str(output))}")
+    say(f"Next:\n  tracemerge merge TRACE power.parquet --prior {shlex.quote(str(output))}")

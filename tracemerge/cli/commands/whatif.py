@@ -30,7 +30,7 @@ def whatif(
     \b
     Example:
       tracemerge whatif power.merged --scale matmul=0.5
-      tracemerge whatif power.merged --scale LlamaRMSNorm=0.3 --scale aten::_to_copy=0
+      tracemerge whatif power.merged --scale Linear=0.3 --scale aten::_to_copy=0
     """
     amounts = options.numbers("--scale", options.pairs("--scale", scale, "NAME=FACTOR"))
     with importing():

@@ -46,7 +46,16 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
     rows = rows.drop(columns=["unmeasured_s", "sd_j", "shared_sd_j", "low_j", "high_j", "resolved_by"])
     warnings = _closure_warnings(closure)
     after = by_kernel(after_effects(powers)) if replay.long_bursts_asked else None
-    return KernelPowers(replay.device.name, rows, closure.difference, replay.spent_s, replay.complete, warnings, after)
+    return KernelPowers(
+        gpu=replay.device.name,
+        kernels=rows,
+        closure=closure.difference,
+        spent_s=replay.spent_s,
+        complete=replay.complete,
+        warnings=warnings,
+        after_effects=after,
+        power_cap_w=replay.power_limit_w,
+    )
 
 
 def site_table(replay: Replay) -> pd.DataFrame:

@@ -113,7 +113,7 @@ def table(given: Table) -> str:
     for cell, name, *cells in zip(first.cells, *map(_texts, columns), strict=True):
         depth = len(cell.parents) if isinstance(cell, Name) else 0
         body.append([(rf"\leftskip={min(depth, 6) * 0.7:g}em " if depth else "") + _name(name), *map(_cell, cells)])
-    caption = [given.caption or f"{given.title}.", given.about, given.note]
+    caption = [given.caption or f"{given.title}.", given.about, *given.notes]
     if given.left_out > 0:
         caption += [given.how_many, given.others]
     caption += sorted({"".join(_mark(cell)) for column in others for cell in column.cells})

@@ -5,7 +5,7 @@ This module has what all of them are given, and the columns that several share.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from tracemerge.model.result import Result, runs_of
 from tracemerge.model.schema import table as schema
 from tracemerge.model.schema.energy import EnergyRow, InducedRow, ProcessRow, RegionRow
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Cell, Column, Importance, Name
+from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Cell, Column, Importance, Name, Whole
 from tracemerge.report.names import path_name
 from tracemerge.totals.headline import RunTotals, run_totals
 
@@ -105,6 +105,18 @@ class Run:
         return float(self.result.processes.time_s.sum())
 
     @cached_property
+    def limits(self) -> figures.PowerLimits:
+        """What a row's power may seem unable to exceed. A process's power may be that of several GPUs."""
+        sensors = self.totals.sensors
+        if self.watts == "W/process":
+            return figures.NO_LIMITS
+        return figures.PowerLimits(sensors.power_cap_w.max(), sensors.peak_w.max())
+
+    def whole(self, rows_j: float, rest: str) -> Whole | None:
+        """Say that a table's rows are parts of the run's energy, unless --match has chosen among them."""
+        return Whole(self.totals.total_j, rows_j, rest) if self.totals.attributed and self.shown.match is None else None
+
+    @cached_property
     def watts(self) -> str:
         """The unit of a row's power. Its time is summed over GPUs or processes, so its power is a mean over them."""
         if len(self.totals.sensors.devices.explode()) < 2:
@@ -120,7 +132,7 @@ def work_columns(run: Run, rows: Sequence[EnergyRow]) -> list[Column]:
     """Make the columns that follow the names in a table of kernels, or of groups of them."""
     return [
         Column("Energy", [figures.work(row) for row in rows], "J", hint="With 95% bounds."),
-        replace(_share_column(run, rows, [row.energy_j for row in rows]), importance=USEFUL),
+        _share_column(run, rows, [row.energy_j for row in rows]),
         _power_column(run, rows, ESSENTIAL),
         _time_column(run, rows, ESSENTIAL),
         Column("Calls", [figures.number(row.calls) for row in rows], "", USEFUL),
@@ -157,7 +169,7 @@ def _share_column(run: Run, rows: Sequence[EnergyRow], parts_j: list[float]) -> 
 
 def _power_column(run: Run, rows: Sequence[EnergyRow], importance: Importance) -> Column:
     hint = "The mean for one GPU while the work ran. With no device trace, that for one process's GPUs."
-    return Column("Power", [figures.power(row) for row in rows], run.watts, importance, hint)
+    return Column("Power", [figures.power(row, limits=run.limits) for row in rows], run.watts, importance, hint)
 
 
 def _time_column(run: Run, rows: Sequence[EnergyRow], importance: Importance) -> Column:

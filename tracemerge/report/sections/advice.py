@@ -5,7 +5,17 @@ from tracemerge.model.result import work_plus_idle
 from tracemerge.model.schema.about import Factors
 from tracemerge.model.schema.savings import ADVICE, HALVED, AdviceRow, HalvedRow
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, ESSENTIAL, Code, Paragraph, Section, Words, with_code
+from tracemerge.report.document import (
+    DETAIL,
+    ESSENTIAL,
+    FOREMOST,
+    Code,
+    Importance,
+    Paragraph,
+    Section,
+    Words,
+    with_code,
+)
 from tracemerge.report.sections import Run
 from tracemerge.totals.headline import J_PER_KWH
 
@@ -28,17 +38,16 @@ def advice(run: Run) -> Section:
         nothing = Paragraph("There is no advice: no known waste recurs that costs 2% of the energy.", "note")
         return Section("advice", "", [*blocks, nothing], ESSENTIAL, "closing")
     blocks.append(Paragraph("What to change", "title"))
-    blocks += [
-        Paragraph(_advice(run, row), "finding", ESSENTIAL if number < _MOST_PRINTED else DETAIL)
-        for number, row in enumerate(rows)
-    ]
+    blocks += [_advice(run, row, FOREMOST if number < _MOST_PRINTED else DETAIL) for number, row in enumerate(rows)]
     diff = Code("tracemerge diff BEFORE AFTER" + (" --per step" if len(result.steps) else ""))
     alone = "Each saving is for that change alone. " if len(rows) > 1 else ""
-    blocks.append(Paragraph([f"{alone}To confirm one, merge a run with the change and use ", diff, "."], "note"))
+    words: Words = [f"{alone}To confirm one, merge a run with the change and use ", diff, "."]
+    brief: Words = ["Savings do not add up. " if alone else "", "Confirm with ", diff, "."]
+    blocks.append(Paragraph(words, "note", FOREMOST, brief=brief))
     return Section("advice", "", blocks, ESSENTIAL, "closing")
 
 
-def _advice(run: Run, row: AdviceRow) -> Words:
+def _advice(run: Run, row: AdviceRow, importance: Importance) -> Paragraph:
     steps = run.result.steps[~run.result.steps.skipped]
     whole_j = work_plus_idle(steps).mean() if len(steps) else run.totals.total_j
     saving = f"{figures.joules(row.saving_j, row.low_j, row.high_j)}{_a_step(run)}"
@@ -46,9 +55,9 @@ def _advice(run: Run, row: AdviceRow) -> Words:
     sentences = [
         f"That should save {saving}, or {figures.share(row.saving_j, whole_j)}{faster}.",
         projection(row.saving_j, row.low_j, row.high_j, run.result.about.get("factors", {}), per_step=len(steps) > 0),
-        row.check,
     ]
-    return [f"{row.seen} ", *with_code(row.remedy), " ", *with_code(" ".join(filter(None, sentences)))]
+    brief = [f"{row.seen} ", *with_code(row.remedy), " ", " ".join(filter(None, sentences))]
+    return Paragraph([*brief, " ", *with_code(row.check)], "finding", importance, brief=brief)
 
 
 def _misleading(run: Run, row: HalvedRow) -> Words:

@@ -8,7 +8,7 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.model.schema.energy import COUNTERS, CounterRow
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Column, Figure, Name, Section, Table
+from tracemerge.report.document import DETAIL, ESSENTIAL, FOREMOST, USEFUL, Column, Figure, Name, Section, Table
 from tracemerge.report.sections import Run, schema_columns
 from tracemerge.report.sections.regions import shown_regions
 
@@ -37,8 +37,9 @@ def counters(run: Run) -> Section:
     by_region = _first_of_each(of_regions, "path", paths, run.shown.few)
     priced_first = every.iloc[np.argsort(every.per_unit_j.isna(), kind="stable")]
     whole = _table("counters", "Every counter", "Kernel or region", priced_first, run.shown.top)
+    first = _table("kernel_counters", "Counters by kernel", "Kernel", by_kernel, len(by_kernel))
     tables = [
-        replace(_table("kernel_counters", "Counters by kernel", "Kernel", by_kernel, len(by_kernel)), about=_ABOUT),
+        replace(first, about=_ABOUT, importance=FOREMOST),
         _table("region_counters", "Counters by region", "Region", by_region, len(by_region)),
         replace(whole, importance=DETAIL, folded=True),
     ]

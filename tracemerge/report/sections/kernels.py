@@ -8,7 +8,20 @@ import pandas as pd
 
 from tracemerge.model.schema.energy import GROUPS, KERNELS, MODULES, REGION_KERNELS, SHAPES
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Column, Name, Plot, Section, Table
+from tracemerge.report.document import (
+    DETAIL,
+    ESSENTIAL,
+    FOREMOST,
+    USEFUL,
+    Block,
+    Column,
+    Name,
+    Plot,
+    Section,
+    Table,
+    Whole,
+    figure_notes,
+)
 from tracemerge.report.sections import (
     BOUNDS,
     MANY_FAMILIES,
@@ -21,6 +34,8 @@ from tracemerge.report.sections import (
 from tracemerge.report.sections.regions import part_of_work
 
 _MOST_POINTS = 60
+_LEAST_NAMED = 0.002  # of the energy
+_WRAPPER = 0.8  # of the work: a module with more merely holds the others
 
 
 def kernels(run: Run) -> Section:
@@ -43,18 +58,23 @@ def kernels(run: Run) -> Section:
         data,
         about=about if run.totals.attributed else "",
         caption=f"The costliest kernels, with {BOUNDS}.",
-        note=_over_cap(run, data.head(run.shown.top)),
         others=_share_of_others(run, data, len(rows)),
+        whole=_whole(run, data, "kernel"),
         file="csv/kernels.csv",
+        importance=FOREMOST if run.result.sensors.replayed_j.notna().any() else ESSENTIAL,
         ranked_rows=_ranked_rows(run, data.head(run.shown.top)),
     )
     blocks: list[Block] = [table, *_bars(table), *_by_region(run), *_power_plot(run)]
     return Section("kernels", "Kernels", blocks, ESSENTIAL)
 
 
-def _over_cap(run: Run, rows: pd.DataFrame) -> str:
-    over = (rows.low_j > rows.time_s * run.result.sensors.power_cap_w.max()).any()
-    return "The cap limits the mean power over time, so brief kernels can draw more than it." if over else ""
+def _whole(run: Run, data: pd.DataFrame, noun: str) -> Whole | None:
+    totals, rows_j = run.totals, data.energy_j.sum()
+    if not rows_j > 0:
+        return None
+    if not run.has_device_trace or totals.work_j - rows_j > _LEAST_NAMED * totals.total_j:
+        return run.whole(rows_j, f"in no {noun}")
+    return run.whole(rows_j, "idle or unexplained" if totals.foreign_j > totals.idle_j / 10 else "idle")
 
 
 def _share_of_others(run: Run, data: pd.DataFrame, shown: int) -> str:
@@ -95,9 +115,10 @@ def _power_plot(run: Run) -> list[Plot]:
     rows = run.result.kernels
     rows = rows[(rows.energy_j > 0) & (rows.time_s > 0)].head(_MOST_POINTS)
     rows = rows[rows.resolved | (rows.energy_j >= rows.energy_j.max() / 50)]  # the sensor says little about the rest
-    caption = f"Mean power of the costliest kernels against their total time, with {BOUNDS}. {_over_cap(run, rows)}"
+    caption = f"Mean power of the costliest kernels against their total time, with {BOUNDS}."
     about = "Energy is power times time, so the costliest kernels lie to the upper right. Minor kernels are left out."
-    return [Plot("power", "power", rows, caption.rstrip(), "Power against time", about)] if len(rows) else []
+    about = " ".join([about, *figure_notes(figures.power(row, limits=run.limits) for row in KERNELS.rows(rows))])
+    return [Plot("power", "power", rows, caption, "Power against time", about)] if len(rows) else []
 
 
 def _groups(run: Run, id: str, heading: str, groups: pd.DataFrame, most: int) -> Table:
@@ -113,6 +134,7 @@ def _groups(run: Run, id: str, heading: str, groups: pd.DataFrame, most: int) ->
         data,
         caption=f"Energy of the kernels by {heading.lower()}, with {BOUNDS}.",
         others=_share_of_others(run, data, len(rows)),
+        whole=_whole(run, data, heading.lower()),
         file="csv/groups.csv",
     )
 
@@ -138,11 +160,13 @@ def modules(run: Run) -> Section:
     table = _groups(run, "modules", "Module", run.groups("module"), run.shown.top)
     # The whole model would head any ranking, and say nothing.
     shown, whole = table.data.head(table.row_count), run.result.modules.module[run.result.modules.path.map(len) == 1]
-    inner = shown.assign(energy_j=shown.energy_j.mask(shown.name.isin(whole)))
+    is_wrapper = shown.name.isin(whole) | (shown.energy_j > _WRAPPER * run.totals.work_j)
+    inner = shown.assign(energy_j=shown.energy_j.mask(is_wrapper))
     table = replace(
         table,
-        about="Each row includes its children's work, so rows do not add up.",
+        note="Modules hold one another, so rows do not add up.",
         others="",
+        whole=None,
         ranked_rows=_ranked_rows(run, inner) or _ranked_rows(run, shown),
         ranked_by="each with its children",
     )

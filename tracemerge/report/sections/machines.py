@@ -7,10 +7,12 @@ from tracemerge.model.result import work_plus_idle
 from tracemerge.model.schema.energy import PROCESSES, REGIONS
 from tracemerge.model.schema.sensors import SENSORS
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Column, Name, Plot, Section, Table
+from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Column, Name, Plot, Section, Table, Whole
 from tracemerge.report.names import process_names, sensor_name
-from tracemerge.report.sections import WINDOWS, Run, cost_columns, schema_columns
+from tracemerge.report.sections import WINDOWS, Run, cost_columns, schema_columns, waiting
 from tracemerge.report.sections.regions import shown_regions
+
+_UNEQUAL = 0.05  # of the median
 
 
 def hosts(run: Run) -> Section:
@@ -45,13 +47,16 @@ def hosts(run: Run) -> Section:
     if data.sensors.max() > 1:
         columns.append(Column("Sensors", list(map(figures.number, rows.sensors)), "", USEFUL))
     off = f"{totals.gain:.0%}" if totals.gain > 0 else "an unknown amount"
+    is_telling = what == "host" or not data.excess.abs().max() < _UNEQUAL
     table = Table(
         "hosts" if what == "host" else "gpus",
         columns,
         data,
         caption=f"The costliest {what}s over {WINDOWS[totals.window]}.",
-        note=f"Each sensor may read high or low by {off}, so small differences between {what}s may not be real.",
+        note=f"A sensor may be off by {off}, so small differences may not be real.",
+        whole=Whole(data.energy_j.sum(), data.energy_j.sum()) if data.window.nunique() == 1 else None,
         file="csv/sensors.csv",
+        importance=ESSENTIAL if is_telling and not waiting.may_matter(run) else USEFUL,
         ranked_rows=range(len(rows)) if what == "host" else (),
         ranked_by="against the median",
     )

@@ -1,5 +1,6 @@
 """The program's regions: over time, as a flame graph and in a table."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -84,19 +85,20 @@ def _regions(run: Run, shown: pd.DataFrame, rows: list[RegionRow]) -> Table:
     if run.has_device_trace:
         opened, importance = [figures.seconds(row.host_s) for row in rows], DETAIL if run.totals.attributed else USEFUL
         columns.append(Column("Open", opened, "", importance, "How long the region was open on the host."))
-    about, note = "Each row includes its children.", ""
+    about, notes = "", ["A row includes those indented under it."] if any(len(row.path) > 1 for row in rows) else []
     if run.totals.attributed and run.has_device_trace:
-        about += " Its work is what was launched inside it, whenever that ran. Idle is the rest while it was open."
-        note = "Cost is work plus idle, and only the work has bounds."
+        about = "A region's work is what was launched inside it, whenever that ran. Idle is the rest while it was open."
+        notes.append("Cost is work plus idle.")
     elif run.totals.attributed:
-        about += " Its energy is what was drawn while it was open, idle time included."
+        about = "A region's energy is what was drawn while it was open, idle time included."
     return Table(
         "regions",
         [*columns, *resolution_columns(rows), *schema_columns(REGIONS, rows)],
         run.result.regions if run.shown.match is None else shown,
         about=about,
         caption=f"The costliest regions, with {BOUNDS}.",
-        note=note,
+        note=" ".join(notes),
+        whole=run.whole(math.nan, "outside these"),
         file="csv/regions.csv",
         first_rows=np.argsort(shown.priority.to_numpy()).tolist(),
     )
@@ -109,8 +111,8 @@ def _other_sensors(run: Run, shown: pd.DataFrame) -> Table:
         Column("Region", [Name(" > ".join(path)) for path in rows.path]),
         *(Column(kind, list(map(figures.rounded, rows[name])), "J") for name, kind in _OTHER_SENSORS.items()),
     ]
-    title, about = "Other sensors, while a region was open", "Never add these to each other, or to the GPUs' energy."
-    return Table("other_sensors", columns, data, title, about, file="csv/regions.csv", importance=USEFUL)
+    title, note = "Other sensors, while a region was open", "Never add these to each other, or to the GPUs' energy."
+    return Table("other_sensors", columns, data, title, note=note, file="csv/regions.csv", importance=USEFUL)
 
 
 def _activity(shown: pd.DataFrame, rows: list[RegionRow]) -> Table:

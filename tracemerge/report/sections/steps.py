@@ -64,6 +64,8 @@ def findings(run: Run) -> Iterator[str]:
         return
     (top,) = STEPS.rows(rows.head(1))
     odd = rows[rows.oddness > 1].sort_values("oddness", ascending=False, kind="stable").step
+    if not len(odd) and not run.detailed:  # then no step needs a look
+        return
     outliers = f"{'steps' if len(odd) > 1 else 'step'} {text.listed(map('{:,}'.format, odd), 3)}"
     yield (
         f"The costliest step is number {top.step:,}, at {text.rounded(top.cost_j, top.cost_j / 30)} J, "

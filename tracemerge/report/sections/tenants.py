@@ -6,7 +6,19 @@ from tracemerge import text
 from tracemerge.model.options import GROUPINGS
 from tracemerge.model.schema.energy import GROUPS, GroupRow
 from tracemerge.report import figures
-from tracemerge.report.document import ESSENTIAL, USEFUL, Block, Column, Figure, Name, Plot, Section, Table
+from tracemerge.report.document import (
+    ESSENTIAL,
+    FOREMOST,
+    USEFUL,
+    Block,
+    Column,
+    Figure,
+    Name,
+    Plot,
+    Section,
+    Table,
+    Whole,
+)
 from tracemerge.report.sections import BOUNDS, Run
 
 _NOTE = "These figures count prefill and decode together, and leave out the idle energy between requests."
@@ -44,7 +56,9 @@ def _table(id: str, label: str, data: pd.DataFrame, total_j: float, most: int, c
         f"By {label}",
         caption=caption,
         note=_NOTE,
+        whole=Whole(total_j, data.energy_j.sum(), "not matched") if total_j > 0 else None,
         file="csv/groups.csv",
+        importance=FOREMOST,
         ranked_rows=ranked,
         ranked_by=f"by {label}",
     )

@@ -17,6 +17,8 @@ from tracemerge.report import figures, methods
 from tracemerge.report.document import (
     DETAIL,
     ESSENTIAL,
+    FOREMOST,
+    USEFUL,
     Block,
     Code,
     Column,
@@ -45,11 +47,23 @@ def warnings(run: Run) -> Section:
 
 def notes(run: Run) -> Section:
     """Say what a reader of any form of the report needs in order to read its figures."""
-    sentences = [*_clock_shifts(run), _replay_closure(run), _sampling(run)]
+    caveats, most_alike = at_level(run.result.warnings, "note"), max(run.shown.top // 6, 1)
+    on_kernels = [caveat for caveat in run.result.warnings if caveat.code == "unresolved_kernels"]
+    # Beside that on kernels, the note on regions says little that their marks do not.
+    lesser = [caveat for caveat in caveats if on_kernels and caveat.code == "unresolved_regions"]
+    blocks: list[Block] = [
+        Warnings(at_level(on_kernels, "note"), most_alike, FOREMOST if _prior(run) else ESSENTIAL),
+        Paragraph("" if on_kernels else _prior(run), "note", FOREMOST),
+        Warnings([caveat for caveat in caveats if caveat not in (*on_kernels, *lesser)], most_alike),
+        Warnings(lesser, most_alike, USEFUL),
+        *(Paragraph(words, "note") for words in (*_clock_shifts(run), _sampling(run))),
+        Paragraph(_replay_closure(run), "note", USEFUL),
+    ]
     if run.totals.attributed or run.result.requests.energy_j.notna().any():
-        sentences.append("± gives 95% bounds for this run. They leave out the sensor's own error.")
-    caveats = Warnings(at_level(run.result.warnings, "note"), max(run.shown.top // 6, 1))
-    return Section("notes", "", [caveats, *(Paragraph(words, "note") for words in sentences)], place="closing")
+        blocks.append(
+            Paragraph("± gives 95% bounds for this run. They leave out the sensor's own error.", "note", FOREMOST)
+        )
+    return Section("notes", "", blocks, ESSENTIAL, "closing")
 
 
 def next_step(run: Run) -> Section:
@@ -76,15 +90,10 @@ def _clock_shifts(run: Run) -> Iterator[str]:
         yield f"and {text.count(len(moved) - _MOST_SHIFTS, 'more clock')}: see the table of inputs."
 
 
-def prior(run: Run) -> Section:
-    """Say when the split among kernels rests on what is known of other programs' kernels."""
+def _prior(run: Run) -> str:
     if not run.result.sensors.prior_share.max() > _NOTABLE_PRIOR:
-        return Section("prior", "", [])
-    words = (
-        "The run's readings give the totals. How they divide among kernels rests on the prior, which is what replays "
-        "of other programs showed of such kernels, and the bounds allow for that."
-    )
-    return Section("prior", "", [Paragraph(words, "note")], ESSENTIAL, "closing")
+        return ""
+    return "The split among kernels rests on a prior that was learned from other programs, as the bounds allow for."
 
 
 def _sampling(run: Run) -> str:
