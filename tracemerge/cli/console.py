@@ -55,13 +55,11 @@ def _width(stream: TextIO) -> int | None:
 
 def stderr_lines(message: str) -> list[str]:
     """Wrap a message to the terminal. A log gets it on one line, and an indented line is a command to copy."""
-    if message.startswith(" "):
-        return [message]
-    if not (width := _width(sys.stderr)) or "\n" in message:
-        return f"tracemerge: {message}".split("\n")
-    return textwrap.wrap(
-        f"tracemerge: {message}", width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
+    lines = (message if message.startswith(" ") else f"tracemerge: {message}").split("\n")
+    if not (width := _width(sys.stderr)):
+        return lines
+    wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return [part for line in lines for part in ([line] if line.startswith(" ") else wrapper.wrap(line))]
 
 
 def say(message: str) -> None:
