@@ -1,5 +1,4 @@
 import gc
-import os
 import signal
 
 import pytest
@@ -19,9 +18,16 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _wide_terminal():
+    """A sentence that a test looks for is then on one line."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "1000")
+        yield
+
+
 def pytest_configure():
-    os.environ["COLUMNS"] = "1000"  # so that a sentence which a test looks for is on one line
-    # A background job or nohup ignores these signals. Commands under test would inherit that, but not a handler.
+    """A background job or nohup ignores these signals. Commands under test would inherit that, but not a handler."""
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)

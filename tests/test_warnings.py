@@ -176,10 +176,11 @@ def levels(result):
 
 def test_notes_are_shown_apart_and_keep_their_level_when_stored():
     replay = FIXTURES / "replay"
-    shown = printed("merge", replay, "-o", "out")
-    assert "Warning" not in shown and "Note [unresolved_kernels]" in shown and shown.count("power cap") == 1
-    assert levels(tracemerge.load("out")) == {"power_cap": "note", "unresolved_kernels": "note"}
-    assert "Warning [unresolved_kernels]" in repr(tracemerge.merge(replay / "power.parquet", replay / "run.sqlite.xz"))
+    shown = printed("merge", replay / "power.parquet", replay / "run.sqlite.xz", "-o", "out")
+    assert "Warning" not in shown and "Note [unresolved_kernels] A learned prior gives" in shown
+    assert shown.count("power cap") == 1
+    stored = levels(tracemerge.load("out"))
+    assert {"power_cap", "unresolved_kernels"} <= set(stored) and set(stored.values()) == {"note"}
 
 
 def test_a_result_of_the_first_release_gets_its_levels_from_its_codes():

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support import codes, row
+from tests.support import row
 from tests.support.attribution import captured, judged, merged
 from tests.support.simulation import IDLE_W, loop, schedule, simulate, troubled, with_tails
 from tracemerge.align import align
@@ -49,7 +49,7 @@ def test_a_fast_loop_is_flagged_and_its_whole_is_resolved():
     run = simulate(loop(WATTS, 0.003, 6), 6, noise_w=5)
     result = merged(*captured(run))
     assert not result.kernels.resolved.any()
-    assert "unresolved_kernels" in codes(result)
+    assert "unresolved_kernels" in [caveat.code for caveat in result.warnings if caveat.level == "warning"]
     whole = result.processes.iloc[0]
     assert whole.high_j / whole.energy_j < 1.02
     assert whole.low_j < run.truth.sum() < whole.high_j

@@ -12,7 +12,7 @@ from tracemerge.cli import console
 
 
 def test_report_prints_what_merge_did():
-    merged = run("merge", *solver(), "-o", "out", "--step", "step").stdout
+    merged = run("merge", *solver(), "-o", "out", "--step", "step", "--full").stdout
     again = run("report", "out").stdout
     assert "Per step" in again and merged.startswith(again) and "\x1b" not in merged
 
@@ -64,4 +64,4 @@ def test_another_os_error_is_not_taken_for_a_full_output():
 
 def test_a_merge_says_that_older_plots_are_not_its_own():
     Path("out/plots").mkdir(parents=True)
-    assert "shows an earlier merge" in run("merge", STORED.with_name("recording-1.parquet"), "-o", "out").stderr
+    assert "shows an earlier merge" in run("merge", STORED.with_name("recording-1.parquet"), "-o", "out").stdout

@@ -108,7 +108,7 @@ def test_utilisation_and_temperature():
     state = {(0, "utilization"): (TIMES[::25], np.where(TIMES[::25] < 5, 0.2, 0.8))}
     state[0, "temperature"] = TIMES[::25], 40 + 2 * TIMES[::25]
     write_recording({(0, "power_sample"): (TIMES, 100), **state}, runs=[[EPOCH_NS + 2 * 10**9, EPOCH_NS + 8 * 10**9]])
-    shown = printed("merge", "power.parquet", "-o", "out")
+    shown = printed("merge", "power.parquet", "-o", "out", "--full")
     assert "Utilisation 52% (peak 80%), temperature 50 °C (start 44, peak 56)" in shown
     assert "Peak utilisation" in Path("out/report.html").read_text()
     power = tracemerge.load("out").power

@@ -95,25 +95,27 @@ def test_a_new_warning_is_shown_in_every_form(monkeypatch, level):
     assert all("<code>fan --on</code>" in page for page in (forms["page"], MarkdownIt().render(forms["markdown"])))
 
 
-def waiting(importance):
+def queueing(importance):
     def section(run):
         columns = [
             Column("Rank", [Name(HOSTILE[0])]),
             Column("Waited", [figures.joules(4100.0, 2000.0, 6200.0)]),
             Column("Lateness", [figures.seconds(0.777)], importance=DETAIL),
         ]
-        table = Table("waiting", columns, pd.DataFrame({"rank": [0]}), caption="Who waits.")
-        return Section("waiting", "Waiting", [table, Paragraph(["Ask ", Name("`x`"), " or ", Code("ls")])], importance)
+        table = Table("queueing", columns, pd.DataFrame({"rank": [0]}), caption="Who waits.")
+        return Section(
+            "queueing", "Queueing", [table, Paragraph(["Ask ", Name("`x`"), " or ", Code("ls")])], importance
+        )
 
     return section
 
 
 def test_a_new_section_is_one_function_in_the_list(monkeypatch):
-    monkeypatch.setattr(report, "SECTIONS", [*report.SECTIONS, waiting(USEFUL)])
+    monkeypatch.setattr(report, "SECTIONS", [*report.SECTIONS, queueing(USEFUL)])
     forms = renderings(tracemerge.load(STORED))
     assert "? 4,100 ± 2,100 J" in forms["terminal"] and "? marks" in forms["terminal"]
     assert r"4,100\,$\pm$\,2,100 J$^\dagger$" in forms["paper"] and "Not resolved" in forms["paper"]
-    assert '<td data-k="4100" class="unresolved">' in forms["page"] and 'href="#waiting"' in forms["page"]
+    assert '<td data-k="4100" class="unresolved">' in forms["page"] and 'href="#queueing"' in forms["page"]
     assert [form for form, words in forms.items() if "777 ms" in words] == ["page"]
     for page in (forms["page"], MarkdownIt().enable("table").render(forms["markdown"])):
         assert html.escape(HOSTILE[0]) in page and "“`x`”" in page and "<code>ls</code>" in page
@@ -125,11 +127,11 @@ def test_importance_orders_the_sections_and_lets_a_renderer_choose(monkeypatch):
 
     result, sections = tracemerge.load(STORED), report.SECTIONS
     for importance, printed, first in ((ESSENTIAL, True, True), (USEFUL, True, False), (DETAIL, False, False)):
-        monkeypatch.setattr(report, "SECTIONS", [*sections, waiting(importance)])
+        monkeypatch.setattr(report, "SECTIONS", [*sections, queueing(importance)])
         document = report.describe(result, detailed=True)
-        assert ("waiting" in ids(document.down_to(USEFUL))) == printed
-        assert ("waiting" in ids(document.down_to(ESSENTIAL))) == first
-        assert (ids(document).index("waiting") < ids(document).index("steps")) == first
+        assert ("queueing" in ids(document.down_to(USEFUL))) == printed
+        assert ("queueing" in ids(document.down_to(ESSENTIAL))) == first
+        assert (ids(document).index("queueing") < ids(document).index("steps")) == first
 
 
 def test_a_narrow_terminal_drops_lesser_columns_before_it_cuts_names():

@@ -57,7 +57,7 @@ def test_long_and_hostile_names_neither_break_the_table_nor_become_markup():
     for width in (60, 80, 160):
         lines = screen(result, width).splitlines()
         table = [line for line in lines if line.startswith(("Kernel", "first_", "cool"))]
-        assert {cell_len(line) for line in table} == {width} and "_last " in table[1] and "±" in table[1]
+        assert {cell_len(line) for line in table} == {width} and "last " in table[1] and "±" in table[1]
         assert "\x1b" not in "".join(lines)
     tokens = MarkdownIt().enable("table").parse(result.markdown())
     parts = [part for token in tokens for part in token.children or ()]
@@ -65,12 +65,14 @@ def test_long_and_hostile_names_neither_break_the_table_nor_become_markup():
     assert {kernel, region.replace("\x1b", "�")} <= {part.content.strip() for part in parts}
 
 
-def test_commands_are_not_wrapped_and_warnings_reach_each_form():
+def test_commands_can_be_copied_and_warnings_reach_each_form():
     command = "tracemerge record -- " + "a-long-word " * 12 + "end"
     caveat = Caveat("some_code", f"{'Words and words. ' * 4}Try `--offset run.sqlite=2 --host a` or:\n  {command}")
     result = replace(tracemerge.load(STORED), warnings=(caveat,))
     lines = screen(result, 50).splitlines()
-    assert f"  {command}" in lines and any("`--offset run.sqlite=2 --host a`" in line for line in lines)
+    continued = re.search(r"^  tracemerge record(.*\\\n)+.*", "\n".join(lines), re.MULTILINE)[0]
+    assert continued.replace("\\\n", "").split() == command.split() and max(map(len, lines)) <= 50
+    assert any("`--offset run.sqlite=2 --host a`" in line for line in lines)
     assert "some_code" in MarkdownIt().render(result.markdown())
     few = replace(
         result, **{name: getattr(result, name)[:0] for name in ("steps", "regions", "kernels", "region_kernels")}

@@ -215,7 +215,7 @@ def _check_ties(
                 f"Say which with --device-map {key}=INDEX."
             )
         if is_contested or max(apart.values(), default=0) > FLOOR:
-            guesses.append(f"{key} as {measured_name(inventory.devices[pick])}")
+            guesses.append(f"{key} as {inventory.devices[pick].short_name}")
             is_open |= is_contested
     if not guesses:
         return doubts, ()

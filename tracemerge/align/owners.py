@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from tracemerge import text
-from tracemerge.align.devices import Inventory, listed_gpu, measured_name
+from tracemerge.align.devices import Inventory, listed_gpu
 from tracemerge.model.capture import Capture, Process, Span
 from tracemerge.model.columns.tables import distinct
 from tracemerge.model.errors import Caveat
@@ -56,7 +56,7 @@ def find_owners(captures: Sequence[Capture], inventory: Inventory, sensors: tupl
     if left_out := sorted({at for sensor in marked if sensor.foreign for at in sensor.devices}):
         message = (
             "The program did not use "
-            f"{text.listed((measured_name(inventory.devices[at]) for at in left_out), 3)}, so that energy is only in "
+            f"{text.listed((inventory.devices[at].short_name for at in left_out), 3)}, so that energy is only in "
             "the table of sensors. To count it, name all the GPUs with --gpu."
         )
         warnings.append(Caveat("other_gpus", message))
@@ -66,10 +66,11 @@ def find_owners(captures: Sequence[Capture], inventory: Inventory, sensors: tupl
             "which it did not start. If that is meant, as with a server, name the GPUs with --gpu."
         )
         warnings.append(Caveat("other_process", message, "only others"))
-    for label, others in neighbours.items():
+    for gpu in (device for device in inventory.devices if device.label in neighbours):
+        others = neighbours[gpu.label]
         message = (
-            f"The program shared {label} with {text.listed(others, 3)}. What that drew is in the totals, which are "
-            "therefore only upper limits, and the regions' bounds allow for it. Run alone on the GPU."
+            f"The program shared {gpu.short_name} with {text.listed(others, 3)}. What that drew is in the totals, "
+            "which are therefore only upper limits, and the regions' bounds allow for it. Run alone on the GPU."
         )
         warnings.append(Caveat("other_process", message, "shared"))
     return Owners(marked, neighbours, tuple(warnings))

@@ -363,12 +363,13 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             level="note",
         ),
         "unresolved_regions": Entry(
-            "Regions with over 2% of the energy are not known to 10%. It is a note up to 10% of the energy",
+            "Regions with over 2% of the energy are not known to 10%. It is a note up to 10% of the energy, "
+            "or where the prior gives them to 50%",
             Effect.REGIONS_UNRESOLVED,
             in_comparisons="nothing",
         ),
         "unresolved_kernels": Entry(
-            "Kernels with over 2% of the energy are not known to 10%. It is a note up to 10% of the energy",
+            "The same for kernels",
             Effect.KERNELS_UNRESOLVED,
             in_comparisons="nothing",
         ),

@@ -1,6 +1,6 @@
 """Devices, and the sensors that measure them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -32,6 +32,11 @@ class Device:
         number = self.ordinal if self.index is None else self.index
         return self.uuid or self.pci_bus_id or ("GPU" if number is None else f"GPU {number}")
 
+    @property
+    def short_name(self) -> str:
+        """What a warning calls it."""
+        return self.label if self.index is None else f"GPU {self.index}"
+
 
 @dataclass(frozen=True)
 class MatchDoubt:
@@ -57,6 +62,16 @@ class Sensor:
     doubt: MatchDoubt = MatchDoubt()
     # Measured responses by signal, each with the fields of response.Response.
     profile: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def sensor_label(sensor: Sensor, devices: Sequence[Device]) -> str:
+    """Call a GPU's own sensor by the number that nvidia-smi or amd-smi shows, if that is known and says which it is."""
+    own = [devices[position] for position in sensor.devices]
+    numbers = [device.index for device in devices]
+    is_own = any(sensor.id in (device.uuid, device.pci_bus_id) for device in own)
+    if is_own and all(device.index is not None and numbers.count(device.index) == 1 for device in own):
+        return f"GPU {'+'.join(str(device.index) for device in own)}"
+    return sensor.id
 
 
 def canonical_uuid(text: str | None) -> str | None:

@@ -170,5 +170,6 @@ def _replay_advice(totals: HostTotals, paths: Sequence[Path]) -> str:
     program = shlex.join(profilers.program_of(totals.about.get("command") or ["./app"]))
     inputs = shlex.join(map(str, paths)) if len(paths) <= _MOST_NAMED else "INPUTS"
     return (
-        f"To resolve them, run `tracemerge replay -- {program}`, and then `tracemerge merge {inputs} replay.parquet`."
+        "`tracemerge replay` can resolve them. "
+        f"Run `tracemerge replay -- {program}`, and then `tracemerge merge {inputs} replay.parquet`."
     )

@@ -15,6 +15,7 @@ from tracemerge.attribute.fit.evidence import AfterEvidence, Evidence
 from tracemerge.model.columns.tables import NONE
 from tracemerge.model.errors import Caveat
 from tracemerge.model.gaussian import Gaussian
+from tracemerge.model.hardware import sensor_label
 from tracemerge.model.timeline import Timeline
 from tracemerge.replay.estimate import parameters
 from tracemerge.replay.estimate.after_effects import after_effects
@@ -26,8 +27,9 @@ from tracemerge.replay.match import Match, best_match
 def with_replay(timeline: Timeline, fit: SensorFit, classes: pd.DataFrame) -> Replayed:
     """Match the best replay to a fit of the run by itself, which also gives the measured side of the closure."""
     channel = fit.channel
+    name = sensor_label(channel.sensor, timeline.devices)
     if channel.sensor.kind != "gpu" or len(channel.devices) != 1:
-        message = f"Replay is not used for {channel.sensor.id}, which measures more than one GPU. Record the GPUs' own."
+        message = f"Replay is not used for {name}, which measures more than one GPU. Record the GPUs' own."
         return Replayed(None, {}, (Caveat("replay_unused", message, "sensor"),))
     classes = classes.merge(timeline.launch_shapes.drop_duplicates(["name", "shape"]), "left", ["name", "shape"])
 
@@ -48,7 +50,7 @@ def with_replay(timeline: Timeline, fit: SensorFit, classes: pd.DataFrame) -> Re
     replayed_j, measured_j, closure = _compare_energy(_evidence(match, sampled, conditions, 0), energy_from(fit))
     if closure.unexplained > parameters.POOR_CLOSURE:
         message = (
-            f"The kernels of {source} add up to {closure.difference:+.0%} from what {channel.sensor.id} measured, "
+            f"The kernels of {source} add up to {closure.difference:+.0%} from what {name} measured, "
             "so the bounds are wider. Replay the same program, with the same data, on an otherwise idle GPU."
         )
         warnings.append(Caveat("replay_closure", message))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.confidence import Z95
+from tracemerge.model.hardware import sensor_label
 from tracemerge.model.timeline import Timeline
 from tracemerge.serving import errors, parameters, timing
 from tracemerge.serving.binding import Binding
@@ -33,7 +34,8 @@ def divide_energy(timeline: Timeline, binding: Binding, log: pd.DataFrame) -> tu
     if skews:
         pattern = Pattern(traffic_of(_correct(log, skews)))
     sensors = [readings.for_traffic(pattern.traffic) for readings in sensors]
-    names = [f"{one.sensor.id} on {timeline.host}" if timeline.host else one.sensor.id for one in binding.channels]
+    where = f" on {timeline.host}" if timeline.host else ""
+    names = [sensor_label(one.sensor, timeline.devices) + where for one in binding.channels]
     witnesses = witnesses_of(Expected(pattern, grain_of(pattern.traffic, sensors)), sensors, names)
 
     server = _fit(pattern, binding, witnesses)

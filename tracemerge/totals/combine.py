@@ -109,7 +109,7 @@ def combine(
     )
     by_step = steps.by_step(rows.steps)
     steps.require_whole_run(rows.basis, units, [*warnings, *rows.warnings])
-    found = unresolved(regions, kernels, sensors.attributed_j[sensors.primary].sum(), remedy)
+    found = unresolved(regions, kernels, sensors, remedy)
     result = Result(
         sensors=sensors,
         regions=regions,

@@ -9,6 +9,7 @@ from tracemerge.attribute.assign.channels import POWER_CAP, THROTTLED, Channel
 from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
 from tracemerge.model.columns.intervals import covered_until
 from tracemerge.model.columns.tables import Floats
+from tracemerge.model.hardware import sensor_label
 from tracemerge.model.power import PowerSteps
 from tracemerge.model.schema.sensors import RUNS, SENSORS
 from tracemerge.model.timeline import Timeline
@@ -62,6 +63,7 @@ def _row(
     working = fitted.working if fitted else None
     return {
         "id": sensor.id,
+        "label": sensor_label(sensor, timeline.devices),
         "host": timeline.host,
         "kind": sensor.kind,
         "name": next((device.name for device in devices), None),

@@ -11,6 +11,7 @@ class SensorRow:
 
     host: str | None = column("The host's name")
     id: str = column("The sensor")
+    label: str | None = column("What reports call it: `GPU 0`, as nvidia-smi or amd-smi numbers them, or else its id")
     kind: str = column("`gpu`, `cpu`, `memory` or `node`")
     name: str | None = column("Its GPU's model")
     devices: list[str] = column("The GPUs that it covers")

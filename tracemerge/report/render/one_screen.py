@@ -4,6 +4,7 @@ The screen starts with only the title and the last words. The blocks then take t
 there is some. Warnings ask first. A table asks for a few rows at first, and for more in later turns.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ LINES = 45
 _TABLES = 2
 _ROWS = (3, 5, 6, 7, 8, 10, 12)  # that a table asks for in its turns
 _FIRST_FACTS = 8
-_CAVEAT_LINES = 2
+_SHORT_CAVEAT, _LONG_CAVEAT = 160, 320  # characters. A warning gets the second if there is room
 _LONGEST_WORD = 32  # in a warning that is too long, as a file's path may be
 # The order within a turn.
 _HEADLINE, _WARNING, _FOREMOST, _TABLE, _OTHER = range(5)
@@ -45,7 +46,10 @@ class OneScreen(Screen):
 
     def for_terminal(self, terminal: Terminal) -> Document:
         document = self.document.down_to(USEFUL)
-        document = replace(document, sections=list(map(_one_block_for_each_code, document.sections)))
+        # The advice follows the headline here. A longer report ends with it, since its end is what stays in sight.
+        sections = [replace(one, place="body") if one.importance == FOREMOST else one for one in document.sections]
+        sections.sort(key=lambda one: (one.place != "opening", one.importance != FOREMOST))
+        document = replace(document, sections=list(map(_one_block_for_each_code, sections)))
         granted: dict[_Place, Block] = {}
         refused: set[tuple[int, int]] = set()
         for wish in sorted(_wishes(document, terminal), key=lambda wish: (wish.turn, wish.order)):
@@ -124,6 +128,7 @@ def _wishes(document: Document, terminal: Terminal) -> Iterator[_Wish]:
                 yield _Wish(1, _HEADLINE, place, block)
             elif isinstance(block, Warnings) and block.caveats[0].level == "warning":
                 yield _Wish(0, _WARNING, place, _short_form(block, terminal))
+                yield _Wish(1, _WARNING, place, _short_caveat(block.caveats, terminal, _LONG_CAVEAT))
             elif block.importance == FOREMOST or section.place == "opening":
                 yield _Wish(0, _FOREMOST, place, _short_form(block, terminal))
             else:
@@ -143,12 +148,13 @@ def _chosen_tables(document: Document) -> list[tuple[_Place, Table]]:
 
 def _short_form(block: Block, terminal: Terminal) -> Block:
     if isinstance(block, Warnings):
-        return _short_caveat(block.caveats, terminal)
+        return _short_caveat(block.caveats, terminal, _SHORT_CAVEAT)
     return replace(block, words=block.brief) if isinstance(block, Paragraph) and block.brief else block
 
 
-def _short_caveat(alike: Sequence[Caveat], terminal: Terminal) -> Paragraph:
-    """Give as many sentences of the first caveat as fit two lines. A first sentence that is too long is cut."""
+def _short_caveat(alike: Sequence[Caveat], terminal: Terminal, most: int) -> Paragraph:
+    """Give as many sentences of the first caveat as fit the lines that `most` characters take, or cut the first."""
+    most_lines = math.ceil(most / terminal.width)
     more = f" ({len(alike) - 1:,} more like it)" if len(alike) > 1 else ""
     sentences = re.split(r"(?<=\.) (?=[A-Z`])", alike[0].message.partition("\n")[0])
     words = [clipped(word, _LONGEST_WORD) for word in sentences[0].split()][: terminal.width]
@@ -156,6 +162,6 @@ def _short_caveat(alike: Sequence[Caveat], terminal: Terminal) -> Paragraph:
     forms += [" ".join(words), *(" ".join(words[:number]) + " …" for number in range(len(words) - 1, 0, -1))]
     for form in forms:
         paragraph = caveat_paragraph(replace(alike[0], message=form + more))
-        if not form.endswith(":") and len(terminal.paragraph(paragraph)) <= _CAVEAT_LINES:
+        if not form.endswith(":") and len(terminal.paragraph(paragraph)) <= most_lines:
             break
     return paragraph

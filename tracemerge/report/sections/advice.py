@@ -33,18 +33,18 @@ def advice(run: Run) -> Section:
     result, rows = run.result, ADVICE.rows(run.result.advice)
     if not (len(result.sampled) or rows):
         return Section("advice", "", [])
-    blocks = [Paragraph(_misleading(run, row), "finding") for row in HALVED.rows(result.halved.head(1))]
+    caution = [Paragraph(_misleading(run, row), "finding") for row in HALVED.rows(result.halved.head(1))]
     if not rows:
         nothing = Paragraph("There is no advice: no known waste recurs that costs 2% of the energy.", "note")
-        return Section("advice", "", [*blocks, nothing], ESSENTIAL, "closing")
-    blocks.append(Paragraph("What to change", "title"))
+        return Section("advice", "", [*caution, nothing], ESSENTIAL, "closing")
+    blocks = [Paragraph("What to change", "title")]
     blocks += [_advice(run, row, FOREMOST if number < _MOST_PRINTED else DETAIL) for number, row in enumerate(rows)]
     diff = Code("tracemerge diff BEFORE AFTER" + (" --per step" if len(result.steps) else ""))
     alone = "Each saving is for that change alone. " if len(rows) > 1 else ""
     words: Words = [f"{alone}To confirm one, merge a run with the change and use ", diff, "."]
     brief: Words = ["Savings do not add up. " if alone else "", "Confirm with ", diff, "."]
     blocks.append(Paragraph(words, "note", FOREMOST, brief=brief))
-    return Section("advice", "", blocks, ESSENTIAL, "closing")
+    return Section("advice", "", [*blocks, *caution], FOREMOST, "closing")
 
 
 def _advice(run: Run, row: AdviceRow, importance: Importance) -> Paragraph:

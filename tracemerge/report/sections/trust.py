@@ -53,7 +53,7 @@ def notes(run: Run) -> Section:
     lesser = [caveat for caveat in caveats if on_kernels and caveat.code == "unresolved_regions"]
     blocks: list[Block] = [
         Warnings(at_level(on_kernels, "note"), most_alike, FOREMOST if _prior(run) else ESSENTIAL),
-        Paragraph("" if on_kernels else _prior(run), "note", FOREMOST),
+        Paragraph(_prior(run), "note", USEFUL if on_kernels else FOREMOST),
         Warnings([caveat for caveat in caveats if caveat not in (*on_kernels, *lesser)], most_alike),
         Warnings(lesser, most_alike, USEFUL),
         *(Paragraph(words, "note") for words in (*_clock_shifts(run), _sampling(run))),
@@ -93,7 +93,7 @@ def _clock_shifts(run: Run) -> Iterator[str]:
 def _prior(run: Run) -> str:
     if not run.result.sensors.prior_share.max() > _NOTABLE_PRIOR:
         return ""
-    return "The split among kernels rests on a prior that was learned from other programs, as the bounds allow for."
+    return "The split among kernels rests on the prior, learned from other programs. The bounds allow for that."
 
 
 def _sampling(run: Run) -> str:

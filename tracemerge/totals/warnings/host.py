@@ -8,7 +8,7 @@ from tracemerge import text
 from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
 from tracemerge.model.columns.tables import NONE
 from tracemerge.model.errors import Caveat
-from tracemerge.model.hardware import COUNTER_SLACK
+from tracemerge.model.hardware import COUNTER_SLACK, sensor_label
 from tracemerge.model.schema.sensors import SENSORS, SensorRow
 from tracemerge.model.timeline import Timeline
 from tracemerge.response.signal import FEW_READINGS
@@ -16,6 +16,7 @@ from tracemerge.totals.queued import find_waiting
 
 _NOTABLE = 0.02  # of the time or the energy
 _TELLING = 0.1  # of the energy: less that is unresolved changes no decision
+_LOOSE_PRIOR = 0.5  # bounds wider than this share of the energy give no figure to go by
 _BASIS = "Each region gets the energy drawn while it was open, idle included"
 
 
@@ -26,7 +27,7 @@ def host_warnings(timeline: Timeline, assigned: HostEnergy, sensors: pd.DataFram
     yield from (caveat for part in assigned.by_item.sensors for caveat in part.warnings)
     if assigned.basis == "launches":
         for part in assigned.by_item.sensors:
-            yield from _misfit(part, timeline.host)
+            yield from _misfit(part, timeline)
     for sensor in SENSORS.rows(sensors):
         yield from _sensor(sensor, assigned.basis)
 
@@ -35,7 +36,7 @@ def _coverage(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
     """Warn of work that no sensor measured."""
     where = f" on {timeline.host}" if timeline.host else ""
     usable = {channel.sensor.id for channel in assigned.channels}
-    if dead := [sensor.id for sensor in timeline.sensors if sensor.id not in usable]:
+    if dead := [sensor_label(sensor, timeline.devices) for sensor in timeline.sensors if sensor.id not in usable]:
         yield Caveat(
             "unusable_sensor",
             f"{', '.join(dead)}{where} gave fewer than two readings of power, or only zeros, and measures nothing. "
@@ -93,7 +94,7 @@ def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
 
 def _sensor(sensor: SensorRow, basis: str) -> Iterator[Caveat]:
     """Warn of one sensor's gaps and faults, and of what slowed its GPU."""
-    name = f"{sensor.id} on {sensor.host}" if sensor.host else sensor.id
+    name = f"{sensor.label} on {sensor.host}" if sensor.host else sensor.label
     if sensor.gap_s:
         yield Caveat(
             "gap",
@@ -142,29 +143,42 @@ def _sensor(sensor: SensorRow, basis: str) -> Iterator[Caveat]:
         )
 
 
-def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, attributed_j: float, remedy: str) -> Iterator[Caveat]:
-    """Warn if regions or kernels with a notable part of the whole run's energy are unresolved."""
+def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, sensors: pd.DataFrame, remedy: str) -> Iterator[Caveat]:
+    """Warn if regions or kernels with a notable part of the whole run's energy are unresolved.
+
+    Where the prior gives them usable figures, as in most single runs of a model, that is only a note.
+    """
+    sensors = sensors[sensors.primary]
+    work_j = sensors.attributed_j.sum()
+    has_prior = (sensors.prior_share * sensors.attributed_j).sum() > work_j / 2
+    remedy = remedy or "Run longer, repeat some more often than others, or loop one alone for a few seconds."
     for noun, rows, energy in (("region", regions, regions.self_j), ("kernel", kernels, kernels.energy_j)):
-        loose = ~rows.resolved & (energy > 0)
-        if not energy[loose].sum() > _NOTABLE * attributed_j:
+        is_loose = ~rows.resolved & (energy > 0)
+        loose, loose_j = rows[is_loose], energy[is_loose].sum()
+        if not loose_j > _NOTABLE * work_j:
             continue
-        largest = rows[loose].iloc[int(energy[loose].argmax())]
-        group = largest.resolved_in
+        code = "unresolved_regions" if rows is regions else "unresolved_kernels"
+        which = f"{text.count(len(loose), noun)} with {loose_j / work_j:.0%} of the work's energy"
+        width = (loose.high_j - loose.low_j).sum() / 2 / loose.energy_j.sum()
+        if has_prior and width < _LOOSE_PRIOR:
+            yield Caveat(code, f"A learned prior gives {which}, to about ±{width:.0%}. {remedy}", level="note")
+            continue
+        largest = loose.iloc[int(energy[is_loose].argmax())]
+        holder = (
+            f", which lies in the resolved region '{' > '.join(largest.resolved_in)}'" if largest.resolved_in else ""
+        )
         yield Caveat(
-            "unresolved_regions" if rows is regions else "unresolved_kernels",
-            f"{text.count(int(loose.sum()), noun)} with {energy[loose].sum() / attributed_j:.0%} of the work's energy "
-            f"cannot be resolved to 10%, such as '{largest['name']}'"
-            + (f", which lies in the resolved region '{' > '.join(group)}'" if group else "")
-            + ". They are too brief, or always run together, for the sensor to tell them apart. "
-            + (remedy or "Run longer, repeat some more often than others, or loop one alone for a few seconds."),
-            level="warning" if energy[loose].sum() > _TELLING * attributed_j else "note",
+            code,
+            f"{which} cannot be resolved to 10%. They are too brief, or always run together, for the sensor to tell "
+            f"them apart. The largest is '{largest['name']}'{holder}. {remedy}",
+            level="warning" if loose_j > _TELLING * work_j else "note",
         )
 
 
-def _misfit(part: SensorEnergy, host: str | None) -> Iterator[Caveat]:
+def _misfit(part: SensorEnergy, timeline: Timeline) -> Iterator[Caveat]:
     """Warn where a sensor's readings are not those of the traced work alone, and say what is the likeliest cause."""
     channel, misfit = part.channel, part.misfit
-    name = f"{channel.sensor.id} on {host}" if host else channel.sensor.id
+    name = sensor_label(channel.sensor, timeline.devices) + (f" on {timeline.host}" if timeline.host else "")
     if others := channel.neighbours:
         yield Caveat(
             "other_process",
