@@ -29,6 +29,8 @@ BLOCK = re.compile(r"^```(?:console|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL
 # A prompt, its command with any continued lines, and all up to the next prompt.
 COMMAND = re.compile(r"^(\$|>>>) ((?:.*\\\n)*.*)\n((?:(?!\$ |>>> ).*\n)*)", re.MULTILINE)
 NUMBER = re.compile(r"(?<![\w.])(\d[\d,]*(?:\.\d+)?)")
+CONTINUATION = re.compile(r"  \S+(?: \S+)*")  # unlike an indented row of a table, it has no wide gaps
+WIDTH = 80
 OMITTED = "…"
 LEAST_LIKENESS = 0.5
 
@@ -50,7 +52,8 @@ def refreshed(page: str) -> str:
         return found[0].replace(found[1], COMMAND.sub(refresh_command, found[1]))
 
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), patch.dict(os.environ, PATH=path, COLUMNS="80"):
+    settings = patch.dict(os.environ, PATH=path, COLUMNS=str(WIDTH))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), settings:
         for name in ("fixtures", "examples"):
             Path(name).symlink_to(ROOT / name)
         return BLOCK.sub(refresh_block, page)
@@ -80,10 +83,10 @@ def run_python(line: str, names: dict) -> str:
 
 def requote(quote: str, output: str) -> str:
     """Replace each excerpt of a quote by the lines of the output that it stands for, as far as the next empty one."""
-    lines = [line.rstrip() for line in output.splitlines()]
+    lines = whole_lines(output)
     quoted, end = [], None
     for excerpt in filter(None, re.split(f"\n{OMITTED}?\n", quote.rstrip("\n"))):
-        old = excerpt.split("\n")
+        old = whole_lines(excerpt)
         start = max(range(len(lines)), key=lambda at: likeness(old[0], lines[at]), default=None)
         if start is None or likeness(old[0], lines[start]) < LEAST_LIKENESS:
             raise LostExcerptError(f"Nothing like {old[0]!r} is in this output:\n{output}")
@@ -93,6 +96,17 @@ def requote(quote: str, output: str) -> str:
         quoted += new
         end = start + len(new)
     return "".join(f"{line}\n" for line in quoted)
+
+
+def whole_lines(output: str) -> list[str]:
+    """Split into lines, but keep a wrapped one together, so that no quote ends in the middle of a sentence."""
+    lines: list[str] = []
+    for line in map(str.rstrip, output.splitlines()):
+        if lines and len(lines[-1]) > WIDTH // 2 and CONTINUATION.fullmatch(line):
+            lines[-1] += f"\n{line}"
+        else:
+            lines.append(line)
+    return lines
 
 
 def likeness(one: str, other: str) -> float:

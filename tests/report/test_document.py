@@ -38,7 +38,7 @@ def renderings(result):
     """A result's report in every form. The paper's is its tables, without the plots that take long to draw."""
     document = report.describe(result)
     return {
-        "terminal": text.as_text(document, 70),
+        "terminal": text.as_text(document),
         "markdown": result.markdown(),
         "notebook": fragment(document),
         "page": report.page(result),

@@ -57,7 +57,7 @@ def test_long_and_hostile_names_neither_break_the_table_nor_become_markup():
     for width in (60, 80, 160):
         lines = screen(result, width).splitlines()
         table = [line for line in lines if line.startswith(("Kernel", "first_", "cool"))]
-        assert {cell_len(line) for line in table} == {width} and "last " in table[1] and "±" in table[1]
+        assert {cell_len(line) for line in table} == {width} and "…" in table[1] and "±" in table[1]
         assert "\x1b" not in "".join(lines)
     tokens = MarkdownIt().enable("table").parse(result.markdown())
     parts = [part for token in tokens for part in token.children or ()]

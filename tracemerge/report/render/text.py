@@ -118,7 +118,7 @@ def _with_the_rest(table: Table) -> Table:
         if column is names:
             return Name(f"({name})")
         if column is joules:
-            return Figure(f"~ {text.rounded(row_j, max(row_j / 10, whole.total_j / 1000))}", row_j)
+            return Figure(f"~ {text.rounded(row_j, max(row_j / 10, min(row_j, whole.total_j / 100)))}", row_j)
         return figures.share(row_j, whole.total_j) if column.heading == "Share" else ""
 
     columns = [replace(one, cells=[*one.cells, *(cell(one, *row) for row in rows.items())]) for one in table.columns]
