@@ -37,7 +37,7 @@ def test_a_replayed_model_leads_with_its_families_and_kernels(visit):
 def test_a_model_with_modules_ranks_them_too(visit):
     page = visit(tracemerge.merge(FIXTURES / "training", step="step", work={"tokens": 32768}))
     assert in_sight(page, "#top-modules li:first-child").startswith("Linear")
-    assert in_sight(page, ".warning code:first-of-type").startswith("tracemerge replay")
+    assert "learned prior" in in_sight(page, "[data-code=unresolved_kernels] summary")
     assert not barriers(page)
 
 
