@@ -38,7 +38,6 @@ def overview(run: Run) -> Section:
     about, blocks = run.result.about, list[Block]()
     if not _has_only_counters(run):
         command = clipped(shlex.join(map(str, about.get("command") or [])), 300)
-        remarks = [_per_step(run), _whole_program(run), _outside(run), _other_sensors(run), _state(run.totals.counted)]
         job = [methods.footprint_sentence(run.result), *map(_interval, about.get("intervals", ()))]
         if accounting := about.get("accounting"):
             job += _accounting(accounting)
@@ -46,7 +45,11 @@ def overview(run: Run) -> Section:
             Paragraph(_when_and_where(run), "note"),
             Paragraph([Code(command)] if command else "", "note", DETAIL),
             _facts(run),
-            *(Paragraph(words, "note", USEFUL) for words in remarks),
+            Paragraph(_per_step(run), "note", USEFUL),
+            Paragraph(_whole_program(run), "note"),
+            Paragraph(_outside(run), "note", USEFUL),
+            Paragraph(_other_sensors(run), "note"),
+            Paragraph(_state(run.totals.counted), "note", USEFUL),
             *map(Paragraph, job),
         ]
     return Section("overview", "", blocks, ESSENTIAL, "opening")
