@@ -261,12 +261,14 @@ def test_rows_that_may_be_repeats_or_a_batch_count_and_raise_the_upper_bounds():
         assert (codes(result), len(result.requests)) == (["repeated_requests"], 2 * 236)
 
 
-def test_like_requests_of_two_clients_are_no_repeats():
+def test_like_requests_of_two_clients_are_no_repeats_and_those_in_a_proxys_log_may_be():
     server, traffic = CASES["equal lengths"]
     run = serve(server, 12, **traffic)
     logs = [run.log()[part::2].reset_index(drop=True).rename_axis("id").reset_index() for part in (0, 1)]
     result = tracemerge.merge(run.recording(), write_log(logs[0], "a.csv"), write_log(logs[1], "b.csv"))
     assert len(result.requests) == len(run.requests) and not result.warnings
+    proxied = write_log(run.log().assign(start_s=lambda log: log.start_s + 0.002), "proxy.csv")
+    assert_reached(tracemerge.merge("power.parquet", run.csv(), proxied), result)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ NOTABLE = 0.02  # of the energy, or of the requests
 # The log (repeats.py, outcomes.py, traffic.py)
 FINE_S = 1e-3  # times of this resolution are seldom equal by chance
 LOCKSTEP = 0.25  # the share of rows that may equal others by chance
-SAME_START_S = 1.0  # how far two files' clocks may differ for one request
+SAME_START_S, PROXY_START_S = 1.0, 0.01  # how far two files' starts of one request differ: on two clocks, and on one
 COPY_LENGTH_S, PROXY_LENGTH_S = 3e-6, 0.02  # and its lengths: in a copy, and in a proxy's or the server's log
 # A client and a server count tokens differently, as by a chat template: by up to this many, and this share.
 RECOUNTED = {"input_tokens": (50, 0.05), "output_tokens": (2, 0.05)}

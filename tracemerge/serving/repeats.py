@@ -71,7 +71,7 @@ def _listed_in_both(log: pd.DataFrame, earlier: Ints, later: Ints) -> tuple[Ints
     rows = np.append(earlier, later)
     start_ns, end_ns = (log[edge].to_numpy()[rows] for edge in ("start_ns", "end_ns"))
     resolution_s = float(log.resolution_s.to_numpy()[rows].max())
-    start = (start_ns - start_ns[0]) / 1e9 / (parameters.SAME_START_S + resolution_s)
+    start, length = (start_ns - start_ns[0]) / 1e9, (end_ns - start_ns) / 1e9
     # Like loads on different GPUs are different requests.
     gpus = codes_of(log.gpu)[rows] if (log.gpu.iloc[rows] != "").all() else np.zeros(len(rows))
     same_tokens = [2.0 * _kind(log, rows)]
@@ -79,13 +79,15 @@ def _listed_in_both(log: pd.DataFrame, earlier: Ints, later: Ints) -> tuple[Ints
         np.log(np.nan_to_num(log[count].to_numpy()[rows]) + least / share) / share
         for count, (least, share) in parameters.RECOUNTED.items()
     ]
-    for length_s, tokens in (
-        (parameters.COPY_LENGTH_S, same_tokens),
-        (parameters.PROXY_LENGTH_S, same_tokens),
-        (parameters.PROXY_LENGTH_S, like_tokens),
+    for start_s, length_s, tokens in (
+        (parameters.SAME_START_S, parameters.COPY_LENGTH_S, same_tokens),
+        (parameters.SAME_START_S, parameters.PROXY_LENGTH_S, same_tokens),
+        (parameters.SAME_START_S, parameters.PROXY_LENGTH_S, like_tokens),
+        (parameters.PROXY_START_S, parameters.PROXY_LENGTH_S, like_tokens),  # where all requests have equal lengths
     ):
         # Rows are alike if they differ by under 1 in each of these.
-        points = np.column_stack([start, (end_ns - start_ns) / 1e9 / (length_s + 2 * resolution_s), 2 * gpus, *tokens])
+        times = start / (start_s + resolution_s), length / (length_s + 2 * resolution_s)
+        points = np.column_stack([*times, 2 * gpus, *tokens])
         tree, sought = KDTree(points[: len(earlier)]), points[len(earlier) :]
         distance, nearest = tree.query(sought, p=np.inf, distance_upper_bound=1)
         sought[:, 0] += 2
@@ -95,5 +97,6 @@ def _listed_in_both(log: pd.DataFrame, earlier: Ints, later: Ints) -> tuple[Ints
             names, matches = codes_of(log.name), earlier[np.asarray(nearest)[found]]
             same_id = (names[later[found]] == names[matches]) & (log.name.iloc[matches] != "").to_numpy()
             is_copy = length_s == parameters.COPY_LENGTH_S and resolution_s <= parameters.FINE_S
-            return later[found], same_id | is_copy
+            # Clients in lockstep match in the last way too, and may number their requests alike.
+            return later[found], (same_id | is_copy) & (start_s == parameters.SAME_START_S)
     return later[:0], np.zeros(0, bool)
