@@ -149,14 +149,14 @@ def test_what_is_too_large_is_refused_and_running_out_of_memory_says_so():
         os.truncate(name, size)
     repeated_parquet("alike.parquet", 10)
     Path("journal").write_bytes(journal.HEAD)
-    os.truncate("journal", 8 << 30)
+    os.truncate("journal", 4 << 30)
     repeated_parquet("labels.parquet", 1, device="d" * 100_000, rows=50_000)
     refused_under_a_cap(
         {
             "log.csv.gz": "unpacks to over 256 MiB",
             "huge.csv": "over 4 GiB of text",
             "large.csv": "not enough memory",
-            "journal": "Out of memory",
+            "journal": "holds no readings",
             "alike.parquet": "has 10,000,000 rows",
             "labels.parquet": "Out of memory",
         }

@@ -14,6 +14,7 @@ from tests.support.files import write_recording
 from tests.support.reading import read, series
 from tracemerge.formats import journal, marks, recording
 from tracemerge.readers.files import newer_recordings
+from tracemerge.recorder.packing import pack
 
 RECORDING, JOURNAL = FIXTURES / "formats" / "recording-1.parquet", FIXTURES / "formats" / "journal-1.parquet"
 
@@ -56,8 +57,9 @@ def test_a_million_marks_and_the_fencing_choice_survive_packing():
     spans["f4"], spans["f5"] = 1 + marks.ROLES.index("kernel"), marks.FENCED
     (folder / "a.spans").write_bytes(marks.HEADER.pack(marks.MAGIC, 1, 40, b"", 0, 0) + spans.tobytes())
     (folder / "a.names").write_bytes("axpy\0dót\0".encode())
-    recording.write(recording.from_journal(Path("power.parquet")), Path("packed.parquet"))
-    before, after = read("power.parquet"), read("packed.parquet")
+    before = read()
+    assert pack(Path("power.parquet")).whole
+    after = read()
     assert after.ranges.name.value_counts().to_dict() == {"axpy": 500_000, "dót": 500_000}
     assert after.about["fenced"] is True
     assert before.ranges.dtypes.astype(str).equals(after.ranges.dtypes.astype(str))
@@ -82,7 +84,7 @@ def flipped():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: rewritten(format=2), "format 2.*Upgrade"),
+        (lambda: rewritten(format=3), "format 3.*Upgrade"),
         (lambda: rewritten(devices=7), "damaged"),
         (lambda: Path("bad").write_bytes(RECORDING.read_bytes()[:-50]), "cut off"),
         (flipped, "damaged"),

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import codes, run, said
+from tests.support import ROOT, codes, run, said
 from tests.support.gpus import Gpus
 from tests.support.processes import recorder, until, waiter
 from tests.support.reading import integral, read, series
@@ -70,6 +70,35 @@ def test_a_full_disk_stops_neither_the_program_nor_the_merge():
     assert result.sensors.measured_j.item() > 0
 
 
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        ("raise MemoryError", "out of memory"),
+        ("import os; os.kill(os.getpid(), 9)", "its process was ended by signal 9"),
+    ],
+)
+def test_packing_that_runs_out_of_memory_costs_neither_the_status_nor_a_reading(failure, reason):
+    Path("broken").mkdir()
+    Path("broken/pyarrow.py").write_text(failure)
+    env = Gpus().env | {"PYTHONPATH": f"{ROOT}:{Path('broken').absolute()}"}
+    Path("go").touch()
+    done = run("record", "--tail=0", "--", sys.executable, "-c", MARKING, env=env)
+    assert f"could not be packed into Parquet ({reason}). It merges as it is." in done.stderr
+    assert not list(Path().glob(".*partial"))
+    result = tracemerge.merge("power.parquet")
+    assert set(result.regions.name) == {"first", "second"}
+    assert "recording_cut_short" not in codes(result)
+
+
+def test_a_limit_on_memory_that_the_program_fits_in_keeps_its_status():
+    def little_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (100 << 20, 100 << 20))
+
+    done = run("record", "--tail=0", "--", "sleep", "0.3", env=Gpus().env, preexec_fn=little_memory)
+    assert "merges as it is" in done.stderr
+    assert tracemerge.merge("power.parquet").sensors.program_j.item() == pytest.approx(30, rel=0.5)
+
+
 @pytest.mark.parametrize("output", ["power.parquet", "run/"])
 def test_a_crash_in_the_driver_costs_the_program_nothing(output):
     gpus = Gpus()
@@ -116,7 +145,7 @@ def test_forced_runs_that_are_killed_lose_no_older_recording(output):
     good = path.read_bytes()
     for _ in range(2):
         with recorder("--force", "-o", output, "--", sys.executable, "-c", MARKING, env=gpus.env):
-            until(lambda: Path("go.ready").exists() and len(journal.read(path).readings))
+            until(lambda: Path("go.ready").exists() and journal.notes_of(path).get("series"))
         Path("go.ready").unlink()
     assert run("record", "--force", "-o", output, "--", "./absent", env=gpus.env, check=False).returncode == 127
     kept, killed = path.with_name(f".{path.name}.replaced"), read(path)

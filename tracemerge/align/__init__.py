@@ -6,6 +6,7 @@ devices           lists the measured GPUs, and those of them that each traced de
 device_matching   chooses among those.
 correlation       scores how well power follows work, where the files leave a clock or a GPU open.
 sensors           joins the readings of a sensor that several files hold.
+unfolding         reads a long recording's single readings, where a trace needs them.
 processes         joins what the files say of processes.
 owners            tells the program's GPUs and processes from those of others.
 regions           nests the ranges into the tree of regions.
@@ -34,6 +35,7 @@ from tracemerge.align.hosts import is_timeless, join_request_logs
 from tracemerge.align.modules import find_modules
 from tracemerge.align.owners import find_owners
 from tracemerge.align.sensors import join_gpu_metrics, join_sensors
+from tracemerge.align.unfolding import with_traced_readings
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import union
 from tracemerge.model.columns.tables import concat, distinct, with_columns
@@ -76,7 +78,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     work = with_columns(work, module=modules.of_work, backward=modules.backward)
     lost_paths, lost_warnings = launches.find_lost_launches(work, calls, tree, host)
 
-    return Timeline(
+    timeline = Timeline(
         host=host,
         devices=matched.devices,
         sensors=tuple(
@@ -88,6 +90,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
         ranges=ranges.assign(parent=tree.parent, path=tree.path),
         calls=calls,
         readings=power.readings,
+        folds=power.folds,
         requests=join_request_logs(captures),
         launch_shapes=launches.with_labelled_shapes(concat([capture.launch_shapes for capture in captures]), work),
         gpu_metrics=join_gpu_metrics(captures),
@@ -117,6 +120,7 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
             *regions.task_warnings(ranges, tree.parent, work["range"].to_numpy()),
         ),
     )
+    return with_traced_readings(timeline)
 
 
 def _captures(placements: Sequence[Placement]) -> list[Capture]:

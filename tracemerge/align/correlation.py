@@ -15,8 +15,9 @@ import pandas as pd
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import binned_occupancy, union
 from tracemerge.model.columns.tables import WORK, Floats, codes_of, concat, group_ids, table
+from tracemerge.model.folds import unfold
 from tracemerge.response import Response, Signal, candidates, sharpest
-from tracemerge.response.signal import liveliest
+from tracemerge.response.signal import SOURCES, liveliest
 
 GOOD_FIT = 0.1  # an unexplained share that leaves no room for a clearly better response
 BETTER_RESPONSE = 1.15  # how many times less than the likeliest response another must leave unexplained
@@ -142,6 +143,10 @@ class PowerSeries:
 def power_series_of(capture: Capture, ids: Collection[str], within: Span | None = None) -> dict[str, PowerSeries]:
     """Return these sensors' usable series, by id. `within` keeps a day's recording from costing a day's work."""
     readings, found = capture.readings, {}
+    if capture.folds:
+        since, until = np.array([within or capture.measured_span]).T
+        wanted = readings.sensor.isin(list(ids)) & readings.signal.isin(SOURCES)
+        readings = unfold(readings[wanted], [capture.folds], since, until)
     if within:
         times = readings.time_ns.to_numpy()
         readings = readings[(times >= within[0]) & (times <= within[1])]

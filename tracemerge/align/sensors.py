@@ -14,8 +14,9 @@ from tracemerge import text
 from tracemerge.align.devices import Inventory
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import covered_until, union
-from tracemerge.model.columns.tables import GPU_METRICS, READINGS, coded, codes_of, concat, table
+from tracemerge.model.columns.tables import GPU_METRICS, NONE, READINGS, coded, codes_of, concat, table
 from tracemerge.model.errors import Caveat
+from tracemerge.model.folds import Folds
 from tracemerge.model.hardware import POWER_SIGNALS, Sensor
 
 _MOST_DISAGREEMENT = 0.15  # between the mean powers that two files give for one sensor
@@ -26,6 +27,7 @@ _ENERGY_SIGNALS = (*POWER_SIGNALS, "energy")  # those from which energy can be h
 class JoinedSensors:
     sensors: tuple[Sensor, ...]
     readings: pd.DataFrame
+    folds: tuple[Folds, ...]
     origins: dict[str, list[int]]  # by sensor: the files that its power comes from
     warnings: tuple[Caveat, ...]
 
@@ -46,6 +48,11 @@ class _Series:
     signal: str
     rows: pd.DataFrame
     resampled: bool  # onto a query's grid, which hides gaps and true times
+    omitted: int = 0  # how many more readings it has than rows, since they are folded
+
+    @property
+    def count(self) -> int:
+        return len(self.rows) + self.omitted
 
     @property
     def span(self) -> Span:
@@ -54,12 +61,12 @@ class _Series:
     @property
     def period_ns(self) -> float:
         start, end = self.span
-        return (end - start + 1) / len(self.rows)
+        return (end - start + 1) / self.count
 
 
 def join_sensors(captures: Sequence[Capture], inventory: Inventory, traced: Span | None) -> JoinedSensors:
     """Join the captures' sensors and readings. Of two files of one sensor, that which covers the `traced` time wins."""
-    entries = _list_sensors(captures, inventory)
+    entries, captures = _list_sensors(captures, inventory), _with_distinct_folds(captures)
     shared = [entry for entry in entries if len(entry.id_in) > 1]
     tables, warnings = [table(READINGS)], []
     for file, capture in enumerate(captures):
@@ -80,7 +87,20 @@ def join_sensors(captures: Sequence[Capture], inventory: Inventory, traced: Span
             tables.append(rows.assign(sensor=coded(np.zeros(len(rows), np.int8), [entry.sensor.id])))
             origins[entry.sensor.id] = [one.file for one in by_signal[0]]
             warnings += _disagreement(captures, entry.sensor, series)
-    return JoinedSensors(tuple(entry.sensor for entry in entries), concat(tables), origins, tuple(warnings))
+    folds = tuple(capture.folds for capture in captures if capture.folds)
+    return JoinedSensors(tuple(entry.sensor for entry in entries), concat(tables), folds, origins, tuple(warnings))
+
+
+def _with_distinct_folds(captures: Sequence[Capture]) -> list[Capture]:
+    """Number each long recording's folds on from those of the one before, so that they can share a table."""
+    renumbered, first = [], 0
+    for capture in captures:
+        if folds := capture.folds:
+            fold = capture.readings.fold.mask(capture.readings.fold != NONE, capture.readings.fold + first)
+            capture = replace(capture, readings=capture.readings.assign(fold=fold), folds=replace(folds, first=first))
+            first += len(folds.stored)
+        renumbered.append(capture)
+    return renumbered
 
 
 def _list_sensors(captures: Sequence[Capture], inventory: Inventory) -> list[_Entry]:
@@ -126,7 +146,8 @@ def _series_of(entry: _Entry, captures: Sequence[Capture]) -> list[_Series]:
         readings, resampled = captures[file].readings, any(one.code == "resampled" for one in captures[file].warnings)
         for signal, rows in readings[readings.sensor == sensor_id].groupby("signal", observed=True):
             if signal not in _ENERGY_SIGNALS or (rows.value > 0).any():
-                series.append(_Series(file, str(signal), rows, resampled))
+                omitted = folds.omitted[sensor_id, str(signal)] if (folds := captures[file].folds) else 0
+                series.append(_Series(file, str(signal), rows, resampled, omitted))
     return series
 
 
@@ -167,7 +188,7 @@ def _end_to_end(series: Sequence[_Series]) -> pd.DataFrame:
     """Join one signal's series: the fullest, and the others only where it has nothing."""
     parts: list[pd.DataFrame] = []
     taken: list[tuple[Span, float]] = []
-    for one in sorted(series, key=lambda one: (one.resampled, -len(one.rows))):
+    for one in sorted(series, key=lambda one: (one.resampled, -one.count)):
         times, is_free, period_ns = one.rows.time_ns.to_numpy(), np.ones(len(one.rows), bool), one.period_ns
         for (start, end), other_period_ns in taken:
             margin = int(min(other_period_ns, period_ns) / 2)
@@ -191,7 +212,7 @@ def _as_one_counter(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]) -> list[Caveat]:
     """Warn if two files that were taken for one sensor show different powers."""
-    power = sorted((one for one in series if one.signal in POWER_SIGNALS), key=lambda one: -len(one.rows))
+    power = sorted((one for one in series if one.signal in POWER_SIGNALS), key=lambda one: -one.count)
     for other in (one for one in power if one.file != power[0].file):
         start, end = max(power[0].span[0], other.span[0]), min(power[0].span[1], other.span[1])
         watts = [one.rows.value[one.rows.time_ns.between(start, end)] for one in (power[0], other)]

@@ -78,7 +78,6 @@ def _series(capture: Capture) -> list[dict[str, Any]]:
         values, seconds = rows.value.to_numpy(), (rows.time_ns - rows.time_ns.iloc[0]).to_numpy() / 1e9
         integrate = PowerSteps.from_counter if signal == "energy" else PowerSteps.from_power
         joules = float(integrate(seconds, values).cumulative_j()[-1]) if signal in (*POWER_SIGNALS, "energy") else None
-        found.append(
-            {"host": capture.host, "device": sensor, "signal": signal, "readings": len(rows), "energy_j": joules}
-        )
+        count = len(rows) + (capture.folds.omitted[str(sensor), str(signal)] if capture.folds else 0)
+        found.append({"host": capture.host, "device": sensor, "signal": signal, "readings": count, "energy_j": joules})
     return found

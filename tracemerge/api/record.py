@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from tracemerge.api import arguments
 from tracemerge.model.errors import TracemergeError
 from tracemerge.recorder import markers
+from tracemerge.recorder.packing import Wanted
 from tracemerge.recorder.session import RecordingSession
 from tracemerge.recorder.settings import Settings
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tracemerge.recorder.live import LiveEnergy
 
 Output = str | os.PathLike[str] | None
+_KEPT_NS = 600 * 10**9  # of live readings: more than a sensor can lag behind
 Devices = str | int | Sequence[str | int] | None
 
 
@@ -31,12 +33,13 @@ class Recording:
     """A recording, as `record` yields it. `merge` takes it in place of a path.
 
     Attributes:
-        path: Its file. That can be merged at any time, and is Parquet once the recording has ended.
+        path: Its file, or with `rotate` its folder. That can be merged at any time.
     """
 
     path: Path
     _start_ns: int = field(default=0, repr=False, compare=False)
     _visible_gpus: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    _journal: Path | None = field(default=None, repr=False, compare=False)  # the first, if it rotates
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -56,6 +59,7 @@ class Recording:
 
         now_ns, live = time.time_ns(), self._live
         try:
+            live.forget(now_ns - _KEPT_NS)
             live.update()
             live.gpus = live.own_gpus(self._visible_gpus)
             live.update(now_ns if wait else 0)
@@ -70,7 +74,7 @@ class Recording:
     def _live(self) -> "LiveEnergy":
         from tracemerge.recorder.live import LiveEnergy  # it loads NumPy
 
-        return LiveEnergy(self.path, self._start_ns)
+        return LiveEnergy(self._journal or self.path, self._start_ns)
 
 
 @contextmanager
@@ -80,6 +84,7 @@ def record(
     devices: Devices = None,
     interval: float | None = None,
     tail: float | None = None,
+    rotate: float | None = None,
     tags: Mapping[str, object] | None = None,
     activity: bool = False,
     force: bool = False,
@@ -92,6 +97,7 @@ def record(
             that the program uses count.
         interval: The seconds between polls of power. By default, each sensor's own.
         tail: The seconds to go on after the block. By default, the slowest sensor's delay.
+        rotate: The seconds after which to start a new file, again and again. `output` is then a folder.
         tags: Labels that `compare` can group runs by.
         activity: Whether to add SM, tensor and memory activity, which needs Hopper or later.
         force: Whether to replace an existing file, instead of taking the next free name.
@@ -100,19 +106,20 @@ def record(
         A context manager, which gives the `Recording`.
     """
     arguments.check_types(record, locals())
-    settings = Settings(device_names(devices), interval_s=interval, tail_s=tail, activity=activity)
+    settings = Settings(device_names(devices), interval_s=interval, tail_s=tail, rotate_s=rotate, activity=activity)
     about = {"tags": arguments.mapping("tags", tags, str, '{"mhz": 900}')}
     session = RecordingSession(output, settings, about, force=force)
-    owner, path = os.getpid(), session.path.absolute()
+    owner, file = os.getpid(), session.path.absolute()
     markers.activate(session.marks)
     session.run_began(start_ns := time.time_ns(), owner, Path(sys.argv[0]).name or "python", os.environ)
     try:
-        yield Recording(path, start_ns, tuple(session.started.visible_gpus))
+        yield Recording(file.parent if session.rotates else file, start_ns, tuple(session.started.visible_gpus), file)
     finally:
         if os.getpid() == owner:  # not a forked child on its way out
             session.run_ended()
             markers.deactivate()
-            session.finish()
+            if (packed := session.finish(Wanted())) and not packed.whole:
+                warnings.warn(f"tracemerge: {packed.warnings[-1]['message']}", stacklevel=3)
 
 
 def device_names(devices: Devices) -> tuple[str, ...]:

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 from tracemerge import text
 from tracemerge.api import arguments
 from tracemerge.api.record import Devices, device_names
-from tracemerge.formats import launcher, recording
-from tracemerge.formats.atomic import replacing
+from tracemerge.formats import launcher, parts
 from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.recorder import markers, profilers
+from tracemerge.recorder import markers, packing, profilers
 from tracemerge.recorder.program import NotStartedError, SignalForwarder
 from tracemerge.recorder.session import RecordingSession
 from tracemerge.recorder.settings import Settings
@@ -36,7 +35,7 @@ class RecordedCommand:
     """What `record_command` left.
 
     Attributes:
-        path: The recording.
+        path: The recording, or with `rotate` its folder.
         exit_code: The exit status of the program's last run, or minus the signal that ended it.
         traces: The files that a profiler wrote.
         replay: The replay's file, if one was asked for and measured anything.
@@ -68,6 +67,7 @@ def record_command(
     interval: float | None = None,
     tail: float | None = None,
     duration: float | None = None,
+    rotate: float | None = None,
     tags: Mapping[str, object] | None = None,
     activity: bool = False,
     kokkos: bool = False,
@@ -95,6 +95,7 @@ def record_command(
         interval: The seconds between polls of power. By default, each sensor's own.
         tail: The seconds to go on after the program. By default, the slowest sensor's delay.
         duration: The most seconds to record.
+        rotate: The seconds after which to start a new file, as in `record`.
         tags: Labels that `compare` can group runs by.
         activity: Whether to add SM, tensor and memory activity, which needs Hopper or later.
         kokkos: Whether to record Kokkos's regions and kernels.
@@ -112,9 +113,11 @@ def record_command(
     arguments.check_types(record_command, locals())
     words = arguments.several("command", command, str, '["python", "train.py"]')
     settings = Settings(device_names(devices), interval_s=interval, tail_s=tail, duration_s=duration, activity=activity)
-    settings = replace(settings, traced=bool(profile or kokkos or profilers.named_in(words)))
+    settings = replace(settings, rotate_s=rotate, traced=bool(profile or kokkos or profilers.named_in(words)))
     csv_file = Path(csv) if csv else None
     _check_options(words, repeat, profile, csv_file, force)
+    if rotate and profile:
+        raise TracemergeError("--rotate is for runs that are too long to trace whole. Leave out --profile.")
     if fence is not None and not kokkos:
         raise TracemergeError("--fence and --no-fence are for Kokkos kernels. Add --kokkos.")
     if gpu_metrics and profile != "nsys":
@@ -137,7 +140,8 @@ def record_command(
                 say(line)
             nsys_options = _nsys_options(session, gpu_metrics, held, say) if profile == "nsys" else []
             if not words:
-                say(f"Recording to {session.path} {f'for {text.seconds(duration)}' if duration else 'until Ctrl-C'}.")
+                length = f"for {text.seconds(duration)}" if duration else "until Ctrl-C"
+                say(f"Recording to {_written_to(session)} {length}.")
                 say(f"For markers, start programs with {shlex.join(f'{k}={v}' for k, v in variables.items())}")
         except BaseException:
             session.abandon()
@@ -147,16 +151,17 @@ def record_command(
         else:
             status = 0
             forwarder.pause(duration)
-        done = RecordedCommand(session.path, status)
+        done = RecordedCommand(_written_to(session), status)
         if profile:  # before the last rank merges them
             done = _with_problems(done, _scrub_traces(session, words, nsys_options), say)
         try:
-            if contents := session.finish(failed=bool(status or forwarder.stop_signal), say=say):
+            wanted = packing.Wanted(lines=True, threshold_w=threshold, csv=str(csv_file) if csv_file else None)
+            if packed := session.finish(wanted, failed=bool(status or forwarder.stop_signal), say=say):
                 traces = expected.written() if expected else None
-                for line in _closing_lines(session, contents, threshold, traces, merges=bool(profile and traces)):
+                for line in _closing_lines(session, packed, traces, merges=bool(profile and traces)):
                     say(line)
-                if csv_file:
-                    _write_csv(contents, csv_file)
+                if packed.csv_problem:
+                    raise TracemergeError(f"Cannot write {csv}: {packed.csv_problem}. The recording itself is whole.")
                 done = replace(done, traces=tuple(traces or ()))
         except Exception as problem:  # the program has run, and the caller needs its status whatever failed here
             message = str(problem) if isinstance(problem, TracemergeError) else f"The recorder failed: {problem!r}."
@@ -201,6 +206,10 @@ def _check_replay(command: Sequence[str], profile: str | None) -> None:
     library.build()
 
 
+def _written_to(session: RecordingSession) -> Path:
+    return session.path.parent if session.rotates else session.path
+
+
 def _trace_folder(session: RecordingSession) -> Path:
     return session.path.with_name(f"{session.path.stem}.trace")
 
@@ -226,6 +235,8 @@ def _opening_lines(session: RecordingSession, force: bool) -> Iterator[str]:
                 "Give each run a folder of its own." if session.folder else "--force would replace it.",
             )
         yield f"{session.wanted} {why}, so this recording is {session.path}. {advice}"
+    if session.rotates and (earlier := parts.of_other_recordings(session.path)):
+        yield f"{earlier[0]} is of an earlier run, and would merge with this one. Give each run a folder of its own."
     for message in session.started.warnings:
         yield f"Warning: {message}"
 
@@ -306,18 +317,13 @@ def _run_program(
 
 
 def _closing_lines(
-    session: RecordingSession,
-    contents: recording.Contents,
-    threshold_w: float | None,
-    traces: Sequence[Path] | None,
-    merges: bool,
+    session: RecordingSession, packed: packing.Packed, traces: Sequence[Path] | None, merges: bool
 ) -> Iterator[str]:
     """Say what was drawn, what went wrong, and how to merge. `traces` is None if no profiler was expected to run."""
     from tracemerge.formats import sweep
-    from tracemerge.recorder import summary
 
-    yield from summary.lines(contents, threshold_w)
-    for warning in contents.about["warnings"]:
+    yield from packed.lines
+    for warning in packed.warnings:
         if warning["message"] not in session.started.warnings and warning["code"] != "run_failed":
             yield f"{warning['level'].title()}: {warning['message']}"
     if sweep.VARIABLE in os.environ:  # the sweep moves the recording, and merges it
@@ -326,7 +332,7 @@ def _closing_lines(
         yield "Warning: no new trace was found. If the profiler wrote one, add it to the command below."
     if session.folder or not merges:
         outer_trace = profilers.outer_nsys_trace()
-        yield f"Wrote {session.path}. Next{', when nsys has finished' if outer_trace else ''}:"
+        yield f"Wrote {_written_to(session)}. Next{', when nsys has finished' if outer_trace else ''}:"
         yield f"  tracemerge merge {' '.join(_merge_arguments(session, traces or (), outer_trace))}"
 
 
@@ -340,16 +346,6 @@ def _merge_arguments(session: RecordingSession, traces: Sequence[Path], outer_tr
     # The other hosts' files lie beside ours, so the whole folder is named.
     outside = [word for path, word in words.items() if not path.resolve().is_relative_to(session.folder.resolve())]
     return [*outside, shlex.quote(f"{session.folder}/")]
-
-
-def _write_csv(contents: recording.Contents, path: Path) -> None:
-    import pyarrow.csv
-
-    try:
-        with replacing(path) as partial:
-            pyarrow.csv.write_csv(contents.readings, partial)
-    except OSError as problem:
-        raise TracemergeError(f"Cannot write {path}: {problem}. The recording itself is whole.") from None
 
 
 def _replay(done: RecordedCommand, command: list[str], force: bool, say: Say, progress: Say) -> RecordedCommand:

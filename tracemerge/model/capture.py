@@ -19,6 +19,7 @@ from tracemerge.model.columns.tables import (
     table,
 )
 from tracemerge.model.errors import Caveat
+from tracemerge.model.folds import Folds
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.replay import Replay
 
@@ -70,6 +71,7 @@ class Capture:
     ranges: pd.DataFrame = field(default_factory=lambda: table(RANGES))
     calls: pd.DataFrame = field(default_factory=lambda: table(CALLS))
     readings: pd.DataFrame = field(default_factory=lambda: table(READINGS))
+    folds: Folds | None = None  # of a recording that is too long to hold
     counters: pd.DataFrame = field(default_factory=lambda: table(COUNTERS))
     replay: Replay | None = None  # evidence on kernels' powers, which belongs to no host and no clock
     requests: pd.DataFrame = field(default_factory=lambda: table(REQUESTS))

@@ -254,6 +254,7 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         "duration_reached": Entry(
             "`--duration` ended the recording before the program did", Effect.INCOMPLETE, in_comparisons="loss"
         ),
+        "parts_missing": Entry("Only some files of a recording that rotated were given", Effect.INCOMPLETE),
         "disk_full": Entry("Readings may be missing, or the journal could not be packed", Effect.INCOMPLETE),
         "marks_lost": Entry("Markers could not be stored", Effect.EVENTS_MISSING, in_comparisons="loss"),
         "marks_folder_missing": Entry(

@@ -24,6 +24,7 @@ class Detail:
     ranges   row for row, for regions and host-timed kernels: `energy_j`, `low_j`, `high_j`, `idle_j`, `time_s`;
              `first_ns` and `last_ns`, the extent of the work launched inside, or NONE.
     power    `sensor`, `time_ns`, `measured_w`, `reconstructed_w`; each value holds until that sensor's next row.
+             `readings`: how many the row stands for, which is 1 unless it is folded.
     requests row for row, this host's part: `energy_j`, `low_j`, `high_j`, `prefill_j`, `decode_j`.
     """
 

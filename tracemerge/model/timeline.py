@@ -12,6 +12,7 @@ from tracemerge.model.capture import Process
 from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import GPU_METRICS, LAUNCH_SHAPES, Ints, table
 from tracemerge.model.errors import Caveat
+from tracemerge.model.folds import Folds
 from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.prior import PowerPrior
 from tracemerge.model.replay import Replay
@@ -81,6 +82,7 @@ class Timeline:
     launch_shapes: pd.DataFrame = field(default_factory=lambda: table(LAUNCH_SHAPES))
     gpu_metrics: pd.DataFrame = field(default_factory=lambda: table(GPU_METRICS))  # sorted by device, and then by time
     prior: PowerPrior | None = None  # on kernels' power, if the user gave one
+    folds: tuple[Folds, ...] = ()  # those that `readings` may hold
     replays: tuple[Replay, ...] = ()  # their sites have a `short_name`
     delay_ns: Mapping[str, int] = field(default_factory=dict)  # by sensor id: found beyond its assumed response
     neighbours: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # untraced processes, by device's label

@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from tracemerge.align import align
+import numpy as np
+
+from tracemerge.align import align, unfolding
 from tracemerge.export import calls, perfetto
+from tracemerge.export.perfetto import selection
 from tracemerge.formats import prior
-from tracemerge.model.capture import Capture
+from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Span
+from tracemerge.model.columns.tables import NEVER
 from tracemerge.model.errors import Caveat
 from tracemerge.model.result import HostTotals
 from tracemerge.model.timeline import Timeline
 from tracemerge.pipeline import job
 from tracemerge.pipeline.chosen_gpus import only_chosen_gpus, with_bound_requests
 from tracemerge.pipeline.discover import Host, read_captures
-from tracemerge.pipeline.plan import MergePlan
+from tracemerge.pipeline.plan import MergeOptions, MergePlan
 from tracemerge.pipeline.provenance import sha256_of
 from tracemerge.readers import repeats
 from tracemerge.savings.events import sample_share
@@ -62,6 +66,8 @@ def merge_host(
         listed_elsewhere = {c.source for c in captures if host.number > 0 and (c.replay or len(c.requests))}
         traced_ranks, least_ranks = _ranks(captures, timeline)
         del captures  # the timeline has what is needed, and the fit needs the memory
+        if timeline.folds:
+            timeline = unfolding.unfolded(timeline, _spans_asked_for(timeline, host, plan.options))
 
         progress("Attributing energy")
         totals, detail = attribute(
@@ -101,6 +107,16 @@ def merge_host(
         presence=presence, reading_warnings=reading_warnings, warnings=warnings, counters=counters, parts=parts
     )
     return replace(totals, inputs=inputs, warnings=()), outcome
+
+
+def _spans_asked_for(timeline: Timeline, host: Host, options: MergeOptions) -> list[Span]:
+    """List the ends of the intervals of --between, as far as this host knows the run's start, and --window."""
+    ends = [
+        int(np.clip(end * 1e9, -NEVER / 2, NEVER / 2)) for one in options.intervals for end in (one.start_s, one.end_s)
+    ]
+    spans = [(end, end) for end in (end if end > EARLIEST_UNIX_NS else end + timeline.span[0] for end in ends)]
+    shown = selection.extent(timeline, host.number, options.outputs)
+    return spans + (unfolding.span_or_ends(timeline, shown.window) if shown and shown.window else [])
 
 
 def _ranks(captures: Sequence[Capture], timeline: Timeline) -> tuple[set[int], int]:

@@ -38,6 +38,11 @@ def read_file(path: Path, options: ReadOptions) -> list[Capture]:
     return _read([path], options, Path())
 
 
+def read_files(paths: Sequence[Path], options: ReadOptions) -> list[Capture]:
+    """Read the files of one of `find_groups`' groups."""
+    return _read(paths, options, Path())
+
+
 def read_group(group: Group, options: ReadOptions, base: Path) -> list[Capture] | Unread:
     """Read one group of files. Relative paths start at `base`, since a worker has a directory of its own."""
     try:

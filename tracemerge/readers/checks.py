@@ -22,6 +22,7 @@ from tracemerge.model.columns.tables import (
     with_columns,
 )
 from tracemerge.model.errors import Caveat, TracemergeError
+from tracemerge.model.folds import Folds
 from tracemerge.readers.demangle import DESCRIPTOR_SUFFIX, demangled
 from tracemerge.readers.partitions import join_partitions
 from tracemerge.readers.readings import sound_readings
@@ -51,7 +52,9 @@ def check_capture(capture: Capture) -> Capture:
     if absurd.any():
         dropped = f"{capture.source}: dropped {text.count(int(absurd.sum()), 'reading')} {_ABSURD}"
         caveats.append(Caveat("absurd_times", f"{dropped}. {_CHECK_CLOCK}"))
-    readings = sound_readings(_without(capture.readings, absurd), capture.sensors, capture.source, caveats)
+    readings = _without(capture.readings, absurd)
+    if not capture.folds:  # readings are checked before they are folded
+        readings = sound_readings(readings, capture.sensors, capture.source, caveats)
     if caveats and not any(len(rows) for rows in (work, ranges, calls, readings, capture.counters)):
         raise TracemergeError(f"Nothing in {capture.source} can be used. {' '.join(c.message for c in caveats)}")
     window, (names, mangled) = capture.window, demangled(work.name, capture.source)
@@ -97,7 +100,7 @@ def require_within_limits(part: object, source: str) -> None:
         inner = [*part, *part.values()]
     elif isinstance(part, list | tuple | ExtensionArray):
         inner = part
-    elif is_dataclass(part) and not isinstance(part, Caveat):
+    elif is_dataclass(part) and not isinstance(part, Caveat | Folds):
         inner = [getattr(part, field.name) for field in fields(part)]
     for one in inner:
         require_within_limits(one, source)

@@ -19,7 +19,7 @@ from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.readers.registry import FORMATS, identify
 from tracemerge.readers.source import MALFORMED, SQLITE, peek
 
-_SPREAD = ("rocprofv3", "nsys-stats")  # formats that write one run as several files
+_SPREAD = ("rocprofv3", "nsys-stats", "recording")  # formats that write one run as several files
 _ROLES: dict[str, Literal["marks", "accounting"]] = {"marks": "marks", "sacct": "accounting"}
 _SCOREP_FILES = ("MANIFEST.md", "scorep.cfg", "scorep.filter", "scorep.log", "profile.cubex")
 _EXPORT_DELAY_S = 60  # a report may be this much newer than its export, since copying dates files in any order
@@ -35,7 +35,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class Group:
-    """Files that are read together. Only rocprofv3 and `nsys stats` spread a trace over more than one."""
+    """Files that are read together. Only rocprofv3, `nsys stats` and `record --rotate` write a run as several."""
 
     paths: tuple[Path, ...]
     named: bool  # a group that was only found in a folder may fail without failing the rest

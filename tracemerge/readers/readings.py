@@ -1,6 +1,6 @@
 """Build a capture's table of readings, and find its faults: impossible values, frozen sensors, broken counters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.model.codes import Code
 from tracemerge.model.columns.tables import READINGS, Flags, Floats, Ints, coded, codes_of, group_ids, table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import POWER_SIGNALS, UNSUPPORTED, Sensor
@@ -19,14 +18,7 @@ _MOST_GPUS = 16  # for a sensor that does not list them
 _LEAST_W = 0.5
 _RECOVERS_IN = 3  # readings, for a counter that only stumbled
 _JUMP = 100  # times a counter's usual step
-_MESSAGES: dict[Code, str] = {
-    "frozen_sensor": "did not change. Unless the device was idle, that time's energy is not measured. "
-    "Check the sensor with `tracemerge sensors`",
-    "counter_step": "stepped back and recovered, and those readings of the energy counter were left out. "
-    "Compare the counter with the power",
-    "counter_reset": "restarted counting energy. The interval of each restart was not measured, and is estimated from "
-    "the one before. Do not rely on regions that short",
-}
+_REMEMBERED_CHANGES = 100  # of a series, against which its next block is checked for a frozen value
 
 
 @dataclass(frozen=True)
@@ -109,90 +101,138 @@ def sound_readings(rows: pd.DataFrame, sensors: Sequence[Sensor], source: str, c
     for row, own in zip(measured[first], members, strict=False):
         sensor, signal = by_id[rows.sensor.iloc[row]], rows.signal.iloc[row]
         own = own[np.argsort(times[own], kind="stable")]
-        keep[own] = ~_impossible(LogSeries(sensor.id, signal, times[own], values[own]), sensor, source, caveats)
-        own = own[keep[own]]
-        faults = _frozen(times[own], values[own], signal)
-        if signal == "energy":
-            keep[own], joules, counter_faults = mend_counter(times[own], values[own], _most_w(sensor))
-            values[own[keep[own]]] = joules
-            faults |= counter_faults
-        for code, detail in faults.items():
-            caveats.append(Caveat(code, f"{source}: {sensor.id} ({detail}) {_MESSAGES[code]}.", "one series"))
+        check = SeriesCheck(sensor, signal)
+        keep[own], sound = check.sound(times[own], values[own])
+        values[own[keep[own]]] = sound
+        caveats += check.caveats(source)
     rows = rows.assign(value=values)
     return rows if keep.all() else rows[keep].reset_index(drop=True)
 
 
-def _most_w(sensor: Sensor) -> float:
-    gpus = (len(sensor.devices) or _MOST_GPUS) if sensor.kind == "gpu" else 1
-    return MOST_W[sensor.kind] * gpus
+class SeriesCheck:
+    """Checks one series of power or energy, whole or a block at a time, and sums up its faults."""
+
+    def __init__(self, sensor: Sensor, signal: str) -> None:
+        self._sensor, self._signal, self._is_counter = sensor, signal, signal == "energy"
+        gpus = (len(sensor.devices) or _MOST_GPUS) if sensor.kind == "gpu" else 1
+        self._most_w = MOST_W[sensor.kind] * gpus
+        self._readings = self._dropped = self._zeros = self._stumbles = self._restarts = 0
+        self._frozen_s = self._restarts_s = 0.0
+        self._too_high_w = self._too_low_w = 0.0  # the typical power of a block, where that cannot be true
+        nothing: tuple[Ints, Floats] = np.zeros(0, np.int64), np.zeros(0)
+        self._changes = nothing  # the times and values of the latest ones
+        self._last = nothing  # a counter's latest reading, as stored
+        self._added_j = 0.0  # to that reading, by mending
+
+    def sound(self, ns: Ints, values: Floats) -> tuple[Flags, Floats]:
+        """Take the next readings, in order of time. Return which to keep, and those ones' values."""
+        self._readings += len(ns)
+        keep = ~self._impossible(ns, values)
+        ns, values = ns[keep], values[keep]
+        if values.any():
+            self._add_frozen(ns, values)
+        if self._is_counter and len(ns):
+            keep[keep.copy()], values = self._mend_counter(ns, values)
+        return keep, values
+
+    def caveats(self, source: str) -> Iterator[Caveat]:
+        """Report what was found so far."""
+        where = f"{source}: {self._signal} of {self._sensor.id}"
+        remedy = "Check the unit; for a meter's CSV, give --power-unit or --sensor."
+        if self._too_high_w:
+            found = f"{where} is typically {self._too_high_w:,.0f} W, more than such hardware draws, and was dropped."
+            yield Caveat("implausible_power", f"{found} {remedy}", "too high")
+        if self._too_low_w:
+            found = f"{where} is typically {self._too_low_w:.2g} W, less than such hardware draws."
+            yield Caveat("implausible_power", f"{found} {remedy}")
+        # A signal that is zero throughout is one that the chip lacks.
+        if dropped := self._dropped + (self._zeros if self._zeros + self._dropped < self._readings else 0):
+            why = f"missing, negative, zero or over {self._most_w:,.0f} W"
+            found = f"dropped {dropped:,} of {text.count(self._readings, 'reading')}"
+            found += f" for being {'missing or negative' if self._is_counter else why}"
+            yield Caveat("bad_readings", f"{where}: {found}. Check the sensor if they are many.", "out of range")
+        where = f"{source}: {self._sensor.id}"
+        if self._frozen_s:
+            message = (
+                f"{where} ({self._signal}, for {text.seconds(self._frozen_s)}) did not change. Unless the device was "
+                "idle, that time's energy is not measured. Check the sensor with `tracemerge sensors`."
+            )
+            yield Caveat("frozen_sensor", message, "one series")
+        if self._stumbles:
+            message = (
+                f"{where} ({text.count(self._stumbles, 'reading')}) stepped back and recovered, and those readings of "
+                "the energy counter were left out. Compare the counter with the power."
+            )
+            yield Caveat("counter_step", message, "one series")
+        if self._restarts:
+            message = (
+                f"{where} ({text.count(self._restarts, 'time')}, {text.seconds(self._restarts_s)}) restarted counting "
+                "energy. The interval of each restart was not measured, and is estimated from the one before. Do not "
+                "rely on regions that short."
+            )
+            yield Caveat("counter_reset", message, "one series")
+
+    def _impossible(self, ns: Ints, values: Floats) -> Flags:
+        bad = ~np.isfinite(values) | (values < 0)
+        watts = _counter_watts(ns[~bad], values[~bad]) if self._is_counter else values[~bad]
+        typical = float(np.median(watts[watts > 0])) if (watts > 0).any() else np.nan
+        if typical > self._most_w:
+            self._too_high_w = typical
+            return np.ones(len(values), bool)
+        if typical < _LEAST_W:
+            self._too_low_w = typical
+        if not self._is_counter:
+            bad |= values > self._most_w
+        # A device that answers draws something, so a 0 among its readings is a failed one. A meter's load may be off.
+        if not self._is_counter and not self._sensor.external:
+            if typical > 0:
+                bad |= values == 0
+            else:
+                self._zeros += int(np.count_nonzero(values == 0))
+        self._dropped += int(bad.sum())
+        return bad
+
+    def _add_frozen(self, ns: Ints, values: Floats) -> None:
+        """Count the time in which the series holds one value throughout, or for far longer than it otherwise does."""
+        earlier = len(self._changes[0])
+        ns, values = np.append(self._changes[0], ns), np.append(self._changes[1], values)
+        seconds = (ns - ns[:1]) / 1e9
+        frozen = is_frozen(seconds, values, self._is_counter)
+        self._frozen_s += float(np.diff(seconds[earlier:]) @ frozen[earlier + 1 :])
+        changes = np.flatnonzero(np.diff(values, prepend=np.nan))[-_REMEMBERED_CHANGES:]
+        self._changes = ns[changes], values[changes]
+
+    def _mend_counter(self, ns: Ints, joules: Floats) -> tuple[Flags, Floats]:
+        """Make the counter rise steadily. Return which readings to keep, and their values.
+
+        The counter's range is unknown, so a wrap is treated as a restart. So is a jump that no power can explain.
+        """
+        earlier = len(self._last[0])
+        ns, joules = np.append(self._last[0], ns), np.append(self._last[1], joules)
+        keep = np.ones(len(ns), bool)
+        if (np.diff(joules) < 0).any():
+            values = pd.Series(joules)
+            before = values.shift().rolling(_RECOVERS_IN, min_periods=1).max()
+            after = values[::-1].shift().rolling(_RECOVERS_IN, min_periods=1).max()[::-1]
+            keep = ~((values < before) & (after >= before)).to_numpy()
+            self._stumbles += int((~keep).sum())
+            ns, joules = ns[keep], joules[keep]
+        steps, lengths = np.diff(joules), np.maximum(np.diff(ns), 1)
+        restarts, mended = steps < 0, joules + self._added_j
+        if len(rises := np.flatnonzero(steps > 0)):
+            # A counter may be read far more often than it moves, so a step covers the time since the one before.
+            most_j = self._most_w * np.maximum(np.diff(ns[np.append(0, rises + 1)]) / 1e9, 1e-9)
+            restarts[rises] = steps[rises] > np.fmax(most_j, _JUMP * np.median(steps[rises]))
+        if restarts.any():
+            self._restarts += int(restarts.sum())
+            self._restarts_s += lengths[restarts].sum() / 1e9
+            rates = pd.Series(steps / lengths).mask(restarts).ffill().bfill().fillna(0).to_numpy()
+            mended = mended[0] + np.append(0, np.cumsum(np.where(restarts, rates * lengths, steps)))
+        self._last, self._added_j = (ns[-1:].copy(), joules[-1:].copy()), float(mended[-1] - joules[-1])
+        return keep[earlier:], mended[earlier:]
 
 
-def _impossible(series: LogSeries, sensor: Sensor, source: str, caveats: list[Caveat]) -> Flags:
-    """Flag the readings of a sorted series that cannot be true."""
-    values, most_w, is_counter = series.values, _most_w(sensor), series.signal == "energy"
-    bad = ~np.isfinite(values) | (values < 0)
-    watts = _counter_watts(series.where(~bad)) if is_counter else values[~bad]
-    typical = float(np.median(watts[watts > 0])) if (watts > 0).any() else np.nan
-    where = f"{source}: {series.signal} of {sensor.id}"
-    remedy = "Check the unit; for a meter's CSV, give --power-unit or --sensor."
-    if typical > most_w:
-        message = f"{where} is typically {typical:,.0f} W, more than such hardware draws, and was dropped. {remedy}"
-        caveats.append(Caveat("implausible_power", message, "too high"))
-        return np.ones(len(values), bool)
-    if typical < _LEAST_W:
-        message = f"{where} is typically {typical:.2g} W, less than such hardware draws. {remedy}"
-        caveats.append(Caveat("implausible_power", message))
-    if not is_counter:
-        bad |= values > most_w
-    # A device that answers draws something, so a 0 among its readings is a failed one. A meter's load may be off.
-    if not is_counter and typical > 0 and not sensor.external:
-        bad |= values == 0
-    if bad.any():
-        why = "missing or negative" if is_counter else f"missing, negative, zero or over {most_w:,.0f} W"
-        dropped = f"dropped {int(bad.sum()):,} of {text.count(len(values), 'reading')} for being {why}"
-        caveats.append(
-            Caveat("bad_readings", f"{where}: {dropped}. Check the sensor if they are many.", "out of range")
-        )
-    return bad
-
-
-def _counter_watts(counter: LogSeries) -> Floats:
+def _counter_watts(ns: Ints, joules: Floats) -> Floats:
     """Return the mean power between a sorted counter's changes."""
-    moved = counter.where(np.diff(counter.values, prepend=np.nan) != 0)
-    return np.asarray(np.diff(moved.values) / np.maximum(np.diff(moved.ns), 1) * 1e9)
-
-
-def _frozen(ns: Ints, values: Floats, signal: str) -> dict[Code, str]:
-    """Report a sorted series that holds one value throughout, or for far longer than it otherwise does."""
-    seconds = (ns - ns[:1]) / 1e9
-    still_s = float(np.diff(seconds) @ is_frozen(seconds, values, signal == "energy")[1:])
-    return {"frozen_sensor": f"{signal}, for {text.seconds(still_s)}"} if still_s else {}
-
-
-def mend_counter(ns: Ints, joules: Floats, most_w: float = np.inf) -> tuple[Flags, Floats, dict[Code, str]]:
-    """Make a sorted energy counter rise steadily. Return which readings to keep, their values, and the faults by code.
-
-    The counter's range is unknown, so a wrap is treated as a restart. So is a jump that `most_w` cannot explain.
-    """
-    faults: dict[Code, str] = {}
-    keep = np.ones(len(ns), bool)
-    if (np.diff(joules) < 0).any():
-        values = pd.Series(joules)
-        before = values.shift().rolling(_RECOVERS_IN, min_periods=1).max()
-        after = values[::-1].shift().rolling(_RECOVERS_IN, min_periods=1).max()[::-1]
-        keep = ~((values < before) & (after >= before)).to_numpy()
-        if not keep.all():
-            faults["counter_step"] = text.count(int((~keep).sum()), "reading")
-        ns, joules = ns[keep], joules[keep]
-    steps, lengths = np.diff(joules), np.maximum(np.diff(ns), 1)
-    restarts = steps < 0
-    if len(rises := np.flatnonzero(steps > 0)):
-        # A counter may be read far more often than it moves, so a step covers the time since the one before.
-        since_s = np.diff(ns[np.append(0, rises + 1)]) / 1e9
-        restarts[rises] = steps[rises] > np.fmax(most_w * np.maximum(since_s, 1e-9), _JUMP * np.median(steps[rises]))
-    if not restarts.any():
-        return keep, joules, faults
-    lost = text.seconds(lengths[restarts].sum() / 1e9)
-    faults["counter_reset"] = f"{text.count(int(restarts.sum()), 'time')}, {lost}"
-    rates = pd.Series(steps / lengths).mask(restarts).ffill().bfill().fillna(0).to_numpy()
-    return keep, joules[0] + np.append(0, np.cumsum(np.where(restarts, rates * lengths, steps))), faults
+    moved = np.diff(joules, prepend=np.nan) != 0
+    return np.asarray(np.diff(joules[moved]) / np.maximum(np.diff(ns[moved]), 1) * 1e9)

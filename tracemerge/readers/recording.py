@@ -1,35 +1,61 @@
 """tracemerge's own recordings, finished or not. docs/reference/formats.md describes them."""
 
-from dataclasses import fields
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tracemerge.formats import journal, profile, recording, validate
-from tracemerge.model import redact
+from tracemerge import text
+from tracemerge.formats import parts, profile, recording, validate
+from tracemerge.model import folds, redact
 from tracemerge.model.capture import Capture, Clock, Process
 from tracemerge.model.columns.tables import NONE, RANGES, READINGS, concat, table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
-from tracemerge.model.options import ReadOptions
 from tracemerge.model.outline import Outline
 from tracemerge.model.result import REPEATED
+from tracemerge.readers.recording_files import Files, naming_damage, unix_ns
 from tracemerge.readers.repeats import one_pair_per_boot
-from tracemerge.readers.source import MALFORMED, Source
+from tracemerge.readers.source import Source
 
 _PUBLISHED = ("job", "command", "tags", "runs", "repeat", "exit_code", "fenced", "chosen")
 
 
-def read(source: Source, options: ReadOptions) -> list[Capture]:
-    """Read a recording, or the journal of one that did not finish."""
-    try:
-        capture = _capture(source, _contents(source))
-    except (pa.ArrowException, OSError, *MALFORMED) as problem:
-        raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). Copy it again.") from None
+def run_name(path: Path) -> Path:
+    """Return what the parts of a rotating recording have in common."""
+    return parts.sibling(path, 1)
+
+
+def read_run(sources: Sequence[Source]) -> list[Capture]:
+    """Read a recording, or the parts of one as one. The last says what all are, and holds the markers."""
+    sources = sorted(sources, key=lambda source: parts.number_of(source.original) or 0)
+    files, clocks, seen, last = Files(sources), list[dict[str, int]](), [], 0
+    with ExitStack() as stack:
+        stack.callback(files.close)
+        for number in range(len(sources)):
+            if (about := files.add(number).about).get("clocks"):  # the newest part may have no frame yet
+                clocks += about["clocks"]
+                seen.append(about.get("part", {}))
+                last = number
+        with naming_damage(sources[last]):
+            stored = files.open(last)
+            marked, about = _marks(stored.marks()), stored.about
+            if "part" in about:
+                clocks.sort(key=itemgetter("monotonic"))
+                about, marked = _as_one(sources[0].name, about | {"clocks": clocks}, seen, marked)
+            capture = _capture(sources[0], about, marked)
+        capture = _with_readings(capture, files)
+        if capture.folds:
+            stack.pop_all()  # a journal that is still open can be read again even if it is packed meanwhile
     if not len(capture.readings):
-        raise TracemergeError(f"{source.name} holds no readings. Record again with `tracemerge record`.")
+        raise TracemergeError(f"{sources[0].name} holds no readings. Record again with `tracemerge record`.")
     return [capture]
 
 
@@ -52,29 +78,49 @@ def outline(source: Source) -> Outline | None:
     )
 
 
-def _contents(source: Source) -> recording.Contents:
-    if source.head.startswith(journal.MAGIC):
-        _check_format(source, journal.version(source.head), journal.FORMAT)
-        return recording.from_journal(source.path, journal.marks_folder(source.original.resolve()))
-    if (about := recording.footer(source.path)) is None:
-        raise TracemergeError(f"{source.name} is Parquet, but not a recording. Make one with `tracemerge record`.")
-    _check_format(source, about["format"], recording.FORMAT)
-    return recording.from_parquet(source.path, about)
-
-
-def _check_format(source: Source, found: int, newest: int) -> None:
-    if found > newest:
-        raise TracemergeError(
-            f"{source.name} is a recording of format {found}, and this version reads up to {newest}. "
-            "Upgrade tracemerge."
+def _as_one(
+    name: str, last: dict[str, Any], seen: Sequence[dict[str, Any]], marked: pd.DataFrame
+) -> tuple[dict[str, Any], pd.DataFrame]:
+    """Give the metadata and the markers for the time of the parts that were `seen`, with a warning if some were not."""
+    if len({part.get("recording") for part in seen}) > 1:
+        raise TracemergeError(f"The files that are numbered on from {name} are of several recordings. Rename them.")
+    since_ns, until_ns = (last["clocks"][at]["realtime"] for at in (0, -1))
+    about = last | {"runs": recording.runs_within(last, since_ns, until_ns)}
+    numbers, continued = [part["number"] for part in seen], last["part"]["continued"]
+    if numbers[0] > 1:
+        marked = marked[marked.end_ns > since_ns].assign(start_ns=marked.start_ns.clip(since_ns)).reset_index(drop=True)
+    lacking = []
+    if count := numbers[-1] - len(numbers):
+        lacking.append(f"{text.count(count, 'file')} before number {numbers[-1]}")
+    if continued:
+        lacking.append(f"those after number {numbers[-1]}, of which the last holds any markers")
+    if lacking:
+        message = (
+            f"{name} is part of a recording that rotated. This merge lacks {' and '.join(lacking)}, and covers "
+            f"{text.span(since_ns, until_ns)}. For the whole run, merge the folder with all its files."
         )
+        about["warnings"] = [*about["warnings"], Caveat("parts_missing", message).stored()]
+    return about, marked
 
 
-def _capture(source: Source, contents: recording.Contents) -> Capture:
-    about, rows = contents.about, contents.readings
-    validate.check(about, recording.ABOUT)
-    if not all("realtime" in pair for pair in about.get("clocks", ())):
-        raise ValueError("one of its `clocks` lacks `realtime`")
+def _with_readings(capture: Capture, files: Files) -> Capture:
+    """Add the readings: as they are, or folded into about half as many rows as may be held."""
+    if files.count <= folds.MOST_READINGS:
+        rows = _with_even_scans(concat([table(READINGS), *map(files.read, range(len(files)))]), capture.sensors)
+        return replace(capture, readings=rows.assign(signal=rows.signal.cat.remove_unused_categories()))
+    from tracemerge.readers import folding
+
+    blocks = folding.Blocks(capture.source, capture.sensors, len(files), partial(_read_block, files, capture.sensors))
+    size = 4 * files.count // folds.MOST_READINGS  # a fold has two rows
+    rows, found, caveats = folding.fold_readings(blocks, size, folding.spans_to_keep(capture))
+    return replace(capture, readings=rows, folds=found, warnings=(*capture.warnings, *caveats))
+
+
+def _read_block(files: Files, sensors: Sequence[Sensor], block: int) -> pd.DataFrame:
+    return _with_even_scans(files.read(block), sensors)
+
+
+def _capture(source: Source, about: dict[str, Any], marked: pd.DataFrame) -> Capture:
     return Capture(
         source.name,
         "recording",
@@ -86,28 +132,18 @@ def _capture(source: Source, contents: recording.Contents) -> Capture:
             entry["pid"]: Process(**{field.name: entry[field.name] for field in fields(Process) if field.name in entry})
             for entry in about.get("processes", ())
         },
-        ranges=concat([_marks(contents.marks), _runs(about)]),
-        readings=_with_even_scans(
-            table(
-                READINGS,
-                time_ns=_ns(rows["time"]),
-                sensor=rows["device"].to_pandas(),
-                signal=pd.Categorical(rows["signal"].to_pandas()).remove_unused_categories(),
-                value=np.asarray(rows["value"]),
-            ),
-            about,
-        ),
+        ranges=concat([marked, _runs(about)]),
         about=redact.in_about({key: about[key] for key in _PUBLISHED if key in about}),  # 0.1.0 stored secrets
         warnings=tuple(Caveat(entry["code"], entry["message"]) for entry in about.get("warnings", ())),
     )
 
 
-def _with_even_scans(readings: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
+def _with_even_scans(readings: pd.DataFrame, sensors: Sequence[Sensor]) -> pd.DataFrame:
     """Undo the jumps in the times of Cray's meters, which would squeeze one scan's joules into less time.
 
     Release 0.1.0 lowered the offset of their clock at once, by up to one scan in all, when it read a scan sooner.
     """
-    for name in (sensor["id"] for sensor in about.get("sensors", ()) if sensor["id"].startswith("cray:")):
+    for name in (sensor.id for sensor in sensors if sensor.id.startswith("cray:")):
         times_ns, own = readings.time_ns.to_numpy().copy(), (readings.sensor == name).to_numpy()
         scans_ns, scan = np.unique(times_ns[own], return_inverse=True)
         if len(scans_ns) > 3:
@@ -118,10 +154,6 @@ def _with_even_scans(readings: pd.DataFrame, about: dict[str, Any]) -> pd.DataFr
             times_ns[own] -= np.append(np.cumsum(jumps_ns[::-1])[::-1], 0)[scan]
             readings = readings.assign(time_ns=times_ns)
     return readings
-
-
-def _ns(times: pa.ChunkedArray) -> Any:
-    return np.asarray(times.cast(pa.timestamp("ns", "UTC")).cast(pa.int64()))
 
 
 def _device(entry: dict[str, Any]) -> Device:
@@ -159,8 +191,8 @@ def _marks(rows: pa.Table | None) -> pd.DataFrame:
         return table(RANGES)
     return table(
         RANGES,
-        start_ns=_ns(rows["time"]),
-        end_ns=_ns(rows["end"]),
+        start_ns=unix_ns(rows["time"]),
+        end_ns=unix_ns(rows["end"]),
         **{name: rows[name].to_pandas() for name in rows.column_names if name not in ("time", "end")},
     )
 

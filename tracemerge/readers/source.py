@@ -14,8 +14,10 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from tracemerge.formats import recording
 from tracemerge.model import limits
 from tracemerge.model.errors import TracemergeError
+from tracemerge.model.folds import MOST_READINGS
 from tracemerge.readers import memory
 
 HEAD_BYTES = 1 << 16
@@ -145,17 +147,20 @@ def _check_parquet(plain: Path, packed_bytes: int, name: str) -> None:
     import pyarrow.parquet as pq
 
     rows = stored = 0
+    is_streamed = False  # as a recording is, whatever its length
     with suppress(OSError, pa.ArrowException), plain.open("rb") as file:  # its reader will say what is damaged
         footer = pq.read_metadata(file)
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         rows, stored = sum(group.num_rows for group in groups), sum(group.total_byte_size for group in groups)
-    require_rows(name, rows)
+        is_streamed = recording.KEY in (footer.metadata or {})
+    if not is_streamed:
+        require_rows(name, rows)
     if (size := max(rows * _PER_ROW, stored)) > _most_unpacked(packed_bytes):
         raise TracemergeError(
             f"{name} has {rows:,} rows, which unpack to over {size >> 20:,} MiB from {packed_bytes:,} bytes. That is "
             "past the limit, and no sensor's readings repeat so. Check what wrote it, or keep only the run's rows."
         )
-    memory.require(name, size)
+    memory.require(name, min(size, MOST_READINGS * _PER_ROW) if is_streamed else size)
 
 
 def require_rows(name: str, rows: int) -> None:

@@ -7,14 +7,15 @@ figure rests on it.
 import math
 import time
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracemerge.formats import journal
+from tracemerge.formats import journal, parts, recording
 from tracemerge.model.confidence import FLOOR
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import POWER_SIGNALS, PRIMARY_FIRST
@@ -105,6 +106,8 @@ class LiveEnergy:
 
     def __init__(self, path: Path, start_ns: int) -> None:
         self._path, self._start_ns, self._bytes_read = path, start_ns, 0
+        self._part = 1  # that is being read, if the recording rotates
+        self._needed_ns = start_ns  # earlier readings are forgotten as they come
         self._integrals: dict[str, _Integral] = {}
         self._at_start_j: dict[str, float] = {}
         self._counted_j: dict[str, float] = {}  # by sensor: its joules when `total_j` was last asked
@@ -188,6 +191,7 @@ class LiveEnergy:
 
     def forget(self, before_ns: int) -> None:
         """Free the readings before a time that will not be asked about again."""
+        self._needed_ns = max(self._needed_ns, before_ns)
         for one in self._integrals.values():
             one.forget((before_ns - self._start_ns) / 1e9)
 
@@ -200,25 +204,52 @@ class LiveEnergy:
         return self._integrals.setdefault(sensor, _Integral())
 
     def _read(self) -> None:
-        """Take in the frames that the journal has gained."""
+        """Take in the frames that the journal has gained, and any later parts."""
         try:
-            with self._path.open("rb") as file:
-                if file.read(len(journal.MAGIC)) != journal.MAGIC:
-                    raise RecordingEndedError(f"The recording {self._path} has ended. Merge it for its energy.")
-                file.seek(self._bytes_read)
-                (_, _, rows), end = journal.read_on(file.read(), self.notes)
+            if rotation := journal.rotation_of(self._path):
+                self._read_parts(rotation)
+            elif parts.number_of(self._path) or not journal.is_journal(self._path):
+                raise RecordingEndedError(f"The recording {self._path} has ended. Merge it for its energy.")
+            else:
+                with self._path.open("rb") as file:
+                    self._read_frames(file)
         except OSError as problem:
             raise TracemergeError(f"Cannot read {self._path}: {problem.strerror}. Record it elsewhere.") from None
-        self._bytes_read += end
-        series = [
-            (_SIGNALS.index(signal), sensor, int(number))
-            for number, (sensor, signal) in self.notes.get("series", {}).items()
-            if signal in _SIGNALS
-        ]
-        for rank, sensor, number in sorted(series):  # the best signals first
-            own, one = rows[rows["series"] == number], self._integral(sensor)
-            facts = self.notes.get("sensors", {}).get(sensor, {"kind": "gpu", "devices": ()})
+
+    def _read_parts(self, rotation: parts.Rotation) -> None:
+        """Read on to the current part. Those before it may have been packed since, or taken away."""
+        while True:
+            is_over, path = self._part < rotation.number_now(), parts.sibling(self._path, self._part)
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                if file.read(len(recording.PARQUET)) == recording.PARQUET:
+                    self.notes = journal.notes_of(self._path)
+                    for block in recording.blocks_of(recording.opened(path, file)):
+                        self._add(recording.series_in(block, _SIGNALS))
+                else:
+                    self._read_frames(file)
+            if not is_over:
+                return
+            self._part, self._bytes_read = self._part + 1, 0
+
+    def _read_frames(self, file: IO[bytes]) -> None:
+        for block in journal.blocks(file, self.notes, self._bytes_read):
+            found = []
+            for number, (sensor, signal) in self.notes.get("series", {}).items():
+                if signal in _SIGNALS:
+                    own = block.readings[block.readings["series"] == int(number)]
+                    found.append((sensor, signal, own["time"], own["value"]))
+            self._add(found)
+            self._bytes_read = block.end
+
+    def _add(self, series: Iterable[tuple[str, str, NDArray[np.int64], Floats]]) -> None:
+        """Take in a block's readings, the best signals first."""
+        for sensor, signal, times_ns, values in sorted(series, key=lambda one: _SIGNALS.index(one[1])):
+            one, facts = (
+                self._integral(sensor),
+                self.notes.get("sensors", {}).get(sensor, {"kind": "gpu", "devices": ()}),
+            )
             most_w = MOST_W[facts["kind"]] * max(len(facts["devices"]), 1)
-            one.add(_SIGNALS[rank], (own["time"] - self._start_ns) / 1e9, own["value"], most_w)
+            one.add(signal, (times_ns - self._start_ns) / 1e9, values, most_w)
             if sensor not in self._at_start_j and len(one.times) and one.times[-1] >= 0:
                 self._at_start_j[sensor] = float(np.interp(0, one.times, one.joules))
+        self.forget(self._needed_ns)

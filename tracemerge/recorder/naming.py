@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tracemerge.formats import journal
+from tracemerge.formats import journal, parts
 from tracemerge.model.errors import TracemergeError
 
 _QUIET_S = 30  # a journal grows twice a second, and a shared file system may show that late
@@ -29,6 +29,14 @@ def create(wanted: Path, force: bool, held: ExitStack) -> Path:
         return wanted
     others = (wanted.with_name(f"{wanted.stem}.{number}{wanted.suffix}") for number in itertools.count(2))
     return next(path for path in others if _take(path, False, held))
+
+
+def create_rotating(wanted: Path, every_s: float, held: ExitStack) -> Path:
+    """Create the first part of a recording that rotates. Its name holds the time, and so is free of earlier ones'."""
+    names = (wanted.with_name(parts.first_name(wanted.stem, time.time() + later_s)) for later_s in itertools.count())
+    path = next(path for path in names if _take(path, False, held))
+    journal.start_rotation(path, every_s)
+    return path
 
 
 def _take(path: Path, replaces: bool, held: ExitStack) -> bool:
@@ -106,7 +114,8 @@ def _move(source: Path, target: Path) -> None:
 
 def remove(path: Path, replaces: bool) -> None:
     """Remove a recording that holds nothing, and put back the file that it was to replace."""
-    path.unlink(missing_ok=True)
+    for part in parts.existing(path) if parts.number_of(path) else [path]:
+        part.unlink(missing_ok=True)
     marks = journal.marks_folder(path)
     for file in list(marks.glob("*")):
         file.unlink(missing_ok=True)

@@ -33,7 +33,7 @@ _PIDS_S = 1
 _TIMEOUT_S = 5  # for a driver that does not answer
 _EXIT_S = 15  # for a sampler's process to end
 # A scheduler sends these to every process of a job. A sampler's process ends with the ranks instead.
-_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class SamplerStatus(NamedTuple):
@@ -215,17 +215,22 @@ def _journal_notes(sensor: LiveSensor) -> dict[str, Any]:
     return notes
 
 
+def python_calling(function: Callable[[], None]) -> list[str]:
+    """Give the command that calls a function in a new Python, with our search path: we may not be installed."""
+    name = function.__name__
+    code = f"import sys; sys.path[:] = {[*map(str, sys.path)]!a}; from {function.__module__} import {name}; {name}()"
+    return [sys.executable, "-c", code]
+
+
 class SamplerProcess:
     """A sampler in a process of its own, where it holds nobody's interpreter lock and can outlive its rank."""
 
     def __init__(self, path: Path, settings: Settings, locks: RankLocks | None) -> None:
         self._locks = locks
         request = json.dumps([str(path), asdict(settings), locks and str(locks.name)])
-        # Our own search path, since this package may not be installed.
-        code = f"import sys; sys.path[:] = {[*map(str, sys.path)]!a}; from {__name__} import serve; serve()"
         # It holds none of our streams, for which a launcher would wait.
         self._process = subprocess.Popen(
-            [sys.executable, "-c", code, request],
+            [*python_calling(serve), request],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -256,7 +261,7 @@ class SamplerProcess:
 
 def serve() -> None:
     """Be a `SamplerProcess`: reply with the status or an error, and sample until told to stop or no rank is left."""
-    for number in _IGNORED:
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     path, fields, locks_file = json.loads(sys.argv[1])
     settings, locks = Settings(**fields), RankLocks(Path(locks_file)) if locks_file else None

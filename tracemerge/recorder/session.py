@@ -13,16 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from tracemerge import __version__, text
-from tracemerge.formats import journal, launcher, recording
-from tracemerge.formats.atomic import replacing
+from tracemerge.formats import journal, launcher
 from tracemerge.model import redact
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.recorder import naming, processes
+from tracemerge.recorder import naming, packing, processes
 from tracemerge.recorder.rank_locks import LATE_RANK_S, RankLocks, name_for
 from tracemerge.recorder.sampler import Sampler, SamplerProcess
 from tracemerge.recorder.settings import Settings
 
 DEFAULT_NAME = "power.parquet"
+
+
+def _output_name(output: str | os.PathLike[str] | None, rotates: bool, force: bool) -> str:
+    """Give the file or, with a slash at its end, the folder to record to. A recording that rotates needs a folder."""
+    if not rotates:
+        return DEFAULT_NAME if output is None else os.fspath(output)
+    folder = Path(DEFAULT_NAME).stem if output is None else os.fspath(output)
+    if folder.endswith(".parquet") and not Path(folder).is_dir():
+        raise TracemergeError(f"--rotate writes several files, and {folder} names one. Name a folder with -o.")
+    if force:
+        raise TracemergeError("--rotate names its files by their time, and replaces none. Leave out --force.")
+    return f"{folder}/"
 
 
 class RecordingSession:
@@ -34,6 +45,7 @@ class RecordingSession:
         wanted: The file that was asked for.
         path: The file that it got, which has a number if that name was taken.
         folder: The folder that a job's hosts share, if `output` is one.
+        rotates: Whether it starts a new file every so often. `path` is then the first.
         marks: The folder for the program's markers.
         started: What the sampler reported as it started.
     """
@@ -47,7 +59,7 @@ class RecordingSession:
         force: bool = False,
         own_process: bool = True,
     ) -> None:
-        given = DEFAULT_NAME if output is None else os.fspath(output)
+        given = _output_name(output, rotates=bool(settings.rotate_s), force=force)
         host = os.uname().nodename
         self.folder = Path(given) if given.endswith("/") or Path(given).is_dir() else None
         self.wanted = self.folder / f"{host}.parquet" if self.folder else Path(given)
@@ -60,19 +72,22 @@ class RecordingSession:
             self.wanted.parent.mkdir(parents=True, exist_ok=True)
             if self.folder or ranks > 1:
                 self._locks = RankLocks(name_for(self.wanted))
-                path = self._locks.join(lambda: naming.create(self.wanted, force, self._held))
+                path = self._locks.join(lambda: self._create(force))
                 naming.lock(path, self._held)
             else:
-                path = naming.create(self.wanted, force, self._held)
+                path = self._create(force)
             self.path = self.wanted.with_name(path.name)  # as the user wrote it
             self._file = path.absolute()  # the program may change folder
             self.marks = journal.marks_folder(self._file)
-            self._journal = journal.Writer(self._file)
+            self._journal, rotation = journal.Writer(self._file), journal.rotation_of(self._file)
         except OSError as problem:
             self._held.close()
             raise TracemergeError(
                 f"Cannot write {self.wanted}: {problem.strerror}. Make room, or name another place with -o."
             ) from None
+        self.rotates = rotation is not None
+        self.wanted = self.path if self.rotates else self.wanted
+        self._packer = packing.PartPacker(self._file, rotation) if rotation else None
         self._key = os.urandom(4).hex()  # tells this rank's runs from the others' in the journal
         self._replaces = force and self.path == self.wanted
         try:
@@ -97,6 +112,13 @@ class RecordingSession:
             timer = threading.Timer(settings.duration_s, self._sampler.stop)
             timer.daemon = True
             timer.start()
+        if self._packer:
+            self._packer.start()
+
+    def _create(self, force: bool) -> Path:
+        if self._settings.rotate_s:
+            return naming.create_rotating(self.wanted, self._settings.rotate_s, self._held)
+        return naming.create(self.wanted, force, self._held)
 
     def note(self, **facts: Any) -> None:
         self._journal.note(**facts)
@@ -125,8 +147,12 @@ class RecordingSession:
         status = {} if exit_code is None else {"exit_code": exit_code}
         self.note(runs={f"{self._key} {self._runs}": {"end_ns": end_ns, **status}})
 
-    def finish(self, failed: bool = False, say: Callable[[str], None] = lambda line: None) -> recording.Contents | None:
+    def finish(
+        self, wanted: packing.Wanted, failed: bool = False, say: Callable[[str], None] = lambda line: None
+    ) -> packing.Packed | None:
         """Stop, and write the file. None if other ranks go on. A rank that `failed` waits for none to start."""
+        if self._packer:
+            self._packer.stop()
         with self._leave(1 if failed else self._expected_ranks, say) as last, self._held:
             if not last:
                 self._journal.close()
@@ -137,7 +163,10 @@ class RecordingSession:
             self._sampler.stop()
             self._journal.note(ended=True)
             self._journal.close()
-            return _pack(self._file, self._replaces)
+            packed = packing.pack_parts(self._file, wanted) if self.rotates else packing.pack(self._file, wanted)
+            if packed.whole:
+                naming.clean_up(self._file, self._replaces and packed.readings > 0)
+            return packed
 
     def _leave(self, expected_ranks: int, say: Callable[[str], None]) -> AbstractContextManager[bool]:
         """Leave the recording, and give whether this is the last rank to do so."""
@@ -145,6 +174,8 @@ class RecordingSession:
 
     def abandon(self) -> None:
         """Stop and remove the recording of a program that never started."""
+        if self._packer:
+            self._packer.stop()
         if not self._locks:
             self._sampler.stop()
         self._remove()
@@ -157,7 +188,7 @@ class RecordingSession:
             if self._locks:
                 self._locks.release_rank()
                 self._locks.wait_for_samplers()
-                if journal.read(self._file).notes.get("runs"):  # other ranks did run
+                if journal.notes_of(self._file).get("runs"):  # other ranks did run
                     return
             naming.remove(self._file, self._replaces)
             for folder in self._new_folders:
@@ -181,21 +212,3 @@ class _LateRanks:
                 "If only this one records, give -o a file and not a folder."
             )
         return True
-
-
-def _pack(path: Path, replaces: bool) -> recording.Contents:
-    """Replace the journal by its Parquet file. If that cannot be written, the journal stays, and merges as well."""
-    try:
-        contents = recording.from_journal(path)
-    except OSError as problem:
-        raise TracemergeError(f"The recording {path} was lost: {problem.strerror}. Record it elsewhere.") from None
-    try:
-        with replacing(path) as partial:
-            recording.write(contents, partial)
-    except OSError as problem:
-        reason = os.strerror(problem.errno) if problem.errno else str(problem)
-        message = f"{path.name} could not be packed into Parquet ({reason}). It merges as it is."
-        contents.about["warnings"].append(Caveat("disk_full", message).stored())
-        return contents
-    naming.clean_up(path, replaces and len(contents.readings) > 0)
-    return contents

@@ -14,6 +14,7 @@ class Settings:
     interval_s: float | None = None  # by default each sensor's own
     tail_s: float | None = None  # by default the slowest sensor's delay
     duration_s: float | None = None
+    rotate_s: float | None = None  # how often to start a new file
     activity: bool = False
     traced: bool = False  # single kernels are timed, so a sensor that can tell them apart is read faster
 
@@ -22,6 +23,7 @@ class Settings:
             ("interval", self.interval_s, FASTEST_S),
             ("tail", self.tail_s, 0),
             ("duration", self.duration_s, FASTEST_S),
+            ("rotate", self.rotate_s, 1),
         ):
             if value is not None and not (math.isfinite(value) and value >= least):
                 raise TracemergeError(f"--{name} {value:g} is out of range. Give seconds, at least {least:g}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tracemerge import text
-from tracemerge.align import align
+from tracemerge.align import align, unfolding
 from tracemerge.model import redact
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import AlignOptions, ReadOptions
@@ -81,7 +81,8 @@ def replay(
             return Replayed(None, -program.stop_signal, [])
 
         def read_recording() -> Timeline:
-            return align(None, read_file(session.path, ReadOptions()), AlignOptions())
+            timeline = align(None, read_file(session.path, ReadOptions()), AlignOptions())
+            return unfolding.unfolded(timeline, [timeline.span])  # bursts may lie anywhere in it
 
         measurements = Measurements(
             earlier, options.output, read_recording, time, seconds=options.seconds, long_bursts=options.long_bursts

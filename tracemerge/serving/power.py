@@ -1,7 +1,7 @@
 """Fit the sensors' readings to a schedule, and give each of its cells joules and errors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise, starmap
 
 import numpy as np
@@ -59,7 +59,8 @@ def cell_energy(channels: Sequence[Channel], traffic: Traffic, schedule: Schedul
     found = CellEnergy(energy_j, sd_j, misfit_j, missing_j, read_s, np.zeros((3, 2)))
     for channel in channels:
         lead_s, times = _lead_s(channel, traffic), channel.signal.times
-        cuts = np.searchsorted(edges[busy], times[parameters.PART_READINGS :: parameters.PART_READINGS] - lead_s)
+        part_starts = np.arange(times[0], times[-1], parameters.PART_READINGS * channel.signal.period_s)
+        cuts = np.searchsorted(edges[busy], part_starts[1:] - lead_s)
         cuts = np.unique([0, *cuts, len(busy)])
         limits = np.concatenate([[-np.inf], edges[busy[cuts[1:-1]]], [np.inf]])
         unread_s = np.diff(edges)[busy]
@@ -107,8 +108,8 @@ def _load(
 
 
 def _fit_near(channel: Channel, load: Load) -> SensorEnergy:
-    """Fit only the readings around this part of the load."""
+    """Fit only the readings around this part of the load. Any hours without requests at its end stay folded."""
     margin_s = parameters.MARGIN_S + 3 * channel.signal.period_s
-    first, stop = np.searchsorted(channel.signal.times, [load.windows[0][0] - margin_s, load.windows[1][-1] + margin_s])
-    near = replace(channel, signal=channel.signal.part(slice(max(first - 2, 0), stop + 2)))
-    return sensor_energy(near, load)
+    since, until = load.windows[0][0], load.windows[1][-1]
+    unfolded = channel.unfolded(np.array([since, until]) - margin_s, np.array([load.end[-1], until]) + margin_s)
+    return sensor_energy(unfolded.within(since - margin_s, until + margin_s), load)

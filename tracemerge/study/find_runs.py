@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 
 from tracemerge import text
+from tracemerge.formats import parts
 from tracemerge.formats import result as stored
 from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.comparison import PerUnit
@@ -17,7 +18,7 @@ from tracemerge.model.options import ReadOptions, UnitOptions
 from tracemerge.model.result import Result
 from tracemerge.pipeline import Progress, merge_files
 from tracemerge.pipeline.plan import MergeOptions
-from tracemerge.readers import Unrecognised, list_files, read_file, read_outline
+from tracemerge.readers import Unrecognised, list_files, read_file, read_files, read_outline
 from tracemerge.readers.files import has_format
 from tracemerge.study.costs import with_work
 from tracemerge.study.likeness import merged_with
@@ -127,19 +128,19 @@ def _group_into_runs(files: Sequence[Path], warnings: list[Caveat]) -> Iterator[
     A replay belongs to every run.
     """
     recordings, others, replays = [], [], []
-    for path in files:
+    for path, *later in parts.grouped(files):
         try:
-            capture = read_file(path, ReadOptions())[0] if has_format(path, "recording") else None
+            capture = read_files([path, *later], ReadOptions())[0] if has_format(path, "recording") else None
         except TracemergeError:
             if path.suffix == ".parquet":
-                yield [path]  # as a run of its own, whose merge will say what is wrong with it
+                yield [path, *later]  # as a run of its own, whose merge will say what is wrong with it
             continue
         if capture is None:
             others.append(path)
         elif capture.replay:
             replays.append(path)
         else:
-            recordings.append(_RunFiles(capture.measured_span or (0, 0), capture.about.get("tags"), [path]))
+            recordings.append(_RunFiles(capture.measured_span or (0, 0), capture.about.get("tags"), [path, *later]))
 
     runs: list[_RunFiles] = []
     for one in sorted(recordings, key=lambda one: (one.span, one.files)):

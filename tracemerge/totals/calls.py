@@ -89,15 +89,18 @@ def _relative_half_width(rows: pd.DataFrame) -> Floats:
 
 def _power(assigned: HostEnergy) -> pd.DataFrame:
     """List each reading over the time that it describes, beside the power that is attributed to that time."""
-    frames = [pd.DataFrame({"sensor": [], "time_ns": np.zeros(0, np.int64), "measured_w": [], "reconstructed_w": []})]
+    figures = dict.fromkeys(("measured_w", "reconstructed_w", "readings"), np.zeros(0))
+    frames = [pd.DataFrame({"sensor": [], "time_ns": np.zeros(0, np.int64), **figures})]
     for channel in assigned.channels:
         edges, joules = assigned.cells(channel)
         kept = np.flatnonzero(np.diff(edges) > 1e-9)
+        folded = False if channel.signal.folded is None else channel.signal.folded[kept]
         columns = {
             "sensor": channel.sensor.id,
             "time_ns": channel.origin_ns + np.round(edges[kept] * 1e9).astype(np.int64),
             "measured_w": channel.signal.watts[kept],
             "reconstructed_w": joules[kept] / np.diff(edges)[kept] if assigned.of_channel(channel) else np.nan,
+            "readings": np.where(folded, np.diff(edges)[kept] / channel.signal.period_s, 1).astype(np.float32),
         }
         frames.append(pd.DataFrame(columns))
     return pd.concat(frames[1:] or frames, ignore_index=True).astype({"sensor": "category"})
@@ -108,10 +111,13 @@ def plotted_power(timeline: Timeline, detail: Detail, wanted: bool) -> pd.DataFr
     start, end = timeline.span
     margin = (end - start) // 20
     rows = detail.power[detail.power.time_ns.between(start - margin, end + margin) & wanted]
-    sensor = rows.groupby("sensor", observed=True)
-    stride = -(-sensor.time_ns.transform("size") * sensor.ngroups // _POINTS)
-    bins = rows.groupby([rows.sensor, (sensor.cumcount() // stride).rename("bin")], observed=True)
-    thinned = bins.agg({"time_ns": "first", "measured_w": "mean", "reconstructed_w": "mean"}).reset_index()
+    weight = rows.readings.astype(float)
+    by_sensor, powers = weight.groupby(rows.sensor, observed=True), ["measured_w", "reconstructed_w"]
+    stride = np.ceil(by_sensor.transform("sum") * by_sensor.ngroups / _POINTS)
+    keys = [rows.sensor, ((by_sensor.cumsum() - weight) // stride).rename("bin")]
+    sums = rows[powers].mul(weight, axis=0).assign(weight=weight).groupby(keys, observed=True).sum(min_count=1)
+    thinned = sums[powers].div(sums.weight, axis=0)
+    thinned = rows.groupby(keys, observed=True)[["time_ns"]].first().join(thinned).reset_index()
     thinned = thinned.drop(columns="bin").astype({"sensor": str}).assign(host=timeline.host)
     return thinned.assign(**{column: _signal_at(timeline, signal, thinned) for signal, column in _STATE.items()})
 

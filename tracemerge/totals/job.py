@@ -33,7 +33,7 @@ def interval_energies(
         for sensor in sensors[sensors.host.fillna("") == (host or "")].to_dict("records"):
             own = power[power.sensor == sensor["id"]]
             seconds = (own.time_ns.to_numpy() - result.start_ns) / 1e9
-            figures = _integrate(seconds, own.measured_w.to_numpy(), sensor, edges)
+            figures = _integrate(seconds, own, sensor, edges)
             parts.append(figures.assign(interval=range(len(edges)), kind=sensor["kind"], primary=sensor["primary"]))
     if not parts:
         return [], [
@@ -68,11 +68,11 @@ def _relative_s(result: Result, seconds: float) -> float:
     return seconds - result.start_ns / 1e9 if seconds * 1e9 > EARLIEST_UNIX_NS else seconds
 
 
-def _integrate(times: np.ndarray, watts: np.ndarray, sensor: Any, edges: np.ndarray) -> pd.DataFrame:
+def _integrate(times: np.ndarray, power: pd.DataFrame, sensor: Any, edges: np.ndarray) -> pd.DataFrame:
     """Sum one sensor's readings, each of which holds until the next. A long silence counts as not measured."""
     times = np.append(times, times[-1:] + sensor["period_s"])
-    lengths = np.diff(times)
-    lengths[(lengths > _GAP_PERIODS * sensor["period_s"]) & (sensor["gap_s"] > 0)] = 0
+    lengths, watts, folded = np.diff(times), power.measured_w.to_numpy(), power.readings.to_numpy() != 1
+    lengths[(lengths > _GAP_PERIODS * sensor["period_s"]) & (sensor["gap_s"] > 0) & ~folded] = 0
     energy_j, measured_s = (
         np.diff(np.interp(edges, times, np.append(0, np.cumsum(values))))[:, 0] for values in (watts * lengths, lengths)
     )
@@ -81,6 +81,9 @@ def _integrate(times: np.ndarray, watts: np.ndarray, sensor: Any, edges: np.ndar
     first, last = (np.searchsorted(times, edges.ravel() + side * blur_s, "right") for side in (-1, 1))
     swing_w = [np.ptp(near) if len(near := watts[max(a - 1, 0) : b]) else 0 for a, b in zip(first, last, strict=True)]
     edge_j = np.reshape(swing_w, (-1, 2)).sum(axis=1) * blur_s / 2
+    # Within a fold, whose two rows hold only its mean, the energy may lie on either side of an end.
+    folded_s = np.pad(np.where(folded, lengths, 0), 1)[np.searchsorted(times, edges, "right")]
+    edge_j += folded_s.sum(axis=1) * sensor["peak_w"] / 2
     return pd.DataFrame({"energy_j": energy_j, "measured_s": measured_s, "edge_j": edge_j})
 
 

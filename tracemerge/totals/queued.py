@@ -62,8 +62,10 @@ def _is_unseen(part: SensorEnergy) -> Flags:
 
 def _follows_spans(part: SensorEnergy, assigned: HostEnergy) -> bool:
     """Say whether one power for each span explains the readings."""
-    signal, (start, end) = part.channel.signal, part.working
-    watts = signal.watts[(signal.times >= start[0]) & (signal.times <= end[-1])]
+    edges = part.channel.stretch_edges(part.working[0][0], part.working[1][-1])
+    since, until = edges[len(edges) // 2 - 1 :][:2]  # a long run is judged by its middle
+    signal = part.channel.near(since, until + max(part.response.delay_s, 0)).signal
+    watts = signal.watts[(signal.times >= since) & (signal.times <= until)]
     if not (len(watts) and part.diagnostics["noise_w"] ** 2 < (1 - _MOST) * np.var(watts)):
         return False
     # The fit lets a span's power have a shape, which can also pass for work that runs on from another.

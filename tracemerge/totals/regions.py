@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, product, takewhile
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from scipy import sparse
 
 from tracemerge.attribute.assign import device_work
 from tracemerge.attribute.assign.channels import Channel
-from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
+from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy, SensorEnergy
 from tracemerge.model.columns.blocks import summed
 from tracemerge.model.columns.tables import NONE, Floats, Ints, codes_of, group_ids, totals_by
 from tracemerge.model.schema.energy import REGIONS
@@ -105,18 +105,33 @@ def _signal_sums(assigned: HostEnergy, tree: sparse.csr_array) -> dict[str, Floa
     paths = tree.shape[0]
     for part in assigned.by_item.sensors if paths else ():
         channel = part.channel
-        for name in (name for name in channel.readings.signal.unique() if name in _SIGNALS):
-            times, values = channel.series(name)
+        names = [name for name in channel.readings.signal.unique() if name in _SIGNALS]
+        for (stretch, rows), name in product(_by_stretch(assigned, part), names):
+            times, values = channel.series(name, unfolded=stretch)
             if len(times) < 2:
                 continue
             # Each reading stands for the time that is nearest to it.
             times = np.concatenate([times[:1], (times[1:] + times[:-1]) / 2, times[-1:]])
+            times = times.clip(*stretch) if stretch else times
             area = np.append(0, np.cumsum(values * np.diff(times)))
-            amounts = summed(partial(_integrals, assigned, channel, times, area, paths), part.items, part.measured_s)
+            integrals = partial(_integrals, assigned, channel, times, area, paths)
+            amounts = summed(integrals, part.items[rows], part.measured_s[rows])
             column = _SIGNALS[name]
             for key, amount in zip((column, WEIGHT + column), amounts, strict=True):
                 found[key] = found.get(key, 0) + tree @ amount
     return found
+
+
+def _by_stretch(assigned: HostEnergy, part: SensorEnergy) -> list[tuple[tuple[float, float] | None, slice]]:
+    """Cut a long recording into stretches to unfold, each with a slice that holds all the entries that touch it."""
+    if not part.channel.folds:
+        return [(None, slice(None))]
+    start = part.channel.seconds(assigned.start_ns[part.items])
+    reached, to_come = np.maximum.accumulate(start + part.measured_s), np.minimum.accumulate(start[::-1])[::-1]
+    return [
+        ((since, until), slice(np.searchsorted(reached, since), np.searchsorted(to_come, until)))
+        for since, until in pairwise(part.channel.stretch_edges(to_come[0], reached[-1]))
+    ]
 
 
 def _integrals(

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import tracemerge
@@ -51,9 +52,8 @@ def recorded():
     finally:
         markers.deactivate()
     path = write_recording({(0, "power_sample"): (np.arange(-1, 10, 0.02), 100)}, runs=[], warnings=[])
-    contents = recording.from_parquet(path, recording.footer(path))
-    readings = contents.readings.set_column(2, "signal", contents.readings["signal"].dictionary_encode())
-    recording.write(recording.Contents(contents.about, readings, recording._marks(Path("marks"), contents.about)), path)
+    about, readings = recording.footer(path), pq.read_table(path)
+    recording.write(path, about, [readings], recording._marks(Path("marks"), about))
 
 
 def by_path(result, column="energy_j"):

@@ -50,16 +50,22 @@ class Hardware:
 
 
 def regressions_for(
-    placements: Sequence[Placement], hardware: Hardware, traces: Sequence[int], power_file: int, near_ns: int | None
+    placements: Sequence[Placement],
+    hardware: Hardware,
+    traces: Sequence[int],
+    power_file: int,
+    near_ns: int | None,
+    stretch: Span | None = None,
 ) -> list[OffsetRegression]:
     """Set the traces' busiest device against each sensor of the power file that may cover it.
 
     `near_ns` is the rough offset, if that is known. Only the work and the readings around it are then compared.
+    If it is not known, `stretch` may limit the readings.
     """
     power, regressions = placements[power_file], []
     for activity, sensor_ids in _activities(placements, hardware, traces, power_file):
         work_span: Span | None = None
-        readings_span: Span | None = None
+        readings_span = stretch
         if near_ns is not None and power.measured:
             work_span = power.measured[0] + near_ns, power.measured[1] + near_ns
             if activity.seconds > _LONGEST_S:

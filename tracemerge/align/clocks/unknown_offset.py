@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tracemerge import text
 from tracemerge.align.clocks.evidence import (
     LARGEST_SKEW_NS,
@@ -14,9 +16,11 @@ from tracemerge.align.clocks.evidence import (
 )
 from tracemerge.align.clocks.placement import Placement, zone_name
 from tracemerge.align.correlation import OffsetRegression, OffsetScore, best_of
-from tracemerge.model.capture import overlap_ns
+from tracemerge.model import folds
+from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.errors import ONE_RUN, TracemergeError
 
+_OVERLAP_NS = 300 * 10**9  # of stretches: the most of a trace that is compared with readings at 10 Hz
 _RANGES_SD_S = 0.02  # of an offset that rests on ranges, whose edges are not those of the work in them
 _LEAST_ZONE_STEP_NS = 15 * 60 * 10**9
 _AS_MUCH = 0.99  # a zone in which a file overlaps this share as much as in the best may just as well be its own
@@ -91,11 +95,30 @@ class _Search:
         trace, power = self.placements[self.traces[0]], self.placements[self.powers[0]]
         return f"{trace.describe(trace.active)}; {power.describe(power.measured)}"
 
-    def regressions(self, offset_ns: int | None) -> list[OffsetRegression]:
-        """Pair the work with the sensors, around an offset if one is given."""
+    def regressions(self, offset_ns: int | None, stretch: Span | None = None) -> list[OffsetRegression]:
+        """Pair the work with the sensors, around an offset or in a stretch of the readings if one is given."""
         near_ns = None if offset_ns is None else self.sign * offset_ns
-        by_file = (regressions_for(self.placements, self.hardware, self.traces, file, near_ns) for file in self.powers)
-        return [regression for own in by_file for regression in own]
+        return [
+            regression
+            for file in self.powers
+            for regression in regressions_for(self.placements, self.hardware, self.traces, file, near_ns, stretch)
+        ]
+
+    def scores_anywhere(self) -> list[OffsetScore]:
+        """Search all offsets, the best first. A long recording is searched in stretches that overlap."""
+        powers = [self.placements[file] for file in self.powers]
+        folded = sum(int(one.capture.folds.stored["count"].sum()) for one in powers if one.capture.folds)
+        if not folded:
+            return search_offsets(self.regressions(None))
+        spans = np.array([one.measured for one in powers])
+        length_ns = int(np.ptp(spans)) // (folded // folds.MOST_READINGS + 1) + 1
+        found: list[OffsetScore] = []
+        for since in range(int(spans.min()), int(spans.max()), length_ns):
+            found += search_offsets(self.regressions(None, (since - _OVERLAP_NS, since + length_ns)))
+        found.sort(key=lambda score: score.unexplained)
+        # Two stretches may each find the best offset.
+        rivals = [one for one in found[1:] if abs(one.offset_ns - found[0].offset_ns) / 1e9 > 3 * found[0].sd_s + 0.01]
+        return found[:1] + rivals
 
     def coverage(self, offset_ns: int) -> float:
         """Return the largest share of a trace that has power at this offset. It is negative if none overlaps."""
@@ -157,8 +180,7 @@ def _place_without_evidence(placement: Placement, placements: Sequence[Placement
 
 def _find_epoch(search: _Search) -> list[Placement]:
     """Place a clock that may have begun at any time, at the one offset where the power clearly follows the work."""
-    file, regressions = search.file, search.regressions(None)
-    scores = search_offsets(regressions)
+    file, scores = search.file, search.scores_anywhere()
     if not is_conclusive(scores):
         offsets = [f"{search.sign * score.offset_ns / 1e9:.3f}" for score in scores[:3] if score.follows]
         cause = "the power does not follow the trace closely enough at any offset"
@@ -171,7 +193,8 @@ def _find_epoch(search: _Search) -> list[Placement]:
             f"{start_ns / 1e9:.3f} s. {file.capture.clock.remedy or ONE_RUN}"
         )
     offset_ns = search.sign * scores[0].offset_ns
-    sd_s = scores[0].sd_s + (0 if regressions[0].activity.is_work else _RANGES_SD_S)
+    has_work = any(len(search.placements[trace].capture.work) for trace in search.traces)
+    sd_s = scores[0].sd_s + (0 if has_work else _RANGES_SD_S)
     message = (
         f"{file.capture.source} does not say when its clock began. It was placed, to within {text.seconds(2 * sd_s)}, "
         f"where the trace explains {1 - scores[0].unexplained:.0%} of the power's variation. Another run of the same "

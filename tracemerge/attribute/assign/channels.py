@@ -1,8 +1,9 @@
 """Prepare a timeline's sensors for the fit: each one's signal and likely responses, and which are primary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import hypot
+from math import ceil, hypot
 
 import numpy as np
 import pandas as pd
@@ -10,11 +11,12 @@ import pandas as pd
 from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Flags, Floats, Ints
+from tracemerge.model.folds import Folds, unfold
 from tracemerge.model.hardware import PRIMARY_FIRST, Device, Sensor
-from tracemerge.model.power import PowerSteps, is_frozen, is_gap
+from tracemerge.model.power import PowerSteps
 from tracemerge.model.timeline import Timeline
 from tracemerge.response import Response, Signal, candidates, sharpest
-from tracemerge.response.signal import FEW_READINGS
+from tracemerge.response.signal import FEW_READINGS, sources_of
 
 # NVML's reasons for lowering clocks. Its bits for idle, a chosen clock, sync boost and displays are no throttling.
 POWER_CAP = 0x4
@@ -23,6 +25,7 @@ _COUNTER_S = 5  # the least time over which a counter is compared with the power
 _NOISY = 0.2  # of its steps, a noisy sensor turns at more than this share
 _STALE_S = 0.2  # how old a reading of a counter may be
 BROKEN = 3  # a counter that is so many times off has stopped, or has another unit
+STRETCH_READINGS = 200_000  # of one signal. That is 67 minutes of NVML's buffer
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Channel:
     neighbours: tuple[str, ...] = ()  # untraced processes on its devices
     lost_share: float = 0  # the launches whose kernels the profiler lost, over the work that it kept
     gpu: Device = field(default_factory=Device)  # the first of its GPUs
+    folds: tuple[Folds, ...] = ()  # those that `readings` may hold
+    drops_frozen: bool = False  # frozen readings are left out of the signal
+    _latest: list["Channel"] = field(default_factory=list, repr=False, compare=False)  # what `near` last unfolded
 
     @property
     def resolution_s(self) -> float:
@@ -50,10 +56,11 @@ class Channel:
         """Convert to the signal's time. Subtracting before dividing keeps every nanosecond."""
         return mapped(lambda times: (times - self.origin_ns) / 1e9, np.asarray(times_ns))
 
-    def series(self, signal: str) -> tuple[Floats, Floats]:
-        """Give the times and values of one signal, as stored."""
-        times, values = self.readings.time_ns.to_numpy(), self.readings.value.to_numpy()
-        rows = np.flatnonzero((self.readings.signal.array == signal) & np.isfinite(values))
+    def series(self, signal: str, unfolded: tuple[float, float] | None = None) -> tuple[Floats, Floats]:
+        """Give the times and values of one signal, as stored. Between the times `unfolded`, none is folded."""
+        readings = self._unfold([signal], *np.array([unfolded]).T) if unfolded else self.readings
+        times, values = readings.time_ns.to_numpy(), readings.value.to_numpy()
+        rows = np.flatnonzero((readings.signal.array == signal) & np.isfinite(values))
         rows = rows[np.argsort(times[rows], kind="stable")]
         return self.seconds(times[rows]), values[rows]
 
@@ -61,14 +68,14 @@ class Channel:
     def unmeasured(self) -> tuple[Floats, Floats]:
         """When it gave no readings, or repeated one, as disjoint intervals."""
         times = self.signal.times
-        ends = 1 + np.flatnonzero(is_gap(np.diff(times)) | _frozen_for_a_time(self.signal)[1:])
+        ends = 1 + np.flatnonzero(self.signal.silences() | _frozen_for_a_time(self.signal)[1:])
         return union(times[ends - 1], times[ends])
 
     @cached_property
     def is_stuck(self) -> bool:
         """Whether it gave one value throughout, which was too fine for a steady load, or whose load changed."""
         watts, used = self.signal.watts, self.series("utilization")[1]
-        is_constant = not np.ptp(watts) and is_frozen(self.signal.times, watts, is_counter=False).any()
+        is_constant = not np.ptp(watts) and self.signal.frozen().any()
         return bool(is_constant and (watts[0] % 1 or (len(used) and np.ptp(used) > 0.5)))
 
     def counter_ratio(self, edges: Floats, cell_j: Floats) -> float:
@@ -91,6 +98,47 @@ class Channel:
         is_sound = self.gpu.vendor == "nvidia" and len(shares) and (np.ptp(shares) or shares[0] == 1)
         return (times, shares) if is_sound else (times[:0], shares[:0])
 
+    def is_long(self, since_s: float, until_s: float) -> bool:
+        """Say whether this time must be fitted a stretch at a time."""
+        return until_s - since_s > self._stretch_s or self.within(since_s, until_s).signal.folded is not None
+
+    def stretch_edges(self, since_s: float, until_s: float) -> Floats:
+        """Cut a time into equal stretches whose readings are few enough to be held and fitted at once."""
+        return np.linspace(since_s, until_s, max(ceil((until_s - since_s) / self._stretch_s), 1) + 1)
+
+    def within(self, since_s: float, until_s: float) -> "Channel":
+        """Narrow the signal to this time, and two readings on each side."""
+        first, stop = np.searchsorted(self.signal.times, [since_s, until_s])
+        return replace(self, signal=self.signal.part(slice(max(first - 2, 0), stop + 2)), _latest=[])
+
+    def unfolded(self, since_s: Floats, until_s: Floats) -> "Channel":
+        """Give the signal all its readings in these spans, and a few around them."""
+        if self.signal.folded is None:
+            return self
+        reach_s = FEW_READINGS * self.signal.period_s
+        rows = self._unfold(sources_of(self.signal), since_s - reach_s, until_s + reach_s)
+        signal = sharpest(rows, self.origin_ns) or self.signal
+        return replace(self, signal=_without_frozen(signal) if self.drops_frozen else signal, _latest=[])
+
+    def near(self, since_s: float, until_s: float) -> "Channel":
+        """Unfold the signal in this time, and narrow it to that.
+
+        A whole stretch is unfolded and kept, so going forward in small steps costs no more than in large ones.
+        """
+        for channel in (*self._latest, self):
+            if (narrow := channel.within(since_s, until_s)).signal.folded is None:
+                return narrow
+        self._latest[:] = [self.unfolded(np.array([since_s]), np.array([max(until_s, since_s + self._stretch_s)]))]
+        return self._latest[0].within(since_s, until_s)
+
+    @property
+    def _stretch_s(self) -> float:
+        return STRETCH_READINGS * self.signal.period_s
+
+    def _unfold(self, signals: Sequence[str], since_s: Floats, until_s: Floats) -> pd.DataFrame:
+        since_ns, until_ns = self.origin_ns + (np.array([since_s, until_s]) * 1e9).astype(np.int64)
+        return unfold(self.readings[self.readings.signal.isin(signals)], self.folds, since_ns, until_ns)
+
     def throttled_s(self, reasons: int, during: tuple[Floats, Floats] | None) -> float:
         """Sum the time with any of these reasons for lower clocks, within disjoint intervals. NaN if not recorded."""
         times, bits = self.series("throttle_reasons")
@@ -102,9 +150,9 @@ class Channel:
 
 def _frozen_for_a_time(signal: Signal) -> Flags:
     """Flag the repeats of a sensor that is noisy at other times. One that is not may well hold still."""
-    steps = np.diff(signal.watts)
+    steps = np.diff(signal.watts if signal.folded is None else signal.watts[~signal.folded])
     turns = np.diff(np.sign(steps[steps != 0])) != 0
-    return np.asarray(is_frozen(signal.times, signal.watts, is_counter=False) & (turns.sum() > _NOISY * len(turns)))
+    return np.asarray(signal.frozen() & (turns.sum() > _NOISY * len(turns)))
 
 
 def _without_frozen(signal: Signal) -> Signal:
@@ -113,7 +161,7 @@ def _without_frozen(signal: Signal) -> Signal:
         return signal
     kept = ~_frozen_for_a_time(signal)
     kept[-1] = True
-    return replace(signal, times=signal.times[kept], watts=signal.watts[kept])
+    return signal.part(kept)
 
 
 def _with_counted_gaps(signal: Signal, readings: pd.DataFrame, origin_ns: int) -> Signal:
@@ -135,13 +183,15 @@ def _with_counted_gaps(signal: Signal, readings: pd.DataFrame, origin_ns: int) -
     inner = np.column_stack([since + signal.period_s, until - signal.period_s])[is_sound].ravel()
     at = np.repeat(after[is_sound], 2)
     watts = np.insert(signal.watts, at, np.repeat(level_w[is_sound], 2))
-    return replace(signal, times=np.insert(signal.times, at, inner), watts=watts)
+    folded = None if signal.folded is None else np.insert(signal.folded, at, False)
+    return replace(signal, times=np.insert(signal.times, at, inner), watts=watts, folded=folded)
 
 
 def channels_of(timeline: Timeline) -> list[Channel]:
     """Make a channel of each sensor that has a usable power signal."""
     by_sensor = dict(iter(timeline.readings.groupby("sensor", observed=True)))
     kinds = {sensor.id: sensor.kind for sensor in timeline.sensors}
+    drops_frozen = not len(timeline.work) and not len(timeline.requests)  # whose fits find frozen readings themselves
     found: list[Channel] = []
     for sensor in sorted(timeline.sensors, key=lambda sensor: sensor.external):
         if (readings := by_sensor.get(sensor.id)) is None:
@@ -149,7 +199,7 @@ def channels_of(timeline: Timeline) -> list[Channel]:
         origin_ns = int(readings.time_ns.min())
         if (signal := sharpest(readings, origin_ns)) is None:
             continue
-        if not len(timeline.work) and not len(timeline.requests):  # whose fits find frozen readings themselves
+        if drops_frozen:
             signal = _without_frozen(signal)
             if not len(timeline.ranges):  # or they say what was drawn in the gaps
                 signal = _with_counted_gaps(signal, readings, origin_ns)
@@ -166,6 +216,7 @@ def channels_of(timeline: Timeline) -> list[Channel]:
         )
         counted = kinds.get(sensor.inside or "") != sensor.kind and not repeats
         channel = Channel(sensor, devices, readings, origin_ns, signal, responses, counted, primary=False)
+        channel = replace(channel, folds=timeline.folds, drops_frozen=drops_frozen)
         labels = (timeline.devices[number].label for number in devices)
         neighbours = tuple(dict.fromkeys(name for label in labels for name in timeline.neighbours.get(label, ())))
         lost_share = len(timeline.lost_paths) / max(len(timeline.work), 1)

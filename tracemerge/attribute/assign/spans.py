@@ -8,6 +8,7 @@ import pandas as pd
 
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, sensor_energy
+from tracemerge.attribute.assign.stretches import energy_by_stretch
 from tracemerge.attribute.fit.classes import Load, own_classes
 from tracemerge.model.columns.intervals import cut, union
 from tracemerge.model.columns.nesting import Nesting, ancestors
@@ -130,7 +131,7 @@ def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorE
     # The pieces that begin together on a device are one interval of the load, and split its energy.
     pieces = _pieces(channel, segments, by_device)
     is_first = ~pieces.duplicated(["since", "device"]).to_numpy()
-    interval, items, intervals = np.cumsum(is_first) - 1, pieces["item"].to_numpy(), pieces[is_first]
+    interval, items, intervals = np.cumsum(is_first) - 1, pieces["item"].to_numpy(np.int32), pieces[is_first]
     rows = segments.range[items]
     share = _shares(interval, ranges.pid.to_numpy()[rows])
 
@@ -145,7 +146,9 @@ def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorE
     # A span far longer than its namesakes did something else, as a first step compiles and loads.
     length = pd.Series(until - since)
     atypical = (length > 1.5 * length.groupby([name, path]).transform("quantile", 0.8)).to_numpy()
-    class_id, first = group_ids(name, path, own_classes(until - since, channel.resolution_s, atypical))
+    is_long = channel.is_long(since[0], until.max())
+    own = np.zeros_like(name) if is_long else own_classes(until - since, channel.resolution_s, atypical)
+    class_id, first = group_ids(name, path, own)
     load = Load(
         since,
         until,
@@ -157,14 +160,15 @@ def _assign(timeline: Timeline, channel: Channel, segments: Segments) -> SensorE
         windows=(since[:1], until.max(keepdims=True)),
         is_work=False,
     )
-    found = sensor_energy(channel, load, items)
+    found = energy_by_stretch(channel, load, items, atypical) if is_long else sensor_energy(channel, load, items)
     sampled_j = _sampled_edge_errors(channel, ranges.edge_sd_s.to_numpy()[rows], pieces, load, class_id[interval])
     # A segment that draws on several devices has an entry for each, and its time counts once.
+    of_sensor = share * devices_used[items]
     return replace(
         found,
         errors=replace(found.errors, doubt_j=np.hypot(found.errors.doubt_j, sampled_j)),
         class_id=class_id[interval],
         energy_j=found.energy_j[interval] * share,
         measured_s=found.measured_s[interval] / devices_used[items],
-        share=share * devices_used[items],
+        share=1 if np.all(of_sensor == 1) else of_sensor,  # millions of ones would be kept for each sensor
     )

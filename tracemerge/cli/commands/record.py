@@ -39,6 +39,9 @@ def record(
         float | None, Option(metavar="SECONDS", help="Go on this long after the program. Default: the sensor's delay.")
     ] = None,
     duration: Annotated[float | None, Option(metavar="SECONDS", help="Stop recording after this long.")] = None,
+    rotate: Annotated[
+        float | None, Option(metavar="SECONDS", help="Start a new file this often, in the folder of -o.")
+    ] = None,
     tag: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A label for `compare`.")] = None,
     repeat: Annotated[int, Option(metavar="N", help="Run a short program N times.", show_default=False)] = 1,
     threshold: Annotated[

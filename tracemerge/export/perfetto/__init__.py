@@ -13,7 +13,7 @@ from tracemerge.export.perfetto.slices import SLICES_PER_REQUEST, HostSlices, re
 from tracemerge.export.perfetto.tracks import CounterTracks, TrackLayout, counter_series, thin_series
 from tracemerge.formats.result import TRACE
 from tracemerge.model.capture import EARLIEST_UNIX_NS
-from tracemerge.model.columns.tables import coded
+from tracemerge.model.columns.tables import NONE, coded
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import OutputOptions
 from tracemerge.model.result import Detail
@@ -57,6 +57,9 @@ def write_part(
             packets.slices(request_slices(timeline, detail.requests, shown, layout))
         readings.write_readings()
     steps = [*chosen.thinned, *fewer_points]
+    folded = timeline.readings.time_ns[timeline.readings.fold != NONE]
+    if not fewer_points and (folded.between(*part.window).any() if part.window else len(folded)):
+        steps.append("counters show means over several readings")
     if len(shown) < len(asked):
         steps.append(f"only the first {len(shown):,} of {len(asked):,} requests are shown")
     message = (

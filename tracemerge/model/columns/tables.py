@@ -85,6 +85,7 @@ READINGS: Schema = {
     "sensor": ("category", None),
     "signal": ("category", None),
     "value": ("float64", None),
+    "fold": ("int32", NONE),  # in a long recording: the rows of one number stand for many readings. See model.folds
 }
 # What an inference server was asked, in the order of its log. Durations count from `start_ns`, and may be NaN.
 # Each label of --label adds a categorical column, named LABEL and then the label.

@@ -104,11 +104,12 @@ class Readings:
 
     def between(self, since_s: float, until_s: float, grain_s: float) -> tuple[Floats, Floats]:
         """Give times and watts. Readings that come faster than the grain are averaged."""
-        signal, shift_s = self.channel.signal, self.lead_s + self.response.delay_s
+        shift_s = self.lead_s + self.response.delay_s
+        signal = self.channel.near(since_s + shift_s, until_s + shift_s).signal
         first, last = np.searchsorted(signal.times, [since_s + shift_s, until_s + shift_s])
         rows = slice(max(first - 1, 0), last + 1)
         times = signal.times[rows] if signal.opens is None else (signal.times[rows] + signal.opens[rows]) / 2
-        together = int(np.clip(grain_s / signal.period_s, 1, len(times)))
+        together = int(np.clip(grain_s / self.channel.signal.period_s, 1, len(times)))
         times, watts = (
             column[: len(column) // together * together].reshape(-1, together).mean(axis=1)
             for column in (times - shift_s, signal.watts[rows])
