@@ -71,7 +71,9 @@ def test_counters_with_different_zeros_join(zero):
 
 def test_two_unnamed_gpus_that_show_different_power_are_reported():
     files = [power(replace(RUN, readings=RUN.readings * n), source=f"gpu{n}.csv", devices=[Device()]) for n in (1, 2)]
-    assert codes(aligned(*files)) == ["sensors_disagree"]
+    timeline = aligned(*files)
+    assert codes(timeline) == ["sensors_disagree"]
+    assert timeline.sensors[0].doubt.untraced_rival == pytest.approx(1)  # so that bounds reach the other file
 
 
 def test_different_sensors_stay_apart():

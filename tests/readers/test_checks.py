@@ -45,8 +45,9 @@ def test_milliwatts_taken_for_watts_are_refused(values, signal):
         power(values, signal)
 
 
-def test_a_thousandth_of_the_power_is_flagged():
-    assert codes(power([0.25, 0.26])) == ["implausible_power"]
+def test_a_thousandth_of_the_power_is_refused():
+    with pytest.raises(TracemergeError, match=r"typically 0\.2\d W.*--power-unit"):
+        power([0.25, 0.26])
 
 
 @pytest.mark.parametrize(

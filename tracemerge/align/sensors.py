@@ -17,7 +17,7 @@ from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import GPU_METRICS, NONE, READINGS, coded, codes_of, concat, table
 from tracemerge.model.errors import Caveat
 from tracemerge.model.folds import Folds
-from tracemerge.model.hardware import POWER_SIGNALS, Sensor
+from tracemerge.model.hardware import POWER_SIGNALS, MatchDoubt, Sensor
 
 _MOST_DISAGREEMENT = 0.15  # between the mean powers that two files give for one sensor
 _ENERGY_SIGNALS = (*POWER_SIGNALS, "energy")  # those from which energy can be had, the sharpest first
@@ -86,7 +86,10 @@ def join_sensors(captures: Sequence[Capture], inventory: Inventory, traced: Span
             rows = concat([_end_to_end(own) for own in by_signal])
             tables.append(rows.assign(sensor=coded(np.zeros(len(rows), np.int8), [entry.sensor.id])))
             origins[entry.sensor.id] = [one.file for one in by_signal[0]]
-            warnings += _disagreement(captures, entry.sensor, series)
+            if found := _disagreement(captures, entry.sensor, series):
+                warning, share = found
+                warnings.append(warning)
+                entry.sensor = replace(entry.sensor, doubt=MatchDoubt(untraced_rival=share))
     folds = tuple(capture.folds for capture in captures if capture.folds)
     return JoinedSensors(tuple(entry.sensor for entry in entries), concat(tables), folds, origins, tuple(warnings))
 
@@ -210,8 +213,8 @@ def _as_one_counter(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(value=rows.value + np.r_[0, np.cumsum(np.where(is_reset, expected_j - joules, 0))])
 
 
-def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]) -> list[Caveat]:
-    """Warn if two files that were taken for one sensor show different powers."""
+def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]) -> tuple[Caveat, float] | None:
+    """Give a warning if two files that were taken for one sensor show different powers, and by what share."""
     power = sorted((one for one in series if one.signal in POWER_SIGNALS), key=lambda one: -one.count)
     for other in (one for one in power if one.file != power[0].file):
         start, end = max(power[0].span[0], other.span[0]), min(power[0].span[1], other.span[1])
@@ -225,8 +228,8 @@ def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[
                 f"{sensor.id}, and counted once, but show {text.rounded(first_w)} W and {text.rounded(other_w)} W "
                 "over the same time. If they are different GPUs, log each with its UUID or index."
             )
-            return [Caveat("sensors_disagree", message)]
-    return []
+            return Caveat("sensors_disagree", message), abs(first_w - other_w) / min(first_w, other_w)
+    return None
 
 
 def join_gpu_metrics(captures: Sequence[Capture]) -> pd.DataFrame:

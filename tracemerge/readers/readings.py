@@ -116,6 +116,7 @@ class SeriesCheck:
         self._sensor, self._signal, self._is_counter = sensor, signal, signal == "energy"
         gpus = (len(sensor.devices) or _MOST_GPUS) if sensor.kind == "gpu" else 1
         self._most_w = MOST_W[sensor.kind] * gpus
+        self._may_be_off = sensor.external or sensor.kind not in ("gpu", "node")  # and so draw next to nothing
         self._readings = self._dropped = self._zeros = self._stumbles = self._restarts = 0
         self._frozen_s = self._restarts_s = 0.0
         self._too_high_w = self._too_low_w = 0.0  # the typical power of a block, where that cannot be true
@@ -143,7 +144,8 @@ class SeriesCheck:
             found = f"{where} is typically {self._too_high_w:,.0f} W, more than such hardware draws, and was dropped."
             yield Caveat("implausible_power", f"{found} {remedy}", "too high")
         if self._too_low_w:
-            found = f"{where} is typically {self._too_low_w:.2g} W, less than such hardware draws."
+            found = f"{where} is typically {self._too_low_w:.2g} W, less than such hardware draws"
+            found += "." if self._may_be_off else ", and was dropped."
             yield Caveat("implausible_power", f"{found} {remedy}")
         # A signal that is zero throughout is one that the chip lacks.
         if dropped := self._dropped + (self._zeros if self._zeros + self._dropped < self._readings else 0):
@@ -181,6 +183,8 @@ class SeriesCheck:
             return np.ones(len(values), bool)
         if typical < _LEAST_W:
             self._too_low_w = typical
+            if not self._may_be_off:
+                return np.ones(len(values), bool)
         if not self._is_counter:
             bad |= values > self._most_w
         # A device that answers draws something, so a 0 among its readings is a failed one. A meter's load may be off.

@@ -15,6 +15,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from tracemerge.formats import recording
+from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model import limits
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.folds import MOST_READINGS
@@ -81,7 +82,7 @@ def open_source(path: Path, name: str | None = None) -> Iterator[Source]:
     with ExitStack() as stack:
         plain = path
         if layers:
-            plain = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tracemerge-"))) / path.stem
+            plain = stack.enter_context(scratch_folder()) / path.stem
             _unpack(path, layers, plain, name)
         if head.startswith(b"PAR1"):
             _check_parquet(plain, path.stat().st_size, name)

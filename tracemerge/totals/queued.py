@@ -49,7 +49,8 @@ def find_waiting(timeline: Timeline, assigned: HostEnergy) -> Waiting:
     all_s = sum(totals_by(assigned.path[part.items], paths, part.measured_s) for part in gpus)
     unseen_s = sum(totals_by(assigned.path[part.items], paths, part.measured_s * _is_unseen(part)) for part in gpus)
     unsure = np.asarray(unseen_s > (1 - _MOST) * all_s)
-    return Waiting(None if unsure.any() else "The power changes where they do, as it does when they wait.", unsure)
+    evidence = "The power changes where they do, as it does when they wait for the GPU."
+    return Waiting(None if unsure.any() else evidence, unsure)
 
 
 def _is_unseen(part: SensorEnergy) -> Flags:
