@@ -1,3 +1,4 @@
+import gzip
 import os
 import re
 import shutil
@@ -137,6 +138,23 @@ def test_stored_parts_merge_whole_or_say_what_they_lack():
     assert "those after number 2" in said(tracemerge.merge(first, second), "parts_missing")[0]
     assert f"{len(files) - 2} file" in said(tracemerge.merge(first, last), "parts_missing")[0]
     assert "unmeasured_work" not in codes(tracemerge.merge(*files[1:]))
+
+
+@pytest.mark.parametrize("change", ["renamed", "compressed"])
+def test_parts_that_were_renamed_or_compressed_are_still_one_run(change):
+    shutil.copytree(STORED, "run")
+    first, second, *_ = files = sorted(Path("run").iterdir())
+    if change == "renamed":
+        for file, name in zip(files, "dbca", strict=True):
+            file.rename(f"run/{name}.parquet")
+    else:
+        for file in (first, second):
+            Path(f"{file}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        first.unlink()
+    found, stored = whole("run"), whole(STORED)
+    assert (codes(found), found.about) == ([], stored.about)
+    assert found.readings.equals(stored.readings)
+    assert found.ranges.equals(stored.ranges)
 
 
 def test_diff_takes_a_folder_of_parts_for_one_run():

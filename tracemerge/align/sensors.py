@@ -213,7 +213,9 @@ def _as_one_counter(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(value=rows.value + np.r_[0, np.cumsum(np.where(is_reset, expected_j - joules, 0))])
 
 
-def _disagreement(captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]) -> tuple[Caveat, float] | None:
+def _disagreement(
+    captures: Sequence[Capture], sensor: Sensor, series: Sequence[_Series]
+) -> tuple[Caveat, float] | None:
     """Give a warning if two files that were taken for one sensor show different powers, and by what share."""
     power = sorted((one for one in series if one.signal in POWER_SIGNALS), key=lambda one: -one.count)
     for other in (one for one in power if one.file != power[0].file):

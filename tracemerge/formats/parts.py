@@ -2,11 +2,10 @@
 
 import re
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-_NAME = re.compile(r"(.+\.\d{8}T\d{6}Z)\.(\d{5,})\.parquet")  # host, start and number
+_NAME = re.compile(r"(.+\.\d{8}T\d{6}Z)\.(\d{5,})\.parquet(\.(gz|xz|bz2|zst))?")  # host, start and number
 
 
 class Rotation(NamedTuple):
@@ -36,14 +35,6 @@ def number_of(path: Path) -> int | None:
 def sibling(path: Path, number: int) -> Path:
     """Name another part of the same recording. A file that is no part is its own only one."""
     return path.with_name(f"{found[1]}.{number:05}.parquet") if (found := _NAME.fullmatch(path.name)) else path
-
-
-def grouped(paths: Iterable[Path]) -> list[list[Path]]:
-    """Put the parts of each recording together. Any other file stands alone."""
-    groups: dict[Path, list[Path]] = {}
-    for path in paths:
-        groups.setdefault(sibling(path, 1), []).append(path)
-    return list(groups.values())
 
 
 def existing(path: Path) -> list[Path]:

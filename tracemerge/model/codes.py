@@ -214,8 +214,8 @@ TOPICS: dict[str, dict[Code, Entry]] = {
             Effect.FAULTY,
         ),
         "implausible_power": Entry(
-            "A series is typically over those figures, as milliwatts taken for watts are, and was dropped. One "
-            "typically under 0.5 W is kept",
+            "A series is typically over those figures, as milliwatts taken for watts are, and was dropped. So is a "
+            "GPU's or node's own that is typically under 0.5 W",
             Effect.FAULTY,
         ),
         "counter_step": Entry(

@@ -1,7 +1,7 @@
 """tracemerge's own recordings, finished or not. docs/reference/formats.md describes them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from functools import partial
 from operator import itemgetter
@@ -23,19 +23,39 @@ from tracemerge.model.outline import Outline
 from tracemerge.model.result import REPEATED
 from tracemerge.readers.recording_files import Files, naming_damage, unix_ns
 from tracemerge.readers.repeats import one_pair_per_boot
-from tracemerge.readers.source import Source
+from tracemerge.readers.source import MALFORMED, Source
 
 _PUBLISHED = ("job", "command", "tags", "runs", "repeat", "exit_code", "fenced", "chosen")
 
 
 def run_name(path: Path) -> Path:
     """Return what the parts of a rotating recording have in common."""
-    return parts.sibling(path, 1)
+    return _place(path)[0]
+
+
+def grouped(paths: Iterable[Path]) -> list[list[Path]]:
+    """Put the parts of each recording together. Any other file stands alone."""
+    groups: dict[Path, list[Path]] = {}
+    for path in paths:
+        groups.setdefault(run_name(path), []).append(path)
+    return list(groups.values())
+
+
+def _place(path: Path) -> tuple[Path, int]:
+    """Give a file's `run_name` and its number among the parts: by its name, or by its footer if it was renamed."""
+    if number := parts.number_of(path):
+        return parts.sibling(path, 1), number
+    with suppress(pa.ArrowException, OSError, *MALFORMED):  # most files are no parts
+        part = recording.footer(path)["part"]
+        return path.with_name(part["recording"]), int(part["number"])
+    return path, 1
 
 
 def read_run(sources: Sequence[Source]) -> list[Capture]:
     """Read a recording, or the parts of one as one. The last says what all are, and holds the markers."""
-    sources = sorted(sources, key=lambda source: parts.number_of(source.original) or 0)
+    if len(sources) > 1:
+        by_number = {_place(source.original)[1]: source for source in sources}  # one may also be there compressed
+        sources = [by_number[number] for number in sorted(by_number)]
     files, clocks, seen, last = Files(sources), list[dict[str, int]](), [], 0
     with ExitStack() as stack:
         stack.callback(files.close)

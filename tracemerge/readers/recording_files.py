@@ -53,7 +53,7 @@ class Files:
             return self._open[1]
         self.close()
         source = self._sources[number]
-        with naming_damage(source), ExitStack() as stack:
+        with naming_damage(source, len(self._sources) > 1), ExitStack() as stack:
             if not source.path.exists():  # it was unpacked only for a while, or this is another working directory
                 source = stack.enter_context(open_source(source.original, source.name))
             stored = _stored(source, stack.enter_context(source.path.open("rb")))
@@ -73,7 +73,7 @@ class Files:
         return rows
 
     def _read_own(self, number: int, block: int) -> pd.DataFrame:
-        with naming_damage(self._sources[number]):
+        with naming_damage(self._sources[number], len(self._sources) > 1):
             rows = self.open(number).block(block)
             return table(
                 READINGS,
@@ -85,13 +85,14 @@ class Files:
 
 
 @contextmanager
-def naming_damage(source: Source) -> Iterator[None]:
+def naming_damage(source: Source, is_part: bool = False) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, *MALFORMED) as problem:
         if is_out_of_memory(problem):
             raise MemoryError from None
-        raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). Copy it again.") from None
+        remedy = "Copy it again, or merge the other files without it" if is_part else "Copy it again"
+        raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). {remedy}.") from None
 
 
 def _stored(source: Source, file: IO[bytes]) -> recording.Stored:

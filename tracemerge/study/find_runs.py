@@ -9,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 
 from tracemerge import text
-from tracemerge.formats import parts
 from tracemerge.formats import result as stored
 from tracemerge.model.capture import Span, overlap_ns
 from tracemerge.model.comparison import PerUnit
@@ -20,6 +19,7 @@ from tracemerge.pipeline import Progress, merge_files
 from tracemerge.pipeline.plan import MergeOptions
 from tracemerge.readers import Unrecognised, list_files, read_file, read_files, read_outline
 from tracemerge.readers.files import has_format
+from tracemerge.readers.recording import grouped
 from tracemerge.study.costs import with_work
 from tracemerge.study.likeness import merged_with
 
@@ -128,7 +128,7 @@ def _group_into_runs(files: Sequence[Path], warnings: list[Caveat]) -> Iterator[
     A replay belongs to every run.
     """
     recordings, others, replays = [], [], []
-    for path, *later in parts.grouped(files):
+    for path, *later in grouped(files):
         try:
             capture = read_files([path, *later], ReadOptions())[0] if has_format(path, "recording") else None
         except TracemergeError:
