@@ -68,7 +68,7 @@ class Signal:
             return is_frozen(self.times, self.watts, is_counter=False)
         is_new, single = np.diff(self.watts, prepend=np.nan) != 0, ~self.folded
         stretch = np.cumsum(is_new)
-        return np.isin(stretch, stretch[single][self.part(single).frozen()]) & ~is_new
+        return np.asarray(np.isin(stretch, stretch[single][self.part(single).frozen()]) & ~is_new)
 
 
 def liveliest(motion: Floats, count: int) -> slice:
