@@ -117,7 +117,8 @@ def _energy(run: Run) -> Fact:
         parts = [("Work", totals.work_j, "a region or kernel was open"), ("Unexplained", totals.foreign_j, "none was")]
     split = [Fact(name, figures.rounded(j, totals.total_j / 100, "J"), "J", meaning) for name, j, meaning in parts]
     gain = f"sensor may be {totals.gain:.0%} off" if totals.gain > 0 else "sensor's error not known"
-    return Fact(label, total, "J", gain, split)
+    is_shared = any(caveat.code == "other_process" for caveat in run.result.warnings)
+    return Fact(label, total, "J", f"may include other processes; {gain}" if is_shared else gain, split)
 
 
 def _node_energy(run: Run) -> list[Fact]:
