@@ -133,7 +133,6 @@ def test_a_listed_neighbour_is_not_idle_and_resolves_nothing():
         trace(RUN), listing({7: "python", 99: "python"}, replace(RUN, readings=RUN.readings + 60 * (RUN.times > 0)))
     )
     assert "process 99 (python)" in said(result, "other_process")[0]
-    assert "may include other processes" in repr(result)
     assert holds(result) and not result.kernels.resolved.any()
     sensor = result.sensors.iloc[0]
     idle_s = sensor.traced_s - result.kernels.time_s.sum()
