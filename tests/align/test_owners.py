@@ -14,6 +14,7 @@ from tests.support.captures import aligned, gpu, power, program, ranges, trace
 from tests.support.files import EPOCH_NS, ns, uuid
 from tests.support.gpus import Gpus
 from tracemerge.model.capture import Process
+from tracemerge.report.result import page
 from tracemerge.totals.headline import run_totals
 
 RUN = program()
@@ -67,6 +68,11 @@ def test_which_gpus_count(options, watts, warned):
     result = merged(recording(**options))
     assert (run_totals(result).total_j, codes(result)) == (pytest.approx(8 * watts, rel=1e-3), warned)
     assert len(result.sensors) == len(options["on_gpus"])
+
+
+def test_a_shared_total_says_so():
+    shared, alone = (merged(recording([{7: LATER} | other], {7: OWN, 9: OTHER})) for other in ({9: LATER}, {}))
+    assert "may include other processes" in page(shared) and "other processes" not in page(alone)
 
 
 def test_a_region_gets_only_the_program_s_gpus():
