@@ -149,6 +149,9 @@ TOPICS: dict[str, dict[Code, Entry]] = {
         "sampled_regions": Entry(
             "Omnistat's annotations are known only to a sampling period", Effect.WRONG_REGION, level="note"
         ),
+        "summed_kernels": Entry(
+            "Omnistat gives only sums of kernels' times, and no single calls", level="note", in_comparisons="nothing"
+        ),
         "partly_annotated": Entry(
             "Only some hosts have Omnistat's annotations. Those of a single host are applied to all",
             Effect.WRONG_REGION,

@@ -24,6 +24,7 @@ class Device:
     driver: str | None = None
     pids: tuple[int, ...] = ()  # processes known to use it
     hip_index: int | None = None  # the host-wide number that HIP gives it when no list hides any GPU
+    summed_ns: int | None = None  # if its rows of work are not single calls, but sums over bins of this length
     # Each process that the driver showed on it, with when it was first seen and when it was gone. None if not recorded.
     seen: tuple[tuple[int, int, int], ...] | None = None
 

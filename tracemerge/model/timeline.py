@@ -101,6 +101,11 @@ class Timeline:
         """When any device was traced, as disjoint intervals."""
         return union(self.windows.start_ns.to_numpy(), self.windows.end_ns.to_numpy())
 
+    @property
+    def is_summed(self) -> bool:
+        """Whether the rows of work are sums over bins of time, and not single calls."""
+        return any(device.summed_ns for device in self.devices)
+
     def traced_ns(self, times: Ints) -> Ints:
         """Convert to a clock that stands still between a profiler's cycles."""
         start, end = self.watched

@@ -106,6 +106,7 @@ def _boot_times(outline: Outline) -> list[int]:
 
 def drop_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
     """Keep the fullest capture of each run. Readings that repeat are left to alignment, which knows the sensors."""
+    captures = _without_repeated_sums(captures)
     fingerprints = [_fingerprint(capture) for capture in captures]
     seen = Counter(fingerprints)
     suspects = [at for at, own in enumerate(fingerprints) if own and seen[own] > 1]
@@ -143,6 +144,25 @@ def _require_one_machine(captures: Iterable[Capture]) -> None:
                 )
 
 
+def _without_repeated_sums(captures: Sequence[Capture]) -> list[Capture]:
+    """Drop sums of kernels' times where another file has the single calls, or sums over shorter bins."""
+    bins_ns = [max((device.summed_ns or 0 for device in capture.devices), default=0) for capture in captures]
+    best = min((at for at, one in enumerate(captures) if len(one.work)), key=bins_ns.__getitem__, default=None)
+    return [
+        replace(
+            capture,
+            work=capture.work.iloc[:0],
+            devices=tuple(replace(device, summed_ns=None) for device in capture.devices),
+            warnings=tuple(
+                caveat for caveat in capture.warnings if caveat.code not in ("summed_kernels", "lost_events")
+            ),
+        )
+        if bins_ns[at] and at != best
+        else capture
+        for at, capture in enumerate(captures)
+    ]
+
+
 def find_repeats(outlines: Sequence[Outline]) -> dict[int, int]:
     """Map the position of each repeat to that of the fullest file of its run."""
     traits = {at: one.traits for at, one in enumerate(outlines) if one.traits}
@@ -168,7 +188,7 @@ def _is_repeat(outline: Outline, original: Outline, is_copy: bool) -> bool:
         return False
     if original.holds.isdisjoint({"work", "ranges"}):  # its fingerprint covers every reading
         return is_copy
-    if not set(outline.sensors) <= set(original.sensors):
+    if not {sensor.id for sensor in outline.sensors} <= {sensor.id for sensor in original.sensors}:
         return False
     if original.format != outline.format:  # formats number devices differently, and some have no pids
         return "work" in original.holds and original.clock.kind == outline.clock.kind == "boottime"

@@ -1,7 +1,9 @@
 """Assign each sensor's energy to items: to device work where a trace shows it, and else to spans of host time."""
 
+import numpy as np
+
 from tracemerge.attribute.activity import kernel_activity
-from tracemerge.attribute.assign import device_work, spans
+from tracemerge.attribute.assign import device_work, spans, summed
 from tracemerge.attribute.assign.channels import channels_of
 from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
 from tracemerge.model.columns.tables import codes_of, group_ids, take, totals_by, with_columns
@@ -10,7 +12,8 @@ from tracemerge.model.timeline import Timeline
 
 def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) -> HostEnergy:
     """Assign the primary sensors' energy to items, and that of CPU, memory and node sensors to spans."""
-    channels, work, ranges = channels_of(timeline), timeline.work, timeline.ranges
+    work, ranges = timeline.work, timeline.ranges
+    channels = [summed.with_window_of_a_bin(timeline, channel) for channel in channels_of(timeline)]
     primary = [channel for channel in channels if channel.primary]
     others = {kind: [c for c in channels if c.counted and c.sensor.kind == kind] for kind in HOST_KINDS}
     segments = spans.innermost(ranges if any(others.values()) or not len(work) else ranges.iloc[:0])
@@ -30,7 +33,8 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
         keys = ["folded", "role", "path", "pid"]
     columns = (items[key] for key in keys)
     bundle, first = group_ids(*(codes_of(c) if c.dtype == "category" else c.to_numpy() for c in columns))
-    bundles = items.iloc[first].reset_index(drop=True).assign(calls=totals_by(bundle, len(first)))
+    calls = totals_by(bundle, len(first), work.calls.to_numpy() if timeline.is_summed else None)
+    bundles = items.iloc[first].reset_index(drop=True).assign(calls=calls.astype(np.int64))
     return HostEnergy(
         basis=basis,
         channels=channels,

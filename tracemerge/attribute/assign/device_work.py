@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from tracemerge.attribute.assign import summed
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, SensorFit, energy_from, fit_sensor
 from tracemerge.attribute.assign.expected import Expectation
@@ -72,6 +73,8 @@ def _attribute(
     refit: Refit | None,
 ) -> SensorEnergy:
     """Turn a fit into joules, with what replays show, and with the learned prior if the run leaves kernels open."""
+    if timeline.is_summed:  # replays and the learned prior know single calls
+        return summed.with_doubt_of_sums(timeline, fit, energy_from(fit, items))
     replayed = refit(fit, classes) if refit else Replayed(None, {}, ())
     needs_prior = fit.channel.sensor.kind == "gpu" and unresolved_share(fit.model, fit.load) > parameters.PRIOR_FROM
     expected = expectation.evidence(fit, classes) if needs_prior else None
@@ -108,6 +111,7 @@ def _classify(timeline: Timeline, channel: Channel, shared: Flags) -> tuple[Load
         name=name[first],
         region=path[first],
         windows=windows,
+        are_calls=not timeline.is_summed,
     )
     items = None if isinstance(rows, slice) else rows.astype(np.int32)
     classes = work[["name", "short_name", "shape", "kind"]].iloc[first if items is None else items[first]]

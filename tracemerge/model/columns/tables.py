@@ -32,6 +32,7 @@ WORK: Schema = {
     "stream": ("int32", 0),
     "shape": ("int64", 0),  # equal for equal launch shapes
     "correlation": ("int64", NONE),  # with `pid`, names the call that launched it
+    "calls": ("int32", 1),  # that the row stands for: one, unless its device has only sums
     "scope": ("category", ""),  # JAX's name stack
     "exchange": ("category", ""),  # with whom a kernel communicates, as model.exchange writes it
     "sequence": ("int32", NONE),  # a collective's number within its group

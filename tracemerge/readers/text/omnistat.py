@@ -19,7 +19,8 @@ from tracemerge.readers.readings import ENERGY_SIGNALS, LogSeries, readings_tabl
 from tracemerge.readers.source import HEAD_BYTES, Source
 from tracemerge.readers.text import prometheus
 from tracemerge.readers.text.cells import SECOND
-from tracemerge.readers.text.prometheus import JOBS, MARKERS, MEASURED, MODELS, Metric
+from tracemerge.readers.text.kernel_sums import kernel_sums
+from tracemerge.readers.text.prometheus import EXPORTED, JOBS, MARKERS, MEASURED, MODELS, Metric
 from tracemerge.readers.text.rows import find_header, key
 from tracemerge.readers.text.table import read_table
 
@@ -53,7 +54,7 @@ def read_server(url: str, job: str | None) -> list[Capture]:
 
 
 def _fits(keys: Sequence[str]) -> bool:
-    return "metric" in keys and not MEASURED.keys().isdisjoint(keys)
+    return "metric" in keys and not EXPORTED.isdisjoint(keys)
 
 
 def _read_csv(source: Source) -> tuple[list[Metric], list[Caveat]]:
@@ -77,7 +78,7 @@ def _read_csv(source: Source) -> tuple[list[Metric], list[Caveat]]:
     ns = rows.times("metric").ns  # zoneless, but UTC
     metrics = []
     for position, name in enumerate(rows.header.keys):
-        if name in MEASURED:
+        if name in EXPORTED:
             own = {label: re.sub(r"^(\d+)\.0+$", r"\1", cells[position]) for label, cells in labels.items()}
             metrics.append(Metric(name, own, ns, rows.numbers(position)))
     # An empty cell is a moment at which that host had no sample.
@@ -110,10 +111,10 @@ def _captures(source: str, pieces: Sequence[Metric], caveats: Sequence[Caveat], 
     found = [
         replace(_capture(source, metrics), host=host or None, about=about) for host, metrics in sorted(hosts.items())
     ]
-    if not any(len(capture.readings) or len(capture.ranges) for capture in found):
+    if not any(len(capture.readings) or len(capture.ranges) or len(capture.work) for capture in found):
         raise TracemergeError(
-            f"{source} holds none of Omnistat's power, energy or annotations, nor dcgm-exporter's. Check the job and "
-            f"the time range, and ask for {next(iter(MEASURED))} or DCGM_FI_DEV_POWER_USAGE."
+            f"{source} holds none of Omnistat's power, energy, kernels or annotations, nor dcgm-exporter's. Check the "
+            f"job and the time range, and ask for {next(iter(MEASURED))} or DCGM_FI_DEV_POWER_USAGE."
         )
     notes += _warn_of_partial_annotations(source, {capture.host or "": capture for capture in found})
     if len(marked := [capture.ranges for capture in found if len(capture.ranges)]) == 1:
@@ -132,9 +133,28 @@ def _during(job: str, metrics: Sequence[Metric]) -> list[Metric]:
 
 
 def _capture(source: str, metrics: Sequence[Metric]) -> Capture:
-    capture = _hardware(source, metrics)
+    capture = _with_kernels(_hardware(source, metrics), metrics)
     ranges, caveats = _regions(source, [metric for metric in metrics if metric.name == MARKERS])
     return replace(capture, ranges=ranges, warnings=(*capture.warnings, *caveats))
+
+
+def _with_kernels(capture: Capture, metrics: Sequence[Metric]) -> Capture:
+    """Add the sums of kernel times. Their cards are numbered as those of the power are."""
+    work, bin_ns, caveats = kernel_sums(capture.source, metrics)
+    if not len(work):
+        return capture
+    cards, measured = set(work.device.tolist()), {device.hip_index for device in capture.devices}
+    devices = [
+        *capture.devices,
+        *(Device(index=card, hip_index=card, vendor="amd") for card in sorted(cards - measured)),
+    ]
+    positions = {device.hip_index: position for position, device in enumerate(devices)}
+    return replace(
+        capture,
+        devices=tuple(replace(one, summed_ns=bin_ns) if one.hip_index in cards else one for one in devices),
+        work=work.assign(device=work.device.map(positions).astype(work.device.dtype)),
+        warnings=(*capture.warnings, *caveats),
+    )
 
 
 def _warn_of_partial_annotations(source: str, found: Mapping[str, Capture]) -> list[Caveat]:

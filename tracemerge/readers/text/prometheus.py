@@ -26,6 +26,8 @@ from tracemerge.readers.text.cells import SECOND
 from tracemerge.readers.text.rows import rows_dropped
 
 JOBS, MARKERS, MODELS = "rmsjob_info", "rmsjob_annotations", "rocm_version_info"
+KERNEL_TIME, KERNEL_CALLS = "omnistat_kernel_total_duration_ns", "omnistat_kernel_dispatch_count"
+DROPPED = "omnistat_kernel_dropped_dispatches"
 # By name: what it describes, its signal, and the factor to SI units. A GPU is Omnistat's card, or DCGM's gpu.
 MEASURED = {
     "rocm_average_socket_power_watts": ("card", "power", 1.0),  # on an MI300 it is not an average
@@ -45,7 +47,8 @@ MEASURED = {
     for signal, unit in (("power", "watts"), ("energy", "joules"))
 }
 _HOST_LABELS = ("Hostname", "hostname", "instance", "kubernetes_node", "node", "UUID")
-USED = (*MEASURED, JOBS, MARKERS, MODELS)
+EXPORTED = {*MEASURED, KERNEL_TIME, KERNEL_CALLS}  # those that Omnistat's CSV files can hold
+USED = (*MEASURED, KERNEL_TIME, KERNEL_CALLS, DROPPED, JOBS, MARKERS, MODELS)
 _PIECE = 5000  # samples of each series in one request
 _TIMEOUT_S = 120
 _MOST_BYTES = 1 << 30
