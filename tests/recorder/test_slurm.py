@@ -61,6 +61,34 @@ def test_the_batch_script_marks_the_job(slurm):
     assert result.regions.energy_j[0] == pytest.approx(result.sensors.measured_j[0], rel=0.02)
 
 
+def run_example(slurm, name, gpus):
+    """Run a batch script with two ranks that each see one GPU, and a stand-in for the profiler and the program."""
+    example = (ROOT / "examples/cluster" / name).read_text().replace("--gpus-per-task=1", "")  # it has no GPU plugin
+    executable("job.sh", example)
+    executable("prolog", "#!/bin/sh\necho export STAND_IN_ONLY=$SLURM_PROCID\n")
+    for tool in "nsys", "rocprofv3":
+        executable(f"bin/{tool}", f'#!/bin/sh\nexec {sys.executable} -m tests.support.job_profiler {tool} "$@"\n')
+    path = f"{Path('bin').absolute()}:{Path(sys.executable).parent}:/usr/bin:/bin"
+    env = gpus.env | {"PATH": path, "SLURM_TASK_PROLOG": str(Path("prolog").absolute())}
+    job = slurm.submit("--nodes=1", "--ntasks-per-node=2", "job.sh", "./app", env=env)
+    assert slurm.outcome(job) == "COMPLETED", Path("job.log").read_text()
+    result = tracemerge.load(f"run-{job}.merged")
+    assert "Warning" not in Path("job.log").read_text()
+    return dict(zip(result.kernels.name, result.kernels.energy_j, strict=True))
+
+
+def test_the_batch_script_for_nvidia(slurm):
+    found = run_example(slurm, "nvidia.sh", Gpus(count=2))
+    assert found == pytest.approx({"kernel0": 0.5 * 300, "kernel1": 0.5 * 500}, rel=0.03)
+
+
+def test_the_batch_script_for_the_two_dies_of_an_mi250x(slurm):
+    gpus = Gpus(count=2, vendor="amd", name="AMD Instinct MI250X", power_key="average")
+    gpus.set(1, power_key="zero")
+    found = run_example(slurm, "amd.sh", gpus)
+    assert found == pytest.approx({"kernel0": 0.5 * 250, "kernel1": 0.5 * 450}, rel=0.03)  # each has half of idle
+
+
 @pytest.mark.long
 def test_a_time_limit_leaves_a_whole_recording(slurm):
     program = "sh -c 'touch started; exec sleep 600'"
