@@ -74,6 +74,8 @@ def align(host: str | None, captures: Sequence[Capture], options: AlignOptions, 
     source = text.listed((capture.source for capture in captures if len(capture.ranges)), 3)  # for errors
     tree = regions.build_tree(ranges, calls, threads, source)
     work, origin_warnings = launches.with_origins(work, calls, ranges, tree)
+    if any(device.summed_ns for device in matched.devices):  # sums have no launches, and a note that says so
+        origin_warnings = ()
     modules = find_modules(work, ranges, calls, source)
     work = with_columns(work, module=modules.of_work, backward=modules.backward)
     lost_paths, lost_warnings = launches.find_lost_launches(work, calls, tree, host)

@@ -145,22 +145,22 @@ def _require_one_machine(captures: Iterable[Capture]) -> None:
 
 
 def _without_repeated_sums(captures: Sequence[Capture]) -> list[Capture]:
-    """Drop sums of kernels' times where another file has the single calls, or sums over shorter bins."""
+    """Drop sums of kernels' times where another file has single calls, or the same time in bins that are no longer."""
     bins_ns = [max((device.summed_ns or 0 for device in capture.devices), default=0) for capture in captures]
-    best = min((at for at, one in enumerate(captures) if len(one.work)), key=bins_ns.__getitem__, default=None)
-    return [
-        replace(
-            capture,
-            work=capture.work.iloc[:0],
-            devices=tuple(replace(device, summed_ns=None) for device in capture.devices),
-            warnings=tuple(
-                caveat for caveat in capture.warnings if caveat.code not in ("summed_kernels", "lost_events")
-            ),
-        )
-        if bins_ns[at] and at != best
-        else capture
-        for at, capture in enumerate(captures)
-    ]
+    found, kept = list(captures), list[int]()
+    for at in sorted((at for at, one in enumerate(captures) if len(one.work)), key=bins_ns.__getitem__):
+        own = captures[at]
+        if bins_ns[at] and any(not bins_ns[other] or _work_overlaps(own, captures[other]) for other in kept):
+            devices = tuple(replace(device, summed_ns=None) for device in own.devices)
+            warnings = tuple(caveat for caveat in own.warnings if caveat.code not in ("summed_kernels", "lost_events"))
+            found[at] = replace(own, work=own.work.iloc[:0], devices=devices, warnings=warnings)
+        else:
+            kept.append(at)
+    return found
+
+
+def _work_overlaps(one: Capture, other: Capture) -> bool:
+    return bool(one.work.start_ns.min() < other.work.end_ns.max() and other.work.start_ns.min() < one.work.end_ns.max())
 
 
 def find_repeats(outlines: Sequence[Outline]) -> dict[int, int]:

@@ -51,7 +51,7 @@ def record_sample(
     timeline: Timeline, assigned: HostEnergy, energy_j: Floats, steps: CountedSteps | None, share: float
 ) -> Sample:
     """Sample some of a host's processes, which get this `share` of the job's sample. `energy_j` is by row of work."""
-    if not share or assigned.basis != "launches":
+    if not share or assigned.basis != "launches" or timeline.is_summed:
         return Sample()
     gpus = _gpus(timeline.work, assigned)
     pids = [pid for pid in sorted(set(gpus.pid)) if steps is None or {pid, NONE} & steps.edges_ns.keys()]

@@ -89,7 +89,8 @@ def _check(result: Result, factors: Mapping[str, float]) -> None:
         raise TracemergeError("The result gives no work any energy. Merge a trace or regions with a recording.")
     if result.basis == "launches" and not result.schedule.weight.any():
         raise TracemergeError(
-            "The result has no sample of its schedule, as those of earlier releases have not. Merge its inputs again."
+            "The result has no sample of its schedule. Merge its inputs again if an earlier release made it. "
+            "If it has only Omnistat's sums of kernel times, trace the program with rocprofv3."
         )
 
 

@@ -103,6 +103,7 @@ def _load(
         region=np.zeros_like(name),
         windows=windows,
         are_calls=False,
+        is_checked=False,
     )
     return load, np.cumsum(opens) - 1
 

@@ -117,7 +117,7 @@ def _untraced_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -
 def _unlinked_j(timeline: Timeline, assigned: HostEnergy, calls: pd.DataFrame) -> Floats:
     """Work that has no launch, and so went to the region that was open while it ran, or to none."""
     found, unlinked, time_s = np.zeros(len(calls)), timeline.work.launch.to_numpy() == NONE, assigned.by_item.time_s
-    if time_s[unlinked].sum() <= NOTABLE * time_s.sum():
+    if time_s[unlinked].sum() <= NOTABLE * time_s.sum() or timeline.is_summed:  # sums have a doubt of their own
         return found
     work = timeline.work.assign(energy_j=np.nan_to_num(assigned.by_item.energy_j()))[unlinked]
     for pid, rows in calls.groupby("pid").indices.items():

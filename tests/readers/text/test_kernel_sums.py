@@ -62,6 +62,25 @@ def test_both_dies_of_an_mi250_and_a_region():
     solve = row(result.regions, "solve")
     inside_j = sum((end - start) * (WATTS[name] + 50) for name, start, end in first + second if 100.5 < start < 300.5)
     assert solve["low_j"] < inside_j < solve["high_j"] < 1.05 * inside_j
+    assert set(codes(result)) <= {"summed_kernels", "sampled_regions", "unresolved_kernels"}
+
+
+def test_kernels_that_the_sums_lack_widen_the_bounds():
+    calls, _, power = job()
+    kept = [call for call in calls if not 150 < call[1] < 250]
+    result = tracemerge.merge(saved(lines(*kernel_series(kept), power)))
+    rows = result.kernels.set_index("name")
+    for name in rows.index:
+        truth_j = sum((end - start) * (WATTS[name] + 100) for own, start, end in calls if own == name)
+        assert rows.low_j[name] < truth_j < rows.high_j[name]
+    assert "untraced_load" in codes(result)
+
+
+def test_exports_of_different_times_both_count():
+    calls, _, power = job()
+    early, late = [call for call in calls if call[2] < 195], [call for call in calls if call[1] > 205]
+    files = saved(lines(*kernel_series(early), power), "early.jsonl"), saved(lines(*kernel_series(late)), "late.jsonl")
+    beside_the_truth(tracemerge.merge(*files), early + late)
 
 
 def test_the_csv_export_has_kernels_in_a_file_of_their_own():

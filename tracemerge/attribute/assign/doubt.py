@@ -39,7 +39,7 @@ class Doubt(NamedTuple):
 def find_doubt(channel: Channel, model: PowerModel, load: Load) -> Doubt:
     """Check a fit against all else that is known of its sensor."""
     everywhere = np.ones(len(model.gain), bool)
-    if not load.are_calls:  # requests have a check of their own
+    if not load.is_checked:
         return Doubt(None, ~everywhere, np.inf)
     # Spans say too little to be checked against the readings.
     misfit = _misfit(channel, model, load) if load.is_work and channel.sensor.kind == "gpu" else None
@@ -89,7 +89,7 @@ def doubted_j(
     doubt: Doubt, channel: Channel, model: PowerModel, load: Load, energy_j: Floats, split: EnergySplit
 ) -> Floats:
     """Compute each class's standard deviation from all this. `energy_j` is by interval."""
-    if not load.are_calls:
+    if not load.is_checked:
         return np.zeros(len(load.name))
     class_j = np.bincount(load.class_id, energy_j, len(load.name))
     # Under readings in doubt, it may have drawn whatever the sensor has read, and beside a neighbour next to nothing.

@@ -26,6 +26,7 @@ class Load:
     windows: tuple[Floats, Floats]  # when the trace was on
     is_work: bool = True  # work adds to the idle power; spans only say where a program was, and may draw less than gaps
     are_calls: bool = True  # its intervals are single calls, whose power may have a shape and an after-effect
+    is_checked: bool = True  # against all else that is known of the sensor. Requests have a check of their own
 
     @cached_property
     def busy(self) -> tuple[Floats, Floats]:

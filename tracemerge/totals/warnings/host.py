@@ -78,7 +78,7 @@ def _basis(timeline: Timeline, assigned: HostEnergy) -> Iterator[Caveat]:
     if assigned.basis != "launches":
         return
     unlinked = assigned.by_item.time_s[(timeline.work.launch.to_numpy() == NONE) & (assigned.range == NONE)].sum()
-    if len(timeline.paths) and unlinked > _NOTABLE * seconds.sum():
+    if len(timeline.paths) and unlinked > _NOTABLE * seconds.sum() and not timeline.is_summed:
         yield Caveat(
             "unlinked_work",
             f"{unlinked / seconds.sum():.0%} of the device time has no launch in the trace, so it belongs to no "
