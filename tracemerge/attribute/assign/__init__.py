@@ -3,7 +3,7 @@
 import numpy as np
 
 from tracemerge.attribute.activity import kernel_activity
-from tracemerge.attribute.assign import device_work, spans, summed
+from tracemerge.attribute.assign import device_work, kernel_sums, spans
 from tracemerge.attribute.assign.channels import channels_of
 from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
 from tracemerge.model.columns.tables import codes_of, group_ids, take, totals_by, with_columns
@@ -13,7 +13,7 @@ from tracemerge.model.timeline import Timeline
 def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) -> HostEnergy:
     """Assign the primary sensors' energy to items, and that of CPU, memory and node sensors to spans."""
     work, ranges = timeline.work, timeline.ranges
-    channels = [summed.with_window_of_a_bin(timeline, channel) for channel in channels_of(timeline)]
+    channels = [kernel_sums.with_window_of_a_bin(timeline, channel) for channel in channels_of(timeline)]
     primary = [channel for channel in channels if channel.primary]
     others = {kind: [c for c in channels if c.counted and c.sensor.kind == kind] for kind in HOST_KINDS}
     segments = spans.innermost(ranges if any(others.values()) or not len(work) else ranges.iloc[:0])

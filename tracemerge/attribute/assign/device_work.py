@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tracemerge.attribute.assign import summed
+from tracemerge.attribute.assign import kernel_sums
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import ItemEnergy, SensorEnergy, SensorFit, energy_from, fit_sensor
 from tracemerge.attribute.assign.expected import Expectation
@@ -74,7 +74,7 @@ def _attribute(
 ) -> SensorEnergy:
     """Turn a fit into joules, with what replays show, and with the learned prior if the run leaves kernels open."""
     if timeline.is_summed:  # replays and the learned prior know single calls
-        return summed.with_doubt_of_sums(timeline, fit, energy_from(fit, items))
+        return kernel_sums.with_doubt_of_sums(timeline, fit, energy_from(fit, items))
     replayed = refit(fit, classes) if refit else Replayed(None, {}, ())
     needs_prior = fit.channel.sensor.kind == "gpu" and unresolved_share(fit.model, fit.load) > parameters.PRIOR_FROM
     expected = expectation.evidence(fit, classes) if needs_prior else None
