@@ -1,21 +1,19 @@
-"""Time and memory of a merge on simulated runs of awkward shapes, each at a tenth of its size and at full size.
+"""Simulated runs of awkward shapes, for the benchmark of speed.
 
-python -m benchmarks.shapes [SHAPE ...] [--work DIR]
+Each function writes a run's files into a folder, at `scale` times the size that its docstring gives, and returns the
+true joules of its work.
 """
 
-import argparse
 import json
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import chdir
+import sqlite3
+from contextlib import chdir, closing
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.timing import measured
-from tests.support import COMMAND, replay_files
-from tests.support.files import EPOCH_NS, PID, Nsys, write_recording
+from tests.support import programs, ranks, replay_files
+from tests.support.files import PID, Nsys, ns, write_recording
 from tests.support.serving import Server, serve
 from tests.support.simulation import IDLE_W, simulate
 
@@ -45,6 +43,50 @@ def write(folder, trace, *runs):
     series = {(gpu, "power_sample"): (run.times, run.readings) for gpu, run in enumerate(runs)}
     write_recording(series, folder / "power.parquet")
     return sum(run.truth.sum() for run in runs)
+
+
+def kernels(folder, scale):
+    """A million kernels, in steps of a thousand."""
+    run = program(int(1e6 * scale))
+    trace = traced(run, Nsys(run.seconds))
+    for start in run.kernels.start[::1000]:
+        trace.range("step", start - 1e-5, start + 1000 * PITCH_S - 2e-5)
+    return write(folder, trace, run)
+
+
+def metrics(folder, scale):
+    """A minute of kernels, with 20 kHz of 20 GPU metrics."""
+    joules, source = kernels(folder, scale / 5), 1 << 48
+    used = ["GPC Clock Frequency", "SMs Active", "SM Issue", "Tensor Active", "DRAM Read Bandwidth"]
+    used += ["DRAM Write Bandwidth"]
+    names = [(source, *pair) for pair in enumerate([*used, *(f"Other {number}" for number in range(14))])]
+    with closing(sqlite3.connect(folder / "run.sqlite")) as db, db:
+        db.execute("create table TARGET_INFO_GPU_METRICS (typeId, metricId, metricName)")
+        db.executemany("insert into TARGET_INFO_GPU_METRICS values (?, ?, ?)", names)
+        db.execute(f"""
+            create table GPU_METRICS as
+            with recursive times(at) as (select 0 union all select at + 50000 from times where at < {ns(60.5 * scale)})
+            select at timestamp, typeId, metricId, iif(metricId, (at / 50000 * metricId) % 50, 1980000000) value
+            from times cross join TARGET_INFO_GPU_METRICS""")
+    return joules
+
+
+def collectives(folder, scale):
+    """8 ranks with 40,000 all-reduces each, one of them slow."""
+    job = ranks.Job(8, {5: 0.2})
+    for _ in job.steps(int(40_000 * scale)):
+        job.compute(job.everyone, 0.004)
+        job.meet(job.everyone, "allreduce", 0.001)
+    job.write(folder / "job", ranks.nsys, per_host=8)
+
+
+def sweep(folder, scale):
+    """A sweep of 100 runs."""
+    for number in range(int(100 * scale)):
+        batch = 1 + number // 2
+        programs.repetition(
+            folder / str(number), number, 0.2 + 0.2 / batch, 200 + 4 * batch, tags={"batch": str(batch)}
+        )
 
 
 def ranges(folder, scale):
@@ -79,50 +121,6 @@ def gpus(folder, scale):
     for gpu, run in enumerate(runs):
         traced(run, trace, gpu)
     return write(folder, trace, *runs)
-
-
-def pytorch(folder, scale):
-    """1 GB of PyTorch's JSON."""
-    run = program(int(950_000 * scale))
-    shape = {
-        "registers per thread": 32,
-        "shared memory": 0,
-        "blocks per SM": 7.75,
-        "grid": [1024, 1, 1],
-        "block": [128, 1, 1],
-    }
-
-    def event(kind, name, start, length, pid=PID, tid=PID, **args):
-        times = {"ts": round(start * 1e6, 3), "dur": round(length * 1e6, 3)}
-        return json.dumps(
-            {"ph": "X", "cat": kind, "name": name, "pid": pid, "tid": tid, **times, "args": args}, indent=2
-        )
-
-    with (folder / "trace.json").open("w") as file:
-        file.write(f'{{"schemaVersion": 1, "baseTimeNanoseconds": {EPOCH_NS}, "traceEvents": [\n')
-        for number, kernel in enumerate(run.kernels.itertuples()):
-            ids = {"External id": number, "correlation": number}
-            name = f"void at::native::vectorized_elementwise_kernel<4, at::Functor{kernel.name}<float>>(int, float*)"
-            events = [
-                event(
-                    "cpu_op",
-                    f"aten::op_{kernel.name}",
-                    kernel.start - 2e-5,
-                    2e-5,
-                    **ids,
-                    **{"Input Dims": [[64, 512]] * 3},
-                ),
-                event("cuda_runtime", "cudaLaunchKernel", kernel.start - 1e-5, 5e-6, **ids, cbid=211),
-                event("kernel", name, kernel.start, KERNEL_S, 0, 7, **ids, device=0, stream=7, **shape),
-            ]
-            if not number % 1000:
-                events.append(
-                    event("user_annotation", f"ProfilerStep#{number // 1000}", kernel.start - 3e-5, 1000 * PITCH_S)
-                )
-            file.write(",\n" * bool(number) + ",\n".join(events))
-        file.write("\n]}\n")
-    run.recording(folder / "power.parquet")
-    return run.truth.sum()
 
 
 def day(folder, scale):
@@ -179,40 +177,3 @@ def requests(folder, scale):
                 file.writelines([f', "{key}": [{listed}', *[f", {listed}"] * (copies - 1), "]"])
             file.write(f', "start_times": {json.dumps(starts)}}}')
     return copies * run.energy_j.sum()
-
-
-SHAPES = {shape.__name__: shape for shape in (ranges, names, depth, gpus, pytorch, day, modules, replayed, requests)}
-
-
-def merged(name, scale, work):
-    inputs, truth = work / f"{name}-{scale}", work / f"{name}-{scale}.truth"
-    if not truth.exists():
-        inputs.mkdir(parents=True, exist_ok=True)
-        with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
-            truth.write_text(str(apart.submit(SHAPES[name], inputs, scale).result()))
-    cost = measured(*COMMAND, "merge", inputs, "-o", work / "out")
-    joules = sum(sensor["attributed_j"] for sensor in json.loads((work / "out/summary.json").read_text())["sensors"])
-    joules += pd.read_parquet(work / "out/parquet/requests.parquet").energy_j.sum()
-    return cost, sum(file.stat().st_size for file in inputs.iterdir()), joules / float(truth.read_text()) - 1
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"default: {' '.join(SHAPES)}")
-    parser.add_argument("--work", type=Path, help="keep the inputs here for the next run")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in options.shapes or SHAPES:
-            (tenth, _, _), (full, size, error) = (
-                merged(name, scale, options.work or Path(scratch)) for scale in (0.1, 1)
-            )
-            print(
-                f"{name}: {size / 1e6:,.0f} MB in {full.wall_s:.1f} s ({full.cpu_s:.1f} s of CPU), "
-                f"{full.resident_gb:.2f} GB, "
-                f"{full.wall_s / tenth.wall_s:.1f} times a tenth's time and {full.resident_gb / tenth.resident_gb:.1f} "
-                f"times its memory; work's energy {error:+.2%}"
-            )
-
-
-if __name__ == "__main__":
-    main()

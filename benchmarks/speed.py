@@ -1,80 +1,244 @@
-"""A default merge beside what it is measured against, each in turn, as medians.
+"""Time and peak memory of every feature, at a tenth of a size and at that size, each beside a peer or a floor.
 
-python -m benchmarks.speed [--nsys PATH] [--copies 110 1100] [--capture TRACE RECORDING] [--pytorch TRACE RECORDING]
+    python -m benchmarks.speed [ROW ...] [--work DIR] [--rounds N] [--nsys PATH] [--pytorch TRACE RECORDING]
+
+It prints the table of docs/validation.md. Every merge is a first one, with all default outputs.
 """
 
 import argparse
 import json
 import shutil
+import sqlite3
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import median
 
+from benchmarks import formats, shapes
 from benchmarks.enlarge import end_to_end
 from benchmarks.timing import measured
-from tests.support import COMMAND, DEMO
+from tests.support import COMMAND, DEMO, ROOT
+from tests.support.gpus import Gpus
 
+PYTHON = [sys.executable, "-c"]
+BARE = "import pandas, pyarrow"
 LIBRARIES = (
-    "import pandas, pyarrow.parquet, scipy.sparse, adbc_driver_sqlite.dbapi, jinja2, rich.console, typer, "
-    "perfetto.protos.perfetto.trace.perfetto_trace_pb2"
+    "import pandas, pyarrow.parquet, scipy.sparse, adbc_driver_sqlite.dbapi, sqlite_utils, jinja2, rich.console, "
+    "typer, perfetto.protos.perfetto.trace.perfetto_trace_pb2"
 )
+SCALES = 0.1, 1
+MOST_ERROR = 0.05  # of the work's energy, beyond which a fast merge is only a wrong one
 
 
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
+@dataclass
+class Bench:
+    """The inputs and results that rows share. Each is made when it is first asked for."""
+
+    options: argparse.Namespace
+    work: Path
+
+    def inputs(self, build, scale):
+        folder = self.work / f"{build.__name__}-{scale}"
+        if not truth_file(folder).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            truth_file(folder).write_text(json.dumps(build(folder, scale)))
+        return folder
+
+    def merge(self, *inputs):
+        shutil.rmtree(self.work / "out", ignore_errors=True)
+        return [*COMMAND, "merge", *inputs, "-o", self.work / "out"]
+
+    def result(self, scale, copy="a"):
+        return _result(self.inputs(shapes.kernels, scale), self.work / f"result-{scale}{copy}")
 
 
-def side_by_side(title, inputs, out, others, rounds):
-    """Time a merge into a new folder and the other commands in turn, so that all meet the same load."""
-    merges, theirs = [], {name: [] for name in others}
-    for _ in range(rounds):
-        shutil.rmtree(out, ignore_errors=True)
-        merges.append(measured(*COMMAND, "merge", *inputs, "-o", out))
-        for name, command in others.items():
-            theirs[name].append(measured(*command).wall_s)
-    ours = [one.wall_s for one in merges]
-    print(f"{title}: merge {median(ours):.2f} s and {max(one.resident_gb for one in merges):.2f} GB, {rounds} rounds")
-    for name, times in theirs.items():
-        ratios = [one / other for one, other in zip(ours, times, strict=True)]
-        print(f"  {name} {median(times):.2f} s: ratio {median(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
+@cache
+def _result(inputs, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    measured(*COMMAND, "merge", inputs, "-o", folder)
+    return folder
 
 
-def repeated(capture, copies, nsys, work, rounds):
-    inputs, out = work / f"{capture[0].name}-{copies}", work / "out"
-    if not inputs.exists():
-        with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
-            apart.submit(end_to_end, *capture, copies, inputs).result()
-    measured(*COMMAND, "merge", *capture, "-o", out)
-    once_j = sum(row["energy_j"] for row in summary(out)["kernels"])
-    others = {"nsys stats": [nsys, "stats", "-r", "nvtx_kern_sum", inputs / "rank0.sqlite"]} if nsys else {}
-    side_by_side(f"{copies} copies", [inputs], out, others, rounds)
-    kernels = summary(out)["kernels"]
-    print(
-        f"  {sum(row['calls'] for row in kernels if row['kind'] == 'kernel'):,} kernels; energy "
-        f"{sum(row['energy_j'] for row in kernels) / copies / once_j - 1:+.1%} against the capture merged alone"
+def truth_file(inputs):
+    return inputs.with_name(f"{inputs.name}.truth")
+
+
+@dataclass
+class Row:
+    """`command` and `peer` give a command for a bench and a scale. `check` fails if the last run was wrong."""
+
+    title: str
+    command: Callable
+    peer_name: str
+    peer: Callable
+    scales: tuple = SCALES
+    check: Callable = lambda bench, scale: None
+
+
+def merging(build, peer_name="a plain read", peer=None):
+    def check(bench, scale):
+        if truth := json.loads(truth_file(bench.inputs(build, scale)).read_text()):
+            summary = json.loads((bench.work / "out/summary.json").read_text())
+            joules = sum(sensor["attributed_j"] or 0 for sensor in summary["sensors"])
+            with closing(sqlite3.connect(bench.work / "out/tables.sqlite")) as db:
+                joules += db.execute("select total(energy_j) from requests").fetchone()[0]
+            if abs(joules / truth - 1) > MOST_ERROR:
+                sys.exit(f"{build.__name__} gives {joules:,.0f} J for a true {truth:,.0f}.")
+
+    def read_plainly(bench, scale):
+        return [sys.executable, ROOT / "benchmarks/plain_read.py", bench.inputs(build, scale)]
+
+    title = f"`merge`: {build.__doc__.rstrip('.')}"
+    command = lambda bench, scale: bench.merge(bench.inputs(build, scale))  # noqa: E731
+    return Row(title, command, peer_name, peer or read_plainly, check=check)
+
+
+def on_result(title, command):
+    """A row for something that is done to the stored result of a million kernels."""
+    return Row(title, command, "their merge", lambda bench, scale: bench.merge(bench.inputs(shapes.kernels, scale)))
+
+
+def capture(folder, scale):
+    """A real capture repeated."""
+    folder.rmdir()
+    end_to_end(*DEMO, round(1120 * scale), folder)
+
+
+def rows(options):
+    def python(code):
+        return lambda bench, scale: [*PYTHON, code]
+
+    def stored(*words):
+        return lambda bench, scale: [*COMMAND, words[0], bench.result(scale), *words[1:]]
+
+    def loading(more=""):
+        return lambda bench, scale: [*PYTHON, f"import tracemerge; tracemerge.load('{bench.result(scale)}'){more}"]
+
+    def browsing(page):
+        return lambda bench, scale: [sys.executable, "-m", "benchmarks.open_page", page(bench, scale)]
+
+    def nsys_stats(bench, scale):
+        return [options.nsys, "stats", "-r", "nvtx_kern_sum", bench.inputs(capture, scale) / "rank0.sqlite"]
+
+    def parse_json(bench, scale):
+        return [*PYTHON, "import json, os, sys; json.load(open(sys.argv[1])); os._exit(0)", options.pytorch[0]]
+
+    def in_python(bench, scale):
+        return [*PYTHON, f"import tracemerge; tracemerge.merge('{bench.inputs(shapes.kernels, scale)}')"]
+
+    def sweep(bench, scale):
+        return [*COMMAND, "compare", bench.inputs(shapes.sweep, scale), "--by", "batch", "-o", bench.work / "compared"]
+
+    demo = lambda bench, scale: bench.merge(*DEMO)  # noqa: E731
+    found = {
+        "demo": Row("`merge fixtures/demo`", demo, f"`{BARE}`", python(BARE), (1,)),
+        "imports": Row(
+            "Only importing the libraries that it needs", python(LIBRARIES), f"`{BARE}`", python(BARE), (1,)
+        ),
+        "capture": merging(capture, "`nsys stats`", nsys_stats) if options.nsys else merging(capture),
+    }
+    if options.pytorch:
+        real = lambda bench, scale: bench.merge(*options.pytorch)  # noqa: E731
+        found["real-pytorch"] = Row("`merge`: a real trace of PyTorch's", real, "`json.load`", parse_json, (1,))
+    builds = [shapes.kernels, shapes.metrics, shapes.replayed, shapes.collectives, shapes.ranges, shapes.names]
+    builds += [shapes.depth, shapes.gpus, shapes.modules, shapes.day, formats.nsys_stats, formats.pytorch, formats.jax]
+    builds += [formats.rocpd, formats.rocprof_sys, formats.rocprofv3, formats.otf2, formats.kokkos, formats.nvidia_smi]
+    builds += [formats.omnistat, shapes.requests, formats.request_csv, formats.request_spans]
+    return (
+        found
+        | {build.__name__: merging(build) for build in builds}
+        | {
+            "python": on_result("`tracemerge.merge()` of the million kernels, with no output", in_python),
+            "inspect": on_result(
+                "`inspect` of their export",
+                lambda bench, scale: [*COMMAND, "inspect", bench.inputs(shapes.kernels, scale) / "run.sqlite"],
+            ),
+            "whatif": on_result("`whatif` on their result", stored("whatif", "--scale", "*kernel_1*=0.5")),
+            "diff": on_result(
+                "`diff`", lambda bench, scale: [*COMMAND, "diff", bench.result(scale), bench.result(scale, "b")]
+            ),
+            "report": on_result("`report`", stored("report")),
+            "paper": on_result(
+                "`report --paper`",
+                lambda bench, scale: [*stored("report")(bench, scale), "--paper", bench.work / "paper"],
+            ),
+            "load": on_result("`load()`", loading()),
+            "calls": on_result("`load().calls()`", loading(".calls()")),
+            "browser": Row(
+                "Opening their report in Chromium",
+                browsing(lambda bench, scale: (bench.result(scale) / "report.html").as_uri()),
+                "a blank page",
+                browsing(lambda bench, scale: "about:blank"),
+            ),
+            "compare": Row("`compare` of 100 runs", sweep, "`merge fixtures/demo`", demo),
+            "record": Row(
+                "`record -- true`, on a stand-in GPU",
+                recording,
+                "`import pyarrow.parquet`",
+                python("import pyarrow.parquet"),
+                (1,),
+            ),
+        }
     )
 
 
+def recording(bench, scale):
+    folder = bench.work / "recorded"
+    shutil.rmtree(folder, ignore_errors=True)
+    settings = [f"{name}={value}" for name, value in Gpus(folder=folder).env.items()]
+    return ["env", *settings, *COMMAND, "record", "-o", folder / "power.parquet", "--", "true"]
+
+
+def file_calls(command):
+    """Count a command's calls to the file system by name, which are what a parallel one is slow at."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        measured("strace", "--follow-forks", "-qq", "--trace=%file", "--signal=none", "--output", log.name, *command)
+        return sum("resumed>" not in line for line in log)
+
+
+def timed(row, bench, scale, with_peer):
+    """Run a row and its peer in turn, so that both meet the same load. Return median seconds, GB and their ratio."""
+    own, ratios = [], []
+    for _ in range(bench.options.rounds):
+        own.append(measured(*row.command(bench, scale)))
+        row.check(bench, scale)
+        if with_peer:
+            ratios.append(own[-1].wall_s / measured(*row.peer(bench, scale)).wall_s)
+    return median(one.wall_s for one in own), max(one.resident_gb for one in own), ratios and median(ratios)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nsys", default=shutil.which("nsys"), help="without it, only the merge is timed")
-    parser.add_argument("--copies", type=int, nargs="*", default=[110, 1100], help="the demo has 8,906 kernels")
-    parser.add_argument("--capture", type=Path, nargs=2, default=DEMO, help="an nsys export and its recording")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
+    parser.add_argument("--nsys", default=shutil.which("nsys"), help="the peer of the repeated capture")
     parser.add_argument("--pytorch", type=Path, nargs=2, help="an unpacked PyTorch trace and its recording")
-    parser.add_argument("--rounds", type=int, default=3, help="of the repeated captures; the others get thrice as many")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, help="keep the inputs here for the next run")
     options = parser.parse_args()
+    known = rows(options)
+    if unknown := set(options.rows) - set(known):
+        parser.error(f"no rows {', '.join(unknown)}. There are: {', '.join(known)}")
+    print("| Feature | Time | Memory | Times a tenth's time | And memory | Beside | Ratio |")
+    print("|---|---:|---:|---:|---:|---|---:|")
     with tempfile.TemporaryDirectory() as scratch:
-        python, out = [sys.executable, "-c"], Path(scratch, "out")
-        imports = {"import pandas, pyarrow": [*python, "import pandas, pyarrow"], "all libraries": [*python, LIBRARIES]}
-        side_by_side("The demo", DEMO, out, imports, 3 * options.rounds)
-        if options.pytorch:
-            parse = [*python, "import json, os, sys; json.load(open(sys.argv[1])); os._exit(0)", options.pytorch[0]]
-            side_by_side("PyTorch", options.pytorch, out, {"json.load": parse}, 3 * options.rounds)
-        for copies in options.copies:
-            repeated(options.capture, copies, options.nsys, options.work or Path(scratch), options.rounds)
+        bench = Bench(options, (options.work or Path(scratch)).absolute())
+        for row in (known[name] for name in options.rows or known):
+            *tenth, (seconds, gb, ratio) = (timed(row, bench, scale, with_peer=scale == 1) for scale in row.scales)
+            growth = f"{seconds / tenth[0][0]:.1f} | {gb / tenth[0][1]:.1f}" if tenth else "|"
+            print(
+                f"| {row.title} | {seconds:.1f} s | {gb:.2f} GB | {growth} | {row.peer_name} | {ratio:.2f} |",
+                flush=True,
+            )
+        if "record" in (options.rows or known) and shutil.which("strace"):
+            floor = file_calls([*PYTHON, "import pyarrow.parquet"])
+            print(
+                f"`record` makes {file_calls(recording(bench, 1)):,} calls to the file system, and its floor {floor:,}."
+            )
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 import compileall
 import os
+import shlex
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 from tests.support import ROOT
@@ -21,10 +21,20 @@ class Cost:
     resident_gb: float
 
 
+# A child's peak memory starts from its parent's, so a small process of its own starts the command.
+_LAUNCHER = """
+import os, sys, time
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+began = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
+sys.exit(status != 0)
+"""
+
+
 def measured(*command):
-    began = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
+    words = list(map(str, command))
+    done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *words], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{shlex.join(words)} failed:\n{done.stderr}")
+    return Cost(*map(float, done.stdout.split()))
