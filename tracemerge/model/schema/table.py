@@ -88,19 +88,26 @@ class Table(Generic[Row]):
         return pa.schema({name: one.arrow_type for name, one in self.columns.items()})
 
     def empty(self) -> pd.DataFrame:
-        return self.conformed(pd.DataFrame())
+        return self._empty.copy(deep=False)
+
+    @cached_property
+    def _empty(self) -> pd.DataFrame:
+        return pd.DataFrame({name: pd.array([], one.dtype) for name, one in self.columns.items()})
 
     def conformed(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Give a frame exactly this table's columns, with their types. Those that it lacks are filled with nulls."""
-        if unknown := [name for name in frame.columns if name not in self.columns]:
+        names = frame.columns.tolist()
+        if unknown := [name for name in names if name not in self.columns]:
             raise TypeError(f"the schema of {self.name} has no columns {unknown}")
-        if list(frame.dtypes.items()) == [(name, one.dtype) for name, one in self.columns.items()]:
+        if names == list(self.columns) and frame.dtypes.tolist() == [one.dtype for one in self.columns.values()]:
             return frame
-        columns = {
-            name: frame[name].astype(one.dtype) if name in frame else pd.Series(None, frame.index, one.dtype)
-            for name, one in self.columns.items()
-        }
-        return pd.DataFrame(columns, copy=False)
+        if not len(frame):
+            return self.empty()
+        columns = {}
+        for name, one in self.columns.items():
+            values = frame[name] if name in names else pd.Series(None, frame.index, one.dtype)
+            columns[name] = (values if values.dtype == one.dtype else values.astype(one.dtype)).array
+        return pd.DataFrame(columns, frame.index, copy=False)
 
     def from_stored(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Conform a table that another release stored: add the columns that it lacks, and drop unknown ones."""
