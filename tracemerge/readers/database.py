@@ -81,7 +81,7 @@ class Database:
     ) -> dict[str, NDArray[Any]]:
         """Read those rows of whole tables that meet an SQL condition, end to end and on all cores.
 
-        `selected` gives each table's SQL expression for each column.
+        `selected` gives each table's SQL expression for each column. One named `value` may hold floats.
         """
         queries, total = [], 0
         for table, expressions in selected.items():

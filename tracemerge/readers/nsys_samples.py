@@ -60,7 +60,8 @@ def gpu_metrics(db: Database, shift_ns: int) -> pd.DataFrame:
     if not wanted or "GPU_METRICS" not in db.tables:
         return table(GPU_METRICS)
     ids = ", ".join({str(int(metric)) for _, metric in wanted})
-    rows = db.arrays(f"select timestamp, typeId, metricId, value from GPU_METRICS where metricId in ({ids})")
+    dtypes = {"timestamp": "int64", "typeId": "int64", "metricId": "int32", "value": "float64"}
+    rows = db.integers(dtypes, {"GPU_METRICS": list(dtypes)}, f"metricId in ({ids})")
     parts = []
     for source in sorted({source for source, _ in wanted}):
         own = rows["typeId"] == source
