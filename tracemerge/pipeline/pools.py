@@ -97,8 +97,13 @@ def pool_for(
         from tracemerge.pipeline.dask import connect
 
         return connect(scheduler, scratch)
+    return local_pool([group.paths for group in groups], jobs)
+
+
+def local_pool(inputs: Sequence[Sequence[Path]], jobs: int | None = None) -> AbstractContextManager[Pool]:
+    """Give a pool on this machine for these groups of files: `jobs` processes, or as many as are worth starting."""
     if jobs is None:
-        is_small = len(groups) <= _FEW_FILES and sum(memory_for_files(group.paths) for group in groups) <= _FEW_BYTES
+        is_small = len(inputs) <= _FEW_FILES and sum(map(memory_for_files, inputs)) <= _FEW_BYTES
         jobs = 1 if is_small else cores()
     return nullcontext(InProcess()) if jobs == 1 else closing(Workers(jobs, memory_budget()))
 

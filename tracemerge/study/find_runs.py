@@ -4,19 +4,22 @@ import glob
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from tracemerge import text
 from tracemerge.formats import result as stored
 from tracemerge.model.capture import Span, overlap_ns
+from tracemerge.model.columns.blocks import cores
 from tracemerge.model.comparison import PerUnit
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import ReadOptions, UnitOptions
 from tracemerge.model.result import Result
 from tracemerge.pipeline import Progress, merge_files
 from tracemerge.pipeline.plan import MergeOptions
+from tracemerge.pipeline.pools import Failure, Task, Workers, local_pool, memory_for_files, run_tasks
 from tracemerge.readers import Unrecognised, list_files, read_file, read_files, read_outline
 from tracemerge.readers.files import has_format
 from tracemerge.readers.recording import grouped
@@ -88,17 +91,35 @@ def _load_or_merge(item: str | PathLike[str], per: PerUnit, warnings: list[Cavea
     if not runs:
         raise TracemergeError(f"{item} holds no result and no recording. Name what `merge` or `record` wrote.")
     options = MergeOptions(units=UnitOptions(per.pattern, per.skip or 0))
+    progress(f"Reading {item}")
+    if len(runs) == 1:
+        return {str(runs[0][0]): _result_of(runs[0], options)}
+    runs.sort(key=lambda files: not files[0].is_dir())
     results: Results = {}
-    for files in sorted(runs, key=lambda files: not files[0].is_dir()):
-        progress(f"Reading {files[0]}")
-        try:
-            results[str(files[0])] = stored.read(files[0]) if files[0].is_dir() else merge_files(files, options)
-        except TracemergeError as problem:
-            if len(runs) == 1:
-                raise
-            warnings.append(Caveat("run_left_out", f"{files[0]} is left out. {problem}"))
+    for files, reply in zip(runs, _side_by_side(runs, options, progress), strict=True):
+        if isinstance(reply, Failure):
+            warnings.append(Caveat("run_left_out", f"{files[0]} is left out. {reply.reason}"))
+        else:
+            results[str(files[0])] = reply
     # Stored results come first, and so stand for their runs if the recordings are there too, unless they do not suit.
     return dict(sorted(results.items(), key=lambda item: bool(_conflict(item[1], per))))
+
+
+def _result_of(files: Sequence[Path], options: MergeOptions) -> Result:
+    return stored.read(files[0]) if files[0].is_dir() else merge_files(files, options)
+
+
+def _side_by_side(runs: Sequence[Sequence[Path]], options: MergeOptions, progress: Progress) -> list[Result | Failure]:
+    """Load or merge each run. The cores go to the runs if there are enough of them, and else to each one's hosts."""
+    replies = {}
+    with local_pool(runs, jobs=None if len(runs) >= cores() else 1) as pool:
+        if isinstance(pool, Workers):
+            options = replace(options, jobs=1)
+        tasks = [Task(partial(_result_of, files, options), memory_for_files(files)) for files in runs]
+        for number, reply in run_tasks(pool, tasks):
+            replies[number] = reply
+            progress(f"Read {len(replies):,} of {len(runs):,} runs")
+    return [replies[number] for number in range(len(runs))]
 
 
 def _list_runs(paths: Sequence[Path], warnings: list[Caveat]) -> list[list[Path]]:
