@@ -13,17 +13,18 @@ import pandas as pd
 from benchmarks.shapes import KERNEL_S, PITCH_S, program
 from tests.support import omnistat as telemetry
 from tests.support import profilers
-from tests.support.files import EPOCH_NS, PID, ns, write_recording
+from tests.support.files import EPOCH_NS, PID, ns, uuid, write_recording
 from tests.support.scorep import scorep
 from tests.support.serving import Server, serve, write_log
 
 KERNELS, READINGS, REQUESTS = 200_000, 1_000_000, 100_000
 
 
-def recorded(folder, scale):
+def recorded(folder, scale, amd_bus=None):
     """Write a run's recording. Return the run, and its kernels with their times in nanoseconds."""
     run = program(int(KERNELS * scale))
-    run.recording(folder / "power.parquet")
+    amd = {"id": uuid(0), "vendor": "amd", "name": "AMD Instinct MI250X", "index": 0, "pci_bus_id": amd_bus}
+    run.recording(folder / "power.parquet", **({"devices": [amd]} if amd_bus else {}))
     rows = run.kernels
     return run, rows.assign(name="kernel_" + rows.name.astype(str), start=ns(rows.start), end=ns(rows.end))
 
@@ -103,21 +104,21 @@ def _with_kernels(trace, kernels):
 
 def rocpd(folder, scale):
     """rocpd, 200,000 kernels."""
-    run, kernels = recorded(folder, scale)
+    run, kernels = recorded(folder, scale, "0000:c1:00.0")
     _with_kernels(profilers.Rocpd(3), kernels).write(folder / "results.db")
     return run.truth.sum()
 
 
 def rocprof_sys(folder, scale):
     """rocprofiler-systems' Perfetto, 200,000 kernels."""
-    run, kernels = recorded(folder, scale)
+    run, kernels = recorded(folder, scale, "0000:c1:00.0")
     _with_kernels(profilers.Proto(), kernels).write(folder / "trace.proto")
     return run.truth.sum()
 
 
 def rocprofv3(folder, scale):
     """rocprofv3's CSV, 200,000 kernels."""
-    run, kernels = recorded(folder, scale)
+    run, kernels = recorded(folder, scale, "0000:01:00.0")
     rows = [(row.name, row.Index, row.start, row.end) for row in kernels.itertuples()]
     calls = [("HIP_RUNTIME_API", "hipLaunchKernel", number, start - 900, start - 100) for _, number, start, _ in rows]
     profilers.rocprofv3(f"{folder}/1_", kernels=rows, calls=calls, agent="Agent 1")

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -103,13 +103,12 @@ def on_result(title, command):
     return Row(title, command, "their merge", lambda bench, scale: bench.merge(bench.inputs(shapes.kernels, scale)))
 
 
-def capture(folder, scale):
-    """A real capture repeated."""
-    folder.rmdir()
-    end_to_end(*DEMO, round(1120 * scale), folder)
-
-
 def rows(options):
+    def capture(folder, scale):
+        """A real capture repeated, ten million kernels."""
+        folder.rmdir()
+        end_to_end(*options.capture, round(options.copies * scale), folder)
+
     def python(code):
         return lambda bench, scale: [*PYTHON, code]
 
@@ -140,8 +139,9 @@ def rows(options):
         "imports": Row(
             "Only importing the libraries that it needs", python(LIBRARIES), f"`{BARE}`", python(BARE), (1,)
         ),
-        "capture": merging(capture, "`nsys stats`", nsys_stats) if options.nsys else merging(capture),
     }
+    found["capture"] = merging(capture, "`nsys stats`", nsys_stats) if options.nsys else merging(capture)
+    found["capture-tenth"] = replace(found["capture"], title="`merge`: A tenth of that", scales=(0.1,))
     if options.pytorch:
         real = lambda bench, scale: bench.merge(*options.pytorch)  # noqa: E731
         found["real-pytorch"] = Row("`merge`: a real trace of PyTorch's", real, "`json.load`", parse_json, (1,))
@@ -217,6 +217,8 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
     parser.add_argument("--nsys", default=shutil.which("nsys"), help="the peer of the repeated capture")
     parser.add_argument("--pytorch", type=Path, nargs=2, help="an unpacked PyTorch trace and its recording")
+    parser.add_argument("--capture", type=Path, nargs=2, default=DEMO, help="an nsys export and its recording")
+    parser.add_argument("--copies", type=int, default=1120, help="of the capture, to make ten million kernels")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, help="keep the inputs here for the next run")
     options = parser.parse_args()
@@ -228,7 +230,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options, (options.work or Path(scratch)).absolute())
         for row in (known[name] for name in options.rows or known):
-            *tenth, (seconds, gb, ratio) = (timed(row, bench, scale, with_peer=scale == 1) for scale in row.scales)
+            *tenth, (seconds, gb, ratio) = (
+                timed(row, bench, scale, with_peer=scale == row.scales[-1]) for scale in row.scales
+            )
             growth = f"{seconds / tenth[0][0]:.1f} | {gb / tenth[0][1]:.1f}" if tenth else "|"
             print(
                 f"| {row.title} | {seconds:.1f} s | {gb:.2f} GB | {growth} | {row.peer_name} | {ratio:.2f} |",
