@@ -57,11 +57,11 @@ def _occupancy(times_ns: Ints, start: Ints, end: Ints, column: Ints, columns: in
     edges, lengths = np.append(times_ns, times_ns[-1] + usual), np.append(steps, usual)
     per_ns = np.where(lengths <= _LONGEST_SAMPLE * usual, 1 / np.maximum(lengths, 1), 0)
 
-    def of_block(start: Ints, end: Ints, column: Ints) -> sparse.csr_array:
+    def block_occupancy(start: Ints, end: Ints, column: Ints) -> sparse.csr_array:
         rows, sample, since, until = cut(start, end, edges)
         return sparse.csr_array(((until - since) * per_ns[sample], (sample, column[rows])), (len(times_ns), columns))
 
-    return summed(of_block, start, end, column)
+    return summed(block_occupancy, start, end, column)
 
 
 def _mean_during(occupancy: sparse.csr_array, values: Floats) -> Floats:
@@ -76,7 +76,7 @@ def _regress(occupancy: sparse.csr_array, values: Floats) -> Floats:
     blurred, known = _mean_during(occupancy, values), np.flatnonzero(np.isfinite(values))
     prior, design = Gaussian.independent(np.nan_to_num(blurred), _VARIANT_SD), occupancy[known] / _SAMPLE_SD
     residuals = values[known] / _SAMPLE_SD - np.asarray(design @ prior.mean)
-    fitted = prior.updated((design.T @ design).toarray(), np.asarray(design.T @ residuals))
+    fitted = prior.condition_on_information((design.T @ design).toarray(), np.asarray(design.T @ residuals))
     return np.where(np.isnan(blurred), np.nan, np.clip(fitted.mean, 0, 1))
 
 

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 class Gaussian:
     """What is known of some unknowns: their mean, and either their covariance or its inverse, the precision.
 
-    The matrix that is not given is computed when it is first needed.
+    The matrix that is not given is computed when it is first needed. No method changes a Gaussian: each
+    `condition_on_…` returns the posterior, and they differ only in the form in which they take the observations.
     """
 
     def __init__(self, mean: Floats, covariance: Floats | None = None, *, precision: Floats | None = None) -> None:
@@ -28,13 +29,13 @@ class Gaussian:
 
     @classmethod
     def independent(cls, mean: Floats, sd: Floats | float) -> "Gaussian":
-        """Describe unknowns that have nothing to do with each other. An infinite `sd` means that nothing is known."""
+        """Describe independent unknowns. An infinite `sd` means that nothing is known."""
         return cls(mean, precision=np.diag(np.broadcast_to(np.asarray(sd, float) ** -2, len(mean))))
 
     @classmethod
     def least_squares(cls, design: Floats, values: Floats) -> "Gaussian":
         """Fit `values = design @ unknowns + noise` with no prior. Rows must be scaled to a noise of 1."""
-        return cls.independent(np.zeros(design.shape[1]), np.inf).regressed(design, values)
+        return cls.independent(np.zeros(design.shape[1]), np.inf).condition_on_rows(design, values)
 
     @cached_property
     def covariance(self) -> Floats:
@@ -49,19 +50,19 @@ class Gaussian:
         """The standard deviation of each unknown."""
         return np.asarray(np.sqrt(np.maximum(np.diag(self.covariance), 0)))
 
-    def joined(self, other: "Gaussian") -> "Gaussian":
+    def concatenate(self, other: "Gaussian") -> "Gaussian":
         """Append other unknowns, which are independent of these."""
         count, mean = len(self.mean), np.append(self.mean, other.mean)
         precision = np.zeros((len(mean), len(mean)))
         precision[:count, :count], precision[count:, count:] = self.precision, other.precision
         return Gaussian(mean, precision=precision)
 
-    def mapped(self, matrix: "Floats | sparse.csr_array") -> "Gaussian":
+    def transform(self, matrix: "Floats | sparse.csr_array") -> "Gaussian":
         """Give the distribution of `matrix @ unknowns`. The matrix may be sparse."""
         return Gaussian(matrix @ self.mean, matrix @ (matrix @ self.covariance).T)
 
-    def updated(self, information: Floats, score: Floats) -> "Gaussian":
-        """Condition on observations `y = X @ unknowns + noise` with weights W, given only their sums.
+    def condition_on_information(self, information: Floats, score: Floats) -> "Gaussian":
+        """Condition on observations `y = X @ unknowns + noise` with weights W, given in information form.
 
         `information` is XᵀWX, and `score` is XᵀW(y − X @ mean). This form suits many observations of few unknowns.
         """
@@ -69,42 +70,45 @@ class Gaussian:
         posterior.mean = self.mean + posterior.covariance @ score
         return posterior
 
-    def regressed(self, design: Floats, values: Floats, weights: Floats | float = 1) -> "Gaussian":
+    def condition_on_rows(self, design: Floats, values: Floats, weights: Floats | float = 1) -> "Gaussian":
         """Condition on `values = design @ unknowns + noise`. Each weight is one over its value's noise variance."""
         weighted = design.T * weights
-        return self.updated(weighted @ design, weighted @ (values - design @ self.mean))
+        return self.condition_on_information(weighted @ design, weighted @ (values - design @ self.mean))
 
-    def observed(self, which: Ints, values: Floats, noise: Floats, asked: slice = slice(None)) -> "Gaussian":
+    def condition_on_values(
+        self, which: Ints, values: Floats, noise: Floats, wanted: slice = slice(None)
+    ) -> "Gaussian":
         """Condition on direct observations of the unknowns `which`, whose errors have the covariance `noise`.
 
         This form suits few observations of many unknowns, as in a Gaussian process. It needs no precision.
-        The result is of the unknowns `asked`.
+        The result describes only the unknowns in `wanted`, which saves computing the rest.
         """
         cross = self.covariance[which]
-        gain = np.linalg.solve(cross[:, which] + noise, cross[:, asked]).T
-        mean = self.mean[asked] + gain @ (values - self.mean[which])
-        return Gaussian(mean, self.covariance[asked, asked] - gain @ cross[:, asked])
+        gain = np.linalg.solve(cross[:, which] + noise, cross[:, wanted]).T
+        mean = self.mean[wanted] + gain @ (values - self.mean[which])
+        return Gaussian(mean, self.covariance[wanted, wanted] - gain @ cross[:, wanted])
 
-    def observed_sum(self, weights: Floats, value: float, noise_sd: float) -> "Gaussian":
+    def condition_on_sum(self, weights: Floats, value: float, noise_sd: float) -> "Gaussian":
         """Condition on one observation of `weights @ unknowns`. This too needs no precision."""
         cross = self.covariance @ weights
         gain = cross / (weights @ cross + noise_sd**2)
         return Gaussian(self.mean + gain * (value - weights @ self.mean), self.covariance - np.outer(gain, cross))
 
-    def kept_after(self, information: Floats) -> Floats:
-        """Compute the matrix K by which a change in this mean would still move the mean of `updated(information, …)`.
+    def prior_influence(self, information: Floats) -> Floats:
+        """Compute how far this prior still decides the posterior, after observations with this `information` (XᵀWX).
 
-        That posterior's covariance is K times this one's, which need have no inverse.
+        The result K is the derivative of the posterior's mean by the prior's. The posterior's covariance is K times the
+        prior's, and this holds even where that has no inverse.
         """
         return np.linalg.inv(np.eye(len(self.mean)) + self.covariance @ information)
 
     def likeliest_above(self, least: float, count: int) -> Floats:
         """Find the likeliest point whose first `count` values are at least `least`, by solving the dual problem."""
-        multipliers = non_negative(self.covariance[:count, :count], least - self.mean[:count])
+        multipliers = solve_non_negative(self.covariance[:count, :count], least - self.mean[:count])
         return np.asarray(self.mean + self.covariance[:, :count] @ multipliers)
 
 
-def non_negative(normal: Floats, target: Floats) -> Floats:
+def solve_non_negative(normal: Floats, target: Floats) -> Floats:
     """Minimise ½xᵀAx − bᵀx over x ≥ 0, for a positive definite A, by block principal pivoting.
 
     This is `scipy.optimize.nnls` on the normal equations, without an import that would slow every small merge.

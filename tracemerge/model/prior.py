@@ -1,4 +1,4 @@
-"""What replays have shown of kernels' power, in the form from which other kernels' is predicted."""
+"""The learned prior: kernels whose power replays have measured, from which that of other kernels is predicted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ class GpuModel:
     """The conditions under which one model of GPU was replayed."""
 
     span_w: float  # its power cap above its idle power
-    clock_hz: float  # of the bursts, which is its highest
+    clock_hz: float  # its core clock during the replays' bursts, which is its highest
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class PowerPrior:
     """Measured kernels, and how far likeness in each feature means likeness in power. attribute/prior explains it.
 
     `samples` has a row for each kernel in each launch shape: its features, its `gpu`, its `load` and `load_sd`, and
-    the numbers of its `run` and `kernel`. It holds no names but those of routines that several programs had.
+    the numbers of its `run` and `kernel`. For privacy, it names a routine only if several programs ran it.
     """
 
     samples: pd.DataFrame

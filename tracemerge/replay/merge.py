@@ -25,7 +25,11 @@ from tracemerge.replay.match import Match, best_match
 
 
 def with_replay(timeline: Timeline, fit: SensorFit, classes: pd.DataFrame) -> Replayed:
-    """Match the best replay to a fit of the run by itself, which also gives the measured side of the closure."""
+    """Choose the replay that best matches a GPU's run, and turn it into evidence. `fit` has used no evidence yet.
+
+    The evidence is widened if the replay had another clock or cap, and if its *closure* is poor: if its kernels do not
+    add up to the energy that the run measured.
+    """
     channel = fit.channel
     name = sensor_label(channel.sensor, timeline.devices)
     if channel.sensor.kind != "gpu" or len(channel.devices) != 1:
@@ -33,21 +37,25 @@ def with_replay(timeline: Timeline, fit: SensorFit, classes: pd.DataFrame) -> Re
         return Replayed(None, {}, (Caveat("replay_unused", message, "sensor"),))
     classes = classes.merge(timeline.launch_shapes.drop_duplicates(["name", "shape"]), "left", ["name", "shape"])
 
-    def unlikeness(match: Match) -> float:
+    def conditions_error(match: Match) -> float:
         return max((difference for difference, _ in _compare_conditions(match, fit)), default=0)
 
-    match, warnings = best_match(timeline.replays, timeline.devices[channel.devices[0]], fit.load, classes, unlikeness)
+    match, warnings = best_match(
+        timeline.replays, timeline.devices[channel.devices[0]], fit.load, classes, conditions_error
+    )
     if not match:
         return Replayed(None, {}, tuple(warnings))
     source, sampled = match.powers.replay.source, sampling.sampled_share(timeline, fit)
 
-    conditions = unlikeness(match)
+    conditions = conditions_error(match)
     for difference, words in _compare_conditions(match, fit):
         if difference > parameters.OTHER_CONDITIONS:
             message = f"{source} was measured {words}, so the bounds are wider. Replay with the run's settings."
             warnings.append(Caveat("replay_conditions", message))
 
-    replayed_j, measured_j, closure = _compare_energy(_evidence(match, sampled, conditions, 0), energy_from(fit))
+    replayed_j, measured_j, closure = _compare_energy(
+        _evidence(match, sampled, conditions, unexplained=0), energy_from(fit)
+    )
     if closure.unexplained > parameters.POOR_CLOSURE:
         message = (
             f"The kernels of {source} add up to {closure.difference:+.0%} from what {name} measured, "
@@ -76,14 +84,15 @@ def _compare_conditions(match: Match, fit: SensorFit) -> Iterator[tuple[float, s
 
 
 def _evidence(match: Match, sampled: float, conditions: float, unexplained: float) -> Evidence:
-    """Give the groups' power in this run, for the share `sampled` of which GPU metrics were sampled.
+    """Give the power in this run of each group of classes that the replay measured.
 
-    The last two arguments are relative errors, from the run's conditions and from its closure.
+    `sampled` is the share of the run in which a profiler sampled GPU metrics, which draws power. `conditions` and
+    `unexplained` are relative errors: from another clock or cap, and from the closure.
     """
     powers = match.powers
     kernel_sd = float(np.hypot(unexplained, conditions))
     shared_sd = float(np.linalg.norm([parameters.RUN_SD, unexplained, 2 * conditions]))
-    excess = powers.in_mix(kernel_sd, shared_sd).mapped(match.sites)
+    excess = powers.in_mix(kernel_sd, shared_sd).transform(match.sites)
     excess = Gaussian(excess.mean + sampled * (sampling.BUSY_W - sampling.IDLE_W), excess.covariance)
     idle_sd_w = np.hypot(powers.idle_w * np.hypot(parameters.RUN_IDLE_SD, conditions), sampled * sampling.SD_W)
     idle = Gaussian.independent(np.array([powers.idle_w + sampled * sampling.IDLE_W]), idle_sd_w)
@@ -94,9 +103,9 @@ def _compare_energy(evidence: Evidence, alone: SensorEnergy) -> tuple[float, flo
     """Sum the matched classes' joules by the replay and by the run's own fit, and compare the two."""
     matched = evidence.group != NONE
     time_s = np.bincount(evidence.group[matched], alone.errors.class_time[matched], len(evidence.own_sd_w))
-    parts = [evidence.excess.mapped(time_s[None])]
+    parts = [evidence.excess.transform(time_s[None])]
     if evidence.idle:
-        parts.append(evidence.idle.mapped(np.array([[time_s.sum()]])))
+        parts.append(evidence.idle.transform(np.array([[time_s.sum()]])))
     replayed_j, replay_j2 = sum(float(one.mean[0]) for one in parts), sum(one.sd[0] ** 2 for one in parts)
     measured_j = max(float(alone.energy_j[matched[alone.class_id]].sum()), 1e-30)
     ((run_j2, shared_j),) = alone.errors.of(sparse.csr_array(matched[None].astype(float)))
@@ -105,12 +114,12 @@ def _compare_energy(evidence: Evidence, alone: SensorEnergy) -> tuple[float, flo
 
 
 def _after_evidence(match: Match, conditions: float) -> AfterEvidence | None:
-    """Give the groups' after-effects. They hang on the voltage, so those from another clock or cap say nothing."""
+    """Give the groups' after-effects. They depend on the voltage, so those from another clock or cap say nothing."""
     replay = match.powers.replay
     if not len(replay.long_bursts) or max(conditions, 1 - clock_ratio(replay)) > parameters.OTHER_CONDITIONS:
         return None
     effects = after_effects(match.powers)
     if not len(effects.believed):
         return None
-    in_mix = effects.in_mix().mapped(match.sites)
+    in_mix = effects.in_mix().transform(match.sites)
     return AfterEvidence(in_mix.mean, in_mix.covariance, match.sites @ (match.sites @ effects.assumed).T)

@@ -37,7 +37,7 @@ class _Problem:
         seen = self._regressors(SensorFilter(self.signal, Response(delay_s, lag_s, window_s)))
         design = np.column_stack([seen, np.ones(len(seen))]) * self.weights[:, None]
         watts, vague = self.signal.watts * self.weights, Gaussian.independent(np.zeros(design.shape[1]), 1e3)
-        left: Floats = watts - design @ vague.regressed(design, watts).mean
+        left: Floats = watts - design @ vague.condition_on_rows(design, watts).mean
         return left
 
     def error(self, at: Floats) -> float:
@@ -91,7 +91,7 @@ def _with_errors(problem: _Problem, at: Floats) -> Identified:
         return problem.residuals(at[0] + delay_s, *(at[1:] * np.exp(stretch)))
 
     slopes = np.array([(moved(*step) - moved(*-step)) / 2 for step in np.diag(_NUDGES)])
-    inverse = Gaussian.independent(np.zeros(2), 1e6).regressed(slopes.T, left).covariance
+    inverse = Gaussian.independent(np.zeros(2), 1e6).condition_on_rows(slopes.T, left).covariance
     block = np.arange(len(left)) * _BLOCKS // len(left)
     pulls = inverse @ np.array([np.bincount(block, slope * left) for slope in slopes])
     correlation = float(np.clip(left[1:] @ left[:-1] / (left @ left + 1e-12), 0, 0.9))

@@ -72,7 +72,7 @@ def estimate(traffic: Traffic) -> Timing:
         for _ in range(parameters.ROUNDS):
             stalls = np.column_stack([sum_cells(term * kept, since, until) for term in terms.T])
             design, weights = np.column_stack([stalls, per_step * steps[:, None]]), huber / (sd**2 * together)
-            posterior = prior.regressed(design, duration, weights)
+            posterior = prior.condition_on_rows(design, duration, weights)
             values = posterior.likeliest_above(0, _PREFILL_TERMS)
             curve_s = np.maximum(terms @ values[:_PREFILL_TERMS], 1e-9)
             kept = np.minimum(longest_s / curve_s, 1)

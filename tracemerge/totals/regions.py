@@ -153,7 +153,11 @@ def idle(assigned: HostEnergy, ranges: pd.DataFrame) -> Floats:
 
 
 def kernels(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
-    """Sum energy by kernel's short name. `full_name` is that of the variant that ran longest."""
+    """Sum time, energy and errors by kernel's short name. `full_name` is that of the variant that ran longest.
+
+    With no device trace, the kernels are ranges that the host marked. A `launch` range ends before its work does, so
+    it gets no energy.
+    """
     if assigned.basis == "launches":
         calls, seconds = assigned.bundles, assigned.by_bundle.time_s
         name, kind, item_name = calls.short_name, calls.kind, codes_of(calls.short_name)
@@ -205,5 +209,6 @@ def common_regions(keys: pd.Series, paths: pd.Series) -> pd.Series:
 
 
 def common_region(paths: Collection[tuple[str, ...]]) -> tuple[str, ...]:
+    """Find the longest prefix of all the paths, which is that of the first and the last in sorted order."""
     levels = zip(min(paths), max(paths), strict=False)
     return tuple(name for name, _ in takewhile(lambda names: names[0] == names[1], levels))

@@ -22,24 +22,28 @@ from tracemerge.response.signal import FEW_READINGS, sources_of
 POWER_CAP = 0x4
 THROTTLED = POWER_CAP | 0x8 | 0x20 | 0x40 | 0x80
 _COUNTER_S = 5  # the least time over which a counter is compared with the power
-_NOISY = 0.2  # of its steps, a noisy sensor turns at more than this share
+_NOISY = 0.2  # a sensor is noisy if more than this share of its changes reverse the one before
 _STALE_S = 0.2  # how old a reading of a counter may be
 BROKEN = 3  # a counter that is so many times off has stopped, or has another unit
-STRETCH_READINGS = 200_000  # of one signal. That is 67 minutes of NVML's buffer
+STRETCH_READINGS = 200_000  # the most that are fitted at once, which is 67 minutes of NVML's buffer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Channel:
-    """A sensor, with the one signal of it that is fitted."""
+    """A sensor, with the one signal of it that is fitted. Times are in seconds since `origin_ns`.
+
+    A long recording is *folded*: runs of readings are held as their means (model/folds.py). To *unfold* some time is to
+    read its single readings from the file again.
+    """
 
     sensor: Sensor
     devices: tuple[int, ...]  # those whose work it measures
-    readings: pd.DataFrame
+    readings: pd.DataFrame  # of all its signals
     origin_ns: int
     signal: Signal
-    candidates: tuple[Response, ...]
-    counted: bool  # no sensor of its kind contains or repeats it
-    primary: bool  # counted, the program's, and of the kind whose energy the tables give
+    candidates: tuple[Response, ...]  # the responses that it may have, the likeliest first
+    counted: bool  # it adds to totals, since no sensor of its kind contains or repeats it
+    primary: bool  # it is counted, measures this program, and is of the kind whose energy the tables give
     neighbours: tuple[str, ...] = ()  # untraced processes on its devices
     lost_share: float = 0  # the launches whose kernels the profiler lost, over the work that it kept
     gpu: Device = field(default_factory=Device)  # the first of its GPUs
@@ -49,7 +53,7 @@ class Channel:
 
     @property
     def resolution_s(self) -> float:
-        """The length from which the sensor tells one call from the next."""
+        """The length of the shortest call that the sensor can tell from its neighbours."""
         return (self.candidates[0].memory_s + self.signal.period_s) / 2
 
     def seconds(self, times_ns: Ints | pd.Series) -> Floats:
@@ -66,20 +70,23 @@ class Channel:
 
     @cached_property
     def unmeasured(self) -> tuple[Floats, Floats]:
-        """When it gave no readings, or repeated one, as disjoint intervals."""
+        """When the sensor was silent or frozen, as disjoint intervals."""
         times = self.signal.times
         ends = 1 + np.flatnonzero(self.signal.silences() | _frozen_for_a_time(self.signal)[1:])
         return union(times[ends - 1], times[ends])
 
     @cached_property
     def is_stuck(self) -> bool:
-        """Whether it gave one value throughout, which was too fine for a steady load, or whose load changed."""
+        """Whether the sensor gave one value throughout, and a steady load cannot be the reason.
+
+        It can be for a sensor that rounds to whole watts, unless the GPU's utilisation changed meanwhile.
+        """
         watts, used = self.signal.watts, self.series("utilization")[1]
         is_constant = not np.ptp(watts) and self.signal.frozen().any()
         return bool(is_constant and (watts[0] % 1 or (len(used) and np.ptp(used) > 0.5)))
 
     def counter_ratio(self, edges: Floats, cell_j: Floats) -> float:
-        """Divide the energy counter by the joules in these cells, over the time that both cover, if that is long."""
+        """Divide the energy counter's joules by these cells', over the time that both cover. NaN if that is short."""
         times, joules = self.series("energy")
         # A counter may be read seldom, so the time begins and ends with its own readings.
         within = (times > edges[0] - _STALE_S) & (times < edges[-1] + _STALE_S)
@@ -87,10 +94,10 @@ class Channel:
         if len(times) < 2 or "GH200" in (self.gpu.name or ""):  # its counter is that of its module
             return np.nan
         counter, span = PowerSteps.from_counter(times, joules), np.clip(times[[0, -1]], edges[0], edges[-1])
-        ours = np.ptp(np.interp(span, edges, np.append(0, np.cumsum(cell_j))))
-        theirs = np.ptp(np.interp(span, counter.edges, counter.cumulative_j()))
+        cells_j = np.ptp(np.interp(span, edges, np.append(0, np.cumsum(cell_j))))
+        counter_j = np.ptp(np.interp(span, counter.edges, counter.cumulative_j()))
         is_long = np.ptp(span) >= max(_COUNTER_S, FEW_READINGS * self.signal.period_s)
-        return float(theirs / ours) if is_long and ours > 0 else np.nan
+        return float(counter_j / cells_j) if is_long and cells_j > 0 else np.nan
 
     def busy_share(self) -> tuple[Floats, Floats]:
         """Give the readings of utilisation, where that is known to be the share of time in which work ran."""
@@ -149,7 +156,7 @@ class Channel:
 
 
 def _frozen_for_a_time(signal: Signal) -> Flags:
-    """Flag the repeats of a sensor that is noisy at other times. One that is not may well hold still."""
+    """Flag repeated readings as frozen, if the sensor is noisy at other times. A quiet one may truly repeat itself."""
     steps = np.diff(signal.watts if signal.folded is None else signal.watts[~signal.folded])
     turns = np.diff(np.sign(steps[steps != 0])) != 0
     return np.asarray(signal.frozen() & (turns.sum() > _NOISY * len(turns)))
@@ -191,7 +198,8 @@ def channels_of(timeline: Timeline) -> list[Channel]:
     """Make a channel of each sensor that has a usable power signal."""
     by_sensor = dict(iter(timeline.readings.groupby("sensor", observed=True)))
     kinds = {sensor.id: sensor.kind for sensor in timeline.sensors}
-    drops_frozen = not len(timeline.work) and not len(timeline.requests)  # whose fits find frozen readings themselves
+    # The fits of device work and of requests find frozen readings themselves.
+    drops_frozen = not len(timeline.work) and not len(timeline.requests)
     found: list[Channel] = []
     for sensor in sorted(timeline.sensors, key=lambda sensor: sensor.external):
         if (readings := by_sensor.get(sensor.id)) is None:
@@ -201,25 +209,39 @@ def channels_of(timeline: Timeline) -> list[Channel]:
             continue
         if drops_frozen:
             signal = _without_frozen(signal)
-            if not len(timeline.ranges):  # or they say what was drawn in the gaps
+            if not len(timeline.ranges):  # where there are ranges, their fit says what was drawn in the gaps
                 signal = _with_counted_gaps(signal, readings, origin_ns)
         gpu = next((timeline.devices[number] for number in sensor.devices), None)
-        clock_sd_s = timeline.clock_uncertainty_ns.get(sensor.id, 0) / 1e9
-        late_s = timeline.delay_ns.get(sensor.id, 0) / 1e9
-        responses = tuple(
-            replace(response.delayed(late_s), delay_sd_s=hypot(response.delay_sd_s, clock_sd_s))
-            for response in candidates(sensor, gpu, signal)
-        )
         devices = sensor.devices or tuple(range(len(timeline.devices)))
         repeats = sensor.kind == "gpu" and any(
             other.counted and other.sensor.kind == "gpu" and set(other.devices) & set(devices) for other in found
         )
-        counted = kinds.get(sensor.inside or "") != sensor.kind and not repeats
-        channel = Channel(sensor, devices, readings, origin_ns, signal, responses, counted, primary=False)
-        channel = replace(channel, folds=timeline.folds, drops_frozen=drops_frozen)
         labels = (timeline.devices[number].label for number in devices)
-        neighbours = tuple(dict.fromkeys(name for label in labels for name in timeline.neighbours.get(label, ())))
-        lost_share = len(timeline.lost_paths) / max(len(timeline.work), 1)
-        found.append(replace(channel, neighbours=neighbours, lost_share=lost_share, gpu=gpu or Device()))
-    widest = min((channel.sensor.kind for channel in found if channel.counted), key=PRIMARY_FIRST.index, default=None)
-    return [replace(one, primary=one.counted and one.sensor.kind == widest and not one.sensor.foreign) for one in found]
+        channel = Channel(
+            sensor=sensor,
+            devices=devices,
+            readings=readings,
+            origin_ns=origin_ns,
+            signal=signal,
+            candidates=_responses(timeline, sensor, gpu, signal),
+            counted=kinds.get(sensor.inside or "") != sensor.kind and not repeats,
+            primary=False,  # decided below, once all are known
+            neighbours=tuple(dict.fromkeys(name for label in labels for name in timeline.neighbours.get(label, ()))),
+            lost_share=len(timeline.lost_paths) / max(len(timeline.work), 1),
+            gpu=gpu or Device(),
+            folds=timeline.folds,
+            drops_frozen=drops_frozen,
+        )
+        found.append(channel)
+    kind = min((channel.sensor.kind for channel in found if channel.counted), key=PRIMARY_FIRST.index, default=None)
+    return [replace(one, primary=one.counted and one.sensor.kind == kind and not one.sensor.foreign) for one in found]
+
+
+def _responses(timeline: Timeline, sensor: Sensor, gpu: Device | None, signal: Signal) -> tuple[Response, ...]:
+    """List the responses that a sensor may have, with the delay and the error that aligning its clock left."""
+    clock_sd_s = timeline.clock_uncertainty_ns.get(sensor.id, 0) / 1e9
+    late_s = timeline.delay_ns.get(sensor.id, 0) / 1e9
+    return tuple(
+        replace(response.delayed(late_s), delay_sd_s=hypot(response.delay_sd_s, clock_sd_s))
+        for response in candidates(sensor, gpu, signal)
+    )

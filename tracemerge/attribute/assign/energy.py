@@ -1,6 +1,7 @@
 """Energy by item, from one sensor and from all of a host's, and its totals and errors over any grouping.
 
-An item is a piece of device work, or with no device trace a segment of a span.
+An *item* is a piece of device work. With no device trace, it is a segment of a span: a stretch of host time in which
+one range was the innermost. A *bundle* is the items that no table tells apart, such as a kernel's calls in one region.
 """
 
 from collections.abc import Sequence
@@ -35,10 +36,10 @@ _CLOCK_CALLS = 10_007  # the clock is looked up at no more calls than this
 
 @dataclass(frozen=True)
 class SensorEnergy:
-    """One sensor's energy. The arrays are by entry, and an item may have several entries."""
+    """One sensor's energy. Its arrays are by *entry*: the part of one item that lies in one class of the fit."""
 
     channel: Channel
-    items: Ints
+    items: Ints  # the item that the entry belongs to
     class_id: Ints
     energy_j: Floats
     measured_s: Floats  # the time that the recording covers
@@ -46,8 +47,8 @@ class SensorEnergy:
     errors: ErrorModel
     response: Response
     diagnostics: dict[str, float]  # for the sensor's row
-    working: tuple[Floats, Floats]  # when work ran, or with no device trace may have. NVML's flags outlast that
-    share: Floats | float = 1  # of the sensor, during the entry
+    working: tuple[Floats, Floats]  # when work ran, or with no device trace may have. Throttling counts only then
+    share: Floats | float = 1  # the entry's part of the sensor, where processes share it
     run_errors: ErrorModel | None = None  # where evidence was used: the errors without it
     replayed: Flags | None = None  # by class: whether a replay measured it
     warnings: tuple[Caveat, ...] = ()
@@ -122,17 +123,18 @@ def energy_from(
 
     The joules use the evidence, from a replay and from the learned prior. The check of the fit never does.
     """
-    channel, load, signal, alone = fit.channel, fit.load, fit.channel.signal, fit.model
+    channel, load, signal, alone = fit.channel, fit.load, fit.channel.signal, fit.model  # `alone` is without evidence
     model, prior_share = with_evidence(alone, load, replayed, expected)
-    traced, doubt = load.is_work and load.are_calls, find_doubt(channel, alone, load)
+    doubt = find_doubt(channel, alone, load)
     energy_j, outlier_j, split = split_energy(model, load, doubt.most_idle_w)
     doubt_j, lacking = doubted_j(doubt, channel, model, load, energy_j, split), lacking_j(doubt, model, split)
     if len(model.gain) < len(signal.times):
-        split = split.padded(SensorFilter(signal, model.response).cell_edges(), signal.watts, fit.first_reading)
+        split = split.extend_to(SensorFilter(signal, model.response).cell_edges(), signal.watts, fit.first_reading)
     since, until = model.edges[[0, -1]]
     measured_s = mapped(lambda start, end: end.clip(since, until) - start.clip(since, until), load.start, load.end)
     errors = error_model(model, load, energy_j, measured_s, outlier_j, doubt_j)
-    induced, run_errors = fit_induced(alone, load, errors) if traced else None, None
+    induced = fit_induced(alone, load, errors) if load.is_work and load.are_calls else None
+    run_errors = None
     if model is not alone:
         independent, systematic = covariances(alone)
         moved = model.posterior.unknowns - alone.posterior.unknowns  # what the evidence corrects was an error too
@@ -192,7 +194,7 @@ class ItemEnergy:
         return reduce(join, map(by_item, self.sensors, by_sensor)) if self.sensors else np.zeros(items)
 
     def sum_bundles(self, bundle: Ints, bundles: int) -> "ItemEnergy":
-        """Sum each bundle into one item. A bundle is the items that no table tells apart, often millions."""
+        """Sum each bundle into one item, so that tables need not go through millions of calls."""
         parts = []
         for part in self.sensors:
             own = take(bundle, part.items)
@@ -212,15 +214,17 @@ class ItemEnergy:
         """
         sums = sparse.eye_array(groups, format="csr") if members is None else members
 
-        def total(of: Ints, values: Floats) -> Floats:
-            return np.asarray(sums @ totals_by(of, groups, values))
+        def total(ids: Ints, values: Floats) -> Floats:
+            return np.asarray(sums @ totals_by(ids, groups, values))
 
         time, measured = total(group, self.time_s), total(group, self.measured_s)
         energy, errors = np.zeros(len(time)), np.zeros((len(time), len(ERRORS)))
         run_errors, replayed_s = errors.copy(), np.zeros(len(time))
         for part in self.sensors:
             energy += total(group[part.items], part.energy_j)
-            errors += (found := part.errors.of(fractions := part.fractions(group, groups, members)))
+            fractions = part.fractions(group, groups, members)
+            found = part.errors.of(fractions)
+            errors += found
             run_errors += part.run_errors.of(fractions) if part.run_errors else found
             if part.replayed is not None:
                 replayed_s += fractions @ np.where(part.replayed, part.errors.class_time, 0)

@@ -16,21 +16,21 @@ from tracemerge.model.columns.intervals import covered_until, cut, union
 from tracemerge.model.columns.tables import Floats, Ints
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EnergySplit:
     """One sensor's energy by cell. A cell is the stretch of true time that one reading stands for."""
 
-    edges: Floats
+    edges: Floats  # of the cells
     work_j: Floats
     idle_j: Floats
     untraced_j: Floats
     foreign_j: Floats  # the part of `untraced_j` that lies inside the traced windows
     device_idle_w: Floats  # what one device drew while it was idle
     busy: tuple[tuple[Floats, Floats], ...]  # by device: when it worked
-    windows: tuple[Floats, Floats]
+    windows: tuple[Floats, Floats]  # when the trace was on
 
-    def padded(self, edges: Floats, watts: Floats, first: int) -> "EnergySplit":
-        """Extend to a longer recording, of whose cells these are those from `first` on. The others are untraced."""
+    def extend_to(self, edges: Floats, watts: Floats, first: int) -> "EnergySplit":
+        """Add a longer recording's other cells, as untraced. Our first cell is number `first` of its cells."""
         stop = first + len(self.work_j)
         before, after = np.minimum(edges[:first], self.edges[0]), np.maximum(edges[stop + 1 :], self.edges[-1])
         edges = np.concatenate([before, self.edges, after])
@@ -50,53 +50,91 @@ class EnergySplit:
 
 
 def split_energy(model: PowerModel, load: Load, most_idle_w: float) -> tuple[Floats, Floats, EnergySplit]:
-    """Compute each interval's joules, the part of each class's that comes from outliers, and each cell's split.
+    """Return each call's joules, the part of each class's that comes from outlying readings, and each cell's split.
 
     Power between work above `most_idle_w` is untraced.
     """
-    edges, count, length = model.edges, len(model.gain), np.diff(model.edges)
-    excess_w, idle_w = model.posterior.coefficients[model.design.columns.of_class], model.posterior.idle_w * model.gain
-    outside = np.maximum(length - np.diff(covered_until(*load.windows, edges)), 0)
-    busy: tuple[tuple[Floats, Floats], ...] = (load.busy,)
+    edges, length_s, idle_w = model.edges, np.diff(model.edges), model.posterior.idle_w * model.gain
+    busy = _busy_by_device(load)
+    outside_s = np.maximum(length_s - np.diff(covered_until(*load.windows, edges)), 0)  # of the traced windows
+    busy_s = np.mean([np.diff(covered_until(*own, edges)) for own in busy], axis=0)
+    idle_s = np.maximum(length_s - outside_s - busy_s, 0)
+    idle_j = idle_s * idle_w
+
+    # A reading beside a gap in the recording stands for half of it, but says nothing of what the work drew there.
+    in_gap_s = np.minimum(np.diff(covered_until(*model.signal.gaps(), edges)), length_s - outside_s)
+    residual_j = model.residual_w * (length_s - np.where(model.idle.untraced, 0, in_gap_s)) + outside_s * idle_w
+    untraced_j = np.where(model.idle.untraced | (outside_s > 1e-9), np.maximum(residual_j, 0), 0)
+
+    # What draws more varies more, so the rest of a cell's residual is shared in proportion to time × power².
+    calls = _Calls(model, load)
+    weight = idle_j * idle_w + calls.weight_by_cell()
+    per_weight = np.divide(residual_j - untraced_j, weight, out=np.zeros(len(weight)), where=weight > 1e-12)
+    idle_j *= np.maximum(1 + per_weight * idle_w, 0)
+    call_j, work_j, outlier_j = calls.add_residuals(per_weight)
+
+    above_idle_j = np.maximum(idle_j - most_idle_w * np.maximum(idle_s, 1e-12), 0)
+    idle_j -= above_idle_j
+    split = EnergySplit(
+        edges=edges,
+        work_j=work_j,
+        idle_j=idle_j,
+        untraced_j=untraced_j + above_idle_j,
+        foreign_j=np.where(outside_s > 1e-9, 0, untraced_j) + above_idle_j,
+        device_idle_w=np.divide(idle_j, idle_s * load.devices, out=np.zeros(len(idle_j)), where=idle_s > 1e-12),
+        busy=busy,
+        windows=load.windows,
+    )
+    return call_j, outlier_j, split
+
+
+def _busy_by_device(load: Load) -> tuple[tuple[Floats, Floats], ...]:
     if load.devices > 1:
-        busy = tuple(union(load.start[load.device == n], load.end[load.device == n]) for n in range(load.devices))
-    # Work lies inside the windows, so the rest of them is idle.
-    idle_time = np.maximum(length - outside - np.mean([np.diff(covered_until(*own, edges)) for own in busy], axis=0), 0)
-    idle = idle_time * idle_w
+        return tuple(union(load.start[load.device == n], load.end[load.device == n]) for n in range(load.devices))
+    return (load.busy,)
 
-    def pieces(start: Floats, end: Floats, class_id: Ints, share: Floats) -> tuple[Ints, Ints, Floats, Floats]:
-        """Cut intervals at the cells' edges, and give each piece the model's power and energy."""
-        rows, cell, since, until = cut(start, end, edges)
-        power = (
-            np.maximum(excess_w[class_id] + model.posterior.idle_w * share.astype(float), 0)[rows] * model.gain[cell]
-        )
-        return rows, cell, power, power * (until - since)
 
-    def weigh(*intervals: Any) -> Floats:
-        _, cell, power, joules = pieces(*intervals)
-        return np.bincount(cell, joules * power, count)
+class _Calls:
+    """The calls, cut into pieces at the cells' edges. They may be millions, so each pass cuts a block at a time."""
 
-    def correct(energy_j: Floats, start: Floats, end: Floats, class_id: Ints, share: Floats) -> Floats:
-        """Fill `energy_j`, and sum the work by cell and the outliers' corrections by class."""
-        rows, cell, power, joules = pieces(start, end, class_id, share)
-        correction, wild = joules * np.maximum(per_weight[cell] * power, -1), np.flatnonzero(outlying[cell])
-        joules += correction
-        energy_j[:] = np.bincount(rows, joules, len(energy_j))
-        outlier_j = np.bincount(class_id[rows[wild]], correction[wild], len(load.name))
-        return np.append(np.bincount(cell, joules, count), outlier_j).astype(float)
+    def __init__(self, model: PowerModel, load: Load) -> None:
+        self._model, self._cells, self._classes = model, len(model.gain), len(load.name)
+        self._excess_w = model.posterior.coefficients[model.design.columns.of_class]
+        self._columns = load.start, load.end, load.class_id, load.idle_share
 
-    intervals = load.start, load.end, load.class_id, load.idle_share
-    # A reading beside a gap stands for half of that, but says nothing of what the work drew in it.
-    in_gap = np.minimum(np.diff(covered_until(*model.signal.gaps(), edges)), length - outside)
-    unexplained = model.residual_w * (length - np.where(model.idle.untraced, 0, in_gap)) + outside * idle_w
-    untraced = np.where(model.idle.untraced | (outside > 1e-9), np.maximum(unexplained, 0), 0)
-    # What draws more varies more, so the rest is shared in proportion to power squared.
-    weight = idle * idle_w + summed(weigh, *intervals)
-    per_weight = np.divide(unexplained - untraced, weight, out=np.zeros(count), where=weight > 1e-12)
-    idle *= np.maximum(1 + per_weight * idle_w, 0)
-    energy, outlying = np.empty(len(load.start)), model.outlying
-    work, outlier_j = np.split(summed(correct, energy, *intervals), [count])
-    above = np.maximum(idle - most_idle_w * np.maximum(idle_time, 1e-12), 0)
-    foreign, untraced, idle = np.where(outside > 1e-9, 0, untraced) + above, untraced + above, idle - above
-    device_idle_w = np.divide(idle, idle_time * load.devices, out=np.zeros(count), where=idle_time > 1e-12)
-    return energy, outlier_j, EnergySplit(edges, work, idle, untraced, foreign, device_idle_w, busy, load.windows)
+    def weight_by_cell(self) -> Floats:
+        """Sum time × power² over each cell's pieces."""
+
+        def weigh(*columns: Any) -> Floats:
+            _, cell, power, joules = self._pieces(*columns)
+            return np.bincount(cell, joules * power, self._cells)
+
+        return summed(weigh, *self._columns)
+
+    def add_residuals(self, per_weight: Floats) -> tuple[Floats, Floats, Floats]:
+        """Give each piece its part of its cell's residual, which is `per_weight` × time × power².
+
+        Returns the joules by call, the same by cell, and by class those that came from outlying readings.
+        """
+        call_j, outlying = np.empty(len(self._columns[0])), self._model.outlying
+
+        def fill(block_j: Floats, start: Floats, end: Floats, class_id: Ints, idle_share: Floats) -> Floats:
+            """Fill a block of `call_j`, and return the two sums end to end."""
+            call, cell, power, joules = self._pieces(start, end, class_id, idle_share)
+            correction, wild = joules * np.maximum(per_weight[cell] * power, -1), np.flatnonzero(outlying[cell])
+            joules += correction
+            block_j[:] = np.bincount(call, joules, len(block_j))
+            outlier_j = np.bincount(class_id[call[wild]], correction[wild], self._classes)
+            return np.append(np.bincount(cell, joules, self._cells), outlier_j).astype(float)
+
+        cell_j, outlier_j = np.split(summed(fill, call_j, *self._columns), [self._cells])
+        return call_j, cell_j, outlier_j
+
+    def _pieces(
+        self, start: Floats, end: Floats, class_id: Ints, idle_share: Floats
+    ) -> tuple[Ints, Ints, Floats, Floats]:
+        """Cut a block of calls, and give each piece's call, cell, and fitted power and energy."""
+        call, cell, since, until = cut(start, end, self._model.edges)
+        steady_w = np.maximum(self._excess_w[class_id] + self._model.posterior.idle_w * idle_share.astype(float), 0)
+        power = steady_w[call] * self._model.gain[cell]
+        return call, cell, power, power * (until - since)

@@ -102,7 +102,16 @@ class _JoinedCells:
     def as_split(self, load: Load) -> EnergySplit:
         outside_s = np.diff(self._edges) - np.diff(covered_until(*load.windows, self._edges))
         untraced_j, nothing = self._watts * np.maximum(outside_s, 0), np.zeros(len(self._watts))
-        return EnergySplit(self._edges, self._work_j, self._between_j, untraced_j, nothing, nothing, (), load.windows)
+        return EnergySplit(
+            edges=self._edges,
+            work_j=self._work_j,
+            idle_j=self._between_j,
+            untraced_j=untraced_j,
+            foreign_j=nothing,
+            device_idle_w=nothing,
+            busy=(),
+            windows=load.windows,
+        )
 
 
 class _JoinedErrors:

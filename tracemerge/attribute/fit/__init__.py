@@ -2,12 +2,15 @@
 
     reading = response ∗ (idle + Σ class power × occupancy) × (1 + drift) + response ∗ shapes within calls + noise
 
-classes.py          sorts calls into classes, which are the unknowns
+Here ∗ is convolution, and a class's *occupancy* is how many of its calls are running. Each class has one unknown power,
+which is a *column* of the design matrix. Where classes are too many, a *pool* of them shares a column.
+
+classes.py          sorts calls into classes, and classes into columns
 idle.py             estimates the idle power, and chooses the readings to fit
 select_response.py  chooses the sensor's response; retime.py finds when polled readings were taken
 design.py           builds the design matrix
 regression.py       solves it: ridge regression with Huber weights
-evidence.py         solves it again, with a replay or what is known of kinds of kernel as the prior
+evidence.py         solves it again, with a replay or the learned prior in place of the vague one
 check.py            tests whether the trace explains the readings
 covariance.py       turns the solution's covariance into errors of energies
 induced.py          adds what work makes the device draw afterwards
@@ -46,7 +49,7 @@ class PowerModel:
     prior: Prior
     posterior: Posterior
     matrix: sparse.csr_array  # all readings by coefficients
-    knots: sparse.csr_array  # all readings by knots of drift
+    knots: sparse.csr_array  # all readings by knots of drift, between which that is linear
 
     @cached_property
     def gain(self) -> Floats:
@@ -60,7 +63,7 @@ class PowerModel:
 
     @cached_property
     def residual_w(self) -> Floats:
-        """By reading: what the model leaves. Drift scales the columns' and the idle power, and not the shapes."""
+        """By reading: measured less modelled. Drift scales the columns' and the idle power, but not the shapes."""
         levels = np.append(self.posterior.coefficients[: self.design.columns.count], np.zeros(self.prior.shapes))
         drift_w = (self.matrix @ levels + self.posterior.idle_w) * (self.gain - 1)
         return np.where(self.idle.ignored, 0, self.signal.watts - self.steady_w - drift_w)
@@ -82,7 +85,11 @@ class PowerModel:
 
 
 def fit_power(signal: Signal, candidates: Sequence[Response], load: Load) -> PowerModel:
-    """Fit the model. Polled readings are then retimed and fitted again, for as long as that clearly helps."""
+    """Fit the model to one sensor's readings, with the best of its candidate responses.
+
+    A sensor that updates on a clock of its own (`grid_s`) gives values of unknown age when it is polled. A fit shows
+    when they were really taken, so they are retimed and fitted again, for as long as that clearly helps.
+    """
     model = polled = _fit_once(signal, candidates, load)
     if polled.response.grid_s and polled.idle.usable.sum() >= parameters.RETIMED_READINGS:
         for _ in range(parameters.RETIMINGS):
@@ -98,9 +105,9 @@ def _fit_once(signal: Signal, candidates: Sequence[Response], load: Load) -> Pow
     """Choose the response, find the idle power under it, and regress the readings on the load."""
     columns = pool_classes(load, parameters.COLUMN_BUDGETS)
     idle = estimate_idle(signal, candidates[0], load)
-    response = select_response(signal, load, candidates, idle.usable, _prior(signal, load, columns, idle))
+    response = select_response(signal, load, candidates, idle.usable, _vague_prior(signal, load, columns, idle))
     idle = estimate_idle(signal, response, load)
-    prior = _prior(signal, load, columns, idle)
+    prior = _vague_prior(signal, load, columns, idle)
     design = build_design(load, columns, prior.scale, parameters.MOST_SHAPED_COLUMNS)
     prior = replace(prior, shapes=design.shapes.shape[1])
 
@@ -122,7 +129,7 @@ def _fit_once(signal: Signal, candidates: Sequence[Response], load: Load) -> Pow
     )
 
 
-def _prior(signal: Signal, load: Load, columns: Columns, idle: IdleEstimate) -> Prior:
+def _vague_prior(signal: Signal, load: Load, columns: Columns, idle: IdleEstimate) -> Prior:
     """Centre every class on the mean power during work, and scale the prior's spread to the device's peak."""
     start, end = (times[:: len(times) // _SAMPLED_CALLS + 1] for times in (load.start, load.end))
     mean_w = float(np.average(np.interp((start + end) / 2, signal.times, signal.watts), weights=end - start + 1e-12))

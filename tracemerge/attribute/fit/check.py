@@ -8,7 +8,8 @@ A load beside the work may pass for drift, and shows in a drift that no GPU has 
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,9 @@ from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.response import SensorFilter
 
-# These only decide whether a clock is named as the cause. The last is a correlation.
-_SEARCHED_S, _STEP_S, _SEARCHED_STRETCHES, _ALIKE = 2.0, 0.01, 20, 0.7
+# The search for a shift in time, which only decides whether a wrong clock is named as the cause of a misfit.
+_SEARCHED_S, _STEP_S, _SEARCHED_STRETCHES = 2.0, 0.01, 20
+_ALIKE = 0.7  # the correlation with the fit that the shifted readings must reach
 # Utilisation is the busy share of a window that ends a moment before it is read. On 43 captures of H100s and H200s,
 # one of 0.2 s that ends 0.1 s before, with 3 µs added to each kernel, matched the trace to 2% but in the shortest.
 _BUSY_WINDOWS_S, _BUSY_LATE_S, _LAUNCH_S = (0.2, 0.5, 1.0), 0.1, 3e-6
@@ -32,7 +34,7 @@ _BUSY_SLACK = 0.03  # how much busier than its trace a GPU may look, beyond thre
 _LIFT, _LIFTED_GAIN, _LIFT_READINGS = 0.15, 1.12, 100
 # The most by which the gain varies over a run with no such load. On those captures it was 1.15, and 1.05 in most.
 _MOST_GAIN = 1.2
-_NOTABLE = 0.02  # of the energy
+_NOTABLE = 0.02  # the share of the energy from which a load outside the trace matters
 
 
 @dataclass(frozen=True)
@@ -58,32 +60,19 @@ def find_misfit(model: PowerModel, load: Load, throttled: bool) -> Misfit | None
     if not count:
         return None
     stretch = np.arange(len(rows)) * count // len(rows)
-    sizes = np.bincount(stretch)
+    squares, size, unexplained, late_s, by_timing = _measure_residuals(model, load, stretch)
 
-    def mean(values: Floats) -> Floats:
-        return np.asarray(np.bincount(stretch, values) / sizes)
-
-    watts, residuals = model.signal.watts[rows], np.where(in_long_calls(model, load), 0, model.residual_w)[rows]
-    fitted = watts - model.residual_w[rows]
-    # One wild reading is no misfit.
-    residuals[np.lexsort((np.abs(residuals), stretch))[np.cumsum(sizes) - 1]] = 0
-    squares = np.maximum(mean(residuals**2 - parameters.CHECK_AGE * _from_age(model)[rows] ** 2), 1e-12)
-    size = np.sqrt(squares) / max(float(np.quantile(watts, 0.99)), 1e-3)
-    variation = np.maximum(*(mean(values**2) - mean(values) ** 2 for values in (watts, fitted)))
-    unexplained = squares / np.maximum(variation, 1e-12)
-
-    per_second = model.response_changes[0][rows] / max(model.response.delay_sd_s, 1e-9)
-    late_s = mean(residuals * per_second) / np.maximum(mean(per_second**2), 1e-12)
-    by_timing = late_s * mean(residuals * per_second) / np.maximum(mean(residuals**2), 1e-12)
-
-    mild, large = size > parameters.MISFIT_SIZE[0], size > parameters.MISFIT_SIZE[1]
-    _, lasting, gross = (unexplained > share for share in parameters.MISFIT_SHARE)
-    mistimed = mild & (by_timing > parameters.MISTIMED_SHARE)
+    mild_size, large_size = parameters.MISFIT_SIZE
+    mild_share, lasting_share, gross_share = parameters.MISFIT_SHARE
+    mistimed = (size > mild_size) & (by_timing > parameters.MISTIMED_SHARE)
     mistimed &= np.abs(late_s) > parameters.MISTIMED_S + 2 * model.response.delay_sd_s
-    suspect = ((large & lasting) | mistimed) & (not throttled)
-    if not ((large & gross).any() or (suspect[1:] & suspect[:-1]).any()):
+    # The fit fails if one stretch is hardly explained at all, or if two in a row are suspect.
+    hopeless = (size > large_size) & (unexplained > gross_share)
+    suspect = ((size > large_size) & (unexplained > lasting_share)) | mistimed
+    if not hopeless.any() and (throttled or not (suspect[1:] & suspect[:-1]).any()):
         return None
-    failed = mistimed | (mild & (unexplained > parameters.MISFIT_SHARE[0]))
+
+    failed = mistimed | ((size > mild_size) & (unexplained > mild_share))
     if failed.mean() > 0.5:
         doubted = np.ones(len(model.gain), bool)
     else:  # a reading that was not fitted goes with the next that was
@@ -95,6 +84,41 @@ def find_misfit(model: PowerModel, load: Load, throttled: bool) -> Misfit | None
     edges = np.clip(model.edges, load.start[0], load.busy[1][-1]) - load.start[0]
     during = edges[:-1][doubted][0], edges[1:][doubted][-1], np.diff(edges) @ doubted
     return Misfit("clock" if late else "unknown", doubted, during, float(np.sqrt(squares[failed].mean())), late)
+
+
+class _Residuals(NamedTuple):
+    """How badly the model fits each stretch."""
+
+    squares: Floats  # the residuals' mean square, less what the readings' unknown age accounts for
+    size: Floats  # the root of that, over the peak power
+    unexplained: Floats  # the mean square, over the stretch's variance
+    late_s: Floats  # the small shift in time that would fit best
+    by_timing: Floats  # the share of the residuals that this shift explains
+
+
+def _measure_residuals(model: PowerModel, load: Load, stretch: Ints) -> _Residuals:
+    """Sum up the residuals of each stretch. `stretch` has an entry for each reading that was fitted."""
+    rows, mean = np.flatnonzero(model.idle.usable), partial(_mean_by, stretch)
+    watts, residuals = model.signal.watts[rows], np.where(in_long_calls(model, load), 0, model.residual_w)[rows]
+    fitted = watts - model.residual_w[rows]
+    # One wild reading is no misfit, so each stretch's largest residual is dropped.
+    residuals[np.lexsort((np.abs(residuals), stretch))[np.cumsum(np.bincount(stretch)) - 1]] = 0
+    squares = np.maximum(mean(residuals**2 - parameters.CHECK_AGE * _from_age(model)[rows] ** 2), 1e-12)
+    variation = np.maximum(*(mean(values**2) - mean(values) ** 2 for values in (watts, fitted)))
+    # The shift is the residuals' regression on how the predicted readings change with the delay.
+    per_second = model.response_changes[0][rows] / max(model.response.delay_sd_s, 1e-9)
+    late_s = mean(residuals * per_second) / np.maximum(mean(per_second**2), 1e-12)
+    return _Residuals(
+        squares=squares,
+        size=np.sqrt(squares) / max(float(np.quantile(watts, 0.99)), 1e-3),
+        unexplained=squares / np.maximum(variation, 1e-12),
+        late_s=late_s,
+        by_timing=late_s * mean(residuals * per_second) / np.maximum(mean(residuals**2), 1e-12),
+    )
+
+
+def _mean_by(stretch: Ints, values: Floats) -> Floats:
+    return np.asarray(np.bincount(stretch, values) / np.bincount(stretch))
 
 
 def find_idle_gpu(model: PowerModel, load: Load, utilization: tuple[Floats, Floats], limit_w: float) -> Misfit | None:
@@ -156,10 +180,7 @@ def _is_lifted(model: PowerModel) -> bool:
     if len(rows) < 2 * _LIFT_READINGS:
         return False
     stretch = np.arange(len(rows)) * (len(rows) // _LIFT_READINGS) // len(rows)
-    sizes = np.bincount(stretch)
-
-    def mean(values: Floats) -> Floats:
-        return np.asarray(np.bincount(stretch, values) / sizes)
+    sizes, mean = np.bincount(stretch), partial(_mean_by, stretch)
 
     # In each stretch, a straight line through the readings against the fitted work gives the power with no work.
     work, watts, gain = model.steady_w[rows] - model.posterior.idle_w, model.signal.watts[rows], mean(model.gain[rows])
@@ -208,7 +229,10 @@ def in_long_calls(model: PowerModel, load: Load) -> Flags:
 
 
 def _from_age(model: PowerModel) -> Floats:
-    """Estimate the residuals that readings of unknown age are bound to have, from those of one particular age."""
+    """Estimate the residuals that a polled sensor has in any case, since its readings' age is unknown.
+
+    They are taken to be the difference between the model, which averages over all ages, and one with a single age.
+    """
     response = model.response
     if not (response.grid_s and response.sharp):
         return np.zeros(len(model.gain))

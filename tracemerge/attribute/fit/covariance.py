@@ -1,8 +1,13 @@
-"""Turn a fit's covariance into the error of any sum of calls. A region can so be tight when its kernels are not."""
+"""Turn a fit's covariance into the error of any sum of calls, such as a row of a table.
+
+The errors of kernels that run together mostly cancel in their sum, so a region can be sure when its kernels are not.
+docs/method.md, under Bounds, gives the equations.
+"""
 
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,36 +20,48 @@ from tracemerge.model.columns.intervals import cut
 from tracemerge.model.columns.tables import Flags, Floats, Ints, group_ids, totals_by
 from tracemerge.response.signal import FEW_READINGS
 
-_UNBOUNDED_J = 1e30
+_UNBOUNDED_J = 1e30  # stands for an infinite error, but gives 0 when multiplied by 0
 _CELLS_AT_ONCE = 1 << 18
-_SHORT_SHARE = 0.1  # of the unknowns. Past that, a dense product is the quicker
+_SHORT_SHARE = 0.1  # for a row that depends on more than this share of the unknowns, a dense product is quicker
+
+
+class Pools(NamedTuple):
+    """Things that the fit gives one power, though their powers may differ: classes, or kernel names, in one column."""
+
+    member: Ints  # by class: the member that it is, or is part of
+    pool: Ints  # by member
+    spread_w: float  # the standard deviation of the members' powers about their pool's
 
 
 @dataclass(frozen=True)
 class ErrorModel:
     """What is not known about the energy of one sensor's classes."""
 
-    class_time: Floats
+    class_time: Floats  # by class: its seconds within the recording
     sensitivity: sparse.csr_array  # classes by unknowns: joules per unit of each
     independent: Floats  # covariance of the unknowns from noise, which differs between sensors
-    shared: Floats  # from the prior and the response, which every host gets wrong alike
-    pools: tuple[tuple[Ints, Ints, float], ...]  # (each class's member, each member's pool, members' spread in watts)
+    shared: Floats  # their covariance from the prior and the response, which every host gets wrong alike
+    pools: tuple[Pools, ...]
     noise_j2_per_s: float  # the variance that reading noise adds to a stretch of time
     outlier_j2: Floats  # by class: the variance from outlying or frozen readings, which the fit does not see
     doubt_j: Floats  # by class: the error, shared by all, from readings that may not be those of the traced work
     edges_j: Floats  # by class: the error of reading its energy off the sensor directly, at its calls' edges
-    sampling_j2_per_s: float  # and between the readings
+    sampling_j2_per_s: float  # the variance of that direct reading, from what happens between readings
 
     def of(self, fractions: sparse.csr_array) -> Floats:
-        """Compute `variance_j2` and `shared_j` of rows that each hold these fractions of each class's time."""
+        """Compute the errors of rows that each hold these fractions of each class's time.
+
+        The result's two columns are `variance_j2` and `shared_j`, which attribute/bounds.py explains.
+        """
         gradient = sparse.csr_array(fractions @ self.sensitivity)
-        # Splitting a class rests on the readings alone.
+        # The fit knows only a class's total, so a row with a part of one also has the noise of that part's readings.
         split = fractions - fractions.multiply(fractions)
         independent = _quadratic(gradient, self.independent) + self.noise_j2_per_s * (split @ self.class_time)
         times = sparse.csr_array(fractions @ sparse.diags_array(self.class_time))
-        shared = _quadratic(gradient, self.shared) + sum(self.within_pools(times, *pool) for pool in self.pools)
+        shared = _quadratic(gradient, self.shared) + sum(self.pooling_variance(times, pools) for pools in self.pools)
         fitted = np.column_stack([np.maximum(independent, 0), np.sqrt(np.maximum(shared, 0))])
-        # The fit takes all variation for noise. But long calls get their readings back: only edges are in doubt.
+        # A long call gets the joules that were read during it, whatever the fit says, so only its edges are in doubt.
+        # Each row takes the smaller of the two errors.
         direct = np.column_stack([self.sampling_j2_per_s * (fractions @ self.class_time), fractions @ self.edges_j])
         better = direct[:, 0] + direct[:, 1] ** 2 < fitted[:, 0] + fitted[:, 1] ** 2
         errors = np.where(better[:, None], direct, fitted)
@@ -52,8 +69,13 @@ class ErrorModel:
         errors[:, 1] = np.hypot(errors[:, 1], fractions @ self.doubt_j)
         return errors
 
-    def within_pools(self, times: sparse.csr_array, member: Ints, pool: Ints, spread_w: float) -> Floats:
-        """Compute the variance from a pool's members differing, which a row has as far as it holds them unevenly."""
+    def pooling_variance(self, times: sparse.csr_array, pools: Pools) -> Floats:
+        """Compute the variance that pooling adds to rows with these seconds of each class.
+
+        A row that holds the same share of each of a pool's members has none. Otherwise it is the spread squared, times
+        Σ (the row's time in a member − its share of the pool × the member's whole time)², which is expanded below.
+        """
+        member, pool, spread_w = pools
         held, to_pool = sparse.csr_array(times @ indicator(member).T), indicator(pool).T
         whole = np.bincount(member, self.class_time)
         share = held @ to_pool @ sparse.diags_array(1 / np.maximum(np.bincount(pool, whole), 1e-30))
@@ -65,13 +87,18 @@ class ErrorModel:
 def error_model(
     model: PowerModel, load: Load, energy_j: Floats, measured_s: Floats, outlier_j: Floats, doubt_j: Floats
 ) -> ErrorModel:
-    """Gather a fit's sources of error. `measured_s` is each interval's time within the recording."""
+    """Gather a fit's sources of error.
+
+    `energy_j` and `measured_s`, the time within the recording, are by call. `outlier_j` and `doubt_j` are by class.
+    """
     posterior, period_s, steps = model.posterior, model.signal.period_s, np.diff(model.residual_w[model.idle.usable])
     class_time = totals_by(load.class_id, len(load.name), measured_s)
+    independent, shared = covariances(model)
     return ErrorModel(
-        class_time,
-        _sensitivity(model, load, class_time, measured_s, energy_j),
-        *covariances(model),
+        class_time=class_time,
+        sensitivity=_sensitivity(model, load, class_time, measured_s, energy_j),
+        independent=independent,
+        shared=shared,
         pools=pools_of(model.design.columns, load, model.prior.scale),
         noise_j2_per_s=posterior.noise_w**2 * posterior.inflation * period_s,
         outlier_j2=outlier_j**2 + unknown_j(model, load, model.idle.frozen & ~model.idle.ignored) ** 2,
@@ -91,8 +118,9 @@ def _sensitivity(
         return np.bincount(class_id, share * seconds, classes)
 
     def by_drift(class_id: Ints, start: Floats, end: Floats, joules: Floats) -> sparse.csr_array:
-        simpson = np.any(end - start > parameters.KNOT_S / 4)  # calls span knots
-        points = ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6)) if simpson else ((0.5, 1),)
+        # Drift is averaged over long calls by Simpson's rule, and taken at the middle of short ones.
+        has_long = np.any(end - start > parameters.KNOT_S / 4)
+        points = ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6)) if has_long else ((0.5, 1),)
         by_class = indicator(class_id, classes, joules)
         parts = (w * (by_class @ drift_knots(start + at * (end - start), load, period_s)) for at, w in points)
         return sparse.csr_array(reduce(add, parts))
@@ -118,28 +146,32 @@ def response_shifts(model: PowerModel) -> Floats:
     return np.array([model.posterior.shift(change[model.idle.usable]) for change in model.response_changes])
 
 
-def pools_of(columns: Columns, load: Load, scale: float) -> tuple[tuple[Ints, Ints, float], ...]:
-    """Describe the classes that share a column, as `ErrorModel.pools` holds them."""
+def pools_of(columns: Columns, load: Load, scale: float) -> tuple[Pools, ...]:
+    """Describe the classes that share a column, and the names that do, with the vague prior's spread for each."""
     if columns.count == len(load.name):
         return ()
     name_in_pool, first = group_ids(columns.of_class, load.name)
-    classes = np.arange(len(load.name)), columns.of_class, parameters.CLASS_SD_W * scale
-    return classes, (name_in_pool, columns.of_class[first], parameters.NAME_SD_W * scale)
+    classes = Pools(np.arange(len(load.name)), columns.of_class, parameters.CLASS_SD_W * scale)
+    return classes, Pools(name_in_pool, columns.of_class[first], parameters.NAME_SD_W * scale)
 
 
 def unknown_j(model: PowerModel, load: Load, doubted: Flags) -> Floats:
-    """Take each class's time under these readings, which the fit had to use, to be as unsure as the prior."""
+    """Give each class's standard deviation if, during the `doubted` readings, only the vague prior is believed."""
 
-    def under(class_id: Ints, start: Floats, end: Floats) -> Floats:
+    def doubted_s(class_id: Ints, start: Floats, end: Floats) -> Floats:
         rows, cell, since, until = cut(start, end, model.edges)
         return np.bincount(class_id[rows], doubted[cell] * (until - since), len(load.name))
 
-    seconds = summed(under, load.class_id, load.start, load.end) if doubted.any() else np.zeros(len(load.name))
+    seconds = summed(doubted_s, load.class_id, load.start, load.end) if doubted.any() else np.zeros(len(load.name))
     return parameters.NAME_SD_W * model.prior.scale * seconds
 
 
 def _edge_errors(model: PowerModel, load: Load) -> Floats:
-    """Sum each class's edges: each may be wrong by the whole range of power, for as long as the sensor blurs it."""
+    """Give each class's error if its energy is read off the sensor directly, from each call's start to its end.
+
+    At both edges of a call the power may be wrong by its whole range, for as long as the sensor blurs it. Reading
+    directly is no option for a class that runs beside other work, or if readings are few, missing or frozen.
+    """
     signal, response, classes = model.signal, model.response, len(load.name)
     blur_s = (signal.period_s + response.window_s) / 2 + response.lag_s + 2 * response.delay_sd_s
     range_w = max(float(np.ptp(signal.watts)), parameters.NAME_SD_W * model.prior.scale)
@@ -154,7 +186,7 @@ def _quadratic(gradient: sparse.csr_array, covariance: Floats) -> Floats:
     unknowns, lengths = len(covariance), np.diff(gradient.indptr)
     lengths = np.where(lengths > _SHORT_SHARE * unknowns, unknowns, lengths)
 
-    def of_rows(rows: Ints) -> Floats:
+    def for_equal_lengths(rows: Ints) -> Floats:
         if lengths[rows[0]] == unknowns:
             dense = gradient[rows].toarray()
             return np.asarray(np.vecdot(dense, dense @ covariance))
@@ -167,8 +199,8 @@ def _quadratic(gradient: sparse.csr_array, covariance: Floats) -> Floats:
     for length in np.unique(lengths[lengths > 0]).tolist():
         rows, cells = np.flatnonzero(lengths == length), unknowns if length == unknowns else length**2
         parts += [rows[block] for block in blocks(len(rows), _CELLS_AT_ONCE // cells + 1)]
-    spread = in_threads if gradient.nnz > _CELLS_AT_ONCE else map
-    for rows, found in zip(parts, spread(of_rows, parts), strict=True):
+    apply = in_threads if gradient.nnz > _CELLS_AT_ONCE else map
+    for rows, found in zip(parts, apply(for_equal_lengths, parts), strict=True):
         total[rows] = found
     return total
 

@@ -11,14 +11,18 @@ from tracemerge.model.columns.blocks import mapped
 from tracemerge.model.columns.tables import NONE, Floats, Ints, take
 from tracemerge.response import SensorFilter
 
-# Power is not level within a call: it often falls as the last blocks finish. Left out, that would go to the neighbours,
-# in every period of a periodic program. So a column's calls share three polynomials over their quarters, of no energy.
+# Power is not level within a call: it often falls as the last blocks finish. A fit that ignored this would charge it to
+# the neighbouring kernels, in every period of a periodic program. So a column's calls share three *shapes*: a linear,
+# a quadratic and a cubic polynomial over the call's four quarters. Each sums to zero, and so adds no energy.
 _SHAPES = np.array([[-1.5, -0.5, 0.5, 1.5], [1, -1, -1, 1], [-0.5, 1.5, -1.5, 0.5]]).T
 
 
 @dataclass(frozen=True)
 class Design:
-    """The coefficients are each column's watts, then the shapes within calls, in standard deviations."""
+    """When each of the fit's coefficients acts, from which its matrix is built for any response of the sensor.
+
+    The coefficients are each column's watts, and then the size of each shape, in standard deviations.
+    """
 
     columns: Columns
     calls: tuple[Floats, Floats, Ints]  # start, end, column
@@ -34,7 +38,7 @@ class Design:
         return sparse.csr_array(sparse.hstack([level, shaped], format="csr"))
 
     def dense(self, sensor: SensorFilter) -> Floats:
-        """Build `matrix` for few columns, with a last column of ones for the idle power."""
+        """Build `matrix` as a dense array, which suits few columns, with a last column of ones for the idle power."""
         shaped = sensor.dense(*self.quarters, len(self.shapes)) @ self.shapes
         return np.column_stack([sensor.dense(*self.calls, self.columns.count), shaped, np.ones(len(shaped))])
 
@@ -47,12 +51,13 @@ class Design:
 
 def build_design(load: Load, columns: Columns, scale: float, most_shaped: int) -> Design:
     """Map calls to columns, and give shapes to the `most_shaped` columns with the most time."""
-    column, (shortest, longest) = take(columns.of_class.astype(np.int16), load.class_id), parameters.SHAPED_CALL_S
-    shaped = mapped(lambda start, end: (end - start >= shortest) & (end - start <= longest), load.start, load.end)
-    rows = np.flatnonzero(shaped & load.are_calls)
+    column = take(columns.of_class.astype(np.int16), load.class_id)
+    shortest, longest = parameters.SHAPED_CALL_S
+    can_shape = mapped(lambda start, end: (end - start >= shortest) & (end - start <= longest), load.start, load.end)
+    rows = np.flatnonzero(can_shape & load.are_calls)
     time = np.bincount(column[rows], load.end[rows] - load.start[rows], columns.count)
     chosen = np.argsort(-time, kind="stable")[: min(most_shaped, np.count_nonzero(time))]
-    number = np.full(columns.count, NONE)
+    number = np.full(columns.count, NONE)  # by column: its place among the chosen
     number[chosen] = np.arange(len(chosen))
     rows = rows[number[column[rows]] != NONE]
     edges = load.start[rows, None] + (load.end[rows] - load.start[rows])[:, None] * np.linspace(0, 1, 5)

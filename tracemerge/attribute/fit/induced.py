@@ -12,7 +12,7 @@ from scipy import sparse
 
 from tracemerge.attribute.fit import PowerModel, parameters
 from tracemerge.attribute.fit.classes import Columns, Load, pool_classes
-from tracemerge.attribute.fit.covariance import ErrorModel, indicator
+from tracemerge.attribute.fit.covariance import ErrorModel, Pools, indicator
 from tracemerge.attribute.fit.evidence import Evidence
 from tracemerge.attribute.fit.regression import Posterior, inflation
 from tracemerge.model.columns.intervals import binned_occupancy
@@ -55,7 +55,7 @@ class InducedModel:
     source: Ints  # by class
     prior: Floats  # the covariance of the sources' watts before any reading or replay
     belief: Belief
-    pools: tuple[Ints, Ints, float]  # as in ErrorModel, for the names that share a source
+    pools: Pools  # the names that share a source
     effects: tuple[AfterEffect, ...]  # for each of INDUCED_LAGS_S
 
     def of_rows(self, fractions: sparse.csr_array) -> Floats:
@@ -70,7 +70,7 @@ class InducedModel:
         for effect in self.effects:
             net_s = caused - gradient @ effect.absorbed
             # How far each row still hangs on the belief. A replay's covariance may have no inverse.
-            kept = Gaussian(belief.watts, belief.covariance).kept_after(effect.information)
+            kept = Gaussian(belief.watts, belief.covariance).prior_influence(effect.information)
             kept_s, watts = net_s @ kept, kept @ (belief.watts + belief.covariance @ effect.pull)
             # With a replay, `energy_j` rests on short bursts, which show little after-effect. So it may hold more or
             # less of the after-effects than the row really drew. That cancels in `energy_j + induced_j`, and is an
@@ -92,7 +92,7 @@ class InducedModel:
         joules, noise, shared, left, prior, misplaced = np.mean(figures, axis=0)
         # Where the fit hardly tells classes apart, it can absorb far more than they cause, which is no measure of them.
         prior = np.minimum(prior, np.sum(caused @ self.prior * caused, 1))
-        pooled, between_lags = self.errors.within_pools(times, *self.pools), np.var(figures, axis=0)[0]
+        pooled, between_lags = self.errors.pooling_variance(times, self.pools), np.var(figures, axis=0)[0]
         deviations = np.sqrt(np.maximum(np.array([shared + between_lags + misplaced, left, prior]) + pooled, 0))
         return np.column_stack([joules, np.maximum(noise, 0), *deviations])
 
@@ -110,7 +110,8 @@ class InducedModel:
         shares = np.zeros((len(self.prior), len(after.watts)))  # sources by groups
         np.add.at(shares, (self.source[known], replayed.group[known]), time_s[known])
         shares /= np.bincount(self.source, time_s)[:, None]
-        unknown = self.prior * np.outer(*[1 - shares.sum(axis=1)] * 2)
+        rest = 1 - shares.sum(axis=1)
+        unknown = self.prior * np.outer(rest, rest)
         covariance, assumed = (unknown + shares @ spread @ shares.T for spread in (after.covariance, after.assumed))
         belief = Belief(shares @ after.watts, covariance, assumed, from_long_bursts=True)
         return replace(self, effects=effects, belief=belief)
@@ -129,7 +130,7 @@ def fit_induced(model: PowerModel, load: Load, errors: ErrorModel) -> InducedMod
             regression.add(rows, columns)
     effects = tuple(regression.solve(Gaussian(np.zeros(sources.count), prior)) for regression in regressions)
     member, first = group_ids(sources.of_class, load.name)
-    pools, belief = (member, sources.of_class[first], name_sd_w), Belief(np.zeros(sources.count), prior, prior)
+    pools, belief = Pools(member, sources.of_class[first], name_sd_w), Belief(np.zeros(sources.count), prior, prior)
     return InducedModel(errors, sources.of_class, prior, belief, pools, effects)
 
 
@@ -181,7 +182,7 @@ class _Regression:
         posterior, (rows, columns) = self._posterior, self._longest
         absorbed, scale = posterior.covariance @ self._cross, np.sqrt(posterior.weights[rows])
         gram, before = self._gram - self._cross.T @ absorbed, self._residuals[rows] * scale
-        watts = prior.updated(gram / posterior.inflation, self._pull / posterior.inflation).mean
+        watts = prior.condition_on_information(gram / posterior.inflation, self._pull / posterior.inflation).mean
         after = before - (columns @ watts - posterior.design[rows] @ (absorbed @ watts)) * scale
         noise = posterior.inflation * inflation(after) / inflation(before) * (after @ after + 1) / (before @ before + 1)
         occupied = np.maximum(posterior.weights @ posterior.design, 1e-30)[: self._columns, None]

@@ -12,7 +12,7 @@ from scipy import sparse
 from tracemerge.attribute.fit import parameters
 from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.tables import Floats, Ints
-from tracemerge.model.gaussian import Gaussian, non_negative
+from tracemerge.model.gaussian import Gaussian, solve_non_negative
 
 _DENSE_CELLS = 1 << 21
 
@@ -21,27 +21,28 @@ _DENSE_CELLS = 1 << 21
 class Prior:
     """The vague Gaussian prior of all unknowns but the drift, which treats every kernel alike."""
 
-    name: Ints  # by column
+    name: Ints  # by column: the number of its kernel's name
     idle_w: float
     idle_sd_w: float
-    mean_excess_w: float  # over idle, as is the next
-    least_excess_w: float
-    scale: float  # of the parameters that are in watts
-    shapes: int = 0
+    mean_excess_w: float  # every column's prior mean, above idle
+    least_excess_w: float  # the lower limit on a column's power above idle, which is negative
+    scale: float  # a factor on the constants in parameters.py that are in watts, for a device of this size
+    shapes: int = 0  # how many unknowns are shapes within calls
     peak_w: float = 0  # the most that the device is taken to draw
 
-    def of_columns(self) -> Gaussian:
-        """Give the columns' part: a column varies about its name, a name about all, and all about the mean."""
+    def for_columns(self) -> Gaussian:
+        """Give the columns' prior, in three levels: all kernels together, each name, and each column of a name."""
         shared = (self.name[:, None] == self.name) + 1.0
         covariance = parameters.CLASS_SD_W**2 * np.eye(len(self.name)) + parameters.NAME_SD_W**2 * shared
         return Gaussian(np.full(len(self.name), self.mean_excess_w), covariance * self.scale**2)
 
-    def of_shapes_and_idle(self) -> Gaussian:
+    def for_shapes_and_idle(self) -> Gaussian:
+        """Give the prior of the shapes, which are in standard deviations, and of the idle power."""
         mean, sd = np.append(np.zeros(self.shapes), self.idle_w), np.append(np.ones(self.shapes), self.idle_sd_w)
         return Gaussian.independent(mean, sd)
 
     def gaussian(self) -> Gaussian:
-        return self.of_columns().joined(self.of_shapes_and_idle())
+        return self.for_columns().concatenate(self.for_shapes_and_idle())
 
 
 @dataclass(frozen=True)
@@ -75,35 +76,37 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
 
     `knots` interpolates drift to the readings. `slope_w` is how fast each reading changes, which timing errors scale.
     """
-    idle, drifts = matrix.shape[1], knots.shape[1]  # the idle power's position, and the number of knots
+    idle_at, knot_count = matrix.shape[1], knots.shape[1]  # the idle power's position among the unknowns
+    # The steady part of the design is all but the drift. Its last column, of ones, is the idle power's.
     steady = sparse.csr_array(sparse.hstack([matrix, sparse.csr_array(np.ones((len(watts), 1)))], format="csr"))
     del matrix  # the largest thing that a long run's fit holds
     steady_prior = prior.gaussian()
-    drifting = np.repeat([True, False, True], [len(prior.name), prior.shapes, 1])
+    drifting = np.repeat([True, False, True], [len(prior.name), prior.shapes, 1])  # all unknowns but the shapes
     guess_w = max(parameters.NOISE_GUESS * (prior.idle_w + prior.mean_excess_w), 1e-3)
     level_w, drift_sd, next_weights = watts, parameters.DRIFT_SD[0], np.full(len(watts), guess_w**-2)
-    left_w = watts - steady @ steady_prior.mean
+    from_prior_w = watts - steady @ steady_prior.mean
     for _ in range(parameters.ROUNDS):
         weights = next_weights
+        # Drift multiplies the power. Applied to the level that the last round fitted, it is linear.
         drift = sparse.csr_array(sparse.diags_array(level_w) @ knots)
-        before, gram = (
-            steady_prior.joined(Gaussian.independent(np.zeros(drifts), drift_sd)),
-            gram_of(weights, steady, drift),
-        )
-        after = before.updated(gram, np.append(steady.T @ (weights * left_w), drift.T @ (weights * left_w)))
+        before = steady_prior.concatenate(Gaussian.independent(np.zeros(knot_count), drift_sd))
+        gram = gram_matrix(weights, steady, drift)
+        score = np.append(steady.T @ (weights * from_prior_w), drift.T @ (weights * from_prior_w))
+        after = before.condition_on_information(gram, score)
         values, covariance = after.mean, after.covariance
-        residuals = watts - steady @ values[: idle + 1] - drift @ values[idle + 1 :]
-        level_w = np.maximum(steady @ (values[: idle + 1] * drifting), 0)
-        freedom = max(len(watts) - float(np.sum(covariance * gram)), 0)
-        variance = _noise_variance(residuals, level_w - values[idle], slope_w, freedom, guess_w)
+        residuals = watts - steady @ values[: idle_at + 1] - drift @ values[idle_at + 1 :]
+        level_w = np.maximum(steady @ (values[: idle_at + 1] * drifting), 0)
+        freedom = max(len(watts) - float(np.sum(covariance * gram)), 0)  # the residuals' degrees of freedom
+        variance = _noise_variance(residuals, level_w - values[idle_at], slope_w, freedom, guess_w)
         huber = np.minimum(1, parameters.HUBER_SD * np.sqrt(variance) / np.maximum(np.abs(residuals), 1e-12))
         next_weights = huber / variance
-        drift_sd = float(np.clip(np.sqrt((values**2 + np.diag(covariance))[idle + 1 :].mean()), *parameters.DRIFT_SD))
+        drift_variance = (values**2 + np.diag(covariance))[idle_at + 1 :].mean()
+        drift_sd = float(np.clip(np.sqrt(drift_variance), *parameters.DRIFT_SD))
     values = after.likeliest_above(prior.least_excess_w, len(prior.name))
     return Posterior(
-        coefficients=values[:idle],
-        idle_w=max(float(values[idle]), 0.0),
-        drift=values[idle + 1 :],
+        coefficients=values[:idle_at],
+        idle_w=max(float(values[idle_at]), 0.0),
+        drift=values[idle_at + 1 :],
         design=sparse.csr_array(sparse.hstack([steady, drift], format="csr")),
         weights=weights,
         covariance=covariance,
@@ -114,11 +117,14 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
     )
 
 
-def gram_of(weights: Floats, *parts: sparse.csr_array) -> Floats:
-    """Compute XᵀWX for these parts of X, from dense blocks of neighbouring readings, over the columns each touches."""
+def gram_matrix(weights: Floats, *parts: sparse.csr_array) -> Floats:
+    """Compute XᵀWX, where X is these parts side by side.
+
+    Neighbouring readings touch few columns, so a block of them is multiplied as a dense matrix of only those.
+    """
     columns = sum(part.shape[1] for part in parts)
 
-    def of_block(rows: slice) -> tuple[Ints, Floats]:
+    def block_gram(rows: slice) -> tuple[Ints, Floats]:
         block = sparse.hstack([part[rows] for part in parts], format="csr")
         used = np.flatnonzero(np.bincount(block.indices, minlength=columns))
         dense = block[:, used].toarray()
@@ -126,7 +132,7 @@ def gram_of(weights: Floats, *parts: sparse.csr_array) -> Floats:
         return used, dense.T @ dense
 
     total = np.zeros((columns, columns))
-    for used, gram in in_threads(of_block, blocks(len(weights), max(_DENSE_CELLS // columns, 1))):
+    for used, gram in in_threads(block_gram, blocks(len(weights), max(_DENSE_CELLS // columns, 1))):
         total[np.ix_(used, used)] += gram
     return total
 
@@ -139,7 +145,7 @@ def _noise_variance(residuals: Floats, excess_w: Floats, slope_w: Floats, freedo
         terms = np.column_stack([np.ones(count), excess_w**2, slope_w**2])
         terms /= np.maximum(terms.mean(axis=0), 1e-12)
         capped = np.minimum(squares, np.quantile(squares, parameters.WINSOR_QUANTILE, method="lower"))
-        typical = terms @ non_negative(terms.T @ terms + 1e-6 * np.eye(3), terms.T @ capped)
+        typical = terms @ solve_non_negative(terms.T @ terms + 1e-6 * np.eye(3), terms.T @ capped)
         typical += parameters.CONSTANT_VARIANCE * (capped.mean() - typical)  # so that no reading weighs without limit
     # With few readings to spare the residuals say little, and the guess stands in.
     return np.asarray((typical * count + guess_w**2) / (freedom + 1))

@@ -38,7 +38,7 @@ class _Excerpt:
     def residuals(self, response: Response) -> Floats:
         """Fit with this response. The last residual is the prior's penalty, so that absurd powers excuse nothing."""
         design = self._design.dense(SensorFilter(self._signal, response))[self._usable]
-        fitted = self._prior.regressed(design, self._watts, self._noise_w**-2).mean
+        fitted = self._prior.condition_on_rows(design, self._watts, self._noise_w**-2).mean
         change = fitted - self._prior.mean
         return np.append(
             self._watts - design @ fitted, self._noise_w * np.sqrt(change @ self._prior.precision @ change)
@@ -78,7 +78,7 @@ def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
         nudged = [excerpt.residuals(known.varied(*(at + nudge))) for nudge in np.eye(2) * 0.05]
         slopes = (np.array(nudged) - residuals) / 0.05
         weight = excerpt.evidence / excerpt.squares(residuals)
-        linearised = prior.regressed(slopes.T, at @ slopes - residuals, weight)
+        linearised = prior.condition_on_rows(slopes.T, at @ slopes - residuals, weight)
         step = linearised.mean - at
         step /= max(1.0, float(np.abs(step).max()) / 2)
         trial = excerpt.residuals(known.varied(*(at + step)))

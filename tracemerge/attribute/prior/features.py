@@ -1,6 +1,6 @@
-"""Describe kernels by what a trace says of them, in the terms that the prior knows.
+"""Compute the features by which the learned prior compares kernels.
 
-A variant is one kernel in one launch shape. It has a row of features, whether it comes from a trace or from a replay.
+Each variant, which is one kernel in one launch shape, gets a row of features, whether a trace or a replay shows it.
 """
 
 import re
@@ -15,17 +15,17 @@ from tracemerge.model.columns.tables import NONE, codes_of, group_ids, take, tot
 from tracemerge.model.operators import elements, flop
 from tracemerge.model.timeline import Timeline
 
-PRODUCTS = ("tensor_product", "plain_product", "vector_product")
+_PRODUCTS = ("tensor_product", "plain_product", "vector_product")  # the operations that multiply matrices
 _TILE = re.compile(r"(\d{1,4})x(\d{1,4})|cute::C<(?:\(int\))?(\d{2,4})>, cute::C<(?:\(int\))?(\d{1,4})>")
-_GIVEN = ["blocks", "threads", "registers", "shared_bytes", "bytes", "flop_per_s", "elements_per_s", *UNITS]
+_OPTIONAL_COLUMNS = ["blocks", "threads", "registers", "shared_bytes", "bytes", "flop_per_s", "elements_per_s", *UNITS]
 _FULL_BLOCKS, _FULL_THREADS = 200, 200_000  # about what fills a large GPU. A larger launch runs in waves
 _RAMP_S = 6e-6  # about what a kernel spends on starting and ending
-_COPY_THREADS, _COPY_THREAD_BYTES = 256, 16
-_ELEMENT_BYTES = {"fp8": 1, "int8": 1, "half": 2, "double": 8}  # else 4
+_COPY_THREADS, _COPY_THREAD_BYTES = 256, 16  # a copy counts as a launch of such blocks and threads
+_ELEMENT_BYTES = {"fp8": 1, "int8": 1, "half": 2, "double": 8}  # by precision; any other has 4
 
 
 def _tile(name: str) -> tuple[float, float]:
-    """Read the shorter and the longer side of a product's tile from its name. Others get 1 by 1."""
+    """Read the shorter and the longer side of a matrix product's tile from its name, or 1 by 1 if that has none."""
     for match in _TILE.finditer(name):
         shorter, longer = sorted(int(side) for side in match.groups() if side)
         if longer >= 16:
@@ -34,7 +34,7 @@ def _tile(name: str) -> tuple[float, float]:
 
 
 def trace_variants(timeline: Timeline, activity: pd.DataFrame, most: int) -> pd.DataFrame:
-    """List the `most` variants of a trace that ran longest, as `features` takes them, with their `shape`."""
+    """List the `most` variants of a trace that ran longest, with their `shape` and the columns `features` needs."""
     work = timeline.work
     variant, first = group_ids(codes_of(work.name), work["shape"].to_numpy())
     duration_ns = mapped(np.subtract, work.end_ns.to_numpy(), work.start_ns.to_numpy())
@@ -43,9 +43,9 @@ def trace_variants(timeline: Timeline, activity: pd.DataFrame, most: int) -> pd.
         launches=totals_by(variant, len(first)), time_s=totals_by(variant, len(first), duration_ns) / 1e9
     )
     rows = rows.nlargest(most, "time_s").astype({"name": str})
-    for known in (timeline.launch_shapes, activity.drop(columns=["short_name", "time_s"]), operator_rates(timeline)):
-        known = known.astype({"name": str, "shape": np.int64}).drop_duplicates(["name", "shape"])
-        rows = rows.merge(known, "left", ["name", "shape"])
+    for table in (timeline.launch_shapes, activity.drop(columns=["short_name", "time_s"]), operator_rates(timeline)):
+        table = table.astype({"name": str, "shape": np.int64}).drop_duplicates(["name", "shape"])
+        rows = rows.merge(table, how="left", on=["name", "shape"])
     return rows
 
 
@@ -60,19 +60,19 @@ def features(variants: pd.DataFrame) -> pd.DataFrame:
         names.map({name: kind_of(name, column) for name in set(names)})
         for column in ("operation", "precision", "style")
     )
-    routine = variants.short_name.astype(str).str.replace(r"\d+", "", regex=True)
-    given = variants.reindex(columns=_GIVEN).astype(float)
-    is_kernel, is_product = variants.kind == "kernel", operation.isin(PRODUCTS)
+    routine = variants.short_name.astype(str).str.replace(r"\d+", "", regex=True)  # without its sizes and versions
+    given = variants.reindex(columns=_OPTIONAL_COLUMNS).astype(float)
+    is_kernel, is_product = variants.kind == "kernel", operation.isin(_PRODUCTS)
     call_s = (variants.time_s / variants.launches).clip(lower=1e-7)
     # A copy has no launch shape, so its bytes stand for one.
     block_size = given.threads.where(is_kernel, _COPY_THREADS).clip(lower=1)
     blocks = given.blocks.where(is_kernel, given["bytes"] / _COPY_THREAD_BYTES / _COPY_THREADS).clip(lower=1)
     tiles = [_tile(name) if product else (1, 1) for name, product in zip(names, is_product, strict=True)]
     sizes = {
-        "blocks": blocks.clip(upper=_FULL_BLOCKS),
+        "blocks": blocks.clip(upper=_FULL_BLOCKS),  # this and the next say how far it fills the GPU
         "threads": (blocks * block_size).clip(upper=_FULL_THREADS),
-        "brevity": call_s / (call_s + _RAMP_S),
-        "wave_time": call_s / (blocks * block_size / _FULL_THREADS).clip(lower=1),
+        "brevity": call_s / (call_s + _RAMP_S),  # near 1 unless starting and ending take much of a call
+        "wave_time": call_s / (blocks * block_size / _FULL_THREADS).clip(lower=1),  # of one GPU-full of threads
         "block_size": block_size,
         "block_rate": blocks / call_s,
         "registers": given.registers.where(is_kernel, 0).clip(lower=16),
@@ -98,6 +98,7 @@ def operator_rates(timeline: Timeline) -> pd.DataFrame:
     rates = pd.DataFrame(columns=["name", "shape", "flop_per_s", "elements_per_s"])
     if not (ranges.inputs.cat.categories != "").any():
         return rates
+    # Count each range's operations and elements, once for each distinct pair of operator and input shapes.
     stated = np.flatnonzero(ranges.inputs != "")
     pair, first = group_ids(codes_of(ranges.folded)[stated], codes_of(ranges.inputs)[stated])
     distinct = list(zip(ranges.folded.iloc[stated[first]], ranges.inputs.iloc[stated[first]], strict=True))
@@ -105,6 +106,7 @@ def operator_rates(timeline: Timeline) -> pd.DataFrame:
     counts[0, stated] = np.array([flop(operator, inputs) for operator, inputs in distinct])[pair]
     counts[1, stated] = np.array([elements(inputs) for _, inputs in distinct])[pair]
 
+    # An operator's counts are divided among its kernels by their time.
     operator = work.operator.to_numpy()
     work = work[(operator != NONE) & np.isfinite(take(counts[0], operator, np.nan))]
     operator, seconds = work.operator.to_numpy(), (work.end_ns - work.start_ns).to_numpy() / 1e9

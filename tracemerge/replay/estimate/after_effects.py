@@ -56,7 +56,7 @@ def after_effects(powers: SitePowers) -> AfterEffects:
     prior = Gaussian(np.zeros(len(sites)), covariance * np.outer(scale, scale))
     believed = bursts[bursts.note.isna()]
     at, sd_w = believed.site.to_numpy(), believed.sd_w.to_numpy()
-    posterior = prior.observed(at, believed.watts.to_numpy(), np.diag(sd_w**2))
+    posterior = prior.condition_on_values(at, believed.watts.to_numpy(), np.diag(sd_w**2))
     from_noise = posterior.covariance[at] / sd_w[:, None]  # what one deviation of each burst does to the estimate
     return AfterEffects(powers, bursts, posterior, posterior.covariance - from_noise.T @ from_noise)
 
@@ -91,7 +91,7 @@ def by_kernel(effects: AfterEffects) -> pd.DataFrame:
     code, names = codes_of(sites.short_name), sites.short_name.cat.categories
     seconds = indicator(code, values=sites.time_s.to_numpy()).toarray()
     shares = seconds / seconds.sum(axis=1, keepdims=True)
-    by_name = effects.in_mix().mapped(shares)
+    by_name = effects.in_mix().transform(shares)
     watts, half_w = by_name.mean, Z95 * by_name.sd
     believed = np.bincount(code[effects.believed.site], minlength=len(names))
     note = bursts.note.groupby(code[bursts.site]).first().reindex(range(len(names))).astype(object)

@@ -153,7 +153,7 @@ def _fit_burst(design: Floats, watts: Floats, moved: Floats, idle_w: float) -> t
     noise_w = np.hypot(parameters.READING_SD * watts.clip(idle_w), rough_w * moved)
     prior_sd_w = idle_w * np.array([1e3, 3, parameters.IDLE_SD])  # of the burst, of what came before it, and of idle
     prior = Gaussian.independent(np.array([0, 0, idle_w]), prior_sd_w)
-    fit = prior.regressed(design, watts, noise_w**-2)
+    fit = prior.condition_on_rows(design, watts, noise_w**-2)
     # Readings that do not fit, as when another process uses the GPU, widen the error.
     residuals = np.append((watts - design @ fit.mean) / noise_w, (fit.mean - prior.mean) / prior_sd_w)
     misfit = float(residuals @ residuals) / (len(watts) - 2)

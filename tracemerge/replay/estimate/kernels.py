@@ -19,7 +19,7 @@ def kernel_powers(powers: SitePowers) -> KernelPowers:
     replay, sites, trials = powers.replay, powers.sites, powers.trials
     code = codes_of(sites.short_name)
     seconds = indicator(code, values=sites.time_s.to_numpy())
-    energy = powers.in_program().mapped(seconds)
+    energy = powers.in_program().transform(seconds)
     energy_j, closure = energy.mean, powers.closure
     grouped = sites.assign(note=skip_reasons(powers).map(SKIPS)).groupby("short_name", observed=True)
     rows = pd.DataFrame(

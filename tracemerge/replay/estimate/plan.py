@@ -58,7 +58,7 @@ def skip_reasons(powers: SitePowers) -> pd.Series:
 
 def _expect(known: Gaussian, coming: Ints, noise_w: Floats) -> Gaussian:
     """Narrow what is known of the sites by trials that are still to be read. Their values do not matter to that."""
-    return known.observed(coming, known.mean[coming], np.diag(noise_w[coming] ** 2))
+    return known.condition_on_values(coming, known.mean[coming], np.diag(noise_w[coming] ** 2))
 
 
 def _gains(known: Gaussian, noise_w: Floats, relative: sparse.csr_array, share: Floats) -> Floats:

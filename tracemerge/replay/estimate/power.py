@@ -108,7 +108,7 @@ class SitePowers:
         measured_w, measured_sd_w = self._measured_excess_w
         if measured_w > 0:
             share = (self.sites.time_s / self.sites.time_s.sum()).to_numpy()
-            excess = excess.observed_sum(share, measured_w, measured_sd_w)
+            excess = excess.condition_on_sum(share, measured_w, measured_sd_w)
         idle_sd_w = parameters.WINDOW_IDLE_SD * self.idle_w
         return Gaussian(self.idle_w + np.maximum(excess.mean, 0), excess.covariance + idle_sd_w**2)
 
@@ -169,9 +169,9 @@ def _condition(prior: Gaussian, sites: pd.DataFrame, trials: pd.DataFrame) -> Ga
     noiseless = Gaussian(prior.mean[at], prior.covariance[np.ix_(at, at)] + biases)
     noise_w2, freedom = stated_w**2, parameters.TRIAL_FREEDOM
     for _ in range(parameters.REWEIGHTINGS):
-        residual_w = excess_w - noiseless.observed(np.arange(len(at)), excess_w, np.diag(noise_w2)).mean
+        residual_w = excess_w - noiseless.condition_on_values(np.arange(len(at)), excess_w, np.diag(noise_w2)).mean
         noise_w2 = np.maximum((freedom * stated_w**2 + residual_w**2) / (freedom + 1), stated_w**2)
-    return prior.observed(at, excess_w, biases + np.diag(noise_w2))
+    return prior.condition_on_values(at, excess_w, biases + np.diag(noise_w2))
 
 
 def _join_rare(sites: pd.DataFrame) -> pd.DataFrame:
