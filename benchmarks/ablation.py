@@ -20,7 +20,8 @@ from tests.support.simulation import loop, schedule, simulate, troubled, with_ta
 from tracemerge.align import align
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.bounds import interval, with_bounds
-from tracemerge.attribute.fit import covariance, parameters, regression
+from tracemerge.attribute.fit import covariance, parameters
+from tracemerge.model.gaussian import Gaussian
 from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.readers import read_file
 from tracemerge.totals import regions
@@ -48,7 +49,7 @@ VARIANTS = {
     "No retiming": constants(RETIMINGS=0),
     "No inflation for autocorrelation": constants(MOST_LAGS=0),
     "No own classes for long calls": constants(MOST_OWN_CLASSES=0),
-    "No lower bound on power": [patch.object(regression, "bounded_below", lambda values, *_: values)],
+    "No lower bound on power": [patch.object(Gaussian, "likeliest_above", lambda self, *_: self.mean)],
     "No direct bounds from edges": [patch.object(covariance, "_edge_errors", no_edge_bounds)],
     "No variance from outliers": constants(OUTLIER_SD=np.inf),
 }

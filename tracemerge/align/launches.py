@@ -13,7 +13,7 @@ from tracemerge import text
 from tracemerge.align.names import short_names
 from tracemerge.align.regions import RegionTree
 from tracemerge.model.capture import Capture
-from tracemerge.model.columns.blocks import blocks, in_threads, mapped
+from tracemerge.model.columns.blocks import blocks, in_threads, map_blocks
 from tracemerge.model.columns.tables import (
     NONE,
     Flags,
@@ -63,7 +63,7 @@ def _launch_rows(capture: Capture, first_row: int) -> Ints:
         is_known = (take(pids, np.where(process < len(pids), process, NONE)) == pid) & (correlation != NONE)
         return np.where(is_known, process << _CORRELATION_BITS | correlation & (2**_CORRELATION_BITS - 1), NONE)
 
-    keys = mapped(pack, calls.pid.to_numpy(), calls.correlation.to_numpy())
+    keys = map_blocks(pack, calls.pid.to_numpy(), calls.correlation.to_numpy())
     order = np.argsort(keys, kind="stable")
     keys.sort(kind="stable")
     # A call shares its id with those nested in it. An id that is used again later names no one launch.
@@ -78,7 +78,7 @@ def _launch_rows(capture: Capture, first_row: int) -> Ints:
         is_found = (take(keys, at) == wanted) & (wanted != NONE) & ~np.isin(wanted, reused)
         return np.where(is_found, take(order, at) + first_row, NONE).astype(np.int32)
 
-    return mapped(look_up, work.pid.to_numpy(), work.correlation.to_numpy())
+    return map_blocks(look_up, work.pid.to_numpy(), work.correlation.to_numpy())
 
 
 def with_origins(

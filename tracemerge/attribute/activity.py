@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from tracemerge.model.columns.blocks import summed
+from tracemerge.model.columns.blocks import sum_blocks
 from tracemerge.model.columns.intervals import cut
 from tracemerge.model.columns.tables import Floats, Ints, codes_of, group_ids, totals_by
 from tracemerge.model.gaussian import Gaussian
@@ -61,7 +61,7 @@ def _occupancy(times_ns: Ints, start: Ints, end: Ints, column: Ints, columns: in
         rows, sample, since, until = cut(start, end, edges)
         return sparse.csr_array(((until - since) * per_ns[sample], (sample, column[rows])), (len(times_ns), columns))
 
-    return summed(block_occupancy, start, end, column)
+    return sum_blocks(block_occupancy, start, end, column)
 
 
 def _mean_during(occupancy: sparse.csr_array, values: Floats) -> Floats:

@@ -143,7 +143,7 @@ def with_counters(result: Result, captures: Sequence[Capture], options: AlignOpt
     if not captures:
         return result
     from tracemerge.totals.counters import join
-    from tracemerge.totals.counters_alone import summed
+    from tracemerge.totals.counters_alone import sum_counters
 
     # Each file numbers its launches from 0, so the numbers are interleaved to keep them apart.
     files = len(captures)
@@ -151,7 +151,7 @@ def with_counters(result: Result, captures: Sequence[Capture], options: AlignOpt
     rows = rows.assign(name=names.short_names(rows.kernel), path=_region_paths(rows.region, options))
     warnings = [*result.warnings, *(caveat for capture in captures for caveat in capture.warnings)]
     if result.basis == "none" and not len(result.sensors):
-        counters = summed(rows.assign(**{"pass": rows.launch % files}))
+        counters = sum_counters(rows.assign(**{"pass": rows.launch % files}))
     else:
         counters, join_warnings = join(result, rows)
         warnings += join_warnings

@@ -11,7 +11,7 @@ from tracemerge import text
 from tracemerge.model import limits
 from tracemerge.model.capture import Capture
 from tracemerge.model.codes import Code
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.tables import (
     NEVER,
     UNNAMED,
@@ -133,7 +133,7 @@ def _sound_intervals(
     rows: pd.DataFrame, noun: str, bounds: tuple[int, int], source: str, caveats: list[Caveat]
 ) -> pd.DataFrame:
     start, end = rows.start_ns.to_numpy(), rows.end_ns.to_numpy()
-    absurd = mapped(lambda since, until: _outside(since, bounds) | _outside(until, bounds), start, end)
+    absurd = map_blocks(lambda since, until: _outside(since, bounds) | _outside(until, bounds), start, end)
     backward = (end < start) & ~absurd
     kinds: dict[Code, tuple[Flags, str]] = {
         "absurd_times": (absurd, _ABSURD),

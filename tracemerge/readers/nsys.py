@@ -12,7 +12,7 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.formats import launcher
 from tracemerge.model.capture import Capture, Clock, Process
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.tables import (
     CALLS,
     LAUNCH_SHAPES,
@@ -310,7 +310,7 @@ def _calls(db: Database, strings: Mapping[int, str], shift_ns: int) -> pd.DataFr
     rows = _events(db, shift_ns, {"tid": "int64", "name": "int32"}, selected, " and ".join(conditions) or "1")
     names = names_by_id(rows.pop("name"), strings)
     names = coded(names.codes, names.categories.str.replace(r"_v\d{4,}$", "", regex=True))
-    pid = compact(mapped(lambda packed: _pid(packed).astype(np.int32), rows["tid"]))
+    pid = compact(map_blocks(lambda packed: _pid(packed).astype(np.int32), rows["tid"]))
     rows["tid"] &= ID_MASK
     return table(CALLS, **rows, name=names, pid=pid)
 

@@ -108,7 +108,7 @@ def _compare_energy(evidence: Evidence, alone: SensorEnergy) -> tuple[float, flo
         parts.append(evidence.idle.transform(np.array([[time_s.sum()]])))
     replayed_j, replay_j2 = sum(float(one.mean[0]) for one in parts), sum(one.sd[0] ** 2 for one in parts)
     measured_j = max(float(alone.energy_j[matched[alone.class_id]].sum()), 1e-30)
-    ((run_j2, shared_j),) = alone.errors.of(sparse.csr_array(matched[None].astype(float)))
+    ((run_j2, shared_j),) = alone.errors.for_rows(sparse.csr_array(matched[None].astype(float)))
     sd_j = float(np.sqrt(run_j2 + shared_j**2 + replay_j2))
     return replayed_j, measured_j, Closure(replayed_j / measured_j - 1, sd_j / measured_j)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from tracemerge.model.columns.blocks import by_block, summed
+from tracemerge.model.columns.blocks import by_block, sum_blocks
 from tracemerge.model.columns.intervals import cut, expand
 from tracemerge.model.columns.tables import Floats, Ints
 from tracemerge.response.signal import Signal
@@ -142,7 +142,7 @@ class SensorFilter:
             rows, bins, terms = self._pieces(start, end)
             return np.array([np.bincount(bins * columns + column[rows], one, shape[1] * columns) for one in terms])
 
-        return np.asarray(self._to_readings(summed(block, start, end, column).reshape(shape)))
+        return np.asarray(self._to_readings(sum_blocks(block, start, end, column).reshape(shape)))
 
     def readings(self, start: Floats, end: Floats, watts: Floats, column: Ints | None = None) -> Floats:
         """Compute the readings that intervals give. `watts` is by interval, or by each one's `column`."""
@@ -153,7 +153,7 @@ class SensorFilter:
             return np.array([np.bincount(bins, one * watts[column[rows]], bin_count) for one in terms])
 
         column = np.arange(len(start)) if column is None else column
-        return np.asarray(self._to_readings(summed(block, start, end, column)))
+        return np.asarray(self._to_readings(sum_blocks(block, start, end, column)))
 
     def _to_readings(self, by_bin: Any) -> Any:
         return reduce(add, (weights @ values for weights, values in zip(self._from_bins, by_bin, strict=True)))

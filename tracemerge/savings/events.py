@@ -1,4 +1,8 @@
-"""Record a sample of one host's schedule: each launch and wait of some whole steps, in the host's order."""
+"""Record a sample of one host's schedule: each launch and wait of some whole steps, in the host's order.
+
+model/schema/savings.py describes the columns. A *mark* is an event at which the host makes no call. It divides a long
+gap between calls, so that the time in it can be told apart by range.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.assign.energy import HostEnergy
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.intervals import fair_share
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, group_ids, named, take
 from tracemerge.model.schema.savings import SCHEDULE
@@ -21,7 +25,8 @@ _POLLS = r"(cu|cuda|hip)(Event|Stream)Query"
 _AWAITS = r"(cu|cuda|hip)StreamWaitEvent"
 _ENQUEUES = r"(cu|cuda|hip)(EventRecord|StreamWaitEvent)"  # they launch nothing, and yet block when the queue is full
 _FEWEST_POLLS = 3  # in a row, which are then a wait
-_SLOW_CALL_NS, _SAME_MARK_NS = 50_000, 20_000
+_SLOW_CALL_NS = 50_000  # one of _ENQUEUES that took longer may have been blocked
+_SAME_MARK_NS = 20_000  # marks that are closer than this are one
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Sample:
 
 
 def sample_share(host: int, hosts: int) -> float:
-    """Give a host's part of the sample of a job. A few hosts, evenly spread, have all of it."""
+    """Give a host's share of the job's sample. A few hosts, evenly spread, divide it, and the others have none."""
     chosen = np.unique(np.linspace(0, hosts - 1, parameters.SAMPLED_HOSTS).round())
     return 1 / len(chosen) if host in chosen else 0
 
@@ -120,9 +125,11 @@ def _choose(
 ) -> tuple[Stretches, Ints, tuple[int, int]]:
     """Choose a process's stretches. Also give the rows of work in them, and the time that they stand for."""
     work, calls_ns = timeline.work, timeline.calls.start_ns.to_numpy()
-    own = mapped(lambda of, device: (of == pid) & np.isin(device, devices), work.pid.to_numpy(), work.device.to_numpy())
+    own = map_blocks(
+        lambda owner, device: (owner == pid) & np.isin(device, devices), work.pid.to_numpy(), work.device.to_numpy()
+    )
     rows: Ints | slice = slice(None) if own.all() else np.flatnonzero(own)
-    issued = mapped(
+    issued = map_blocks(
         lambda launch, start: np.where(launch == NONE, start, take(calls_ns, launch)),
         work.launch.to_numpy()[rows],
         work.start_ns.to_numpy()[rows],
@@ -135,12 +142,12 @@ def _choose(
         edges = steps.edges_ns[pid if pid in steps.edges_ns else NONE]
     stretches = choose_stretches(issued, codes_of(work.name)[rows], edges, wanted)
     stretches = stretches.from_empty_queue(_drained_ns(timeline, pid))
-    inside = np.flatnonzero(mapped(lambda times: _stretch_at(stretches, times) != NONE, issued))
+    inside = np.flatnonzero(map_blocks(lambda times: _stretch_at(stretches, times) != NONE, issued))
     return stretches, inside if isinstance(rows, slice) else rows[inside], (int(edges[0]), int(edges[-1]))
 
 
 def _drained_ns(timeline: Timeline, pid: int) -> Ints:
-    """List in order when a process's calls returned that leave the GPU's queue empty."""
+    """List in order the times at which a synchronisation left a process's queue on the GPU empty."""
     calls, streams = timeline.calls, timeline.work.stream.to_numpy()
     waited_for = "Device|Ctx|Stream" if streams.min() == streams.max() else "Device|Ctx"
     rows = np.flatnonzero(named(calls.name, rf"(cu|cuda|hip)({waited_for})Synchronize"))
@@ -160,7 +167,7 @@ def _overlapping(rows: pd.DataFrame, stretches: Stretches) -> Ints:
         return np.asarray(np.searchsorted(stretches.end_ns, start) < np.searchsorted(stretches.lead_in_ns, end))
 
     return (
-        np.flatnonzero(mapped(reaches, rows.start_ns.to_numpy(), rows.end_ns.to_numpy()))
+        np.flatnonzero(map_blocks(reaches, rows.start_ns.to_numpy(), rows.end_ns.to_numpy()))
         if len(rows)
         else np.zeros(0, int)
     )
@@ -186,7 +193,7 @@ def _launches(timeline: Timeline, rows: Ints, pid: int) -> pd.DataFrame:
 
 
 def _excess_j(work: pd.DataFrame, energy_j: Floats, gpus: pd.DataFrame) -> Floats:
-    """Take each piece of work's part of the idle power from its energy. What no reading covers gets the mean power."""
+    """Give each piece of work's energy above idle. Work that no reading covers gets the others' mean power."""
     start, end = ((work[edge] - work.start_ns.min()).to_numpy() / 1e9 for edge in ("start_ns", "end_ns"))
     excess = energy_j.copy()
     for device, idle_w in zip(gpus.device, gpus.idle_w, strict=True):
@@ -294,7 +301,7 @@ def _marks(calls: pd.DataFrame, ranges: pd.DataFrame, stretches: Stretches) -> p
 
 
 def _as_stored(timeline: Timeline, events: pd.DataFrame, ranges: pd.DataFrame) -> pd.DataFrame:
-    """Add the profiler's overhead, and take the pauses between its cycles out of the times."""
+    """Give the stored columns: estimate the profiler's overhead, and remove the time in which it was paused."""
     is_python = (ranges.domain == "python_function").to_numpy()
     costs = np.where(is_python, parameters.PYTHON_OVERHEAD, parameters.RANGE_OVERHEAD)
     costs += parameters.SHAPES_OVERHEAD * (ranges.inputs != "").to_numpy()

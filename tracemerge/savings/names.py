@@ -23,7 +23,7 @@ class Named:
     kind: str
     name: str
     origins: Flags  # by row of the result's origins
-    totals: pd.DataFrame  # its rows in the result's tables, of which none holds another. An outer operator has none
+    totals: pd.DataFrame  # its rows in a table, none inside another. Empty for an operator that calls other operators
     also: tuple[str, ...]  # the other kinds that have this name
 
 
@@ -43,8 +43,9 @@ def find(result: Result, given: str) -> Named:
     everything = sorted({one for names in known.values() for one in names if len(one) < 200})
     close = [one for one in everything if name.lower() in one.lower()] or get_close_matches(name, everything)
     hint = f"Did you mean {text.listed((f'{one!r}' for one in sorted(close, key=len)), 5)}?" if close else ""
+    any_kind = f"{', '.join(kinds[:-1])} or {kinds[-1]}" if len(kinds) > 1 else kinds[0]
     raise TracemergeError(
-        f"The result has no {' or '.join(filter(None, [', '.join(kinds[:-1]), kinds[-1]]))} named {name!r}. "
+        f"The result has no {any_kind} named {name!r}. "
         + (hint or "`tracemerge report` lists them, and * stands for any text.")
     )
 
@@ -73,6 +74,7 @@ def _names(result: Result, kind: str) -> set[str]:
 
 
 def _select(result: Result, kind: str, names: set[str]) -> tuple[Flags, pd.DataFrame]:
+    """Find the origins and the totals of these names of one kind, as `Named` holds them."""
     origins = result.origins
     is_work = (origins.family != "").to_numpy(bool)
     if kind == "kernel":
@@ -89,7 +91,7 @@ def _select(result: Result, kind: str, names: set[str]) -> tuple[Flags, pd.DataF
         # The tables have only what an operator launched by itself.
         is_outer = any(not labels or labels[-1] not in names for labels in origins.operators[chosen & is_work])
         rows = _groups(result, kind)
-        return chosen, rows[rows.name.isin(names) & (not is_outer)]
+        return chosen, rows.iloc[:0] if is_outer else rows[rows.name.isin(names)]
     table, column = (result.regions, origins.path) if kind == "region" else (result.modules, origins.modules)
     is_named = _flags(not names.isdisjoint(_spellings(path)) for path in table.path)
     if kind == "module":

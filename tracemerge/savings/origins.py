@@ -1,4 +1,7 @@
-"""Say what each event of a sampled schedule is, and in which regions, operators and modules the program stood."""
+"""Give each event of a sampled schedule an origin: what it is, and in which regions, operators and modules it lies.
+
+A *label* is a range that describes work but is charged no energy, such as an operator or a Python function.
+"""
 
 import numpy as np
 import pandas as pd
@@ -18,7 +21,7 @@ def find_origins(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Give one process's distinct origins, and its events with their `origin`, `entered_ns` and `left_ns`.
 
-    `events` has `work`, a row of the timeline's work or NONE. `ranges` are the process's that may hold any event.
+    `events` has `work`, a row of the timeline's work or NONE. `ranges` are the process's, near those events.
     """
     row = events.work.to_numpy()
     is_work = row != NONE
@@ -61,7 +64,8 @@ def _open_labels(
 ) -> tuple[Ints, Ints]:
     """Pair each event with each label that was open on its thread, as a row of all the ranges.
 
-    Python's functions are too many, so work has only the one that launched it, `own`, and other events the long ones.
+    `own` is the range that launched each event's work. Python's functions are too many to keep, so work has only `own`
+    of them, and other events have only the long ones.
     """
     is_python = (ranges.domain == "python_function").to_numpy()
     is_long = (ranges.end_ns - ranges.start_ns).to_numpy() >= parameters.LONG_NS
@@ -88,11 +92,14 @@ def _stacks(event: Ints, labels: pd.DataFrame, examples: Ints) -> list[tuple[str
 
 
 def _on_backward_thread(timeline: Timeline, events: pd.DataFrame, work: pd.DataFrame, pid: int) -> Flags:
-    """Flag the events of autograd's threads, which are named so, or else launch gradients while another does not."""
+    """Flag the events on autograd's threads.
+
+    Those have it in their name, or they launch kernels of gradients while some other thread launches none.
+    """
     launched = (events.work != NONE).to_numpy()
     gradients = set(events.tid[launched & named(work.name, r"(?i).*(backward|bwd|bprop|[dw]grad)")])
     threads = gradients if gradients != set(events.tid[launched]) else set()
-    threads |= {tid for (of, tid), name in timeline.threads.items() if of == pid and "autograd" in name}
+    threads |= {tid for (owner, tid), name in timeline.threads.items() if owner == pid and "autograd" in name}
     return np.asarray(events.tid.isin(threads))
 
 

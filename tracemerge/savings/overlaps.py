@@ -20,16 +20,18 @@ class Overlaps:
         self._running = np.maximum(self._sum_running(np.ones(len(start))), 1)
 
     def _sum_running(self, values: Floats) -> Floats:
+        """By slice: sum the values of the work that is running."""
         slices = len(self._slice_s)
         return np.cumsum(np.bincount(self._from, values, slices) - np.bincount(self._to, values, slices))
 
     def _while_running(self, by_slice: Floats, otherwise: Floats) -> Floats:
+        """By event: average the slices' values over the time in which its work runs. Others get `otherwise`."""
         integral, means = np.append(0, np.cumsum(by_slice * self._slice_s)), otherwise.astype(float)
         means[self._chosen] = (integral[self._to] - integral[self._from]) / self._length_s
         return means
 
     def mean_of(self, factor: Floats) -> Floats:
-        """Give each piece the mean factor of all that run while it does, which is its own if they take turns."""
+        """Average a factor on durations over all that runs with each piece. That applies if they take turns."""
         return np.maximum(self._while_running(self._sum_running(factor[self._chosen]) / self._running, factor), 0)
 
     @cached_property

@@ -7,8 +7,8 @@ size        only limits time and memory
 # The sample (sample.py, events.py)
 SAMPLED_HOSTS, SAMPLED_PROCESSES, SAMPLED_LAUNCHES = 4, 8, 8_000  # of a whole job; size
 FEWEST_LAUNCHES, MOST_LAUNCHES = 1_000, 30_000  # in a stretch: shorter steps are joined, and longer ones cut; size
-SLICES = 12  # that stand in for steps, to tell what recurs; judgement
-LONG_NS = 200_000  # host time from which it matters in which range it passed; judgement
+SLICES = 12  # without steps, so many equal parts of the launches stand in for them, to tell what recurs; judgement
+LONG_NS = 200_000  # in a gap between the host's calls of this length or more, the edges of ranges are marked; judgement
 
 # The launch queue (queue.py)
 QUEUE_DEPTH = 1_024  # launches after which CUDA's calls block; about what traces of H100s show
@@ -25,10 +25,8 @@ OVERHEAD_BOUNDS = 0.3, 1.5  # as factors; judgement
 # The power cap's controller (cap.py). The clock is the one that the GPU reports.
 HELD = 0.985  # of the cap: the mean power of H100s that ran against theirs
 NEAR_CAP = 0.9  # of the cap: the power from which a lowered clock is taken for the controller's doing; judgement
-CONTROL_S = (
-    0.1  # the time over which it holds the mean; an H100's clock began to fall 28 ms into a load, and then settled
-)
-ENERGY_EXPONENT = 0.7  # a kernel's energy above idle against the clock, which gives replay's 0.85 for power
+CONTROL_S = 0.1  # the time over which it holds the mean; an H100's clock began to fall 28 ms into a load
+ENERGY_EXPONENT = 0.7  # a kernel's energy above idle goes as the clock to this power; from replay's 0.85 for watts
 SLOWEST = 0.25  # the lowest clock, as a share of the traced; judgement
 # How much of a kernel's time follows the clock, from the durations of equal calls in four programs on H100s. Tensor
 # work is held below the reported clock by its voltage, so it follows that clock in full only once that is low.

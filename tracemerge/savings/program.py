@@ -1,4 +1,4 @@
-"""A result's sample of its schedule, made ready for the model and the rules: by event, what it is and what recurs."""
+"""A result's sample of its schedule, made ready for the model and the rules: what each event is, and what recurs."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -43,12 +43,12 @@ class Program:
         self.work_s = self.queue.traced.work_s
 
     def categories(self, column: str) -> pd.Categorical:
-        """Give each event a column of text of its origin."""
+        """Look up a text column of the origins for each event, as a categorical."""
         codes, names = pd.factorize(self.origins[column])
         return pd.Categorical.from_codes(codes[self.origin], names)
 
     def column(self, name: str) -> NDArray[Any]:
-        """Give each event a column of its origin."""
+        """Look up a column of the origins for each event."""
         return np.asarray(self.origins[name].to_numpy()[self.origin])
 
     def among(self, column: str, *values: str) -> Flags:
@@ -56,12 +56,12 @@ class Program:
         return np.asarray(self.origins[column].isin(values).to_numpy()[self.origin])
 
     def named(self, pattern: str) -> Flags:
-        """Flag the events in whose full name a regular expression is found."""
+        """Flag the events whose full name contains a match of a regular expression."""
         codes, names = self._full_names
         return np.asarray(names.str.contains(pattern), bool)[codes]
 
     def inside(self, pattern: str) -> Flags:
-        """Flag the events in the name of one of whose regions or operators a regular expression is found."""
+        """Flag the events that lie in a region or operator whose name contains a match of a regular expression."""
         codes, names = self._contexts
         return np.asarray(names.str.contains(pattern), bool)[codes]
 
@@ -86,7 +86,7 @@ class Program:
         return int(((self.processes.start_ns <= first.end_ns) & (self.processes.end_ns >= first.start_ns)).sum())
 
     def host_s(self, overhead: float = 1, queue: Queue | None = None) -> Floats:
-        """Give the host's own time before each event without the profiler, whose overhead is taken so many times."""
+        """Give the host's own time before each event, less the profiler's estimated overhead times `overhead`."""
         traced_s = (queue or self.queue).traced.host_s
         overhead_s = np.minimum(self.events.overhead_ns.to_numpy() / 1e9, parameters.MOST_OVERHEAD * traced_s)
         return np.asarray(traced_s - overhead * overhead_s)
@@ -107,7 +107,7 @@ class Program:
 
     @cached_property
     def other_queue(self) -> Queue | None:
-        """The dependencies if `queue` is wrong about waits that the trace does not show, where it may be.
+        """The opposite guess to `queue`'s about waits that the trace does not show, or None if there is no doubt.
 
         A process that is never seen to wait, and yet falls silent with much work queued, may wait by other means.
         """
@@ -136,7 +136,7 @@ class Program:
 
     @cached_property
     def recurring_host_s(self) -> Floats:
-        """The host's time before each event, up to the most that recurs there. So a slow first call has no more."""
+        """The host's time before each event, capped at what recurs between those two kernels, as a first call's is."""
         name, rows = self._full_names[0], np.arange(len(self.is_work))
         previous_work = np.append(NONE, np.maximum.accumulate(np.where(self.is_work, rows, NONE))[:-1])
         # What comes before a process's first launch follows, in every later step, its last.
@@ -147,13 +147,14 @@ class Program:
         return self._recurring(self.host_s(), group_ids(name, name[previous_work])[0])
 
     def _recurring(self, values: Floats, group: Ints) -> Floats:
-        """Limit each value to the largest that its group reaches in several cycles of its process."""
+        """Cap each value at the largest that its group reaches in several cycles, which are steps if there are any."""
         cycle, stands_for = self.events.cycle.to_numpy(), self.events.weight.to_numpy()
         group = group_ids(self.process, group)[0]
         cell, first = group_ids(group, cycle)
         largest, count = np.zeros(len(first)), np.zeros(len(first))
         np.maximum.at(largest, cell, values * (stands_for > 0))
         np.maximum.at(count, cell, stands_for)
+        # Go through each group's cycles from the largest value down, until enough cycles are counted.
         order = np.lexsort((-largest, group[first]))
         owner, counted = group[first][order], np.cumsum(count[order])
         counted -= (counted - count[order])[np.searchsorted(owner, owner)]
@@ -162,15 +163,18 @@ class Program:
         np.maximum.at(limit, owner[often], largest[order][often])
         return np.minimum(values, limit[group])
 
-    def launching_s(self, chosen: Floats) -> Floats:
-        """Weigh by `chosen` the host's time inside the operators on both sides of each gap, without the profiler."""
+    def launching_s(self, factor: Floats) -> Floats:
+        """Give the part of the host's time before each event that lies inside operators, without the profiler.
+
+        That is the start of the event's own operator and the end of the previous event's, each times its `factor`.
+        """
         entered, issued, left = (self.events[f"{at}_s"].to_numpy() for at in ("entered", "issued", "left"))
         gap_s = self.queue.traced.host_s
         before_s = np.minimum(issued - entered, gap_s)
         after_s = np.clip(np.append(0, left[:-1]) - (issued - gap_s), 0, gap_s - before_s)
         # The profiler's overhead lies in those operators, and not in the code between them.
         own = 1 - np.minimum((gap_s - self.host_s()) / np.maximum(before_s + after_s, 1e-12), parameters.MOST_OVERHEAD)
-        return np.asarray(own * (before_s * chosen + after_s * np.append(0, chosen[:-1])))
+        return np.asarray(own * (before_s * factor + after_s * np.append(0, factor[:-1])))
 
 
 def _by_name(origins: pd.DataFrame, column: str) -> "pd.Series[str]":
@@ -187,7 +191,7 @@ def _rows_in(table: pd.DataFrame, schedule: pd.DataFrame, key: str) -> Ints:
 
 
 def _in_seconds(schedule: pd.DataFrame) -> dict[str, Floats]:
-    """Lay the parts of the sample end to end, so that their times rise through all of it."""
+    """Lay the sample's parts, which its restarts divide, a second apart, so that times rise through all of it."""
     restarts, issued = schedule.restarts.to_numpy(), schedule.issued_ns.to_numpy()
     part, firsts = np.cumsum(restarts) - 1, np.flatnonzero(restarts)
     lengths = np.maximum.reduceat(schedule[["end_ns", "returned_ns"]].to_numpy().max(axis=1), firsts) - issued[firsts]

@@ -1,4 +1,4 @@
-"""Replay a schedule through the launch queue: what waits for what, and when all is done once durations change.
+"""Simulate the launch queue: infer what waits for what, and find how long a schedule takes once durations change.
 
 The host issues its events one after another. Work begins once it has been issued, the work before it on its stream has
 ended, and so has any on another stream that it awaits. The host stops where it waits for the GPU, or the queue is full.
@@ -16,7 +16,7 @@ from tracemerge.savings import parameters
 _USUAL_GAP_S = 1.5e-6  # between queued kernels, where the trace has none
 _PROMPT_S = 30e-6  # what goes on this soon after some work has ended had been waiting for it
 _BACKLOG_S = 1e-3  # a slow call with so much work still ahead of its own found the queue full
-_LONGEST_RUN = 128  # events that are advanced at once, which is how closely the queue's depth is kept
+_LONGEST_CHAIN = 128  # events that are advanced at once, which is how closely the queue's depth is kept
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Durations:
 
 
 class Queue:
-    """The dependencies of a schedule's events. `traced` holds the durations with which a replay gives the trace again.
+    """The dependencies of a schedule's events. `traced` holds the durations with which `replay` gives the trace again.
 
     `events` has the schedule's columns, with times in seconds that rise through all of it, and its origins' `kind` and
     `name`. After events with `hidden_waits`, the host is taken to have waited if the GPU ran dry before the next.
@@ -41,11 +41,14 @@ class Queue:
         self._is_work = is_work = events.queue.to_numpy() != NONE
         self._restarts = events.restarts.to_numpy()
         self._start, self._end, self._rows = start, np.where(is_work, end, -np.inf), np.arange(len(events))
-        self._first = np.maximum.accumulate(np.where(self._restarts, self._rows, 0))  # of each event's part
+        self._first = np.maximum.accumulate(
+            np.where(self._restarts, self._rows, 0)
+        )  # the row at which it last restarted
         self._by_end = np.flatnonzero(is_work)[np.argsort(end[is_work], kind="stable")]
         latest_work = np.maximum.accumulate(np.where(is_work, self._rows, 0))
         self._stream = group_ids(self._first, events.queue.to_numpy())[0][latest_work]
 
+        # The GPU is `ready` for a piece of work once the one before it on its stream has ended, and any that it awaits.
         previous = self._previous_on_stream()
         self._awaited = self._awaited_work(previous, issued, events.awaits.to_numpy())
         ready = np.maximum(take(end, previous, -np.inf), take(end, self._awaited, -np.inf))
@@ -56,10 +59,11 @@ class Queue:
         # Work that began late, and was still being launched when the GPU was ready, was held up by the host.
         starved = is_work & (start - ready > 2 * abs(usual_gap_s)) & (returned + latency_s > ready)
         sent = np.where(starved, np.maximum(issued, np.minimum(returned, start) - latency_s), issued)
-        sent = np.maximum.accumulate(sent)
+        sent = np.maximum.accumulate(sent)  # when each launch left the host, which may be late in its call
         self._latency_s = np.where(starved & np.isfinite(ready), start - sent, np.minimum(latency_s, start - sent))
         gap_s = np.where(starved, usual_gap_s, np.maximum(start - ready, start - end))
 
+        # Find when the host went on after each event. Time that it spent blocked is not its own.
         resumed = self._find_waits(events, sent, call_s)
         is_full = (returned - issued > 3 * call_s) & (start[latest_work] - returned > _BACKLOG_S) & ~self.is_wait
         resumed = np.where(is_full, returned - call_s, resumed)
@@ -71,7 +75,7 @@ class Queue:
         host_s = np.where(self._restarts, 0, np.maximum(sent - np.append(0, resumed[:-1]), 0))
         work_s = np.where(is_work, end - start, 0)
         self.traced = Durations(host_s, work_s, np.where(is_work, gap_s, 0), np.ones(len(events), bool))
-        self._find_runs(np.cumsum(is_work & (np.diff(issued, prepend=-1) > 0)))
+        self._find_chains(np.cumsum(is_work & (np.diff(issued, prepend=-1) > 0)))
 
     @property
     def is_wait(self) -> Flags:
@@ -90,7 +94,7 @@ class Queue:
         return np.searchsorted(self._end[self._by_end], times, "right") - 1
 
     def _if_issued(self, work: Ints) -> Ints:
-        """Keep, of each event's work, only what its own part of the schedule had issued by then."""
+        """Given a row of work for each event, keep it only if it was issued by then, and since the last restart."""
         return np.where((work >= self._first) & (work <= self._rows), work, NONE)
 
     def _awaited_work(self, previous: Ints, issued: Floats, awaits: Flags) -> Ints:
@@ -107,13 +111,13 @@ class Queue:
         return np.where(self._is_work & (held_up | awaits), other, NONE)
 
     def _find_waits(self, events: pd.DataFrame, sent: Floats, call_s: float) -> Floats:
-        """Find what each wait was for: all work, or one piece. Return when the host went on after each event."""
+        """Find what each wait was for: all work (`_drains`), or one piece (`_waited`). Return when the host went on."""
         issued, returned, end = events.issued_s.to_numpy(), events.returned_s.to_numpy(), self._end
         is_call, all_done = (events.kind == "wait").to_numpy(), np.maximum.accumulate(end)
         last = self._if_issued(take(self._by_end, self._last_ended(returned)))
-        # An event that had already passed may be an old one, so only a call that did block says anything of it.
-        of_event = events.name.str.contains("Event").to_numpy(bool)
-        self._drains = is_call & (all_done <= returned + parameters.SKEW_S) & ~(of_event & (all_done < issued))
+        # A wait for a CUDA event that did not block may have been for an old event, so it need not drain the queue.
+        for_cuda_event = events.name.str.contains("Event").to_numpy(bool)
+        self._drains = is_call & (all_done <= returned + parameters.SKEW_S) & ~(for_cuda_event & (all_done < issued))
         self._waited = np.where(is_call & ~self._drains & (take(end, last, -np.inf) > issued), last, NONE)
 
         # A copy from or to pageable memory blocks until it is nearly done. So does any launch, if launches block.
@@ -132,31 +136,35 @@ class Queue:
         for_earlier = is_call & ~self.is_wait & (last == NONE)
         return np.asarray(np.where(for_earlier, returned, released + self._waking_s))
 
-    def _find_runs(self, launches: Ints) -> None:
-        """Cut the events into runs that lie on one stream and depend on nothing else, so that each is one sum."""
-        begins = self._restarts | (self._awaited != NONE) | (self._rows % _LONGEST_RUN == 0)
+    def _find_chains(self, launches: Ints) -> None:
+        """Cut the events into *chains*: neighbours on one stream, of which only the first and last depend on others.
+
+        A chain's times are running sums, so only the chains, and not the events, need a loop in Python.
+        """
+        begins = self._restarts | (self._awaited != NONE) | (self._rows % _LONGEST_CHAIN == 0)
         begins[1:] |= (np.diff(self._stream) != 0) | self.is_wait[:-1]
         needed = np.concatenate([self._awaited, self._waited])
         begins[needed[(needed != NONE) & (needed < len(begins) - 1)] + 1] = True
-        self._run, self._begins = np.cumsum(begins) - 1, np.flatnonzero(begins)
-        self._grouper = pd.Series(pd.Categorical.from_codes(self._run, pd.RangeIndex(len(self._begins))))
+        self._chain, self._begins = np.cumsum(begins) - 1, np.flatnonzero(begins)
+        self._grouper = pd.Series(pd.Categorical.from_codes(self._chain, pd.RangeIndex(len(self._begins))))
         self._lasts = lasts = np.append(self._begins[1:], len(begins)) - 1
+        # The chain that must have ended for the queue to have room for this one.
         room = np.searchsorted(launches[lasts], launches[self._begins] - parameters.QUEUE_DEPTH, "right") - 1
         columns = (
             self._restarts[self._begins],
             self._stream[self._begins],
             room,
-            take(self._run, self._awaited[self._begins]),
+            take(self._chain, self._awaited[self._begins]),
             self._drains[lasts],
-            take(self._run, self._waited[lasts]),
+            take(self._chain, self._waited[lasts]),
         )
-        self._runs = list(zip(*(column.tolist() for column in columns), strict=True))
+        self._chains = list(zip(*(column.tolist() for column in columns), strict=True))
 
     def replay(self, durations: Durations) -> Floats:
         """Give the time that each event adds to the run with these durations, on the host or on the GPU."""
         host_s = durations.host_s + np.append(0, (self._waking_s * durations.waits)[:-1])
-        issued, worked = self._within_runs(host_s), self._within_runs(durations.gap_s + durations.work_s)
-        # If the GPU were waiting for an event, the run's work would end this long after its own sum.
+        issued, worked = self._within_chains(host_s), self._within_chains(durations.gap_s + durations.work_s)
+        # Where the GPU has to wait for a launch, the chain's work ends this much later than the sum of its durations.
         late = issued + self._latency_s + durations.work_s - worked
         late = (
             pd.Series(np.where(durations.work_s > 0, late, -np.inf))
@@ -166,33 +174,33 @@ class Queue:
         )
 
         sums = zip(*(values[self._lasts].tolist() for values in (issued, worked, late, durations.waits)), strict=True)
-        host_from, gpu_from = (np.array(times)[self._run] for times in self._advance(sums))
+        host_from, gpu_from = (np.array(times)[self._chain] for times in self._advance(sums))
         ends = worked + np.maximum(gpu_from, host_from + late)
         return np.diff(np.maximum.accumulate(np.maximum(ends, host_from + issued)), prepend=0)
 
-    def _within_runs(self, values: Floats) -> Floats:
-        """Sum the values from the beginning of each event's run."""
+    def _within_chains(self, values: Floats) -> Floats:
+        """Sum the values from the beginning of each event's chain."""
         total = np.cumsum(values)
-        return np.asarray(total - (total - values)[self._begins][self._run])
+        return np.asarray(total - (total - values)[self._begins][self._chain])
 
     def _advance(self, sums: "zip[tuple[float, float, float, bool]]") -> tuple[list[float], list[float]]:
-        """Go through the runs in order, and list when the host and the stream are ready for each."""
+        """Go through the chains in order, and list when the host and the stream are ready for each."""
         host = all_done = 0.0
         stream_ends = [0.0] * (int(self._stream.max()) + 1)
-        run_ends = [0.0] * (len(self._runs) + 1)  # the extra one answers for NONE
+        chain_ends = [0.0] * (len(self._chains) + 1)  # the extra one answers for NONE
         host_from, gpu_from = [], []
-        for run, (links, own) in enumerate(zip(self._runs, sums, strict=True)):
+        for chain, (links, own) in enumerate(zip(self._chains, sums, strict=True)):
             restarts, stream, room, awaited, drains, waited = links
             issued_s, worked_s, late_s, waits = own
-            host = max(host, all_done if restarts else run_ends[room])
-            ready = max(stream_ends[stream], run_ends[awaited])
+            host = max(host, all_done if restarts else chain_ends[room])
+            ready = max(stream_ends[stream], chain_ends[awaited])
             host_from.append(host)
             gpu_from.append(ready)
-            stream_ends[stream] = run_ends[run] = end = worked_s + max(ready, host + late_s)
+            stream_ends[stream] = chain_ends[chain] = end = worked_s + max(ready, host + late_s)
             all_done = max(all_done, end)
             host += issued_s
             if waits:
-                host = max(host, all_done if drains else run_ends[waited])
+                host = max(host, all_done if drains else chain_ends[waited])
         return host_from, gpu_from
 
 

@@ -7,20 +7,20 @@ import numpy as np
 from tracemerge.model.columns.tables import Floats, Ints, totals_by
 from tracemerge.savings import parameters
 
-_MOST_COUNTED = 200_000  # launches from which those of each stretch are estimated
+_MOST_COUNTED = 200_000  # with more launches, only every so many are counted to size the stretches
 _TRIED_KERNELS, _UNEVEN = 8, 0.1  # in the search for one that marks steps; how far their spacing may vary
 
 
 @dataclass(frozen=True)
 class Stretches:
-    """Intervals of the host's time, in order. Each is replayed from `lead_in_ns` on, to fill the GPU's queue."""
+    """Intervals of the host's time, in order. Each is simulated from `lead_in_ns` on, to fill the GPU's queue."""
 
     lead_in_ns: Ints
     start_ns: Ints
     end_ns: Ints
     weight: Floats  # how many stretches each stands for
-    cycle_edges_ns: Ints  # where the steps end, or without several of them equal slices of the launches
-    is_whole: bool
+    cycle_edges_ns: Ints  # where the *cycles* end: the steps, or without several, equal slices of the launches
+    is_whole: bool  # they cover the whole run
 
     def from_empty_queue(self, drained_ns: Ints) -> "Stretches":
         """Shorten each lead-in to begin at the last of these sorted times, at which the queue was empty anyway."""
@@ -41,7 +41,7 @@ def choose_stretches(issued_ns: Ints, kernel: Ints, edges_ns: Ints, wanted: int)
         return np.asarray(np.diff(np.searchsorted(times, edges, "right")) * stride)
 
     cycle_edges, longest = edges_ns[1:-1], parameters.MOST_LAUNCHES
-    if len(edges_ns) == 2:
+    if len(edges_ns) == 2:  # one step or none, so look for the program's own
         inside = times[(times >= edges_ns[0]) & (times <= edges_ns[1])]
         cycle_edges = (
             inside[np.arange(1, parameters.SLICES) * len(inside) // parameters.SLICES] if len(inside) else inside
@@ -51,6 +51,7 @@ def choose_stretches(issued_ns: Ints, kernel: Ints, edges_ns: Ints, wanted: int)
         if len(edges_ns) == 2 and len(inside) * stride > longest:
             longest = 2 * parameters.FEWEST_LAUNCHES
 
+    # Join short steps and cut long ones, into the stretches from which some are chosen.
     joined = max(round(parameters.FEWEST_LAUNCHES / max(launches_between(edges_ns).mean(), 1)), 1)
     edges_ns = np.unique(np.append(edges_ns[::joined], edges_ns[-1]))
     edges_ns = _cut_long(edges_ns, times, max(longest // stride, 1))
@@ -90,13 +91,13 @@ def _cut_long(edges: Ints, times: Ints, longest: int) -> Ints:
 def _systematic_sample(length_ns: Ints, launches: Ints, count: int) -> tuple[Ints, Floats]:
     """Choose `count` intervals evenly from short to long, each with a chance that grows with its length and launches.
 
-    Returns them in order, with the reciprocals of their chances. A long stall is so chosen for sure, and counts once.
+    Returns them in order, with the reciprocals of their chances. A long stall is always chosen, and counts once.
     """
     if count >= 0.8 * len(launches):
         return np.arange(len(launches)), np.ones(len(launches))
     size = length_ns / max(length_ns.sum(), 1) + launches / max(launches.sum(), 1)
     order = np.argsort(size, kind="stable")
-    size, sure = size[order], 0
+    size, sure = size[order], 0  # the `sure` largest have a chance of 1
     while sure < 2 * count and size[-1 - sure] * max(count - sure, 2) >= size[: len(size) - sure].sum():
         sure += 1
         if sure == len(size):

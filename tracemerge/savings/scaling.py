@@ -1,4 +1,4 @@
-"""Predict what would change if some named work were a number of times as much."""
+"""Predict what would change if there were less or more of some named work. This is `tracemerge whatif`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,8 @@ from tracemerge.savings.model import Change, Estimate, Model
 from tracemerge.savings.program import Program
 
 _LARGEST_FACTOR = 1000
-CALLED = (
-    "operator",
-    "region",
-    "module",
-)  # these are called more or less often. The others' kernels change in length
+# Scaling one of these kinds changes how often it is called. Scaling a kernel or a family changes how long calls take.
+CALLED = ("operator", "region", "module")
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Scaled:
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast(Estimate):
-    """An estimate, with what it is of."""
+    """An estimate, with what was scaled and the figures to compare it with."""
 
     per: str  # `step` or `run`
     energy_j: float  # of one of those, as it is now
@@ -97,7 +94,10 @@ def _check(result: Result, factors: Mapping[str, float]) -> None:
 def _from_schedule(
     model: Model, found: Sequence[tuple[names.Named, float]]
 ) -> tuple[Estimate, list[float], str | None]:
-    """Predict from the sample, and add what the tables show it to lack. Also give what each name draws."""
+    """Predict from the sample. Return the estimate, what each name draws, and why the two differ, if they do.
+
+    The result's tables cover the whole run. Where they show more or less of some work than the sample, that is added.
+    """
     program, error = model.program, model.power_error.copy()
     for one, _ in found:
         if not program.weight @ one.origins[program.origin]:
@@ -114,7 +114,7 @@ def _from_schedule(
     for one, factor in found:
         energy_j = float(model.drawn_j @ one.origins[program.origin])
         if not model.sees_all and one.totals.energy_j.sum() > 0:
-            missing_j, missing = _missing(model, one, factor, energy_j)
+            missing_j, missing = _scale_unsampled(model, one, factor, energy_j)
             estimate, energy_j = _sum(estimate, missing), energy_j + missing_j
         energies_j.append(energy_j)
     return estimate, energies_j, reason
@@ -130,12 +130,12 @@ def _refuse_unseen(model: Model, named: names.Named) -> None:
         raise TracemergeError(f"{named.name!r} is in no step that counts. For the whole run, merge without --step.")
 
 
-def _missing(model: Model, named: names.Named, factor: float, sampled_j: float) -> tuple[float, Estimate]:
-    """Give what the tables show the sample to lack of some work's energy, and the effect of scaling that too."""
-    least_j, most_j = _in_steps(model.program.result, named)
+def _scale_unsampled(model: Model, named: names.Named, factor: float, sampled_j: float) -> tuple[float, Estimate]:
+    """Give the joules of some work that the tables have and the sample lacks, and the effect of scaling those."""
+    least_j, most_j = _range_per_step(model.program.result, named)
     missing_j = min(max(sampled_j, least_j), most_j) - sampled_j
     seconds_per_j = named.totals.time_s.sum() / named.totals.energy_j.sum()
-    # Work that the sample lacks altogether may be in some steps, however little of it must be.
+    # If the sample has none of the work, anything up to all of it may lie in the other steps.
     likely, most = (
         model.unscheduled((factor - 1) * joules, (factor - 1) * joules * seconds_per_j, _power_error(named))
         for joules in (missing_j, missing_j if sampled_j else most_j)
@@ -150,6 +150,7 @@ def _power_error(named: names.Named) -> float:
 
 def _change(program: Program, found: Sequence[tuple[names.Named, float]], fewer_calls: bool) -> Change:
     """Scale the named work. Without `fewer_calls`, a factor between 0 and 1 leaves the launches as they are."""
+    # Factors by event: on its work, on its launch, on the host's time in its operator, and on all the host's time.
     work, launches, operators, host = np.ones((4, len(program.origin)))
     for one, factor in found:
         own: Floats = np.where(one.origins[program.origin], factor, 1)
@@ -168,7 +169,7 @@ def _change(program: Program, found: Sequence[tuple[names.Named, float]], fewer_
     return Change(time=work, energy=work, launches=launches, host=host * np.maximum(launching, 0), waits=work > 0)
 
 
-def _in_steps(result: Result, named: names.Named) -> tuple[float, float]:
+def _range_per_step(result: Result, named: names.Named) -> tuple[float, float]:
     """Give the least and most that some work can draw in a step. The tables also count what lies outside steps."""
     whole_j, kept = float(named.totals.energy_j.sum()), result.steps[~result.steps.skipped]
     if not len(kept):
@@ -186,7 +187,7 @@ def _from_regions(result: Result, found: Sequence[tuple[names.Named, float]]) ->
             "Without a device trace, a region cannot be scaled together with one inside it. Name one."
         )
     for one, factor in found:
-        rows, (least_j, most_j) = one.totals, _in_steps(result, one)
+        rows, (least_j, most_j) = one.totals, _range_per_step(result, one)
         energies_j.append((least_j + most_j) / 2)
         share = energies_j[-1] / max(rows.energy_j.sum(), 1e-30)
         relative = math.hypot(_power_error(one), parameters.MODEL_ERROR)

@@ -33,7 +33,7 @@ class CellEnergy:
         """Add one fit. Each of these `cells` lies in an `interval` of the load, and was read for `measured_s`."""
         classes, errors = len(load.name), part.errors
         class_j = np.bincount(load.class_id, part.energy_j, classes)
-        variance, shared = errors.of(sparse.eye_array(classes, format="csr")).T
+        variance, shared = errors.for_rows(sparse.eye_array(classes, format="csr")).T
         relative = np.sqrt(variance + shared**2) / np.maximum(class_j, 1e-30)
         expected_j = (class_j / np.maximum(errors.class_time, 1e-30))[load.class_id] * part.measured_s
         share = measured_s / np.maximum(part.measured_s, 1e-30)[interval]
@@ -41,7 +41,9 @@ class CellEnergy:
         self.sd_j[cells] += (part.energy_j * relative[load.class_id])[interval] * share
         self.misfit_j[cells] += np.abs(part.energy_j - expected_j)[interval] * share
         self.measured_s[cells] = np.maximum(self.measured_s[cells], measured_s)
-        self.errors += errors.of(sparse.csr_array(np.array([load.name == 0, load.name == 1, load.name >= 0], float)))
+        self.errors += errors.for_rows(
+            sparse.csr_array(np.array([load.name == 0, load.name == 1, load.name >= 0], float))
+        )
         self.idle_j += float(part.split.idle_j.sum())
         self.foreign_j += float(part.split.foreign_j.sum())
 

@@ -7,7 +7,7 @@ from tracemerge.model.schema.energy import COUNTERS
 from tracemerge.totals.counters import is_count, with_flops
 
 
-def summed(counters: pd.DataFrame) -> pd.DataFrame:
+def sum_counters(counters: pd.DataFrame) -> pd.DataFrame:
     """Sum by kernel and by region, the longest first. `counters` is as for `counters.join`."""
     launches = counters.drop_duplicates("launch").set_index("launch")
     seconds = counters[counters.metric == DURATION].set_index("launch").value.reindex(launches.index).fillna(1)

@@ -56,7 +56,7 @@ def find_waiting(timeline: Timeline, assigned: HostEnergy) -> Waiting:
 def _is_unseen(part: SensorEnergy) -> Flags:
     """Flag the spans that are too brief for the sensor, unless their many calls show their power."""
     classes = len(part.errors.class_time)
-    variance, shared = part.errors.of(sparse.eye_array(classes, format="csr")).T
+    variance, shared = part.errors.for_rows(sparse.eye_array(classes, format="csr")).T
     is_open = Z95 * np.sqrt(variance + shared**2) > RESOLVED * totals_by(part.class_id, classes, part.energy_j)
     return np.asarray(is_open[part.class_id] & (part.measured_s < part.channel.resolution_s))
 

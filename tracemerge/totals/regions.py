@@ -11,7 +11,7 @@ from scipy import sparse
 from tracemerge.attribute.assign import device_work
 from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy, SensorEnergy
-from tracemerge.model.columns.blocks import summed
+from tracemerge.model.columns.blocks import sum_blocks
 from tracemerge.model.columns.tables import NONE, Floats, Ints, codes_of, group_ids, totals_by
 from tracemerge.model.schema.energy import REGIONS
 from tracemerge.model.timeline import Timeline
@@ -115,7 +115,7 @@ def _signal_sums(assigned: HostEnergy, tree: sparse.csr_array) -> dict[str, Floa
             times = times.clip(*stretch) if stretch else times
             area = np.append(0, np.cumsum(values * np.diff(times)))
             integrals = partial(_integrals, assigned, channel, times, area, paths)
-            amounts = summed(integrals, part.items[rows], part.measured_s[rows])
+            amounts = sum_blocks(integrals, part.items[rows], part.measured_s[rows])
             column = _SIGNALS[name]
             for key, amount in zip((column, WEIGHT + column), amounts, strict=True):
                 found[key] = found.get(key, 0) + tree @ amount

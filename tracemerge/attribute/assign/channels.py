@@ -8,7 +8,7 @@ from math import ceil, hypot
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.model.folds import Folds, unfold
@@ -58,7 +58,7 @@ class Channel:
 
     def seconds(self, times_ns: Ints | pd.Series) -> Floats:
         """Convert to the signal's time. Subtracting before dividing keeps every nanosecond."""
-        return mapped(lambda times: (times - self.origin_ns) / 1e9, np.asarray(times_ns))
+        return map_blocks(lambda times: (times - self.origin_ns) / 1e9, np.asarray(times_ns))
 
     def series(self, signal: str, unfolded: tuple[float, float] | None = None) -> tuple[Floats, Floats]:
         """Give the times and values of one signal, as stored. Between the times `unfolded`, none is folded."""

@@ -15,7 +15,7 @@ from tracemerge.attribute.assign.sampling import sampling_cost
 from tracemerge.attribute.fit import parameters
 from tracemerge.attribute.fit.classes import Load, own_classes
 from tracemerge.attribute.fit.evidence import Evidence, unresolved_share
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.intervals import fair_share, overlapping, union
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, codes_of, distinct, group_ids, take
 from tracemerge.model.errors import Caveat
@@ -30,8 +30,16 @@ class Replayed(NamedTuple):
     warnings: tuple[Caveat, ...]
 
 
-# Matches replays to a fit, given a row that describes each class.
+# Matches replays to a fit, given a row that describes each class. It is passed in, since replay/ imports this package.
 Refit = Callable[[SensorFit, pd.DataFrame], Replayed]
+
+
+class _Classified(NamedTuple):
+    """One sensor's work, sorted into classes."""
+
+    load: Load
+    items: Ints | None  # its rows of the timeline's work, or None if it is all of them
+    classes: pd.DataFrame  # by class: `name`, `short_name`, `shape`, `kind` and `sharing`
 
 
 def _rows(chosen: Flags) -> Ints | slice:
@@ -40,7 +48,7 @@ def _rows(chosen: Flags) -> Ints | slice:
 
 
 def sharing(work: pd.DataFrame) -> Flags:
-    """Flag the work that ran beside other work on its device for a good part of its time."""
+    """Flag the work that ran beside other work on its device, and so had under 90% of the device to itself."""
     shared, device = np.zeros(len(work), bool), work.device.to_numpy()
     for number in distinct(work.device):
         own = _rows(device == number)
@@ -55,24 +63,23 @@ def sharing(work: pd.DataFrame) -> Flags:
 def assign(
     timeline: Timeline, channels: Sequence[Channel], shared: Flags, activity: pd.DataFrame, refit: Refit | None
 ) -> ItemEnergy:
-    """Compute the energy of each row of the timeline's work. `shared` is from `sharing`."""
+    """Compute the energy of each row of the timeline's work: classify it, and fit it to each sensor's readings.
+
+    `shared` is from `sharing`, and `activity` from `kernel_activity`.
+    """
     expectation, parts = Expectation(timeline, activity), []
     for channel in channels:
-        if found := _classify(timeline, channel, shared):
-            parts.append(_attribute(timeline, fit_sensor(channel, found[0]), *found[1:], expectation, refit))
+        if work := _classify(timeline, channel, shared):
+            parts.append(_attribute(timeline, channel, work, expectation, refit))
     edges = timeline.work.start_ns.to_numpy(), timeline.work.end_ns.to_numpy()
-    return ItemEnergy(mapped(lambda start, end: (end - start) / 1e9, *edges), parts)
+    return ItemEnergy(map_blocks(lambda start, end: (end - start) / 1e9, *edges), parts)
 
 
 def _attribute(
-    timeline: Timeline,
-    fit: SensorFit,
-    items: Ints | None,
-    classes: pd.DataFrame,
-    expectation: Expectation,
-    refit: Refit | None,
+    timeline: Timeline, channel: Channel, work: _Classified, expectation: Expectation, refit: Refit | None
 ) -> SensorEnergy:
-    """Turn a fit into joules, with what replays show, and with the learned prior if the run leaves kernels open."""
+    """Fit one sensor and give its work joules. Use any replay, and the learned prior if kernels stay unresolved."""
+    fit, items, classes = fit_sensor(channel, work.load), work.items, work.classes
     if timeline.is_summed:  # replays and the learned prior know single calls
         return kernel_sums.with_doubt_of_sums(timeline, fit, energy_from(fit, items))
     replayed = refit(fit, classes) if refit else Replayed(None, {}, ())
@@ -85,10 +92,10 @@ def _attribute(
     return replace(energy, diagnostics=diagnostics, warnings=replayed.warnings)
 
 
-def _classify(timeline: Timeline, channel: Channel, shared: Flags) -> tuple[Load, Ints | None, pd.DataFrame] | None:
+def _classify(timeline: Timeline, channel: Channel, shared: Flags) -> _Classified | None:
     """Sort one sensor's work into classes: by name, launch shape and region, with concurrent and long calls apart.
 
-    Returns the load, its rows of the work unless it is all, and a row that describes each class.
+    Returns None if none of it ran while the sensor was read.
     """
     work = timeline.work
     rows = _rows(take(np.isin(np.arange(len(timeline.devices)), channel.devices), work.device.to_numpy()))
@@ -115,7 +122,7 @@ def _classify(timeline: Timeline, channel: Channel, shared: Flags) -> tuple[Load
     )
     items = None if isinstance(rows, slice) else rows.astype(np.int32)
     classes = work[["name", "short_name", "shape", "kind"]].iloc[first if items is None else items[first]]
-    return load, items, classes.assign(sharing=shared[rows][first])
+    return _Classified(load, items, classes.assign(sharing=shared[rows][first]))
 
 
 def idle_during(work: pd.DataFrame, energy: ItemEnergy, pid: Ints, start_ns: Ints, end_ns: Ints) -> Floats:

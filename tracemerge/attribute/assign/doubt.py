@@ -22,7 +22,7 @@ from tracemerge.attribute.fit.check import (
 )
 from tracemerge.attribute.fit.classes import Load
 from tracemerge.attribute.fit.covariance import unknown_j
-from tracemerge.model.columns.blocks import summed
+from tracemerge.model.columns.blocks import sum_blocks
 from tracemerge.model.columns.intervals import covered_until
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.model.confidence import FLOOR, Z95
@@ -59,7 +59,7 @@ def _may_lack_work(misfit: Misfit | None) -> bool:
 
 def _misfit(channel: Channel, model: PowerModel, load: Load) -> Misfit | None:
     """Check the fit of a GPU's own sensor, whose other signals say what to expect of it."""
-    limits_w, busy_s = channel.series("power_limit")[1], summed(lambda start, end: np.sum(end - start), *load.busy)
+    limits_w, busy_s = channel.series("power_limit")[1], sum_blocks(lambda start, end: np.sum(end - start), *load.busy)
     throttled = bool(channel.throttled_s(THROTTLED, load.busy) > parameters.THROTTLED_SHARE * busy_s)
     if idle := find_idle_gpu(model, load, channel.series("utilization"), float(limits_w.min()) if len(limits_w) else 0):
         return idle
@@ -123,7 +123,7 @@ def _unmeasured_j(channel: Channel, load: Load) -> Floats:
         is_long = end - start > (parameters.SHAPED_CALL_S[1] if load.is_work else 0)
         return np.bincount(class_id, np.where(is_long, seconds, 0), len(load.name))
 
-    return np.asarray(_unseen_sd_w(channel) * summed(by_class, load.class_id, load.start, load.end))
+    return np.asarray(_unseen_sd_w(channel) * sum_blocks(by_class, load.class_id, load.start, load.end))
 
 
 def _unseen_sd_w(channel: Channel) -> float:

@@ -22,7 +22,7 @@ from tracemerge.attribute.fit.classes import Load
 from tracemerge.attribute.fit.covariance import ErrorModel, covariances, error_model, indicator
 from tracemerge.attribute.fit.evidence import Evidence, with_evidence
 from tracemerge.attribute.fit.induced import InducedModel, fit_induced
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, group_ids, take, totals_by
 from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat
@@ -67,7 +67,7 @@ class SensorEnergy:
 
     def half_widths(self) -> Floats:
         """Compute each entry's 95% half-width from its class's."""
-        variance, shared = self.errors.of(sparse.eye_array(len(self.errors.class_time), format="csr")).T
+        variance, shared = self.errors.for_rows(sparse.eye_array(len(self.errors.class_time), format="csr")).T
         total = totals_by(self.class_id, len(variance), self.energy_j)
         relative = Z95 * np.sqrt(variance + shared**2) / np.maximum(total, 1e-30)
         repeated = totals_by(self.class_id, len(variance)) > 1
@@ -75,7 +75,7 @@ class SensorEnergy:
         def half(own: Ints, energy_j: Floats, measured_s: Floats) -> Floats:
             return self.call_half_width(energy_j, np.where(repeated[own], measured_s, 0), relative[own])
 
-        return mapped(half, self.class_id, self.energy_j, self.measured_s)
+        return map_blocks(half, self.class_id, self.energy_j, self.measured_s)
 
     def call_half_width(self, energy_j: Floats, time_s: Floats, relative: Floats) -> Floats:
         """Widen a group's relative half-width for one of its calls, by the noise of the few readings in that."""
@@ -131,7 +131,7 @@ def energy_from(
     if len(model.gain) < len(signal.times):
         split = split.extend_to(SensorFilter(signal, model.response).cell_edges(), signal.watts, fit.first_reading)
     since, until = model.edges[[0, -1]]
-    measured_s = mapped(lambda start, end: end.clip(since, until) - start.clip(since, until), load.start, load.end)
+    measured_s = map_blocks(lambda start, end: end.clip(since, until) - start.clip(since, until), load.start, load.end)
     errors = error_model(model, load, energy_j, measured_s, outlier_j, doubt_j)
     induced = fit_induced(alone, load, errors) if load.is_work and load.are_calls else None
     run_errors = None
@@ -223,9 +223,9 @@ class ItemEnergy:
         for part in self.sensors:
             energy += total(group[part.items], part.energy_j)
             fractions = part.fractions(group, groups, members)
-            found = part.errors.of(fractions)
+            found = part.errors.for_rows(fractions)
             errors += found
-            run_errors += part.run_errors.of(fractions) if part.run_errors else found
+            run_errors += part.run_errors.for_rows(fractions) if part.run_errors else found
             if part.replayed is not None:
                 replayed_s += fractions @ np.where(part.replayed, part.errors.class_time, 0)
         energy[((measured == 0) & (time > 0)) | (not self.sensors)] = np.nan

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracemerge.attribute.fit import PowerModel
 from tracemerge.attribute.fit.classes import Load
-from tracemerge.model.columns.blocks import summed
+from tracemerge.model.columns.blocks import sum_blocks
 from tracemerge.model.columns.intervals import covered_until, cut, union
 from tracemerge.model.columns.tables import Floats, Ints
 
@@ -109,7 +109,7 @@ class _Calls:
             _, cell, power, joules = self._pieces(*columns)
             return np.bincount(cell, joules * power, self._cells)
 
-        return summed(weigh, *self._columns)
+        return sum_blocks(weigh, *self._columns)
 
     def add_residuals(self, per_weight: Floats) -> tuple[Floats, Floats, Floats]:
         """Give each piece its part of its cell's residual, which is `per_weight` × time × power².
@@ -127,7 +127,7 @@ class _Calls:
             outlier_j = np.bincount(class_id[call[wild]], correction[wild], self._classes)
             return np.append(np.bincount(cell, joules, self._cells), outlier_j).astype(float)
 
-        cell_j, outlier_j = np.split(summed(fill, call_j, *self._columns), [self._cells])
+        cell_j, outlier_j = np.split(sum_blocks(fill, call_j, *self._columns), [self._cells])
         return call_j, cell_j, outlier_j
 
     def _pieces(

@@ -16,7 +16,7 @@ import pandas as pd
 
 from tracemerge.attribute.fit import PowerModel, parameters
 from tracemerge.attribute.fit.classes import Load
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.intervals import covered_until, union
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 from tracemerge.response import SensorFilter
@@ -222,7 +222,9 @@ def near_foreign_load(model: PowerModel) -> Flags:
 
 def in_long_calls(model: PowerModel, load: Load) -> Flags:
     """Flag the readings of calls that are too long for shapes. Their power may do anything, and they get it as read."""
-    long = np.flatnonzero(mapped(lambda start, end: end - start > parameters.SHAPED_CALL_S[1], load.start, load.end))
+    long = np.flatnonzero(
+        map_blocks(lambda start, end: end - start > parameters.SHAPED_CALL_S[1], load.start, load.end)
+    )
     if not len(long):
         return np.zeros(len(model.gain), bool)
     return np.asarray(np.diff(covered_until(*union(load.start[long], load.end[long]), model.edges)) > 0)

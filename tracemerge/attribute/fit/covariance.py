@@ -15,7 +15,7 @@ from scipy import sparse
 from tracemerge.attribute.fit import PowerModel, parameters
 from tracemerge.attribute.fit.classes import Columns, Load
 from tracemerge.attribute.fit.design import drift_knots
-from tracemerge.model.columns.blocks import blocks, in_threads, summed
+from tracemerge.model.columns.blocks import blocks, in_threads, sum_blocks
 from tracemerge.model.columns.intervals import cut
 from tracemerge.model.columns.tables import Flags, Floats, Ints, group_ids, totals_by
 from tracemerge.response.signal import FEW_READINGS
@@ -48,7 +48,7 @@ class ErrorModel:
     edges_j: Floats  # by class: the error of reading its energy off the sensor directly, at its calls' edges
     sampling_j2_per_s: float  # the variance of that direct reading, from what happens between readings
 
-    def of(self, fractions: sparse.csr_array) -> Floats:
+    def for_rows(self, fractions: sparse.csr_array) -> Floats:
         """Compute the errors of rows that each hold these fractions of each class's time.
 
         The result's two columns are `variance_j2` and `shared_j`, which attribute/bounds.py explains.
@@ -126,8 +126,8 @@ def _sensitivity(
         return sparse.csr_array(reduce(add, parts))
 
     own = indicator(model.design.columns.of_class, len(model.posterior.coefficients), time_s).T
-    idle = sparse.csr_array(summed(by_idle, load.class_id, load.idle_share, measured_s)[:, None])
-    drift = summed(by_drift, load.class_id, load.start, load.end, energy_j)
+    idle = sparse.csr_array(sum_blocks(by_idle, load.class_id, load.idle_share, measured_s)[:, None])
+    drift = sum_blocks(by_drift, load.class_id, load.start, load.end, energy_j)
     return sparse.csr_array(sparse.hstack([own, idle, drift], format="csr"))
 
 
@@ -162,7 +162,7 @@ def unknown_j(model: PowerModel, load: Load, doubted: Flags) -> Floats:
         rows, cell, since, until = cut(start, end, model.edges)
         return np.bincount(class_id[rows], doubted[cell] * (until - since), len(load.name))
 
-    seconds = summed(doubted_s, load.class_id, load.start, load.end) if doubted.any() else np.zeros(len(load.name))
+    seconds = sum_blocks(doubted_s, load.class_id, load.start, load.end) if doubted.any() else np.zeros(len(load.name))
     return parameters.NAME_SD_W * model.prior.scale * seconds
 
 

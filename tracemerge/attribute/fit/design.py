@@ -7,7 +7,7 @@ from scipy import sparse
 
 from tracemerge.attribute.fit import parameters
 from tracemerge.attribute.fit.classes import Columns, Load
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.tables import NONE, Floats, Ints, take
 from tracemerge.response import SensorFilter
 
@@ -53,7 +53,9 @@ def build_design(load: Load, columns: Columns, scale: float, most_shaped: int) -
     """Map calls to columns, and give shapes to the `most_shaped` columns with the most time."""
     column = take(columns.of_class.astype(np.int16), load.class_id)
     shortest, longest = parameters.SHAPED_CALL_S
-    can_shape = mapped(lambda start, end: (end - start >= shortest) & (end - start <= longest), load.start, load.end)
+    can_shape = map_blocks(
+        lambda start, end: (end - start >= shortest) & (end - start <= longest), load.start, load.end
+    )
     rows = np.flatnonzero(can_shape & load.are_calls)
     time = np.bincount(column[rows], load.end[rows] - load.start[rows], columns.count)
     chosen = np.argsort(-time, kind="stable")[: min(most_shaped, np.count_nonzero(time))]

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tracemerge.attribute.activity import UNITS
 from tracemerge.attribute.kinds import kind_of
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.tables import NONE, codes_of, group_ids, take, totals_by
 from tracemerge.model.operators import elements, flop
 from tracemerge.model.timeline import Timeline
@@ -37,7 +37,7 @@ def trace_variants(timeline: Timeline, activity: pd.DataFrame, most: int) -> pd.
     """List the `most` variants of a trace that ran longest, with their `shape` and the columns `features` needs."""
     work = timeline.work
     variant, first = group_ids(codes_of(work.name), work["shape"].to_numpy())
-    duration_ns = mapped(np.subtract, work.end_ns.to_numpy(), work.start_ns.to_numpy())
+    duration_ns = map_blocks(np.subtract, work.end_ns.to_numpy(), work.start_ns.to_numpy())
     rows = work[["name", "short_name", "shape", "kind"]].iloc[first]
     rows = rows.assign(
         launches=totals_by(variant, len(first)), time_s=totals_by(variant, len(first), duration_ns) / 1e9

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.model.columns.blocks import mapped
+from tracemerge.model.columns.blocks import map_blocks
 from tracemerge.model.columns.tables import NEVER, NONE, Flags, Ints, distinct, group_ids, take, totals_by
 from tracemerge.model.options import OutputOptions
 from tracemerge.model.result import Detail
@@ -119,7 +119,9 @@ class _StreamJoiner:
         """Flag the rows that begin a slice, and the end. Work below this level is joined within cells of its length."""
         shortest, long = _LENGTHS_NS[level], self._level >= level
         begins = np.ones(len(long) + 1, bool)
-        new_cell = mapped(lambda one, other: one // shortest != other // shortest, self._start[1:], self._start[:-1])
+        new_cell = map_blocks(
+            lambda one, other: one // shortest != other // shortest, self._start[1:], self._start[:-1]
+        )
         begins[1:-1] = self._apart | new_cell | long[1:] | long[:-1]
         return begins
 
@@ -146,7 +148,7 @@ def _launches(timeline: Timeline, work: Ints, runs: Ints) -> Ints:
 def _levels(rows: pd.DataFrame) -> Ints:
     lengths = np.array(_LENGTHS_NS[1:])
     edges = rows.start_ns.to_numpy(), rows.end_ns.to_numpy()
-    return mapped(lambda start, end: lengths.searchsorted(end - start, "right").astype(np.int8), *edges)
+    return map_blocks(lambda start, end: lengths.searchsorted(end - start, "right").astype(np.int8), *edges)
 
 
 def _count_from_level(levels: Ints) -> Ints:

@@ -56,12 +56,12 @@ def by_block(function: Callable[..., _Result], *columns: NDArray[Any]) -> Iterat
     return in_threads(lambda block: function(*(column[block] for column in columns)), blocks(len(columns[0])))
 
 
-def summed(function: Callable[..., _Result], *columns: NDArray[Any]) -> _Result:
+def sum_blocks(function: Callable[..., _Result], *columns: NDArray[Any]) -> _Result:
     """Add up the function's results for the blocks of the columns."""
     return reduce(add, by_block(function, *columns))
 
 
-def mapped(function: Callable[..., NDArray[Any]], *columns: NDArray[Any]) -> NDArray[Any]:
+def map_blocks(function: Callable[..., NDArray[Any]], *columns: NDArray[Any]) -> NDArray[Any]:
     """Compute `function(*columns)`, where each row of the result needs only that row of the columns."""
     if (rows := len(columns[0])) <= BLOCK_ROWS:
         return function(*columns)

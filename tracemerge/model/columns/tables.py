@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 from pandas.api.types import union_categoricals
 
-from tracemerge.model.columns.blocks import blocks, in_threads, mapped
+from tracemerge.model.columns.blocks import blocks, in_threads, map_blocks
 
 Ints = NDArray[np.integer[Any]]
 Floats = NDArray[Any]  # float64; NumPy's stubs lose that type through bincount and SciPy
@@ -266,14 +266,14 @@ def take(values: NDArray[Any], rows: Ints, absent: Any = NONE) -> NDArray[Any]:
     if len(rows) > 1 and rows.strides == (0,):
         return np.broadcast_to(take(values, rows[:1], absent), len(rows))
     if len(values) < len(rows) // 2 or not len(values):
-        return mapped(np.append(values, np.array(absent, values.dtype)).take, rows)
+        return map_blocks(np.append(values, np.array(absent, values.dtype)).take, rows)
 
     def taken(part: Ints) -> NDArray[Any]:
         found = values[part]
         found[part == NONE] = absent
         return np.asarray(found)
 
-    return mapped(taken, rows)
+    return map_blocks(taken, rows)
 
 
 def totals_by(group: Ints, groups: int, values: NDArray[Any] | None = None) -> Floats:

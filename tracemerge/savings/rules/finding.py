@@ -17,11 +17,11 @@ _LONGEST_NAME = 60
 class Finding:
     """A waste, in three sentences, and its remedy as a change to the schedule."""
 
-    seen: str
+    seen: str  # what the trace shows
     remedy: str
     check: str  # goes on from "Afterwards, "
     changes: tuple[Change, Change, Change]  # if the remedy works poorly, as it is likely to, and at its best
-    cause: str | None = None
+    cause: str | None = None  # for a rule with several remedies: which one this is
 
 
 def three(change: Callable[[float], Change], values: tuple[float, float, float]) -> tuple[Change, Change, Change]:
@@ -31,7 +31,7 @@ def three(change: Callable[[float], Change], values: tuple[float, float, float])
 
 
 def host_factor(program: Program, left: Floats | float) -> Floats:
-    """Give the factor on the host's time if this much is left of the part that recurs."""
+    """Give the factor on the host's time before each event, if the share `left` remains of the part that recurs."""
     return np.asarray(1 - (1 - left) * program.recurring_host_s / np.maximum(program.host_s(), 1e-12))
 
 

@@ -16,7 +16,11 @@ _PRODUCTS = ("tensor_product", "plain_product")
 
 
 def unfused_elementwise(program: Program) -> Finding | None:
-    """Fused, a chain moves what its longest kernel does, and of the others only their new inputs and saved outputs."""
+    """Find chains of elementwise kernels that a compiler could fuse into one.
+
+    Their time goes to moving memory. A fused kernel moves what the chain's longest does, and of the others' only the
+    inputs that are new and the outputs that are saved.
+    """
     chosen = _eager(program, *_SIMPLE, "normalization", "softmax") & ~_optimizer(program) & ~_attention(program)[0]
     chain, work_s = runs(program, chosen), program.work_s * chosen
     longest_s = pd.Series(work_s).groupby(chain).transform("max").to_numpy()
@@ -43,7 +47,10 @@ def unfused_elementwise(program: Program) -> Finding | None:
 
 
 def unfused_optimizer(program: Program) -> Finding | None:
-    """Adam's separate passes move 18 to 20 words for each parameter, and a fused one 7. SGD's move 8 to 11, and 5."""
+    """Find an optimizer that passes over the parameters several times.
+
+    For each parameter, Adam's separate passes move 18 to 20 words, and a fused one 7. SGD's move 8 to 11, and fused 5.
+    """
     chosen = _optimizer(program)
     if len(set(program.categories("full_name")[chosen])) < 2 or program.named(r"Fused(?:Adam|Sgd)|AdamFunctor").any():
         return None
@@ -63,7 +70,10 @@ def unfused_optimizer(program: Program) -> Finding | None:
 
 
 def unfused_attention(program: Program) -> Finding | None:
-    """A fused kernel never stores the scores, and needs about half of the time that their softmax alone takes."""
+    """Find attention that is written out as products and a softmax.
+
+    A fused kernel never stores the scores, and needs about half of the time that their softmax alone takes.
+    """
     chosen, beside = _attention(program)
     if not chosen.any():
         return None
@@ -91,7 +101,7 @@ def unfused_attention(program: Program) -> Finding | None:
 
 
 def recomputation(program: Program) -> Finding | None:
-    """Checkpointing shows as runs of the forward pass's kernels within the backward pass."""
+    """Find activation checkpointing, which shows as runs of the forward pass's kernels within the backward pass."""
     chosen = (_repeats_forward(program) | (program.inside("rematted_computation") & program.is_work)) & program.recurs
     if not chosen.any():
         return None
@@ -110,11 +120,12 @@ def recomputation(program: Program) -> Finding | None:
 
 
 def _eager(program: Program, *operations: str) -> Flags:
+    """Flag the recurring kernels with these operations that no compiler has fused yet."""
     return program.among("operation", *operations) & program.named(_EAGER) & program.recurs
 
 
 def _optimizer(program: Program) -> Flags:
-    """Flag PyTorch's passes over all parameters, or else the run of single kernels that holds Adam's last."""
+    """Flag an unfused optimizer: PyTorch's `foreach` kernels, or a run of simple kernels with Adam's `addcdiv`."""
     passes = program.named(r"multi_tensor_apply.*(?:Unary|Binary|Ternary|Pointwise)Op") & program.recurs
     simple = _eager(program, *_SIMPLE) & ~program.column("backward")
     run = runs(program, simple)
@@ -124,6 +135,7 @@ def _optimizer(program: Program) -> Flags:
 def _attention(program: Program) -> tuple[Flags, Flags]:
     """Flag the products around a softmax or its gradient with all between them, and the few copies beside those."""
     softmax = program.among("operation", "softmax") & ~program.named(r"(?i)log_?softmax")
+    # Spell the work in letters, to search it: g for softmax's gradient, s for softmax, p for product, e for simple.
     letters = np.select(
         [
             softmax & program.named(r"(?i)backward|bwd"),
@@ -152,6 +164,7 @@ def _repeats_forward(program: Program) -> Flags:
     if not backward.any() or len(rows) < length:
         return found
     origins = program.origins
+    # Look for each window of `length` backward launches among the forward pass's windows.
     sort = group_ids(*(pd.factorize(pd.Series(one))[0] for one in (origins.full_name, origins.blocks, operators)))[0]
     windows = np.lib.stride_tricks.sliding_window_view(sort[program.origin[rows]], length)
     sequence = group_ids(*windows.T)[0]

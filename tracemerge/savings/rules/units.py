@@ -18,7 +18,10 @@ _NARROW_TILE = r"nvjet\w*_(?:\d+x(?:8|16|24|32)|(?:8|16|24|32)x\d+)_\d"
 
 
 def full_precision_products(program: Program) -> Finding | None:
-    """TF32 has seven to eight times the peak rate of single precision on an A100 or H100, at a higher power."""
+    """Find matrix products in single precision, which use no tensor cores.
+
+    TF32 has seven to eight times their peak rate on an A100 or H100, at a higher power.
+    """
     chosen = program.among("operation", "plain_product") & program.among("precision", "single") & program.recurs
     chosen &= program.work_s > 2 * _TINY_S
     if not chosen.any():
@@ -39,7 +42,10 @@ def full_precision_products(program: Program) -> Finding | None:
 
 
 def small_batch(program: Program) -> Finding | None:
-    """With twice the batch, launches and whatever only reads the weights are needed half as often."""
+    """Find a model whose kernels are too small to fill the GPU.
+
+    With twice the batch, launches and whatever only reads the weights are needed half as often.
+    """
     reads_weights = _reads_weights(program)
     is_small = program.among("kind", "kernel") & (
         (program.column("blocks") < _FEW_BLOCKS) | (program.work_s < _TINY_S / 2)
@@ -65,7 +71,10 @@ def small_batch(program: Program) -> Finding | None:
 
 
 def tiny_kernels(program: Program) -> Finding | None:
-    """Joining kernels saves their launches and the time that any kernel takes. A model's are `unfused_elementwise`."""
+    """Find a simulation whose kernels are mostly tiny. For a neural network, `unfused_elementwise` does this.
+
+    Joining kernels saves their launches, and the fixed time that any kernel takes.
+    """
     kernels = program.among("kind", "kernel")
     chosen = kernels & (program.work_s < _TINY_S) & program.recurs
     if program.is_model or program.total(chosen) <= program.total(kernels) / 2:
