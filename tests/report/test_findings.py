@@ -76,7 +76,7 @@ def test_throttling_and_waiting_in_a_library():
     result = tracemerge.merge(*training(steps=4))
     waits = result.groups[:1].assign(by="library", name="MPI", idle_j=50.0)
     result = replace(result, groups=pd.concat([result.groups, waits]))
-    assert numbers(about(result, "waiting in MPI"))[0] == 50
+    assert numbers(about(result, "inside MPI"))[0] == 50
     for capped_s, words in ((1.1, "at its power cap"), (0.0, "throttled")):
         sensors = result.sensors.assign(throttled_s=1.1, power_capped_s=capped_s)
         assert about(replace(result, sensors=sensors), words).endswith("for 1.1 s of 2.2 s (50%).")

@@ -249,9 +249,9 @@ def mpi(own, path, place, from_start=True):
     export.write(path.with_suffix(".sqlite"))
 
 
-def data_parallel(job, steps=12):
+def data_parallel(job, steps=12, compute_s=0.1):
     for _ in job.steps(steps):
-        job.compute(job.everyone, 0.1)
+        job.compute(job.everyone, compute_s)
         job.meet(job.everyone, "allreduce", 0.02)
     return job
 

@@ -15,6 +15,7 @@ from tracemerge.formats import prior
 from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Span
 from tracemerge.model.columns.tables import NEVER
 from tracemerge.model.errors import Caveat
+from tracemerge.model.job import JobSize
 from tracemerge.model.result import HostTotals
 from tracemerge.model.timeline import Timeline
 from tracemerge.pipeline import job
@@ -75,6 +76,7 @@ def merge_host(
             plan.options.units,
             plotted=host.number < _PLOTTED_HOSTS,
             sample_share=sample_share(host.number, host.count),
+            job=JobSize(host.count, least_ranks),
         )
         warnings += totals.warnings
         if plan.options.intervals:

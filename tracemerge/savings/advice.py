@@ -16,7 +16,7 @@ _MISLEADING = 0.1  # how far a saving must lie from what the work draws, beside 
 
 
 def with_advice(result: Result) -> Result:
-    """Fill the tables `advice` and `halved`, from the result's sample of its schedule."""
+    """Add to the table `advice`, and fill `halved`, from the result's sample of its schedule."""
     if not result.schedule.weight.any():
         return result
     model = Model(Program(result))
@@ -32,7 +32,7 @@ def departure(model: Model, change: Change, estimate: Estimate, drawn_j: float) 
 
 
 def _advice(model: Model) -> pd.DataFrame:
-    rows = []
+    rows = model.program.result.advice.to_dict("records")
     for code, finding in rules.findings(model):
         poor, likely, best = finding.changes
         if -model.likely_j(likely) < _WORTHWHILE * model.energy_j:

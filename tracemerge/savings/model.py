@@ -138,7 +138,8 @@ class Model:
         gross_j = self.program.weight @ np.abs(self._excess_j * (change.energy - 1)) * self._ranks.energy_scale
         for half_j in (parameters.MODEL_ERROR * max(gross_j, abs(likely_j)), self._sample_error_j(by_stretch_j)):
             doubts.append([likely_j - half_j, likely_j + half_j])
-        doubts.append([likely_j, likely_j + self._ranks.withheld_j(change.time, change_s)])
+        doubts.append([likely_j + self._ranks.withheld_j(change.time, change_s)])
+        doubts.append([likely_j + self._ranks.unseen_straggler_j(change_s)])
         below = np.linalg.norm([likely_j - min([likely_j, *ends]) for ends in doubts])
         above = np.linalg.norm([max([likely_j, *ends]) - likely_j for ends in doubts])
         return Estimate(

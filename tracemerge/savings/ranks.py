@@ -35,6 +35,9 @@ class Ranks:
         self._all_seen = len(working) == len(sampled) > 1
         in_turn = len(self._cohorts) == len(sampled) > 1
         self._time_scale = self.energy_scale if in_turn else 1.0
+        slow = program.result.waiting.query("is_straggler")
+        is_sampled = len(slow.merge(sampled[["host", "pid"]])) > 0
+        self._unseen_slower_by = float(slow.slower_by.max()) if len(slow) and not is_sampled else 0.0
 
     def together(self, change_s: Floats, rule: str) -> tuple[float, float]:
         """Give the job's change of time from its processes', and what they draw besides as they wait for the last."""
@@ -57,3 +60,7 @@ class Ranks:
             return 0
         withheld_s = np.minimum(abs(change_s), self._waiting_s)
         return float(-np.sign(change_s) * withheld_s @ self.waiting_w * self.energy_scale)
+
+    def unseen_straggler_j(self, change_s: float) -> float:
+        """Give what a change of time may bring besides, if the changed work takes longer on a rank not sampled."""
+        return float(change_s * self._unseen_slower_by * self.waiting_w.sum() * self.energy_scale)

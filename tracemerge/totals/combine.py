@@ -137,11 +137,11 @@ def combine(
         about=rows.about,
         warnings=tuple(dict.fromkeys([*warnings, *rows.warnings, *found])),
     )
-    result = with_advice(result)
     if rows.communication:
         from tracemerge.waiting.tables import with_waiting  # most merges have no communication
 
         result = with_waiting(result, rows.communication, peak_w)
+    result = with_advice(result)
     return rows.served.complete(result) if rows.served else result
 
 

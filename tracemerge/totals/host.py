@@ -10,6 +10,8 @@ import pandas as pd
 from tracemerge.attribute.assign import assign_energy
 from tracemerge.attribute.assign.device_work import Refit
 from tracemerge.attribute.assign.doubt import doubted_total_j
+from tracemerge.model.columns.tables import named
+from tracemerge.model.job import ONE_HOST, JobSize
 from tracemerge.model.options import UnitOptions
 from tracemerge.model.result import Detail, HostTotals
 from tracemerge.model.schema.about import About
@@ -20,7 +22,7 @@ from tracemerge.totals.warnings.host import host_warnings
 
 
 def attribute(
-    timeline: Timeline, units: UnitOptions, plotted: bool = True, sample_share: float = 0
+    timeline: Timeline, units: UnitOptions, plotted: bool = True, sample_share: float = 0, job: JobSize = ONE_HOST
 ) -> tuple[HostTotals, Detail]:
     """Compute one host's tables, and the figures of its single calls.
 
@@ -68,6 +70,13 @@ def attribute(
         about=cast("About", timeline.about),
         warnings=(*timeline.warnings, *host_warnings(timeline, assigned, by_sensor)),
     )
+    if "communication" in set(by_group.name[by_group.by == "kind"]) or named(timeline.ranges.name, "(?i)P?MPI_").any():
+        from tracemerge.waiting.summary import summarise  # most merges have no communication
+
+        counted = by_step.counted
+        counted_from = {pid: int(edges[0]) for pid, edges in counted.edges_ns.items()} if counted else {}
+        found = summarise(timeline, assigned, detail.work.energy_j.to_numpy(), job, counted_from)
+        totals = replace(totals, communication=(found,) if found else ())
     if not len(timeline.requests):
         return totals, detail
     # Most merges have no requests, and need not load their code.

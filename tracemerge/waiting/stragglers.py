@@ -140,8 +140,8 @@ def jitter_share(job: Communication, waits: pd.DataFrame, found: Stragglers) -> 
 def estimate_saving(members: pd.DataFrame, found: Stragglers, cause: str | None, jitter: float) -> Saving:
     """Estimate what the job would save if the stragglers kept the others' pace.
 
-    `members` also has `waited_s`, `waiting_w` and `waiting_sd_w`. The others stop waiting, and the stragglers save
-    their idle power, unless they hand work over. Kernels that run faster may take more energy above that, or less.
+    `members` also has its tallies' sums, `waiting_w` and `waiting_sd_w`. The others stop waiting, and the stragglers
+    save their idle power, unless they hand work over. Faster kernels may take more energy above that, or less.
     """
     slow, others = members.loc[found.slow], members.loc[found.others]
     # The two are equal unless communication overlaps other work or a late host, which hides part of one of them.
@@ -154,4 +154,7 @@ def estimate_saving(members: pd.DataFrame, found: Stragglers, cause: str | None,
     watts = others.waiting_w.sum(min_count=1) + (0 if handed_over else slow.idle_w.sum())
     own_error_w = 0 if cause in ("late_host", "more_work") else slow.busy_w.sum() / 2
     half_w = math.hypot(error * watts, share * own_error_w, share * Z95 * others.waiting_sd_w.sum())
-    return Saving(share * watts, share * watts - half_w, share * watts + half_w, share * (1 - handed_over))
+    # A collective that would run beside work also runs while a late host holds that up, and so hides the delay.
+    hidden = (np.minimum(slow.exposed_s, slow.time_s - slow.exposed_s) / slow.elapsed_s).max()
+    high_w = (share + (hidden if cause == "late_host" else 0)) * watts + half_w
+    return Saving(share * watts, share * watts - half_w, high_w, share * (1 - handed_over))

@@ -50,8 +50,7 @@ def with_waiting(result: Result, hosts: Sequence[Communication], peak_w: float) 
     saving = stragglers.estimate_saving(powers, worst, rows.cause[worst.slow[0]], jitter)
     if not saving.watts > 0:
         return result
-    advice = pd.DataFrame([advice_row(result, rows.loc[worst.slow], saving), *result.advice.to_dict("records")])
-    return replace(result, advice=advice.sort_values("saving_j", ascending=False, ignore_index=True))
+    return replace(result, advice=pd.DataFrame([advice_row(result, rows.loc[worst.slow], saving)]))
 
 
 def _find_waits(job: Communication, all_traced: bool) -> pd.DataFrame:

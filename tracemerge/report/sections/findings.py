@@ -12,7 +12,7 @@ from tracemerge.model.schema.energy import GROUPS, KERNELS, PROCESSES, REGIONS, 
 from tracemerge.report import figures, pictures
 from tracemerge.report.document import DETAIL, ESSENTIAL, Name, Paragraph, Section, Span, Words
 from tracemerge.report.names import clipped, labels, process_names
-from tracemerge.report.sections import Run, serving, steps, tree_name
+from tracemerge.report.sections import Run, serving, steps, tree_name, waiting
 
 Rule = Callable[[Run], Iterator[Words]]
 _NOTABLE = 0.02  # of the energy or the time
@@ -27,13 +27,13 @@ def findings(run: Run) -> Section:
 
     if run.totals.attributed:
         in_tables = apply(_costliest_region, _costliest_kernel) if run.detailed else []
-        others = apply(_unequal_processes, _after_effect, _unequal_powers, _idle, _communication, _copies, _throttling)
-        others += apply(_unexplained_energy)
+        others = apply(_unequal_processes, _after_effect, _unequal_powers, _idle, _idle_in_libraries)
+        others += apply(_copies, _throttling, _unexplained_energy)
     else:
         in_tables, others = apply(_longest_times) if run.detailed else [], apply(_throttling)
     # A printed report has its tables in sight, so it skips what they show, and it takes only the first of the others.
     groups = (
-        (apply(serving.findings, steps.findings, _spread_of_runs, _replay), ESSENTIAL),
+        (apply(serving.findings, steps.findings, waiting.findings, _spread_of_runs, _replay), ESSENTIAL),
         (in_tables, DETAIL),
         (others[:_MOST_PRINTED], ESSENTIAL),
         (others[_MOST_PRINTED:], DETAIL),
@@ -237,18 +237,13 @@ def _idle_in_one_call(run: Run, path: RegionPath) -> float:
     return float(excess_j.mean() * regions.processes[regions.path.map(path.__eq__)].sum()) if len(calls) else 0
 
 
-def _communication(run: Run) -> Iterator[Words]:
+def _idle_in_libraries(run: Run) -> Iterator[Words]:
     total_j = run.totals.total_j
-    for row in GROUPS.rows(run.result.groups[run.result.groups.by.isin(["kind", "library"])]):
-        if row.by == "kind" and row.name == "communication" and row.energy_j >= _NOTABLE * total_j:
-            yield (
-                f"Communication kernels used {_work(row)} ({_share(run, row.energy_j)}). They spin while they wait, "
-                "so a slow rank makes its peers look costly."
-            )
-        elif row.by == "library" and row.idle_j >= _NOTABLE / 2 * total_j:
+    for row in GROUPS.rows(run.groups("library")):
+        if row.idle_j >= _NOTABLE / 2 * total_j:
             yield (
                 f"Of the idle energy, {text.rounded(row.idle_j, total_j / 100)} J ({_share(run, row.idle_j)} of the "
-                f"total) was drawn waiting in {clipped(row.name)}."
+                f"total) was drawn inside {clipped(row.name)}."
             )
 
 
@@ -263,7 +258,7 @@ def _unequal_processes(run: Run) -> Iterator[Words]:
     rows = run.result.processes
     rows = rows[(rows.pid != NONE) & rows.energy_j.notna()]
     rows = rows[rows["rank"].notna()] if rows["rank"].notna().any() else rows
-    if len(rows) < 2:
+    if len(rows) < 2 or run.result.waiting.is_straggler.any():
         return
     cost_j = work_plus_idle(rows).to_numpy()
     usual_j, versus = (
@@ -276,6 +271,8 @@ def _unequal_processes(run: Run) -> Iterator[Words]:
         return
     (odd,) = PROCESSES.rows(rows.iloc[[at]])
     excess, gain = odd.cost_j / usual_j - 1, run.totals.gain
+    if excess < 0 and waiting.may_matter(run):  # a slow rank seems cheap beside those that spin while they wait for it
+        return
     words = (
         f"Processes are unequal: {process_names(rows)[at]} costs {text.rounded(odd.cost_j, half_widths[at])} J, "
         f"{abs(excess):.0%} {'more' if excess > 0 else 'less'} than {versus}."
@@ -283,8 +280,6 @@ def _unequal_processes(run: Run) -> Iterator[Words]:
     usual_s = rows.time_s.iloc[1 - at] if len(rows) == 2 else rows.time_s.median()
     if abs(odd.time_s - usual_s) >= _UNEQUAL * usual_s:
         words += f" Its work ran for {text.seconds(odd.time_s)}, against {text.seconds(usual_s)}."
-    else:
-        words += " Its work ran for about as long."
     if len(run.totals.sensors) > 1 and abs(excess) <= 3 * gain:
         words += f" Each sensor's gain may be off by {gain:.0%}, which could explain some or all of it."
     yield words
