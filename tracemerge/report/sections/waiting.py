@@ -1,13 +1,14 @@
 """Which ranks waited for which, and what collectives cost."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 
 from tracemerge import text
 from tracemerge.model.schema.waiting import COLLECTIVES, WAITING
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Column, Name, Plot, Section, Table
+from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Column, Figure, Name, Plot, Section, Table
 from tracemerge.report.names import process_names
 from tracemerge.report.sections import Run
 
@@ -97,8 +98,9 @@ def _ranks(run: Run, data: pd.DataFrame) -> Table:
         run.shown.top if run.detailed else run.shown.top // 4 + 1
     )
     rows = WAITING.rows(shown)
-    caused = [figures.bounded(row.caused_j, row.caused_low_j, row.caused_high_j) for row in rows]
-    waited = [figures.bounded(row.waited_j, row.waited_low_j, row.waited_high_j) for row in rows]
+    least_j = data.waited_j.max() / 100
+    caused = [_joules(row.caused_j, row.caused_low_j, row.caused_high_j, least_j) for row in rows]
+    waited = [_joules(row.waited_j, row.waited_low_j, row.waited_high_j, least_j) for row in rows]
     times = DETAIL if data.waited_j.notna().any() else ESSENTIAL
     columns = [
         Column("Rank", list(map(Name, shown.label))),
@@ -113,6 +115,12 @@ def _ranks(run: Run, data: pd.DataFrame) -> Table:
     ]
     caption = "The ranks that made others wait most."
     return Table("waiting", columns, data, "Who made others wait", caption=caption, file="csv/waiting.csv")
+
+
+def _joules(value: float, low: float, high: float, least_j: float) -> Figure:
+    """Spare a negligible figure its digits."""
+    figure = figures.bounded(value, low, high)
+    return replace(figure, text=f"<{text.rounded(least_j, least_j)}") if high < least_j else figure
 
 
 def _collectives(run: Run) -> Table:
