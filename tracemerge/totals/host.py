@@ -70,7 +70,7 @@ def attribute(
         about=cast("About", timeline.about),
         warnings=(*timeline.warnings, *host_warnings(timeline, assigned, by_sensor)),
     )
-    if "communication" in set(by_group.name[by_group.by == "kind"]) or named(timeline.ranges.name, "(?i)P?MPI_").any():
+    if _may_communicate(timeline, by_group):
         from tracemerge.waiting.summary import summarise  # most merges have no communication
 
         counted = by_step.counted
@@ -85,6 +85,12 @@ def attribute(
     served, inputs, warnings = serve(timeline, assigned.channels)
     totals = replace(totals, served=served, inputs=inputs, warnings=(*totals.warnings, *warnings))
     return totals, replace(detail, requests=served.requests().reindex(timeline.requests.index))
+
+
+def _may_communicate(timeline: Timeline, by_group: pd.DataFrame) -> bool:
+    """Say whether there are single calls that communicate. Sums of kernels' times cannot be matched across ranks."""
+    has_kernels = "communication" in set(by_group.name[by_group.by == "kind"])
+    return not timeline.is_summed and (has_kernels or bool(named(timeline.ranges.name, "(?i)P?MPI_").any()))
 
 
 def _replay_refit(timeline: Timeline) -> Refit | None:

@@ -195,7 +195,7 @@ def test_ranks_get_a_heat_map(visit):
     ("inputs", "sections", "said"),
     [
         ("recording", "timeline trust", "merge a trace of the same run"),
-        ("trace", "timeline flame regions kernels families trust", "not measured"),
+        ("trace", "timeline flame regions kernels families waiting trust", "not measured"),
         ("spans", "timeline flame regions trust", "drawn while it was open"),
         ("spans alone", "timeline flame regions trust", "not measured"),
     ],
