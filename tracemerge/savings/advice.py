@@ -1,6 +1,7 @@
 """Add to a result the changes that would save most, and where a family's `energy_j` is no guide to its saving."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,7 +33,7 @@ def departure(model: Model, change: Change, estimate: Estimate, drawn_j: float) 
 
 
 def _advice(model: Model) -> pd.DataFrame:
-    rows = model.program.result.advice.to_dict("records")
+    rows: list[Any] = model.program.result.advice.to_dict("records")
     for code, finding in rules.findings(model):
         poor, likely, best = finding.changes
         if -model.likely_j(likely) < _WORTHWHILE * model.energy_j:
