@@ -16,24 +16,24 @@ REPLAYED = "replayed_s"  # the time of the work that a replay measured
 
 
 def half_width(rows: pd.DataFrame) -> Floats:
-    """Compute the 95% half-width that ERRORS amount to, before the floor."""
+    """Compute the 95% half-width that ERRORS amount to. `interval` may still raise it to FLOOR."""
     return np.asarray(Z95 * np.sqrt(rows.variance_j2 + rows.shared_j**2), float)
 
 
 def interval(energy_j: Floats, half_j: Floats, missing_j: Floats | float = 0) -> tuple[Floats, Floats]:
-    """Compute the lower and upper bounds, no closer than the floor. Energy that may be missing raises the upper."""
+    """Compute the lower and upper bounds, never within FLOOR of the energy. What may be missing raises the upper."""
     half_j = np.maximum(half_j, FLOOR * energy_j)
     low = energy_j - half_j
-    half_j += energy_j
-    half_j += missing_j
-    return np.maximum(low, 0, out=low), half_j
+    high = np.add(half_j, energy_j, out=half_j)  # in place, since there may be millions of calls
+    high += missing_j
+    return np.maximum(low, 0, out=low), high
 
 
 def with_bounds(rows: pd.DataFrame, peak_w: float) -> pd.DataFrame:
     """Replace ERRORS with `low_j`, `high_j`, `resolved` and `resolved_by`.
 
-    Time with no readings may have drawn `peak_w`.
-    `sd_j` is the standard deviation before the floor, and `shared_sd_j` the part of it that a repeat would repeat.
+    Time with no readings may have drawn `peak_w`, which raises the upper bound. Two more columns are added: `sd_j`, the
+    standard deviation without FLOOR, and `shared_sd_j`, the part of it that would be the same in another run.
     """
     energy, half = rows.energy_j.to_numpy(float), half_width(rows)
     low, high = interval(energy, half, rows.unmeasured_s.to_numpy(float) * peak_w)

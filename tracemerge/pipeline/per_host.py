@@ -112,7 +112,10 @@ def merge_host(
 
 
 def _spans_asked_for(timeline: Timeline, host: Host, options: MergeOptions) -> list[Span]:
-    """List the ends of the intervals of --between, as far as this host knows the run's start, and --window."""
+    """List the times for which a folded recording needs its single readings: the ends of --between, and --window.
+
+    An end that counts from the run's start is taken from this host's own start.
+    """
     ends = [
         int(np.clip(end * 1e9, -NEVER / 2, NEVER / 2)) for one in options.intervals for end in (one.start_s, one.end_s)
     ]

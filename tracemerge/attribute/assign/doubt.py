@@ -31,6 +31,8 @@ from tracemerge.response.signal import FEW_READINGS
 
 
 class Doubt(NamedTuple):
+    """What speaks against one sensor's fit."""
+
     misfit: Misfit | None
     readings: Flags  # those that may show something other than what ran
     most_idle_w: float  # power between work above this is untraced

@@ -98,7 +98,15 @@ def select(timeline: Timeline, detail: Detail, part: Extent, budget: int) -> Sel
         )
     launch = _launches(timeline, work, runs)
     calls[launch[launch != NONE]] = True
-    return Selection(work, runs, launch, np.flatnonzero(calls), np.flatnonzero(ranges), on_gpu, thinned)
+    return Selection(
+        work=work,
+        runs=runs,
+        launch=launch,
+        calls=np.flatnonzero(calls),
+        ranges=np.flatnonzero(ranges),
+        projected=on_gpu,
+        thinned=thinned,
+    )
 
 
 class _StreamJoiner:

@@ -22,7 +22,7 @@ from tracemerge.serving.check.pattern import Agreement, Block, Pattern, Readings
 COUNTS = ("busy", "jumps", "clear", "clear_jumps", "clear_leaps", "clear_drops", "quiet", "quiet_working", "episodes")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evidence:
     """What one sensor says."""
 
@@ -59,7 +59,16 @@ def gather(expected: Expected, readings: Readings) -> Evidence:
     residuals_w = _residuals_w(levels, idle_w)
     idle_w = idle_w if busy else np.nan
     stray = _stray(expected, levels[:, 0], residuals_w, working_w)
-    return Evidence(agreement, working_w, idle_w, counts, rises, levels[:, 0], residuals_w, stray)
+    return Evidence(
+        agreement=agreement,
+        working_w=working_w,
+        idle_w=idle_w,
+        counts=counts,
+        rises=rises,
+        levels=levels[:, 0],
+        residuals_w=residuals_w,
+        stray=stray,
+    )
 
 
 def _stray(expected: Expected, levels: Floats, residuals_w: Floats, working_w: float) -> Floats:
