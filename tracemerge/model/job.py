@@ -11,6 +11,9 @@ class JobSize:
     ranks: int  # at least so many
 
 
+ONE_HOST = JobSize(hosts=1, ranks=0)
+
+
 @dataclass(frozen=True)
 class Accounting:
     """The scheduler's own figures for a job. One that it does not give is None."""
