@@ -91,3 +91,12 @@ def test_the_bounded_optimum_agrees_with_scipy():
         expected = lsq_linear(design, design @ free, (lowest, np.inf), method="bvls", tol=1e-14, max_iter=1000).x
         found = Gaussian(free, precision=design.T @ design).likeliest_above(-0.2, count)
         assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_mean_alone_is_that_of_the_whole_posterior():
+    rng = np.random.default_rng(0)
+    root, values, noise = rng.normal(size=(4, 4)), rng.normal(size=4), np.diag(rng.uniform(0.1, 1, 4))
+    prior = Gaussian(rng.normal(size=4), root @ root.T)
+    assert np.allclose(
+        prior.mean_given_values(values, noise), prior.condition_on_values(np.arange(4), values, noise).mean
+    )

@@ -97,4 +97,5 @@ def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
     for _, column in rows.items():
         missing = ~np.isfinite(column.to_numpy(float)) if column.dtype.kind == "f" else column.isna().to_numpy()
         columns.append(np.where(missing, None, column.to_numpy(object)).tolist())  # type: ignore[call-overload]
-    return [dict(zip(rows.columns, values, strict=True)) for values in zip(*columns, strict=True)]
+    names = rows.columns.tolist()
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]

@@ -88,6 +88,10 @@ class Gaussian:
         mean = self.mean[wanted] + gain @ (values - self.mean[which])
         return Gaussian(mean, self.covariance[wanted, wanted] - gain @ cross[:, wanted])
 
+    def mean_given_values(self, values: Floats, noise: Floats) -> Floats:
+        """Give only the mean of `condition_on_values`, where every unknown is observed. That is far quicker."""
+        return np.asarray(self.mean + self.covariance @ np.linalg.solve(self.covariance + noise, values - self.mean))
+
     def condition_on_sum(self, weights: Floats, value: float, noise_sd: float) -> "Gaussian":
         """Condition on one observation of `weights @ unknowns`. This too needs no precision."""
         cross = self.covariance @ weights

@@ -169,7 +169,7 @@ def _condition(prior: Gaussian, sites: pd.DataFrame, trials: pd.DataFrame) -> Ga
     noiseless = Gaussian(prior.mean[at], prior.covariance[np.ix_(at, at)] + biases)
     noise_w2, freedom = stated_w**2, parameters.TRIAL_FREEDOM
     for _ in range(parameters.REWEIGHTINGS):
-        residual_w = excess_w - noiseless.condition_on_values(np.arange(len(at)), excess_w, np.diag(noise_w2)).mean
+        residual_w = excess_w - noiseless.mean_given_values(excess_w, np.diag(noise_w2))
         noise_w2 = np.maximum((freedom * stated_w**2 + residual_w**2) / (freedom + 1), stated_w**2)
     return prior.condition_on_values(at, excess_w, biases + np.diag(noise_w2))
 
