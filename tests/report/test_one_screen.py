@@ -13,6 +13,7 @@ from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
 import pytest
 from rich.cells import cell_len
 
@@ -91,6 +92,20 @@ def test_the_advice_comes_before_the_tables(results, width):
     assert "Fuse them with `torch.compile`. That should save" in prose(shown[: HEADING.search(shown).start()])
 
 
+def test_much_advice_leaves_room_for_a_table(results):
+    result = results["replayed"]
+    wordy = result.advice.assign(seen="Something was seen. " * 25)
+    shown = screen(replace(result, advice=pd.concat([wordy, wordy], ignore_index=True)), 60)
+    assert "That should save" in prose(shown) and HEADING.search(shown)
+
+
+@pytest.mark.parametrize(("name", "profiler"), [("NVIDIA H100", "nsys"), ("AMD Instinct MI250X", "rocprofv3")])
+def test_power_alone_ends_with_the_command_that_gives_kernels(results, name, profiler):
+    result = results["power"]
+    alone = replace(result, sensors=result.sensors.assign(name=name), about=result.about | {"command": ["./solve"]})
+    assert f"  tracemerge record --profile {profiler} -- ./solve" in screen(alone).splitlines()
+
+
 def test_a_real_terminal_gives_the_width():
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 64, 0, 0))
@@ -157,6 +172,7 @@ def test_a_power_above_the_cap_is_explained_wherever_it_appears(results):
     forms = {
         "screen": screen(result),
         "report": repr(result),
+        "highest reading": screen(results["power"]),
         "markdown": result.markdown(),
         "notebook": result._repr_html_(),
         "page": page(result),

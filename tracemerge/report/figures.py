@@ -70,7 +70,7 @@ class PowerLimits:
             note = f"The {self.cap_w:,.0f} W cap limits only the mean power, so brief work can draw more."
             return replace(watts, note=note)
         if math.isnan(self.cap_w) and watts.value > 1.05 * self.peak_w:
-            return replace(watts, note="A reading is a mean over many kernels, so one of them can draw more.")
+            return replace(watts, note="A kernel can exceed the highest reading, which is a mean over many.")
         return watts
 
 

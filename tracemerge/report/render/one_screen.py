@@ -34,7 +34,7 @@ _FIRST_FACTS = 8
 _SHORT_CAVEAT, _LONG_CAVEAT = 160, 320  # characters. A warning gets the second if there is room
 _LONGEST_WORD = 32  # in a warning that is too long, as a file's path may be
 # The order within a turn.
-_HEADLINE, _WARNING, _FOREMOST, _TABLE, _OTHER = range(5)
+_HEADLINE, _WARNING, _FOREMOST, _FIRST_TABLE, _MORE_ADVICE, _TABLE, _OTHER = range(7)
 
 
 @dataclass(frozen=True)
@@ -67,17 +67,16 @@ class OneScreen(Screen):
         sections: list[Section] = []
         for number, section in enumerate(document.sections):
             blocks: list[Block] = []
-            unsaid: list[Caveat] = []
+            unsaid: list[str] = []
             for at, block in enumerate(section.blocks):
                 if _Place(number, at) in granted:
                     blocks.append(granted[_Place(number, at)])
                 elif _is_title(block) and _Place(number, at + 1) in granted:
                     blocks.append(block)
-                elif isinstance(block, Warnings) and block.importance <= ESSENTIAL:
-                    unsaid.append(block.caveats[0])
+                elif isinstance(block, Warnings) and block.caveats[0].level == "warning":
+                    unsaid.append(f"[{block.caveats[0].code}]")
             if unsaid:
-                codes = " ".join(f"[{caveat.code}]" for caveat in unsaid)
-                blocks.append(Paragraph(codes if unsaid[0].level == "warning" else f"Note {codes}", unsaid[0].level))
+                blocks.append(Paragraph(" ".join(unsaid), "warning"))
             if sections and sections[-1].place == "closing" and not any(map(_is_title, blocks)):  # spares an empty line
                 blocks = [*sections.pop().blocks, *blocks]
             sections.append(replace(section, blocks=blocks))
@@ -112,11 +111,16 @@ def _is_title(block: Block) -> bool:
     return isinstance(block, Paragraph) and block.role == "title"
 
 
+def _is_finding(block: Block) -> bool:
+    return isinstance(block, Paragraph) and block.role == "finding"
+
+
 def _wishes(document: Document, terminal: Terminal) -> Iterator[_Wish]:
-    for place, table in _chosen_tables(document):
+    for nth, (place, table) in enumerate(_chosen_tables(document)):
         for turn, rows in enumerate(_ROWS):
             is_one_short = rows + 1 == len(table.data)  # the row for the others would take as much room
-            yield _Wish(turn, _TABLE, place, table.shortened(rows + 1 if is_one_short else rows))
+            order = _FIRST_TABLE if turn == nth == 0 else _TABLE
+            yield _Wish(turn, order, place, table.shortened(rows + 1 if is_one_short else rows))
     for number, section in enumerate(document.sections):
         turns = count()  # each section offers one paragraph a turn
         for at, block in enumerate(section.blocks):
@@ -129,6 +133,8 @@ def _wishes(document: Document, terminal: Terminal) -> Iterator[_Wish]:
             elif isinstance(block, Warnings) and block.caveats[0].level == "warning":
                 yield _Wish(0, _WARNING, place, _short_form(block, terminal))
                 yield _Wish(1, _WARNING, place, _short_caveat(block.caveats, terminal, _LONG_CAVEAT))
+            elif block.importance == FOREMOST and _is_finding(block) and any(map(_is_finding, section.blocks[:at])):
+                yield _Wish(0, _MORE_ADVICE, place, _short_form(block, terminal))
             elif block.importance == FOREMOST or section.place == "opening":
                 yield _Wish(0, _FOREMOST, place, _short_form(block, terminal))
             else:

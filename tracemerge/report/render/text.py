@@ -43,7 +43,7 @@ _BOLD = Style(bold=True)
 _STYLES = {"title": _BOLD, "note": Style(dim=True), "warning": Style(color="yellow")}
 _LEADS = {"finding": "- ", "warning": "Warning ", "command": "  "}
 _HARD_SPACE = "\ue000"  # stands for a space at which no line may break; `printable` lets none through
-_QUANTITY = re.compile(r"[\d.,]+ (?:(?:±|\+/-) [\d.,]+ )?[pnµumkM]?[JWs]\b")
+_QUANTITY = re.compile(r"[\d.,]+(?: (?:±|\+/-) [\d.,]+| \([\d.,]+ to [\d.,]+\))?(?: (?:[pnµumkM]?[JWs]|kWh|MHz)\b)?")
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$@#!]|(?<=\w):(?=//)|(?<=www)\.")
 _MARKDOWN_LEADS = {"title": "### ", "finding": "- ", "warning": "> **Warning** "}

@@ -128,7 +128,7 @@ def _node_energy(run: Run) -> list[Fact]:
     if not joules.sum() > 0 or nodes.primary.any():
         return []
     total = figures.rounded(joules.sum(), unit="J")
-    return [Fact("Node energy", total, "J", f"the GPUs' above is {run.totals.total_j / total.value:.0%} of it")]
+    return [Fact("Node energy", total, "J", f"{run.totals.total_j / total.value:.0%} of it is the GPUs'")]
 
 
 def _time_and_power(run: Run) -> list[Fact]:
@@ -141,6 +141,8 @@ def _time_and_power(run: Run) -> list[Fact]:
     if len(sensors) > 1 and seconds > 0:
         remark = f"summed; {text.rounded(totals.total_j / sensors.time_s.sum())} W a sensor, on average"
     watts = figures.rounded(totals.total_j / seconds, unit="W") if seconds > 0 else figures.MISSING
+    if len(sensors) == 1:  # whose peak is shown
+        watts = replace(watts, note=run.limits.explained(figures.rounded(sensors.peak_w.max())).note)
     return [Fact("Time", figures.seconds(seconds), "s", during), Fact("Mean power", watts, "W", remark)]
 
 
@@ -169,8 +171,8 @@ def _whole_program(run: Run) -> str:
         whole, joules, seconds = "recording", sensors.measured_j.sum(), sensors.recorded_s.max()
     each = f" ({text.rounded(joules / repeats(run.result))} J a run)" if repeats(run.result) > 1 else ""
     return (
-        f"The traced time runs from the first region to the last. The whole {whole} used {text.rounded(joules)} J in "
-        f"{text.seconds(seconds)}{each}, which is the total that diff and compare use."
+        f"The traced time spans the regions. The whole {whole} used {text.rounded(joules)} J in "
+        f"{text.seconds(seconds)}{each}, which diff and compare use."
     )
 
 

@@ -67,12 +67,14 @@ def notes(run: Run) -> Section:
 
 
 def next_step(run: Run) -> Section:
-    blocks = []
-    if run.result.basis == "none" and not len(run.result.requests):
-        command = clipped(shlex.join(run.result.about.get("command") or ["./app"]), 2000)
-        profile = "" if "nsys " in command else "nsys profile -t cuda,nvtx --export sqlite -f true -o run "
+    """Say how to get more from a run of which there is only power."""
+    result, blocks = run.result, []
+    if result.basis == "none" and len(result.sensors) and not len(result.requests):
+        command = clipped(shlex.join(result.about.get("command") or ["./app"]), 2000)
+        profiler = "rocprofv3" if result.sensors.name.astype(str).str.contains("AMD|Instinct").any() else "nsys"
+        profile = "" if "nsys " in command or "rocprof" in command else f"--profile {profiler} "
         blocks.append(Paragraph("To see kernels and regions, merge a trace of the same run with its recording:"))
-        blocks.append(Paragraph(f"tracemerge record -- {profile}{command}", "command"))
+        blocks.append(Paragraph(f"tracemerge record {profile}-- {command}", "command"))
     return Section("next", "", blocks, ESSENTIAL, "closing")
 
 

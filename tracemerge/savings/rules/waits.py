@@ -54,9 +54,10 @@ def transfers(program: Program) -> Finding | None:
         # The host's time before such a copy goes to staging it.
         return Change(time=left, energy=np.where(chosen, min(2 * share, 1), 1), host=host_factor(program, left**0.5))
 
+    taken_s = np.maximum(program.work_s, program.elapsed_s) * chosen
     return Finding(
-        seen=f"Copies between the host and the GPU take {share_of_time(program, program.work_s * chosen)}"
-        f"{mostly_in(program, program.work_s * chosen)}.",
+        seen=f"Copies between the host and the GPU, with the waits before them, take {share_of_time(program, taken_s)}"
+        f"{mostly_in(program, taken_s)}.",
         remedy="Keep the data on the GPU, or copy it from pinned memory on a stream of its own while other work runs.",
         check="the copies should be gone, or lie beside kernels in the trace.",
         changes=three(avoided, (0.5, 0.1, 0)),

@@ -169,8 +169,8 @@ def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, sensors: pd.DataFra
         )
         yield Caveat(
             code,
-            f"{which} cannot be resolved to 10%. They are too brief, or always run together, for the sensor to tell "
-            f"them apart. The largest is '{largest['name']}'{holder}. {remedy}",
+            f"{which} cannot be resolved to 10%. The sensor cannot tell apart work that is brief, or always runs "
+            f"together. The largest is '{largest['name']}'{holder}. {remedy}",
             level="warning" if loose_j > _TELLING * work_j else "note",
         )
 
