@@ -33,6 +33,7 @@ _ROWS = (3, 5, 6, 7, 8, 10, 12)  # that a table asks for in its turns
 _FIRST_FACTS = 8
 _SHORT_CAVEAT, _LONG_CAVEAT = 160, 320  # characters. A warning gets the second if there is room
 _LONGEST_WORD = 32  # in a warning that is too long, as a file's path may be
+_MARKED = ("unresolved_kernels", "unresolved_regions")  # the tables' marks say the rest of these warnings
 # The order within a turn.
 _HEADLINE, _WARNING, _FOREMOST, _FIRST_TABLE, _MORE_ADVICE, _TABLE, _OTHER = range(7)
 
@@ -132,7 +133,8 @@ def _wishes(document: Document, terminal: Terminal) -> Iterator[_Wish]:
                 yield _Wish(1, _HEADLINE, place, block)
             elif isinstance(block, Warnings) and block.caveats[0].level == "warning":
                 yield _Wish(0, _WARNING, place, _short_form(block, terminal))
-                yield _Wish(1, _WARNING, place, _short_caveat(block.caveats, terminal, _LONG_CAVEAT))
+                if block.caveats[0].code not in _MARKED:
+                    yield _Wish(1, _WARNING, place, _short_caveat(block.caveats, terminal, _LONG_CAVEAT))
             elif block.importance == FOREMOST and _is_finding(block) and any(map(_is_finding, section.blocks[:at])):
                 yield _Wish(0, _MORE_ADVICE, place, _short_form(block, terminal))
             elif block.importance == FOREMOST or section.place == "opening":

@@ -47,7 +47,7 @@ def hosts(run: Run) -> Section:
     if data.sensors.max() > 1:
         columns.append(Column("Sensors", list(map(figures.number, rows.sensors)), "", USEFUL))
     off = f"{totals.gain:.0%}" if totals.gain > 0 else "an unknown amount"
-    is_telling = what == "host" or not data.excess.abs().max() < _UNEQUAL
+    is_telling = what == "host" or data.excess.abs().max() >= _UNEQUAL
     table = Table(
         "hosts" if what == "host" else "gpus",
         columns,

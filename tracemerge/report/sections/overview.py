@@ -178,7 +178,7 @@ def _whole_program(run: Run) -> str:
 
 def _outside(run: Run) -> str:
     totals, sentences = run.totals, []
-    measured_j = totals.sensors.measured_j.sum()
+    measured_j = totals.counted.measured_j.sum()
     if (outside_j := measured_j - totals.total_j) > _LEAST_MENTIONED * totals.total_j:
         scope = "the traced time" if totals.window == "traced" else "the program's runs"
         sentences.append(f"The recording holds {text.rounded(outside_j, measured_j / 100)} J more, outside {scope}.")
