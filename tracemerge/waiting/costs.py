@@ -96,7 +96,7 @@ def _contrast(tallies: pd.DataFrame) -> tuple[Floats, Floats]:
     return contrast_w, sd_w
 
 
-def summed(tallies: pd.DataFrame, keys: list[str], peak_w: float) -> pd.DataFrame:
+def sum_tallies(tallies: pd.DataFrame, keys: list[str], peak_w: float) -> pd.DataFrame:
     """Sum split tallies, and bound their waiting and their energy. Time with no readings may have drawn `peak_w`."""
     errors = {
         "whole_variance_j2": (tallies.energy_j * tallies.sd) ** 2,

@@ -25,7 +25,7 @@ def with_waiting(result: Result, hosts: Sequence[Communication], peak_w: float) 
     tallies, waits = costs.split_tallies(job, waits, by_time)
     caused, group = blame.find_causes(job, waits), stragglers.coupled_groups(job, waits)
 
-    rows = job.members.join(costs.summed(tallies, ["member"], peak_w))
+    rows = job.members.join(costs.sum_tallies(tallies, ["member"], peak_w))
     rows = _with_caused(rows, caused).assign(
         calls=rows.calls.fillna(0),
         came_last=blame.times_last(job, waits, by_number).round(),
@@ -78,7 +78,7 @@ def _with_caused(rows: pd.DataFrame, caused: blame.Caused) -> pd.DataFrame:
 
 
 def _collectives(tallies: pd.DataFrame, peak_w: float) -> pd.DataFrame:
-    rows = costs.summed(tallies, costs.CLASS, peak_w).reset_index()
+    rows = costs.sum_tallies(tallies, costs.CLASS, peak_w).reset_index()
     rows = rows.assign(
         up_to_bytes=rows.up_to_bytes.astype("Int64").where(rows.up_to_bytes > 0),
         overlapped_s=(rows.time_s - rows.exposed_s).clip(0),
