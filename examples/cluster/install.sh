@@ -9,9 +9,12 @@ unset PYTHONPATH PYTHONHOME
 "$here/venv/bin/python" -I -m pip --isolated --quiet install --no-index --find-links "$here/wheels" \
     tracemerge $(cat "$here/extras.txt")
 
-# Only the command goes on the PATH, so that `python` stays the job's own. With -I, those two reach only the job.
+# With a ._pth file, this Python ignores those two from now on, and they reach only the job.
+paths=$("$here/venv/bin/python" -I -c 'import sys; print(*sys.path, sep="\n")')
+echo "$paths" > "$here/venv/bin/python._pth"
+
+# Only the command goes on the PATH, so that `python` stays the job's own.
 mkdir -p "$here/bin"
-printf '#!/bin/sh\nexec "%s" -I -m tracemerge "$@"\n' "$here/venv/bin/python" > "$here/bin/tracemerge"
-chmod +x "$here/bin/tracemerge"
+ln -sf ../venv/bin/tracemerge "$here/bin/tracemerge"
 "$here/bin/tracemerge" --version
 echo "Add this to your profile: export PATH=\"$here/bin:\$PATH\""
