@@ -70,7 +70,7 @@ def _misfit(channel: Channel, model: PowerModel, load: Load) -> Misfit | None:
         return misfit
     untraced = find_untraced_work(model, load, channel.busy_share())
     found = untraced.joined(misfit) if untraced and misfit else untraced or misfit
-    added = find_added_load(model, throttled)
+    added = find_added_load(model, load, throttled)
     return found.joined(added) if found and added else found or added
 
 

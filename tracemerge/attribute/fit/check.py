@@ -164,12 +164,13 @@ def find_untraced_work(model: PowerModel, load: Load, busy_share: tuple[Floats, 
     return Misfit("work", readings, untraced_share=float(excess[doubted].mean()))
 
 
-def find_added_load(model: PowerModel, throttled: bool) -> Misfit | None:
+def find_added_load(model: PowerModel, load: Load, throttled: bool) -> Misfit | None:
     """Test whether the same work drew far more for a while. A `throttled` GPU's controller can do that by itself.
 
     Utilisation does not show a load that runs during the kernels, or on a GPU that was busy already.
     """
-    gain = model.gain[model.idle.usable]
+    is_busy = np.diff(covered_until(*load.busy, model.edges)) > 0
+    gain = model.gain[model.idle.usable & is_busy & ~in_long_calls(model, load)]
     is_large = len(gain) >= parameters.CHECK_READINGS and gain.max() > _MOST_GAIN * gain.min() and not throttled
     return Misfit("load", np.ones(len(model.gain), bool)) if is_large or _is_lifted(model) else None
 
