@@ -149,3 +149,5 @@ def test_dropped_calls_and_a_missing_count_are_named():
     assert "lost_events" in codes(capture(lines(times, counts, series("omnistat_kernel_dropped_dispatches", [3, 9]))))
     with pytest.raises(TracemergeError, match="omnistat_kernel_dispatch_count"):
         capture(lines(times))
+    with pytest.raises(TracemergeError, match="lacks its omnistat_kernel_total_duration_ns"):
+        capture(lines(times, counts, series("omnistat_kernel_dispatch_count", [1, 2], card="0", kernel="other")))

@@ -60,7 +60,7 @@ def _bookings(source: str, metrics: Sequence[Metric], bin_ns: int) -> pd.DataFra
     counts = {tuple(sorted(one.labels.items())): one for one in metrics if one.name == KERNEL_CALLS}
     parts = []
     for metric in (one for one in metrics if one.name == KERNEL_TIME):
-        card, count = metric.labels.get("card", ""), counts.get(tuple(sorted(metric.labels.items())))
+        card, count = metric.labels.get("card", ""), counts.pop(tuple(sorted(metric.labels.items())), None)
         if not card.isdecimal() or len(card) > 4 or "kernel" not in metric.labels or count is None:
             raise TracemergeError(
                 f"{source}: a series of {KERNEL_TIME} lacks its card, its kernel or its {KERNEL_CALLS}. "
@@ -76,6 +76,8 @@ def _bookings(source: str, metrics: Sequence[Metric], bin_ns: int) -> pd.DataFra
         if len(rows) and busy_ns[0] * (1 - 1 / max(calls[0], 1)) > 2 * bin_ns:
             rows = rows.iloc[1:]
         parts.append(rows.assign(card=int(card), kernel=metric.labels["kernel"]))
+    if counts:
+        raise TracemergeError(f"{source}: a series of {KERNEL_CALLS} lacks its {KERNEL_TIME}. Export both again.")
     rows = pd.concat(parts, ignore_index=True).query("busy_ns > 0 and calls > 0")
     # Calls end half-way through their bin on average, and a long one reaches back into earlier bins.
     call_ns = (rows.busy_ns / rows.calls).clip(upper=rows.ns).astype("int64")
