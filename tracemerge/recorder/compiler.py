@@ -15,7 +15,7 @@ _COMPILERS = ("gcc", "cc", "clang")  # on a Cray, `cc` links MPI in
 _OPTIONS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wl,-z,nodelete")
 
 
-def compiled(source: Path, name: str, purpose: str, builder: str) -> Path:
+def build_library(source: Path, name: str, purpose: str, builder: str) -> Path:
     """Return the library `name`, built from a folder's C files. Any number of processes may ask at once.
 
     Messages call it the `purpose` library. Where there is no compiler, they suggest the command `builder`.

@@ -1,4 +1,7 @@
-"""Add to a result the changes that would save most, and where a family's `energy_j` is no guide to its saving."""
+"""Add two tables to a result: `advice`, the changes that would save most, and `halved`.
+
+`halved` lists the large families of kernels whose `energy_j` is no guide to what halving their time would save.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,9 +14,10 @@ from tracemerge.savings import rules
 from tracemerge.savings.model import Change, Estimate, Model
 from tracemerge.savings.program import Program
 
-_WORTHWHILE, _SURE = 0.02, 0.005  # of the energy: the least likely saving that is advised, and the least lower bound
-_LARGE_FAMILY, _MOST_FAMILIES = 0.1, 3  # of the energy
-_MISLEADING = 0.1  # how far a saving must lie from what the work draws, beside being outside its bounds
+_WORTHWHILE, _SURE = 0.02, 0.005  # a change is advised if it likely saves the first share, and surely the second
+_LARGE_FAMILY = 0.1  # the share of the energy from which a family is tried for `halved`
+_MOST_FAMILIES = 3
+_MISLEADING = 0.1  # the least relative difference between a saving and what the work draws that is worth telling
 
 
 def with_advice(result: Result) -> Result:
@@ -21,18 +25,17 @@ def with_advice(result: Result) -> Result:
     if not result.schedule.weight.any():
         return result
     model = Model(Program(result))
-    return replace(result, advice=_advice(model), halved=_halved(model))
+    return replace(result, advice=_advice_rows(model), halved=_halved_rows(model))
 
 
-def departure(model: Model, change: Change, estimate: Estimate, drawn_j: float) -> str | None:
+def reason_for_difference(model: Model, change: Change, estimate: Estimate, drawn_j: float) -> str | None:
     """Name the reason why a change's energy clearly differs from the change in what its work draws, if it does."""
-    is_clear = not estimate.low_j <= drawn_j <= estimate.high_j
-    return (
-        model.departure(change) if is_clear and abs(estimate.change_j - drawn_j) > _MISLEADING * abs(drawn_j) else None
-    )
+    is_outside_bounds = not estimate.low_j <= drawn_j <= estimate.high_j
+    is_large = abs(estimate.change_j - drawn_j) > _MISLEADING * abs(drawn_j)
+    return model.main_reason(change) if is_outside_bounds and is_large else None
 
 
-def _advice(model: Model) -> pd.DataFrame:
+def _advice_rows(model: Model) -> pd.DataFrame:
     rows: list[Any] = model.program.result.advice.to_dict("records")
     for code, finding in rules.findings(model):
         poor, likely, best = finding.changes
@@ -45,7 +48,7 @@ def _advice(model: Model) -> pd.DataFrame:
     return pd.DataFrame(rows).sort_values("saving_j", ascending=False, ignore_index=True) if rows else pd.DataFrame()
 
 
-def _halved(model: Model) -> pd.DataFrame:
+def _halved_rows(model: Model) -> pd.DataFrame:
     program, rows = model.program, []
     drawn_j = pd.Series(model.drawn_j).groupby(pd.Series(program.categories("family")), observed=True).sum()
     large_j = drawn_j[(drawn_j > _LARGE_FAMILY * model.energy_j) & (drawn_j.index != "other")]
@@ -55,7 +58,7 @@ def _halved(model: Model) -> pd.DataFrame:
         if abs(model.likely_j(change) + joules / 2) <= _MISLEADING * joules / 2:
             continue
         estimate = model.predict(change)
-        if reason := departure(model, change, estimate, -joules / 2):
+        if reason := reason_for_difference(model, change, estimate, -joules / 2):
             rows.append({"name": family, "drawn_j": joules / 2, "reason": reason, **_as_saving(estimate)})
     return pd.DataFrame(rows)
 

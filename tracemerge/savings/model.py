@@ -1,11 +1,16 @@
-"""Predict a change's energy and time: replay the sampled schedule with it and without, both free of the profiler.
+"""Predict a change's energy and time: simulate the sampled schedule with it and without, less the profiler's overhead.
 
-The bounds come from doing so again with each thing that is not known at either end of its range.
+A simulation has three steps. queue.py gives each event's time at the traced clock. cap.py then gives the energy and
+time of each *spell*, the tenth of a second over which the power cap's controller averages. ranks.py joins processes.
+
+For the bounds, each assumption in `_Timing` and `_Power` is set in turn to both ends of its range, and the differences
+that this makes are added in quadrature.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,7 +26,7 @@ from tracemerge.savings.ranks import Ranks
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Change:
-    """A change to a program. All but `waits` are factors, for all events or by event."""
+    """A change to a program. All but `waits` are factors, each one number for all events or an array by event."""
 
     time: Floats | float = 1  # on its work's duration
     energy: Floats | float = 1  # on its work's energy above idle
@@ -42,7 +47,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Timing:
-    """What is not known of when things happen."""
+    """The assumptions about timing. The defaults are the likeliest."""
 
     overhead: float = 1  # a factor on the profiler's estimated overhead
     contention: float = parameters.CONTENTION
@@ -51,35 +56,43 @@ class _Timing:
 
 @dataclass(frozen=True)
 class _Power:
-    """What is not known of what the GPUs draw."""
+    """The assumptions about power. The defaults are the likeliest."""
 
     changed: float = 0  # how far the changed work's energy is off, in half-widths
     added_w: float = 0  # to the power of all work
     idle: float = 1  # a factor on the idle power
     slowing: float = 1  # on how much time follows the clock
     held: float = 1  # on the power that the controller holds
-    cap: str = "stated"  # or `reached`: one that is not stated lies just above the run's power; or `none`
-    ranks: str = "slack"  # whose change of time all get: by their slack, or that of the `least` or the `most` changed
+    cap: Literal["stated", "reached", "none"] = "stated"  # `reached`: an unrecorded cap lies just above the run's power
+    ranks: str = "slack"  # the rule for `Ranks.job_change`
 
 
 @dataclass(frozen=True)
 class _Times:
-    """What a replay gives for each of the controller's spells."""
+    """What the queue's simulation gives for each spell."""
 
     elapsed_s: Floats
     busy_s: Floats
     clocked_s: Floats  # the part of that which follows the clock
 
 
+class _Difference(NamedTuple):
+    """What a change does under one set of assumptions."""
+
+    change_j: float
+    change_s: float
+    by_stretch_j: Floats
+
+
 _UNCHANGED = Change()
 
 
 class Model:
-    """The model of one program, which keeps what its predictions share."""
+    """Predicts changes to one program. It keeps the simulations that predictions share."""
 
     def __init__(self, program: Program) -> None:
         self.program, events, processes = program, program.events, program.processes
-        self._replayed: dict[tuple[Change, _Timing], _Times] = {}
+        self._simulated: dict[tuple[Change, _Timing], _Times] = {}
         traced_j = np.maximum(events.excess_j.to_numpy() + self._induced_j(), 0)
         sampling_w, self._sampling_sd_w = _sampling_w(program.result.sensors)
         self._excess_j = np.maximum(traced_j - sampling_w * program.work_s * self._own_share, 0)
@@ -98,7 +111,7 @@ class Model:
         self._clock_bound = cap.clock_bound(program.column("operation"), program.work_s, clock_share)
         worked_s = np.maximum(self._by_spell(program.work_s), 1e-30)
         self._clock_share = self._by_spell(np.where(program.is_work, clock_share, 0) * program.work_s) / worked_s
-        times = self._times(traced_s, program.work_s)
+        times = self._sum_times(traced_s, program.work_s)
         self._traced = cap.Load(times.elapsed_s, times.clocked_s, self._by_spell(traced_j))
         self._idle_w = processes.idle_w.to_numpy()[self._spell_process]
         self._cap_w = processes.power_cap_w.to_numpy()[self._spell_process]
@@ -106,7 +119,7 @@ class Model:
 
     @property
     def sees_all(self) -> bool:
-        """Whether the sample is all of the steps of all processes."""
+        """Whether the sample holds every step of every process."""
         return bool(self.program.processes.is_whole.all()) and self._ranks.energy_scale < 1.001
 
     @cached_property
@@ -116,7 +129,7 @@ class Model:
 
     @cached_property
     def drawn_j(self) -> Floats:
-        """By event: what its work draws, as in `energy_j`, and for all the work that it stands for."""
+        """By event: the energy of its work with its idle part, as the tables count it, times the event's weight."""
         program = self.program
         idle_j = program.processes.idle_w.to_numpy()[program.process] * program.work_s * self._own_share
         return np.asarray((program.events.excess_j.to_numpy() + idle_j) * program.weight * self._ranks.energy_scale)
@@ -132,9 +145,16 @@ class Model:
         """Predict a change. The bounds reach to `others`, which are what the change may turn out to be instead."""
         error = np.minimum(self.power_error if power_error is None else power_error, 1)
         likely_j, change_s, by_stretch_j = self._difference(change, _Timing(), _Power(), error)
-        doubts = [[self._difference(other, _Timing(), _Power(), error)[0] for other in others]]
-        doubts += [[self._difference(change, one, _Power(), error)[0] for one in ends] for ends in self._timings()]
-        doubts += [[self._difference(change, _Timing(), one, error)[0] for one in ends] for ends in self._powers()]
+        # Each doubt is a list of what the change might be under one source of error.
+        doubts = [[self._difference(other, _Timing(), _Power(), error).change_j for other in others]]
+        doubts += [
+            [self._difference(change, one, _Power(), error).change_j for one in ends]
+            for ends in self._timing_extremes()
+        ]
+        doubts += [
+            [self._difference(change, _Timing(), one, error).change_j for one in ends]
+            for ends in self._power_extremes()
+        ]
         gross_j = self.program.weight @ np.abs(self._excess_j * (change.energy - 1)) * self._ranks.energy_scale
         for half_j in (parameters.MODEL_ERROR * max(gross_j, abs(likely_j)), self._sample_error_j(by_stretch_j)):
             doubts.append([likely_j - half_j, likely_j + half_j])
@@ -146,8 +166,8 @@ class Model:
             likely_j, max(likely_j - float(below), min(-self.energy_j, likely_j)), likely_j + float(above), change_s
         )
 
-    def unscheduled(self, drawn_j: float, work_s: float, power_error: float) -> Estimate:
-        """Predict a change in what some work draws and in its time, where the sample does not show its place.
+    def predict_unsampled(self, drawn_j: float, work_s: float, power_error: float) -> Estimate:
+        """Predict the effect if work that the sample lacks draws `drawn_j` more, and takes `work_s` longer.
 
         It may lengthen the run by all of that time or by none, and the cap may make it cost the GPU's mean power.
         """
@@ -164,15 +184,15 @@ class Model:
 
     def likely_j(self, change: Change) -> float:
         """Predict a change's energy with no bounds, which is much quicker."""
-        return self._difference(change, _Timing(), _Power(), 0)[0]
+        return self._difference(change, _Timing(), _Power(), error=0).change_j
 
-    def departure(self, change: Change) -> str:
-        """Name what most sets a change's energy apart from what its work draws."""
+    def main_reason(self, change: Change) -> str:
+        """Name the main reason why a change's energy differs from the change in what its work draws."""
         program, scale = self.program, self._ranks.energy_scale
         idle_w = program.processes.idle_w.to_numpy()[program.process] * program.weight * scale
         shorter_s = program.work_s * (change.time - 1)
-        uncapped_j = self._difference(change, _Timing(), _Power(cap="none"), 0)[0]
-        elapsed_s = self._timed(change, _Timing()).elapsed_s - self._timed(_UNCHANGED, _Timing()).elapsed_s
+        uncapped_j = self._difference(change, _Timing(), _Power(cap="none"), error=0).change_j
+        elapsed_s = self._simulate(change, _Timing()).elapsed_s - self._simulate(_UNCHANGED, _Timing()).elapsed_s
         elapsed_j = self._idle_w @ elapsed_s * scale
         alone_j = program.weight @ (self._excess_j * (change.energy - 1)) * scale + elapsed_j
         hidden = "overlap" if np.abs(shorter_s * self._own_share).sum() < 0.85 * np.abs(shorter_s).sum() else "host"
@@ -183,14 +203,14 @@ class Model:
         }
         return max(parts_j, key=lambda reason: abs(parts_j[reason]))
 
-    def _timings(self) -> Iterator[list[_Timing]]:
+    def _timing_extremes(self) -> Iterator[list[_Timing]]:
         yield [_Timing(overhead=factor) for factor in parameters.OVERHEAD_BOUNDS]
         if self._overlaps is not None:
             yield [_Timing(contention=0), _Timing(contention=1)]
         if self.program.other_queue:
             yield [_Timing(other_waits=True)]
 
-    def _powers(self) -> Iterator[list[_Power]]:
+    def _power_extremes(self) -> Iterator[list[_Power]]:
         yield [_Power(changed=-1), _Power(changed=1)]
         yield [_Power(idle=1 + sign * parameters.IDLE_ERROR) for sign in (-1, 1)]
         yield [_Power(slowing=factor) for factor in parameters.SLOWING_BOUNDS]
@@ -202,23 +222,22 @@ class Model:
         if len(self.program.processes) > 1:
             yield [_Power(ranks="least"), _Power(ranks="most")]
 
-    def _difference(
-        self, change: Change, timing: _Timing, power: _Power, error: Floats | float
-    ) -> tuple[float, float, Floats]:
-        """Give the change's joules and seconds under these assumptions, and its joules in each stretch."""
-        excess_j = self._shifted_j(change, power.changed * error) if power.changed else self._excess_j
+    def _difference(self, change: Change, timing: _Timing, power: _Power, error: Floats | float) -> _Difference:
+        """Simulate with a change and without. `error` is the relative half-width of each event's energy."""
+        excess_j = self._excess_with_error_j(change, power.changed * error) if power.changed else self._excess_j
         controller = self._controller(power)
         outcomes = []
         for one in (_UNCHANGED, change):
-            times, spell_j = self._timed(one, timing), self._by_spell(excess_j * one.energy)
+            times, spell_j = self._simulate(one, timing), self._by_spell(excess_j * one.energy)
             # The run's total is measured, so what idle does not draw, the work does.
             spell_j -= np.minimum(((power.idle - 1) * self._idle_w - power.added_w) * times.busy_s, spell_j)
             clocked_s = np.minimum(times.clocked_s * power.slowing, times.busy_s)
             outcomes.append(controller.settle(cap.Load(times.elapsed_s, clocked_s, spell_j)))
         joules, seconds = np.subtract(outcomes[1], outcomes[0])
-        change_s, waiting_j = self._ranks.together(self._by_process(seconds), power.ranks)
+        change_s, waiting_j = self._ranks.job_change(self._by_process(seconds), power.ranks)
         scale = self._ranks.energy_scale
-        return float((joules.sum() + waiting_j) * scale), change_s, np.bincount(self._spell_stretch, joules) * scale
+        change_j = float((joules.sum() + waiting_j) * scale)
+        return _Difference(change_j, change_s, np.bincount(self._spell_stretch, joules) * scale)
 
     def _controller(self, power: _Power) -> cap.Controller:
         cap_w, clock_share = self._cap_w, self._clock_share
@@ -230,9 +249,9 @@ class Model:
         found = cap.controller(self._traced, self._idle_w, cap_w, clock_share)
         return replace(found, idle_w=found.idle_w * power.idle, held_w=found.held_w * power.held)
 
-    def _timed(self, change: Change, timing: _Timing) -> _Times:
-        """Replay the schedule with a change, unless that has been done."""
-        if (change, timing) not in self._replayed:
+    def _simulate(self, change: Change, timing: _Timing) -> _Times:
+        """Run the schedule through the queue with a change, or look up the result if that has been done."""
+        if (change, timing) not in self._simulated:
             queue = (timing.other_waits and self.program.other_queue) or self.program.queue
             traced, rows = queue.traced, len(self._spell)
             host_s = self.program.host_s(timing.overhead, queue)
@@ -248,12 +267,12 @@ class Model:
                 needed_s = self._by_process(self._by_spell(traced.work_s * change.time * self._overlaps.own_share))
                 ratio = needed_s / np.maximum(self._by_process(self._by_spell(elapsed_s)), 1e-30)
                 elapsed_s = elapsed_s * (1 + timing.contention * np.maximum(ratio - 1, 0))[self.program.process]
-            self._replayed[change, timing] = self._times(elapsed_s, work_s)
-        return self._replayed[change, timing]
+            self._simulated[change, timing] = self._sum_times(elapsed_s, work_s)
+        return self._simulated[change, timing]
 
     @cached_property
     def _overlaps(self) -> Overlaps | None:
-        """The work that computes, if a part to speak of is on other streams than the main one."""
+        """The overlaps of the work that computes, or None if nearly all of that is on one stream."""
         program = self.program
         computes = program.is_work & ~program.among("operation", "host_copy", "communication")
         by_stream_s = np.bincount(program.events.queue.to_numpy()[computes], program.work_s[computes], 1)
@@ -264,7 +283,7 @@ class Model:
         """By event: its work's part of the GPU while it runs."""
         return Overlaps(self.program.events, self.program.is_work).own_share if self.program.events.queue.max() else 1
 
-    def _times(self, elapsed_s: Floats, work_s: Floats) -> _Times:
+    def _sum_times(self, elapsed_s: Floats, work_s: Floats) -> _Times:
         time_s, worked_s = self._by_spell(elapsed_s), self._by_spell(work_s)
         on_path = np.minimum(time_s / np.maximum(worked_s, 1e-30), 1)  # work that overlaps is not all in the way
         return _Times(time_s, worked_s * on_path, self._by_spell(work_s * self._clock_bound) * on_path)
@@ -281,8 +300,8 @@ class Model:
         watts = (kernels.induced_j / kernels.time_s.where(kernels.time_s > 0)).reindex(program.origins.name)
         return np.asarray(watts.fillna(0).to_numpy()[program.origin] * program.work_s)
 
-    def _shifted_j(self, change: Change, error: Floats | float) -> Floats:
-        """Move energy between the changed work and the rest, by a relative error of the former. The total is known."""
+    def _excess_with_error_j(self, change: Change, error: Floats | float) -> Floats:
+        """Give the changed work's energy a relative error. The rest makes up for it, since the total is measured."""
         direction = np.sign(change.energy - np.ones(len(self._spell)))
         idle_j = self.program.processes.idle_w.to_numpy()[self.program.process] * self.program.work_s
         moved_j = np.maximum(direction * error * (self._excess_j + idle_j), -self._excess_j)
@@ -291,7 +310,7 @@ class Model:
         return np.asarray(self._excess_j + moved_j - np.clip(share, -1, 1) * rest_j)
 
     def _sample_error_j(self, by_stretch_j: Floats) -> float:
-        """Give the half-width from having sampled some stretches only, by how unlike their changes are."""
+        """Give the half-width from sampling only some stretches, by how much the change varies between them."""
         stands_for = np.zeros(len(by_stretch_j))
         np.maximum.at(stands_for, self._stretch, self.program.events.weight.to_numpy())
         drawn = by_stretch_j[stands_for > 1]
@@ -301,7 +320,7 @@ class Model:
 
 
 def _sampling_w(sensors: pd.DataFrame) -> tuple[float, float]:
-    """Give the power that sampling GPU metrics added, which is the profiler's, and its standard deviation.
+    """Give the power that the profiler added by sampling GPU metrics, and its standard deviation.
 
     At the cap it cost clock and not power, so it counts only for the time below.
     """

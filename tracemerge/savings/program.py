@@ -123,8 +123,8 @@ class Program:
         return bool((self.named("at::native") | self.inside("aten::")).any())
 
     @cached_property
-    def is_model(self) -> bool:
-        """Whether this is a neural network, which has batches and a framework, and not a simulation."""
+    def is_neural_network(self) -> bool:
+        """Whether the program has a framework and batches, unlike a simulation."""
         return self.uses_pytorch or bool(self.among("family", "attention", "normalization", "optimizer").any())
 
     @cached_property

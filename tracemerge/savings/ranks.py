@@ -13,6 +13,7 @@ class Ranks:
     """How the sampled processes wait for one another, and how they stand for those that were not sampled."""
 
     def __init__(self, program: Program, time_s: Floats) -> None:
+        """`time_s` is each sampled process's time for one step, or else for the run."""
         self._program, sampled, everyone = program, program.processes, program.result.processes
         self._communicates = program.among("family", "communication")
 
@@ -31,6 +32,7 @@ class Ranks:
         self._own_s = time_s - waiting_s
         working = everyone[everyone.energy_j > 0]
         sampled_j = working.merge(sampled[["host", "pid"]]).energy_j.sum()
+        # The factor from the sampled processes' energy to the whole job's.
         self.energy_scale = float(working.energy_j.sum() / sampled_j) if sampled_j else 1.0
         self._all_seen = len(working) == len(sampled) > 1
         in_turn = len(self._cohorts) == len(sampled) > 1
@@ -39,8 +41,12 @@ class Ranks:
         is_sampled = len(slow.merge(sampled[["host", "pid"]])) > 0
         self._unseen_slower_by = float(slow.slower_by.max()) if len(slow) and not is_sampled else 0.0
 
-    def together(self, change_s: Floats, rule: str) -> tuple[float, float]:
-        """Give the job's change of time from its processes', and what they draw besides as they wait for the last."""
+    def job_change(self, change_s: Floats, rule: str) -> tuple[float, float]:
+        """Turn each process's change of time into the job's. Also give the change in the energy of their waiting.
+
+        By the rule `slack`, the process with the most work of its own sets the time. By `least` or `most`, all get the
+        least or the greatest of the changes.
+        """
         total_s = waiting_j = 0.0
         for members in self._cohorts:
             own_s, changes = self._own_s[members], change_s[members]
@@ -51,7 +57,7 @@ class Ranks:
         return float(total_s * self._time_scale), float(waiting_j)
 
     def withheld_j(self, time_factor: Floats | float, change_s: float) -> float:
-        """Give what a change of time may fail to bring, because the time goes to waiting for another rank.
+        """Give the joules that a change of time may fail to bring, because it goes to waiting for another rank.
 
         That rank may be one that was not sampled. And communication itself lasts until the last rank has joined it.
         """

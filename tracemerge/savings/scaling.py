@@ -11,7 +11,7 @@ from tracemerge.model.confidence import Z95
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import Result, work_plus_idle
 from tracemerge.savings import names, parameters
-from tracemerge.savings.advice import departure
+from tracemerge.savings.advice import reason_for_difference
 from tracemerge.savings.model import Change, Estimate, Model
 from tracemerge.savings.program import Program
 
@@ -108,7 +108,7 @@ def _from_schedule(
     # Less of an operator may as well mean shorter kernels, which spare the host nothing.
     is_unclear = any(one.kind in CALLED and 0 < factor < 1 for one, factor in found)
     estimate = model.predict(change, [_change(program, found, fewer_calls=False)] if is_unclear else [], error)
-    reason = departure(model, change, estimate, float(np.sum(model.drawn_j * (change.energy - 1))))
+    reason = reason_for_difference(model, change, estimate, float(np.sum(model.drawn_j * (change.energy - 1))))
 
     energies_j = []
     for one, factor in found:
@@ -137,7 +137,7 @@ def _scale_unsampled(model: Model, named: names.Named, factor: float, sampled_j:
     seconds_per_j = named.totals.time_s.sum() / named.totals.energy_j.sum()
     # If the sample has none of the work, anything up to all of it may lie in the other steps.
     likely, most = (
-        model.unscheduled((factor - 1) * joules, (factor - 1) * joules * seconds_per_j, _power_error(named))
+        model.predict_unsampled((factor - 1) * joules, (factor - 1) * joules * seconds_per_j, _power_error(named))
         for joules in (missing_j, missing_j if sampled_j else most_j)
     )
     return missing_j, replace(likely, low_j=min(likely.low_j, most.low_j), high_j=max(likely.high_j, most.high_j))

@@ -85,7 +85,7 @@ def sum_hosts(hosts: Sequence[HostTotals]) -> HostTotals:
 def combine(
     hosts: Sequence[HostTotals], units: UnitOptions, warnings: Sequence[Caveat] = (), remedy: str = ""
 ) -> Result:
-    """Sum the hosts, give every row its bounds, and sort the tables. `remedy` is for unresolved rows."""
+    """Sum the hosts, give every row its bounds, and sort the tables. `remedy` ends the note on unresolved rows."""
     rows = sum_hosts(hosts)
 
     def with_its_bounds(table: str, *keys: str) -> pd.DataFrame:
@@ -204,6 +204,7 @@ def _in_tree_order(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _with_energy_per_flop(shapes: pd.DataFrame) -> pd.DataFrame:
+    """Add the joules of one floating-point operation, for the rows that readings cover whole."""
     flop = shapes.flop.where(shapes.unmeasured_s == 0)
     return shapes.assign(
         flop_j=shapes.energy_j / flop, flop_low_j=shapes.low_j / flop, flop_high_j=shapes.high_j / flop

@@ -79,9 +79,9 @@ def _announce(folder: str | None) -> None:
 
 def library() -> Path:
     """Return the library in this user's cache, building it if need be."""
-    from tracemerge.recorder.compiler import compiled  # programs that only mark regions need none of its imports
+    from tracemerge.recorder.compiler import build_library  # marking regions needs none of its imports
 
-    return compiled(SOURCE, LIBRARY, "marker", "tracemerge flags")
+    return build_library(SOURCE, LIBRARY, "marker", "tracemerge flags")
 
 
 def flags(into: Path | None = None) -> list[str]:

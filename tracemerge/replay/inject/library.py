@@ -9,7 +9,7 @@ from pathlib import Path
 from tracemerge.formats import launcher
 from tracemerge.model.errors import TracemergeError
 from tracemerge.recorder import profilers
-from tracemerge.recorder.compiler import compiled
+from tracemerge.recorder.compiler import build_library
 
 _INJECTION = "CUDA_INJECTION64_PATH"
 _WHEELS = ("nvidia/cu1[3-9]/lib", "nvidia/cuda_cupti/lib")
@@ -17,7 +17,7 @@ _TOOLKIT = ("extras/CUPTI/lib64", "lib64", "lib", "targets/*/lib")
 
 
 def build() -> Path:
-    return compiled(Path(__file__).parent / "c", "libtracemerge_replay.so", "replay", "tracemerge replay --build")
+    return build_library(Path(__file__).parent / "c", "libtracemerge_replay.so", "replay", "tracemerge replay --build")
 
 
 def require_alone(command: Sequence[str]) -> None:

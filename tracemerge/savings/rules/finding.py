@@ -24,7 +24,7 @@ class Finding:
     cause: str | None = None  # for a rule with several remedies: which one this is
 
 
-def three(change: Callable[[float], Change], values: tuple[float, float, float]) -> tuple[Change, Change, Change]:
+def three_cases(change: Callable[[float], Change], values: tuple[float, float, float]) -> tuple[Change, Change, Change]:
     """Make a remedy's poor, likely and best change, from the value that says how well it works in each."""
     poor, likely, best = map(change, values)
     return poor, likely, best

@@ -8,7 +8,7 @@ import pandas as pd
 from tracemerge.model.columns.tables import Flags, Floats, group_ids
 from tracemerge.savings.model import Change
 from tracemerge.savings.program import Program
-from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, runs, share_of_time, three
+from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, runs, share_of_time, three_cases
 
 _SIMPLE = ("elementwise", "contiguous_elementwise", "concatenation", "fill", "device_copy", "random", "reduction")
 _EAGER = r"at::native|softmax_warp|cudnn::bn_|^cupy_|^[Mm]em(?:set|cpy)"  # kernels that no compiler wrote
@@ -65,7 +65,7 @@ def unfused_optimizer(program: Program) -> Finding | None:
         f"take {share_of_time(program, program.work_s * chosen)}.",
         remedy="Give it `fused=True`.",
         check="the family optimizer should have shrunk to one sort of kernel.",
-        changes=three(fused, (0.48, 0.37, 0.3) if is_adam else (0.85, 0.6, 0.45)),
+        changes=three_cases(fused, (0.48, 0.37, 0.3) if is_adam else (0.85, 0.6, 0.45)),
     )
 
 
@@ -115,7 +115,7 @@ def recomputation(program: Program) -> Finding | None:
         f"{share_of_time(program, program.work_s * chosen)}.",
         remedy="If memory allows, turn off activation checkpointing, or keep it for fewer layers.",
         check="the backward pass should launch that many fewer.",
-        changes=three(stored, (0.12, 0, 0)),
+        changes=three_cases(stored, (0.12, 0, 0)),
     )
 
 

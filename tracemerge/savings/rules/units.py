@@ -7,7 +7,7 @@ import numpy as np
 from tracemerge.model.columns.tables import Flags
 from tracemerge.savings.model import Change
 from tracemerge.savings.program import Program
-from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, share_of_time, three
+from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, share_of_time, three_cases
 from tracemerge.savings.rules.waits import bare_fences, fewer_waits, long_pauses
 
 _FIXED_S = 2e-6  # what any kernel takes, however little it does
@@ -37,7 +37,7 @@ def full_precision_products(program: Program) -> Finding | None:
         f"{share_of_time(program, program.work_s * chosen)}{mostly_in(program, program.work_s * chosen)}.",
         remedy=f"If 10 bits of mantissa in their factors will do, allow {how}, or use half precision.",
         check="the family matmul should have shrunk, and your results should still be good enough.",
-        changes=three(on_tensor_cores, (0.45, 0.18, 0.11)),
+        changes=three_cases(on_tensor_cores, (0.45, 0.18, 0.11)),
     )
 
 
@@ -51,7 +51,7 @@ def small_batch(program: Program) -> Finding | None:
         (program.column("blocks") < _FEW_BLOCKS) | (program.work_s < _TINY_S / 2)
     )
     chosen = (is_small | reads_weights) & ~program.among("family", "communication") & program.recurs
-    if not program.is_model or program.total(program.work_s, chosen) < 0.4 * program.total(program.work_s):
+    if not program.is_neural_network or program.total(program.work_s, chosen) < 0.4 * program.total(program.work_s):
         return None
     halved = reads_weights | program.among("family", "optimizer")
 
@@ -66,7 +66,7 @@ def small_batch(program: Program) -> Finding | None:
         f"{program.total(program.work_s, chosen) / program.total(program.work_s):.0%} of its work.",
         remedy="If memory and latency allow, double the batch. The saving is for the same number of samples.",
         check="compare the energy per sample, with `--work`.",
-        changes=three(doubled, (0.72, 0.55, 0.48)),
+        changes=three_cases(doubled, (0.72, 0.55, 0.48)),
     )
 
 
@@ -77,7 +77,7 @@ def tiny_kernels(program: Program) -> Finding | None:
     """
     kernels = program.among("kind", "kernel")
     chosen = kernels & (program.work_s < _TINY_S) & program.recurs
-    if program.is_model or program.total(chosen) <= program.total(kernels) / 2:
+    if program.is_neural_network or program.total(chosen) <= program.total(kernels) / 2:
         return None
 
     last_work = np.maximum.accumulate(np.where(program.is_work, np.arange(len(chosen)), 0))
@@ -95,7 +95,7 @@ def tiny_kernels(program: Program) -> Finding | None:
         remedy="Join neighbouring loops, or handle several patches or fields in one launch. "
         "The saving is for a quarter as many.",
         check="there should be far fewer launches, and less idle energy.",
-        changes=three(joined, (0.5, 0.25, 0.1)),
+        changes=three_cases(joined, (0.5, 0.25, 0.1)),
     )
 
 

@@ -9,7 +9,15 @@ from tracemerge.model.columns.tables import Flags, Ints
 from tracemerge.savings.model import Change, Model
 from tracemerge.savings.program import Program
 from tracemerge.savings.ranks import WAITS_FOR_RANKS
-from tracemerge.savings.rules.finding import Finding, host_factor, how_many, mostly_in, quoted, share_of_time, three
+from tracemerge.savings.rules.finding import (
+    Finding,
+    host_factor,
+    how_many,
+    mostly_in,
+    quoted,
+    share_of_time,
+    three_cases,
+)
 
 _PAUSE_S = 1e-3  # between two launches, which is more than launching takes
 _TRANSFER_S = 50e-6  # a shorter copy costs by its synchronisation, and not by its size
@@ -20,7 +28,7 @@ _NEARLY_AS_GOOD = 0.6  # of the best remedy's saving, from which an easier one i
 
 
 def gpu_waits(model: Model) -> Finding | None:
-    """Name the easiest of the three remedies that saves nearly as much as the best."""
+    """Find a GPU that waits for the host, and name the easiest remedy that saves nearly as much as the best."""
     program = model.program
     if program.busy_share > 0.98:
         return None
@@ -30,7 +38,7 @@ def gpu_waits(model: Model) -> Finding | None:
 
 
 def needless_fences(program: Program) -> Finding | None:
-    """A fence after which the host reads nothing, and only launches again, orders nothing that the stream would not."""
+    """Find fences after which the host reads nothing, and only launches again. A stream keeps that order anyway."""
     chosen = bare_fences(program)
     if not chosen.any():
         return None
@@ -39,12 +47,12 @@ def needless_fences(program: Program) -> Finding | None:
         f"{mostly_in(program, chosen * 1.0)}.",
         remedy="Remove those after which the host reads no result: work on one stream stays in order without them.",
         check="there should be less idle energy, and the same results.",
-        changes=three(lambda kept: fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
+        changes=three_cases(lambda kept: fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
     )
 
 
 def transfers(program: Program) -> Finding | None:
-    """A transfer that is avoided saves its time and energy, and one that is hidden behind other work only its time."""
+    """Find long copies between host and GPU. Avoiding one saves its time and energy, and hiding it only its time."""
     chosen = program.among("operation", "host_copy") & (program.work_s > _TRANSFER_S) & program.recurs
     if not chosen.any():
         return None
@@ -60,7 +68,7 @@ def transfers(program: Program) -> Finding | None:
         f"{mostly_in(program, taken_s)}.",
         remedy="Keep the data on the GPU, or copy it from pinned memory on a stream of its own while other work runs.",
         check="the copies should be gone, or lie beside kernels in the trace.",
-        changes=three(avoided, (0.5, 0.1, 0)),
+        changes=three_cases(avoided, (0.5, 0.1, 0)),
     )
 
 
@@ -75,13 +83,13 @@ def _gaps(program: Program) -> Ints:
     return np.asarray(np.cumsum(program.is_work) - program.is_work)
 
 
-def _is_users(program: Program) -> Flags:
+def _is_programs_own(program: Program) -> Flags:
     """Flag the events whose waiting is neither the profiler's doing, nor for another rank."""
     return ~program.inside(_PROFILERS) & ~program.inside(WAITS_FOR_RANKS)
 
 
 def _pauses(program: Program) -> Finding | None:
-    chosen = long_pauses(program) & _is_users(program)
+    chosen = long_pauses(program) & _is_programs_own(program)
     waited_s = np.minimum(program.starved_s, program.recurring_host_s) * chosen
     if not program.total(waited_s) > 0:
         return None
@@ -100,7 +108,7 @@ def _pauses(program: Program) -> Finding | None:
         if is_loader
         else "Shorten that work, or do it while the GPU still has some queued.",
         check="there should be less idle energy.",
-        changes=three(
+        changes=three_cases(
             lambda left: Change(host=host_factor(program, np.where(chosen, left, 1))),
             (0.3, 0.03, 0) if is_loader else (0.6, 0.2, 0),
         ),
@@ -108,7 +116,7 @@ def _pauses(program: Program) -> Finding | None:
 
 
 def _synchronisations(program: Program) -> Finding | None:
-    chosen = program.queue.is_wait & program.recurs & _is_users(program) & ~bare_fences(program)
+    chosen = program.queue.is_wait & program.recurs & _is_programs_own(program) & ~bare_fences(program)
     chosen &= ~program.is_work | (program.work_s < _TRANSFER_S)
     if not chosen.any() or program.hides_waits.any():
         return None
@@ -125,12 +133,12 @@ def _synchronisations(program: Program) -> Finding | None:
         f"{mostly_in(program, calls * 1.0)}.",
         remedy="Keep such values on the GPU, and read them or test for the end only now and then.",
         check="there should be less idle energy.",
-        changes=three(lambda kept: fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
+        changes=three_cases(lambda kept: fewer_waits(program, chosen, kept), (0.5, 0.05, 0)),
     )
 
 
 def _launches(program: Program) -> Finding | None:
-    chosen = ~long_pauses(program) & _is_users(program)
+    chosen = ~long_pauses(program) & _is_programs_own(program)
     is_launch = program.is_work & (program.queue.traced.host_s > 0)  # a graph's kernels have one between them
     if program.total(is_launch) < 5 * program.total(program.queue.is_wait & ~program.is_work):
         return None
@@ -142,7 +150,7 @@ def _launches(program: Program) -> Finding | None:
         f"takes {text.seconds(each_s)} to launch each of {how_many(program, is_launch, 'kernel')}.",
         remedy=f"Capture them in a CUDA graph{how}.",
         check="there should be less idle energy.",
-        changes=three(
+        changes=three_cases(
             lambda left: Change(host=host_factor(program, np.where(chosen, left, 1)), launches=0.6 + left),
             (0.4, 0.05, 0.01),
         ),
@@ -150,19 +158,22 @@ def _launches(program: Program) -> Finding | None:
 
 
 def bare_fences(program: Program) -> Flags:
-    """Flag the waits of a simulation that follow no read, and that neither the host's work nor a message follows."""
-    if program.is_model:
+    """Flag the fences that nothing seems to need, in a program that is no neural network.
+
+    One is needed after a copy to the host, at the end of a step, and before the host's own work or a message.
+    """
+    if program.is_neural_network:
         return np.zeros(len(program.is_work), bool)
     gap, cycle = _gaps(program), program.events.cycle.to_numpy()
     after_read = np.append(False, program.named(_READS)[program.is_work])[gap]
     ends_step = np.append(np.diff(cycle[program.is_work], prepend=0) != 0, True)[gap] & (program.steps > 1)
-    is_needed = after_read | ends_step | long_pauses(program) | np.isin(gap, gap[~_is_users(program)])
+    is_needed = after_read | ends_step | long_pauses(program) | np.isin(gap, gap[~_is_programs_own(program)])
     is_fence = program.queue.is_wait & ~program.is_work & ~program.named("Free")
     return np.asarray(is_fence & ~is_needed & program.recurs)
 
 
 def fewer_waits(program: Program, chosen: Flags, kept: float) -> Change:
-    """Drop all but a share of these waits, evenly. A read and the synchronisation after it stay or go together."""
+    """Keep the share `kept` of these waits, evenly. A read and the synchronisation after it stay or go together."""
     place = np.cumsum(program.is_work)
     number = np.searchsorted(np.unique(place[chosen]), place)
     return Change(waits=~chosen | (np.floor((number + 1) * kept) > np.floor(number * kept)))
