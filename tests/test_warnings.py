@@ -177,7 +177,9 @@ def levels(result):
 def test_notes_are_shown_apart_and_keep_their_level_when_stored():
     replay = FIXTURES / "replay"
     shown = printed("merge", replay / "power.parquet", replay / "run.sqlite.xz", "-o", "out")
-    assert "Warning" not in shown and re.search(r"Note \[unresolved_kernels\] .* a learned prior gives", shown)
+    assert "Warning" not in shown and re.search(
+        r"Note \[unresolved_kernels\] .* a learned prior .* `tracemerge replay`", shown
+    )
     assert shown.count("power cap") == 1
     stored = levels(tracemerge.load("out"))
     assert {"power_cap", "unresolved_kernels"} <= set(stored) and set(stored.values()) == {"note"}

@@ -161,9 +161,7 @@ def unresolved(regions: pd.DataFrame, kernels: pd.DataFrame, sensors: pd.DataFra
         which = f"{text.count(len(loose), noun)} with {loose_j / work_j:.0%} of the work's energy"
         width = (loose.high_j - loose.low_j).sum() / 2 / loose.energy_j.sum()
         if has_prior and width < _LOOSE_PRIOR:
-            yield Caveat(
-                code, f"For {which}, a learned prior gives figures to about ±{width:.0%}. {remedy}", level="note"
-            )
+            yield Caveat(code, f"For {which}, figures rest on a learned prior (±{width:.0%}). {remedy}", level="note")
             continue
         largest = loose.iloc[int(energy[is_loose].argmax())]
         holder = (
