@@ -43,7 +43,7 @@ def test_a_fused_norm_is_found_in_its_module_with_the_kernels_that_went_and_came
     assert culprit(found) == ("module", "LlamaRMSNorm")
     assert row(found.rows, "LlamaRMSNorm")["change_j"] == pytest.approx(-5.65, rel=0.15)  # as measured unprofiled
     assert "elementwise_kernel[MulFunctor]" in found.explanation.went
-    assert "Kernels that came there: “layer_norm_grad_input" in " ".join(repr(found).split())
+    assert "Kernels that came or multiplied: “layer_norm_grad_input" in " ".join(repr(found).split())
     assert set(PARTS) <= set(found.rows.scope)
     assert_adds_up(found)
 
@@ -53,6 +53,19 @@ def test_modules_whose_work_a_compiled_parent_took_over_are_not_named(traced):
     for before in eager:
         found = tracemerge.diff(before, compiled, per="step")
         assert culprit(found) in [("family", "elementwise"), ("module", "LlamaDecoderLayer")]
+        verdicts = [row(found.rows, name)["verdict"] for name in ("Linear", "LlamaDecoderLayer")]
+        assert verdicts == ["cannot tell", "less"]
+
+
+def test_the_kernels_that_lost_most_are_named_though_a_few_of_their_calls_remain(traced):
+    found = tracemerge.diff(traced["before"], traced["compiled"], per="step")
+    assert found.explanation.went[0] == "elementwise_kernel[MulFunctor]"
+
+
+def test_figures_for_a_small_unit_get_a_prefix(traced):
+    found = tracemerge.diff(traced["before"], traced["compiled"], per="token", work={"token": 1e6})
+    assert f"{found.rows.a_cost_j[0] * 1e6:.1f}" in repr(found) and "A µJ" in repr(found)
+    assert "0.0000" not in repr(found)
 
 
 def test_rows_per_step_leave_out_warm_up_and_evaluation():

@@ -122,7 +122,8 @@ def test_each_kernel_and_region_gets_its_own_best_clock():
     assert parts.low_j["pack"] < 0.2 * 60 < parts.high_j["pack"] and parts.saving_j["gemm"] == 0
     assert list(parts.index[parts.counts]) == ["halo", "pack"]
     assert re.search(
-        r"own for 1 kernel would save 1[12].* per step \(9\.\d%\) over 1300 MHz", as_text(compare.describe(found), 500)
+        r"own for 1 kernel \(“pack” at 900 MHz\) would save 1[12].* per step \(9\.\d%\) over 1300 MHz",
+        as_text(compare.describe(found), 500),
     )
 
 

@@ -14,6 +14,7 @@ from tracemerge.export import arrow, summary
 from tracemerge.model.comparison import CROSS, EITHER, GPU, NODE, Comparison, number
 from tracemerge.model.errors import at_level
 from tracemerge.report import figures, methods
+from tracemerge.report.diff import joule_unit
 from tracemerge.report.document import (
     DETAIL,
     USEFUL,
@@ -142,6 +143,10 @@ def _disagreement(found: Comparison) -> str:
     return ""
 
 
+def _energy_unit(found: Comparison) -> tuple[str, float]:
+    return joule_unit(found.settings.energy_j.min())
+
+
 def _named(by: str, setting: str) -> str:
     name = clipped(setting_name(by, setting))
     return f"“{name}”" if CROSS in by else name  # a pair's name holds a comma
@@ -150,13 +155,14 @@ def _named(by: str, setting: str) -> str:
 def _findings(found: Comparison, best: list[Optimum], settings: pd.DataFrame) -> Iterator[str]:
     by, names = settings.by.iloc[0], list(settings.setting)
     baseline = _named(by, settings.setting[settings.baseline].iloc[0])
-    energy, time = _means(settings, "energy", "j"), _means(settings, "time", "s")
+    unit, scale = _energy_unit(found)
+    energy, time = _means(settings, "energy", "j", scale), _means(settings, "time", "s")
     energy_change, time_change = _changes(settings, "energy"), _changes(settings, "time")
 
     def with_effect_and_ties(setting: str, tied: Sequence[str], is_new: bool = True) -> str:
         at = names.index(setting)
         effect = f"energy {energy_change[at]} and time {time_change[at]} from the baseline, {baseline}"
-        joules = f"{energy[at]} J{units(found)} in {time[at]} s"
+        joules = f"{energy[at]} {unit}{units(found)} in {time[at]} s"
         words = _named(by, setting)
         if is_new:
             words += f" ({joules}; {'the baseline' if settings.baseline.iloc[at] else effect})"
@@ -179,27 +185,31 @@ def _findings(found: Comparison, best: list[Optimum], settings: pd.DataFrame) ->
 def _parts(found: Comparison) -> tuple[list[Paragraph], list[Table]]:
     """Describe what a setting of its own for each kernel or region would save on the GPUs."""
     findings, tables = [], []
+    unit, scale = _energy_unit(found)
     for at, ((series, part), rows) in enumerate(found.parts.groupby(["series", "part"], sort=False), 1):
         by, group, clear = swept(found, series), group_name(found, series, GPU), rows[rows.counts]
         overall = next(row.best for row in optima(found, series, GPU) if row.objective == "energy")
         if len(clear):
             own = found.settings[(found.settings.series == series) & (found.settings.scope == GPU)]
-            saving = figures.bounded(clear.saving_j.sum(), clear.low_j.sum(), clear.high_j.sum(), "J")
+            saving = figures.bounded(clear.saving_j.sum(), clear.low_j.sum(), clear.high_j.sum(), unit, scale)
             share = saving.value / own.energy_j[own.setting == overall].iloc[0]
-            added = f"change their time by {'+' if clear.added_s.sum() > 0 else ''}{text.seconds(clear.added_s.sum())}"
+            named = zip(labels([path[-1] for path in clear.path], 40), clear.best, strict=True)
+            picks = text.listed((f"“{name}” at {_named(by, best)}" for name, best in named), 3)
+            added = f"change the time by {'+' if clear.added_s.sum() > 0 else ''}{text.seconds(clear.added_s.sum())}"
             words = (
-                f"{group}: a {_subject(by)} of its own for {text.count(len(clear), str(part))} would save {saving}"
-                f"{units(found)} ({share:.1%}) over {_named(by, overall)} for all, and {added}, "
+                f"{group}: a {_subject(by)} of its own for {text.count(len(clear), str(part))} ({picks}) would save "
+                f"{saving}{units(found)} ({share:.1%}) over {_named(by, overall)} for all, and {added}, "
                 "if switching cost nothing."
             )
             findings.append(Paragraph(words, "finding"))
-        shown = rows.head(_MOST_PARTS)
+        shown, each = rows.head(_MOST_PARTS), f"{unit}{units(found)}"
+        savings = (shown[name] / scale for name in ("saving_j", "low_j", "high_j"))
         columns = [
             Column(str(part).title(), [Name(str(arrow.path_text(path))) for path in shown.path]),
             Column("Best", [_named(by, setting) for setting in shown.best]),
-            Column("Saving", list(map(_mean, shown.saving_j, shown.low_j, shown.high_j)), f"J{units(found)}"),
+            Column("Saving", list(map(_mean, *savings)), each),
             Column("Tied with", [", ".join(tied) for tied in shown.tied], "", USEFUL),
-            Column("Energy", list(map(figures.rounded, shown.energy_j)), f"J{units(found)}", USEFUL),
+            Column("Energy", list(map(figures.rounded, shown.energy_j / scale)), each, USEFUL),
             Column("Added time", list(map(figures.seconds, shown.added_s)), "", USEFUL),
         ]
         caption = f"Each {part}'s {_subject(by)} of least energy ({group}), and its saving over {_named(by, overall)}."
@@ -231,8 +241,8 @@ def _mean(value: float, low: float, high: float) -> Figure:
     return figures.bounded(value, low, high) if high > low else figures.rounded(value, value / 300)
 
 
-def _means(rows: pd.DataFrame, name: str, unit: str) -> list[Figure]:
-    return list(map(_mean, *(rows[f"{name}{end}_{unit}"] for end in ("", "_low", "_high"))))
+def _means(rows: pd.DataFrame, name: str, unit: str, scale: float = 1) -> list[Figure]:
+    return list(map(_mean, *(rows[f"{name}{end}_{unit}"] / scale for end in ("", "_low", "_high"))))
 
 
 def _columns(found: Comparison, best: list[Optimum], rows: pd.DataFrame, most: int) -> tuple[list[Column], list[int]]:
@@ -246,6 +256,7 @@ def _columns(found: Comparison, best: list[Optimum], rows: pd.DataFrame, most: i
         rows = rows[pinned | (np.arange(len(rows)) % math.ceil(len(rows) / max(most - pinned.sum(), 1)) == 0)]
     best_for = [", ".join(what for setting, _, what in picks if setting == own) for own in rows.setting]
     tied_for = [", ".join(what for _, tied, what in picks if own in tied) for own in rows.setting]
+    unit, scale = _energy_unit(found)
     columns = [
         Column(CROSS.join(headings(rows.by.iloc[0])), list(map(Name, rows.setting))),
         Column("Energy change", _changes(rows, "energy")),
@@ -253,7 +264,7 @@ def _columns(found: Comparison, best: list[Optimum], rows: pd.DataFrame, most: i
         Column("Best for", best_for, "", USEFUL),
         Column("Tied for", tied_for, "", USEFUL),
         Column(f"{list(found.objectives)[-1]} change", _changes(rows, "product"), "", USEFUL),
-        Column("Energy", _means(rows, "energy", "j"), "J per node" if found.per_node else "J"),
+        Column("Energy", _means(rows, "energy", "j", scale), f"{unit} per node" if found.per_node else unit),
         Column("Time", _means(rows, "time", "s"), "s"),
         Column("Runs", list(map(figures.number, rows.runs))),
         Column("Pareto-optimal", ["yes" if optimal else "" for optimal in rows.pareto], "", USEFUL),

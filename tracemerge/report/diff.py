@@ -10,7 +10,7 @@ import pandas as pd
 
 from tracemerge import text
 from tracemerge.export import arrow, summary
-from tracemerge.model.comparison import LESS, MORE, NODE, PARTS, REMAINDER, RUN, TOTAL, USUAL_STEP, Difference
+from tracemerge.model.comparison import LESS, MORE, NODE, PARTS, REMAINDER, RUN, TOTAL, UNCLEAR, USUAL_STEP, Difference
 from tracemerge.model.confidence import FLOOR
 from tracemerge.model.errors import at_level
 from tracemerge.model.result import Result
@@ -37,6 +37,7 @@ from tracemerge.report.render.text import markdown
 
 TOP, _PAGE_ROWS = 15, 1000
 _MOST_NAMED = 3  # kernels or steps, in a sentence
+_LEAST_PLAIN_J = 0.1  # less is written with a prefix
 _WHERE = {"gpu": "on its GPUs", "node": "on the whole node", "cpu": "on its CPUs", "memory": "in its memory"}
 _TOTALS = {"gpu": "GPUs", "node": "Whole node", "cpu": "CPUs", "memory": "Memory"}
 _TITLES = {"region": "Regions", "module": "Modules", "operator": "Operators", "family": "Families", "kernel": "Kernels"}
@@ -69,6 +70,8 @@ class Change(NamedTuple):
     change_percent: float
     low_percent: float
     high_percent: float
+    from_time_j: float
+    from_power_j: float
 
     @property
     def half_width_j(self) -> float:
@@ -83,21 +86,37 @@ def write(found: Difference, folder: Path) -> None:
     html.write_index(describe(found, _PAGE_ROWS), folder / "diff.html", images={})
 
 
+def joule_unit(joules: float) -> tuple[str, float]:
+    """Name the unit for figures of this size, as mJ may be for a token, and give the joules that it stands for."""
+    prefix, scale = text.prefix(joules) if 0 < joules < _LEAST_PLAIN_J else ("", 1)
+    return f"{prefix}J", scale
+
+
+def _in_unit(found: Difference, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Give rows in the unit that suits the total, and name that."""
+    unit, scale = joule_unit(found.rows.a_cost_j.iloc[0])
+    return rows.assign(**{name: rows[name] / scale for name in rows.columns if name.endswith("_j")}), unit
+
+
 def describe(found: Difference, top: int = TOP) -> Document:
-    rows = figures.typed_rows(Change, found.rows)
+    scaled, unit = _in_unit(found, found.rows)
+    rows = figures.typed_rows(Change, scaled)
     total, each, interval = rows[0], per(found.per), "with 95% intervals"
     if not total.spread_known:
         interval += " that leave out the spread between runs, since each side ran once"
     unlike = " The sides are not alike, so no change is a saving or a loss." if found.unlike else ""
     totals = found.rows[~found.rows.scope.isin(PARTS)]
     names = {TOTAL: _TOTALS[found.scope], NODE: _TOTALS[NODE], USUAL_STEP: "Without outlying steps"}
-    table = _table("total", Column("Scope", [Name(names[scope]) for scope in totals.scope]), totals, totals)
+    table = _table(found, "total", Column("Scope", [Name(names[scope]) for scope in totals.scope]), totals, totals)
+    of_time, of_power = (_with_sign(joules, total.half_width_j) for joules in (total.from_time_j, total.from_power_j))
+    split = f"Of the change {_WHERE[found.scope]}, {of_time} {unit} is due to time and {of_power} {unit} to power."
     opening: list[Block] = [
         Warnings(at_level(found.warnings, "warning")),
         *(Paragraph(words, "finding") for words in _outlying_steps(found, rows)),
-        *(Paragraph(words, "finding") for words in _findings(found, rows)),
+        *(Paragraph(words, "finding") for words in _findings(found, rows, unit)),
         Paragraph(f"A: {_runs(total.a_runs, found.sources[0])}. B: {_runs(total.b_runs, found.sources[1])}."),
         replace(table, caption=f"Mean energy{each} of A and B, {interval}.{unlike}"),
+        Paragraph(split, "note"),
         *(Paragraph(words, "note") for words in _coverage(found)),
         Plot("total", "sides", found, f"Each run's energy{each} {_WHERE[found.scope]}, and each side's mean.{unlike}"),
     ]
@@ -105,10 +124,7 @@ def describe(found: Difference, top: int = TOP) -> Document:
         _changes(found, scope, top, f"The largest changes in energy{each} from A to B by {scope}, {interval}.{unlike}")
         for scope in PARTS
     ]
-    note = (
-        "Changes are B minus A, with 95% intervals. A change is due in part to running longer or shorter, and in part "
-        "to drawing more or less power."
-    )
+    note = "Changes are B minus A, with 95% intervals."
     if len(totals) < len(rows):
         note += (
             f" Each table adds up to the total with its {REMAINDER}, such as idle time, but modules and regions "
@@ -166,34 +182,34 @@ def _outlying_steps(found: Difference, rows: Sequence[Change]) -> Iterator[str]:
         yield f"{text.sentence_case('; '.join(clauses))}. Without {those}, {outcome}: {_percent(usual)}."
 
 
-def _findings(found: Difference, rows: Sequence[Change]) -> Iterator[list[Span]]:
+def _findings(found: Difference, rows: Sequence[Change], unit: str) -> Iterator[list[Span]]:
     """Say where the change lies, and name any larger one that is not clear."""
     why = found.explanation
     if why.culprit is not None:
         row = rows[why.culprit]
         which = "that" if len(found.outliers) else "the"
         share = f", which is {why.share:.0%} of {which} change" if 0 < why.share < 2 else ""
-        words: list[Span] = [f"The {row.scope} that changed most is ", _name(row), f": {_amount(row)}{share}."]
-        for verb, kernels in (("went", why.went), ("came", why.came)):
+        words: list[Span] = [f"The {row.scope} that changed most is ", _name(row), f": {_amount(row, unit)}{share}."]
+        for verb, kernels in (("went or dwindled", why.went), ("came or multiplied", why.came)):
             if kernels:
                 names = text.listed((f"“{name}”" for name in labels(kernels, 60)), _MOST_NAMED)
-                words.append(f" Kernels that {verb} there: {names}.")
+                words.append(f" Kernels that {verb}: {names}.")
         yield words
     if why.is_idle:
         yield ["Most of the change is idle energy, drawn while the GPU had nothing to run."]
     if why.unclear is not None:
         row = rows[why.unclear]
         lead = "No part changed clearly. The most may lie" if why.culprit is None else "More may have changed"
-        yield [f"{lead} in the {row.scope} ", _name(row), f": {_amount(row)}. More runs or a replay would tell."]
+        yield [f"{lead} in the {row.scope} ", _name(row), f": {_amount(row, unit)}. More runs or a replay would tell."]
 
 
 def _name(row: Change) -> Name:
     return Name(row.path[-1], row.path[:-1])
 
 
-def _amount(row: Change) -> str:
+def _amount(row: Change, unit: str) -> str:
     how = f"only in {'B' if row.b_runs else 'A'}" if min(row.a_runs, row.b_runs) == 0 else str(_percent(row))
-    return f"{_with_sign(row.change_j, row.half_width_j)} J, {how}"
+    return f"{_with_sign(row.change_j, row.half_width_j)} {unit}, {how}"
 
 
 def _changes(found: Difference, scope: str, top: int, caption: str) -> Section:
@@ -202,18 +218,22 @@ def _changes(found: Difference, scope: str, top: int, caption: str) -> Section:
     is_small = rows[["a_cost_j", "b_cost_j"]].abs().max(axis=1) < FLOOR / 10 * found.rows.a_cost_j.iloc[0]
     rows = rows[(rows.name != REMAINDER) | ~is_small]
     largest = rows[rows.name != REMAINDER].sort_values("change_j", key=abs, ascending=False, kind="stable")
-    shown = pd.concat([largest.head(top), rows[rows.name == REMAINDER]])
+    first = (largest if top > TOP else largest[~is_small[largest.index]]).head(top)
+    shown = pd.concat([first, rows[rows.name == REMAINDER]])
     if scope == "region":
         caption += " Regions count work plus idle, and include those inside them."
-    title, others_j = _TITLES[scope], largest.change_j.iloc[top:].sum()
+    title, (others, unit) = _TITLES[scope], _in_unit(found, largest.drop(first.index))
     names = Column(scope.title(), [Name(str(arrow.path_text(path))) for path in shown.path])
-    table = replace(_table(title.lower(), names, rows, shown), caption=caption)
+    table = replace(_table(found, title.lower(), names, rows, shown), caption=caption)
     if scope not in ("region", "module"):
-        table = replace(table, others=f"The others changed by {_with_sign(others_j, abs(others_j) / 10)} J.")
+        rest = others.change_j.sum()
+        table = replace(table, others=f"The others changed by {_with_sign(rest, abs(rest) / 10)} {unit}.")
+    if scope == "module" and ((rows.verdict == UNCLEAR) & (rows.low_j * rows.high_j > 0)).any() and not found.unlike:
+        table = replace(table, note="A module's work may only have moved to another, such as a compiled parent.")
     plot = Plot(title.lower(), "changes", replace(found, rows=shown), f"{caption} {table.how_many}")
     culprit = found.explanation.culprit
     is_wanted = scope in ("region", "kernel") or (culprit is not None and found.rows.scope[culprit] == scope)
-    return Section(title.lower(), title, [table, plot] if len(rows) else [], USEFUL if is_wanted else DETAIL)
+    return Section(title.lower(), title, [table, plot] if len(shown) else [], USEFUL if is_wanted else DETAIL)
 
 
 def _with_sign(value: float, half_width: float) -> Figure:
@@ -233,24 +253,21 @@ def _percent(row: Change) -> Figure:
     return Figure(written, row.change_percent, row.low_percent, row.high_percent)
 
 
-def _table(id: str, names: Column, data: pd.DataFrame, shown: pd.DataFrame) -> Table:
+def _table(found: Difference, id: str, names: Column, data: pd.DataFrame, shown: pd.DataFrame) -> Table:
+    shown, unit = _in_unit(found, shown)
     rows = figures.typed_rows(Change, shown)
     digits = [row.half_width_j for row in rows]
-    verdicts = [
-        f"{row.verdict} (spread unknown)" if row.verdict in (LESS, MORE) and not row.spread_known else row.verdict
-        for row in rows
-    ]
     parts = {"Due to time": shown.from_time_j, "Due to power": shown.from_power_j}
     if (idle_j := shown.b_idle_j - shown.a_idle_j)[shown.name != REMAINDER].notna().any():
         parts |= {"Work change": shown.b_work_j - shown.a_work_j, "Idle change": idle_j}
     columns = [
         names,
-        Column("Change", [_with_sign(row.change_j, row.half_width_j) for row in rows], "J", USEFUL),
+        Column("Change", [_with_sign(row.change_j, row.half_width_j) for row in rows], unit),
         Column("Change", list(map(_percent, rows))),
-        Column("Verdict", verdicts),
-        Column("A", list(map(figures.rounded, shown.a_cost_j, digits)), "J"),
-        Column("B", list(map(figures.rounded, shown.b_cost_j, digits)), "J"),
-        *(Column(title, list(map(_with_sign, joules, digits)), "J", USEFUL) for title, joules in parts.items()),
+        Column("Verdict", [row.verdict for row in rows]),
+        Column("A", list(map(figures.rounded, shown.a_cost_j, digits)), unit, USEFUL),
+        Column("B", list(map(figures.rounded, shown.b_cost_j, digits)), unit, USEFUL),
+        *(Column(title, list(map(_with_sign, joules, digits)), unit, DETAIL) for title, joules in parts.items()),
     ]
     return Table(id, columns, data, file="diff.csv")
 

@@ -27,7 +27,7 @@ from tracemerge.model.errors import Caveat, TracemergeError, by_code
 from tracemerge.model.result import RegionPath, Result
 from tracemerge.study import breakdown, costs, likeness, soundness
 from tracemerge.study.changes import DIFFERENT_SENSORS, Basis, as_one_row, basis_for, changes, spread_unknown, stacked
-from tracemerge.study.explain import explain, pair_renamed_regions
+from tracemerge.study.explain import explain, moved_modules, pair_renamed_regions
 from tracemerge.study.find_runs import is_same_run
 from tracemerge.totals.headline import node_sensors
 
@@ -67,8 +67,8 @@ def difference(a: Side, b: Side, per: str | None = None, scope: str | None = Non
         costs.require_scope(result, per, scope, source)
     sides = _Sides(list(a.values()), list(b.values()), per)
     rows, warnings, path_in_b = sides.compare(scope)
-    if unlike := (*_why_unlike(a, b, per, is_alone), *([] if is_alone else _shared_runs(a, b))):
-        rows.loc[rows.verdict.isin([LESS, MORE]), "verdict"] = UNCLEAR
+    unlike = (*_why_unlike(a, b, per, is_alone), *([] if is_alone else _shared_runs(a, b)))
+    rows.loc[rows.verdict.isin([LESS, MORE]) & (moved_modules(rows) | bool(unlike)), "verdict"] = UNCLEAR
 
     stale = list(_stale(b))
     incomplete = {code for result in b.values() for code in soundness.why_incomplete(result)}
@@ -92,7 +92,7 @@ def difference(a: Side, b: Side, per: str | None = None, scope: str | None = Non
         runs=pd.concat([*_run_totals(a, "A", totals), *_run_totals(b, "B", totals)], ignore_index=True),
         scope=scope or str(costs.primary_kind(sides.b[0])),
         outliers=_outliers(a, b, per, scope),
-        explanation=Explanation() if unlike else explain(rows, sides.a, sides.b, path_in_b),
+        explanation=Explanation() if unlike else explain(rows, sides.a, sides.b, per, path_in_b),
     )
 
 

@@ -7,18 +7,23 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.comparison import LESS, MORE, REMAINDER, TOTAL, USUAL_STEP, Explanation
-from tracemerge.model.result import RegionPath, Result
-from tracemerge.study import breakdown
+from tracemerge.model.result import RegionPath, Result, repeats
+from tracemerge.study import breakdown, costs
 
 _MOST = 2 / 3  # of a change: the share that accounts for it
 _SAME_SIZE = 0.1  # parts that differ by less are as deep as each other, and kernels are equal
 _PREFERRED = ("module", "region", "family", "operator", "kernel")  # among parts that are as deep
+_DWINDLED = 0.2  # a kernel that keeps at most this share of its time counts as gone
 _LEAST_NAMED = 0.002  # of the total, for a part's change to be worth a finding
 _MOST_RENAMED = 30  # unpaired sibling regions on a side. With more, two that share a child's name may do so by chance
 
 
 def explain(
-    rows: pd.DataFrame, a: Sequence[Result], b: Sequence[Result], path_in_b: Mapping[RegionPath, RegionPath]
+    rows: pd.DataFrame,
+    a: Sequence[Result],
+    b: Sequence[Result],
+    per: str | None,
+    path_in_b: Mapping[RegionPath, RegionPath],
 ) -> Explanation:
     """Find the smallest part that accounts for the change, or failing that for the largest clear change of any part."""
     whole = rows[rows.scope.isin([TOTAL, USUAL_STEP])].iloc[-1]
@@ -35,10 +40,11 @@ def explain(
         return Explanation(unclear=_deepest(parts, _largest(parts)) if pd.notna(whole_j) else None, is_idle=is_idle)
     row = rows.iloc[culprit]
     larger = parts[~is_clear & (_MOST * parts.change_j.abs() > abs(parts.change_j[culprit]))]
-    before = _kernel_seconds(a, row.scope, row.path, rows.name[(rows.scope == "kernel") & (rows.a_runs > 0)])
+    before = _kernel_seconds(a, per, row.scope, row.path, rows.name[(rows.scope == "kernel") & (rows.a_runs > 0)])
     path = path_in_b.get(row.path, row.path)
-    after = _kernel_seconds(b, row.scope, path, rows.name[(rows.scope == "kernel") & (rows.b_runs > 0)])
-    moved = pd.concat([-before[~before.index.isin(after.index)], after[~after.index.isin(before.index)]])
+    after = _kernel_seconds(b, per, row.scope, path, rows.name[(rows.scope == "kernel") & (rows.b_runs > 0)])
+    both = pd.DataFrame({"before": before, "after": after}).astype(float).fillna(0)
+    moved = (both.after - both.before)[both.min(axis=1) <= _DWINDLED * both.max(axis=1)]
     if (row.a_work_j > 0 and before.empty) or (row.b_work_j > 0 and after.empty):  # a result does not list them
         moved = moved.iloc[:0]
     moved = moved.drop(_equal_opposites(moved))
@@ -50,6 +56,12 @@ def explain(
         went=tuple(moved[moved < 0].sort_values().index),
         came=tuple(moved[moved > 0].sort_values(ascending=False).index),
     )
+
+
+def moved_modules(rows: pd.DataFrame) -> pd.Series:
+    """Flag the modules whose change may be mostly work that another took over or gave up, and so no saving or loss."""
+    shares = _net_shares(rows[rows.scope == "module"])
+    return (shares < 1 - _MOST).reindex(rows.index, fill_value=False)
 
 
 def _largest(parts: pd.DataFrame) -> float:
@@ -100,9 +112,12 @@ def _equal_opposites(seconds: pd.Series) -> list[Any]:
     return paired
 
 
-def _kernel_seconds(runs: Sequence[Result], scope: str, path: RegionPath, counted: pd.Series) -> pd.Series:
-    """Time a part's kernels in a mean run, without those that ran only outside the compared time."""
-    seconds = pd.concat([breakdown.kernels_in(run, scope, path) for run in runs]).groupby(level=0).sum() / len(runs)
+def _kernel_seconds(
+    runs: Sequence[Result], per: str | None, scope: str, path: RegionPath, counted: pd.Series
+) -> pd.Series:
+    """Time a part's kernels for one unit, without those that ran only outside the compared time."""
+    each = [breakdown.kernels_in(run, scope, path) / repeats(run) / costs.amounts(run).get(str(per), 1) for run in runs]
+    seconds = pd.concat(each).groupby(level=0).sum() / len(runs)
     return pd.Series(seconds[seconds.index.isin(counted)])
 
 

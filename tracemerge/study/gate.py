@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from tracemerge.model.comparison import MORE, NODE, RUN, TOTAL, USUAL_STEP, Difference
@@ -70,6 +71,11 @@ def _judge_rises(found: Difference, limit: float) -> Iterator[Finding]:
         )
 
 
+def _plain(joules: float, digits: int = 6) -> str:
+    """Write joules as --budget takes them: with no prefix, and no exponent."""
+    return f"{Decimal(f'{joules:.{digits}g}'):,f}"
+
+
 def _judge_budget(found: Difference, budget_j: float) -> Finding:
     if found.incomplete:
         codes = ", ".join(found.incomplete)
@@ -77,9 +83,9 @@ def _judge_budget(found: Difference, budget_j: float) -> Finding:
     used_j = found.rows.b_cost_j.iloc[0]
     within = bool(used_j <= budget_j)
     words = (
-        f"{used_j:,.6g} J per {found.per or RUN} is {'within' if within else 'over'} the budget of {budget_j:,.10g} J"
+        f"{_plain(used_j)} J per {found.per or RUN} is {'within' if within else 'over'} the budget of "
+        f"{_plain(budget_j, 10)} J for {_ENERGY[found.scope]}."
     )
-    words += f" for {_ENERGY[found.scope]}."
     for node_j in found.rows.b_cost_j[found.rows.scope == NODE]:
-        words += f" The whole node used {node_j:,.6g} J. To budget that, add --scope node."
+        words += f" The whole node used {_plain(node_j)} J. To budget that, add --scope node."
     return Finding(within, words)
