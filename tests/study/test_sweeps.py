@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from html import unescape
 from pathlib import Path
 
@@ -90,6 +91,15 @@ def test_a_region_per_step_is_without_its_warm_up():
         )
     nodes = tracemerge.compare("s", region="solve", per="step", skip=1, scope="node").settings
     assert list(nodes.energy_j) == pytest.approx([100, 150], rel=0.05)
+
+
+def test_a_kokkos_kernel_is_compared_as_a_region(shared):
+    run = tracemerge.merge(shared / "corpus/stand-ins/two-dies.parquet")
+    runs = [
+        replace(run, about={**run.about, "tags": {"mhz": mhz}}, start_ns=run.start_ns - number * 10**12, id=mhz)
+        for number, mhz in enumerate(("900", "1700"))
+    ]
+    assert list(tracemerge.compare(*runs, region="hot").settings.energy_j) == pytest.approx([2799] * 2, rel=0.02)
 
 
 @pytest.mark.parametrize(("tag", "samples"), [("batch", None), ("n", 128)])
