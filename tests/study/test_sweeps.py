@@ -95,10 +95,8 @@ def test_a_region_per_step_is_without_its_warm_up():
 
 def test_a_kokkos_kernel_is_compared_as_a_region(shared):
     run = tracemerge.merge(shared / "corpus/stand-ins/two-dies.parquet")
-    runs = [
-        replace(run, about={**run.about, "tags": {"mhz": mhz}}, start_ns=run.start_ns - number * 10**12, id=mhz)
-        for number, mhz in enumerate(("900", "1700"))
-    ]
+    later = replace(run, start_ns=run.start_ns + 10**12, end_ns=run.end_ns + 10**12, id="later")
+    runs = [replace(one, about={**run.about, "tags": {"mhz": mhz}}) for one, mhz in ((run, "900"), (later, "1700"))]
     assert list(tracemerge.compare(*runs, region="hot").settings.energy_j) == pytest.approx([2799] * 2, rel=0.02)
 
 
