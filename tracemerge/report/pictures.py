@@ -51,6 +51,7 @@ class Box:
     kind: str  # all, region, kernel, idle or unexplained
     value: float  # joules, or seconds where there are none
     row: EnergyRow | None = None  # of a region or a kernel
+    parent: int = NONE  # the place in the list of the box that holds it
     depth: int = 0
     left: float = 0
     width: float = 1
@@ -83,18 +84,19 @@ def flame_graph(result: Result, most: int) -> list[Box]:
             below.setdefault(path, []).append(box)
 
     boxes = [Box("Whole run", "all", whole)]
-    waiting: list[tuple[RegionPath, Box]] = [((), boxes[0])]
+    waiting: list[tuple[RegionPath, int]] = [((), 0)]
     while waiting:
-        path, parent = waiting.pop()
+        path, place = waiting.pop()
+        parent = boxes[place]
         children = sorted(below.get(path, []), key=lambda box: (box.row is None, -box.value))
         # Regions of different threads can be open over the same idle time, and then outgrow their parent.
         full, left = max(parent.value, sum(child.value for child in children)), parent.left
         for child in children:
             child.depth, child.left, child.width = parent.depth + 1, left, parent.width * child.value / full
-            left += child.width
-            boxes.append(child)
+            child.parent, left = place, left + child.width
             if child.kind == "region":
-                waiting.append(((*path, child.name), child))
+                waiting.append(((*path, child.name), len(boxes)))
+            boxes.append(child)
     return boxes
 
 

@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
 def visit(browser):
     """Open a report, or a result's. The test fails if the page logs, throws, alerts or requests anything."""
     page, faults = browser.new_page(), []
+    page.set_default_timeout(30_000)  # only Perfetto needs more
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", faults.append)
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))

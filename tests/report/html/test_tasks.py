@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tracemerge
+from tests.support import ROOT
 from tests.support.browser import barriers, cells, resize
 from tests.support.programs import ALIKE, fleet, training
-from tests.support.results import numbers
+from tests.support.results import enlarged, numbers
 
 
 @pytest.fixture(scope="module")
@@ -126,3 +127,66 @@ def test_the_shared_column_sorts_by_the_share_that_it_shows(visit, folder):
     page = visit(replace(result, kernels=kernels))
     page.locator("#table-kernels").get_by_role("button", name="Shared").click()
     assert [row["Shared"] for row in cells(page, "kernels")] == ["90%", "50%", "10%"]
+
+
+@pytest.fixture(scope="module")
+def convnet():
+    return tracemerge.merge(ROOT / "benchmarks/programs/held-out/vgg", step="step")
+
+
+def test_a_search_of_kernels_matches_their_names_alone(visit, convnet):
+    holders = [("step", "backward")] * len(convnet.kernels)
+    page = visit(replace(convnet, kernels=convnet.kernels.assign(resolved_in=holders, resolved=False)))
+    assert "backward" in cells(page, "kernels")[0]["Resolved in"]
+    page.fill("#table-kernels input", "backward")
+    named = convnet.kernels[convnet.kernels.full_name.str.contains("backward", case=False)]
+    assert 0 < len(named) < len(convnet.kernels)
+    assert [numbers(row["Calls"])[0] for row in cells(page, "kernels")] == list(named.calls)
+
+
+def test_a_search_of_kernels_for_a_region_leads_to_that_regions_kernels(visit, folder):
+    page = visit(folder)
+    page.fill("#table-kernels input", "solve")
+    assert not cells(page, "kernels")
+    page.locator("#table-kernels").get_by_role("button", name="1 in").click()
+    assert [row["Kernel"] for row in cells(page, "region_kernels")] == ["gemm"]
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_flame_graph_names_nearly_all_of_its_kernels_in_telling_words(visit, convnet, width):
+    page = visit(convnet)
+    resize(page, width)
+    boxes = page.locator(".flame :is(.box-kernel, .box-crowd)").evaluate_all(
+        """all => all.map((box) => [box.dataset.tip.split("\\n")[0], box.firstChild?.textContent ?? "", box.offsetWidth,
+            box.scrollHeight > box.clientHeight + 1])"""
+    )
+    names, labels, widths, overflows = map(np.array, zip(*boxes, strict=True))
+    assert widths[labels != ""].sum() > 0.9 * widths.sum() and not overflows.any()
+    named = {name: label for name, label in zip(names, labels, strict=True) if label}
+    assert len(set(named.values())) == len(named)
+    assert all(len(label) >= min(len(name), 16) or label.endswith("more") for name, label in named.items())
+    crowd = page.locator(".flame .box-crowd", has_text="more").first
+    crowd.click()
+    assert {*page.locator(".flame .box-kernel").all_inner_texts()} - {""}
+
+
+def test_a_phone_shows_every_section_and_back_returns_to_the_last(visit, folder):
+    page = visit(folder)
+    resize(page, 360)
+    links = page.locator("nav a")
+    assert all(box["x"] + box["width"] <= 360 for box in (link.bounding_box() for link in links.all()))
+    for title in ("Regions", "Steps"):
+        links.get_by_text(title, exact=True).click()
+    page.go_back()
+    page.wait_for_function("Math.abs(document.querySelector('#regions h2').getBoundingClientRect().top - 80) < 60")
+    bar = page.locator("nav").bounding_box()
+    assert page.locator("#regions h2").bounding_box()["y"] >= bar["y"] + bar["height"]
+
+
+def test_the_heat_maps_labels_stay_while_its_cells_scroll(visit):
+    page = visit(enlarged(tracemerge.merge(*training(steps=2), step="step"), names=20, hosts=30))
+    resize(page, 360)
+    label, scroller = page.locator(".heat td.words").first, page.locator(".scroll:has(.heat)")
+    before = label.bounding_box()["x"]
+    assert scroller.evaluate("box => { box.scrollLeft = 9999; return box.scrollLeft }") > 100
+    assert label.bounding_box()["x"] == pytest.approx(before, abs=1)

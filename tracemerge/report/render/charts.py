@@ -24,7 +24,7 @@ from tracemerge.totals.headline import RunTotals, run_totals
 Json = dict[str, Any]
 _POINTS_PER_ROW, _SPANS_PER_ROW = 24, 8  # in proportion to the rows of the longest table
 _NUMBERED_COLUMNS = 12
-_LABEL_CHARS = (60, 30, 20, 12)
+_LABEL_CHARS = (60, 40, 28, 18, 10)
 
 
 def _labels(names: list[str]) -> dict[str, list[str]]:
@@ -114,7 +114,7 @@ def _state(label: str, line: pd.DataFrame, points: int) -> Json:
 
 
 def _flame(result: Result, most: int) -> list[Json]:
-    boxes, totals = [box for box in pictures.flame_graph(result, most) if box.width >= 1e-6], run_totals(result)
+    boxes, totals = pictures.flame_graph(result, most), run_totals(result)
     short = _labels([box.name for box in boxes])
     return [_box(box, totals) | {"labels": short[box.name]} for box in boxes]
 
@@ -139,7 +139,8 @@ def _box(box: pictures.Box, totals: RunTotals) -> Json:
         "unresolved": box.unresolved,
         "short": short,
         "about": f"{about}. Not resolved to 10%" if box.unresolved else about,
-        "box": [box.depth, round(float(box.left), 8), round(float(box.width), 8)],
+        "parent": box.parent,
+        "width": float(f"{box.width:.6g}"),
     }
 
 

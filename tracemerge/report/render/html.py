@@ -18,7 +18,7 @@ from tracemerge.report.names import clipped, labels, path_name
 from tracemerge.report.render import charts, text
 
 _NAME_CHARS, _FULL_CHARS = 90, 1_500
-_RANKED_ROWS, _RANKED_CHARS = 5, 46
+_RANKED_ROWS, _RANKED_CHARS = 5, 42
 
 
 def page(document: Document, most_rows: int, trace: str) -> str:
@@ -85,6 +85,7 @@ class _Words(NamedTuple):
     more: str  # shown on a click, and searched
     above: str  # its parents, shown once a tree is sorted or searched
     depth: int
+    is_name: bool
 
 
 def _words(cells: Sequence[Cell]) -> list[_Words]:
@@ -93,7 +94,8 @@ def _words(cells: Sequence[Cell]) -> list[_Words]:
     for cell, name, label in zip(cells, names, labels([name.text for name in names], _NAME_CHARS), strict=True):
         more = clipped(name.full or name.text, _FULL_CHARS)
         shown = label or ("(no name)" if isinstance(cell, Name) else "")
-        found.append(_Words(shown, "" if more == label else more, path_name(name.parents), len(name.parents)))
+        above = path_name(name.parents) if name.parents else ""
+        found.append(_Words(shown, "" if more == label else more, above, len(name.parents), isinstance(cell, Name)))
     return found
 
 
@@ -111,10 +113,11 @@ def _rows(table: Table) -> list[tuple[int, Sequence[Figure | _Words]]]:
 def _ranking(table: Table) -> list[tuple[str, str, Figure, Figure, float]]:
     """List the first ranked rows: a label, the name, two figures, and the first figure as a part of the largest."""
     rows = table.ranked_rows[:_RANKED_ROWS]
-    names = [text.cell_text(table.columns[0].cells[row]) for row in rows]
+    every = list(map(text.cell_text, table.columns[0].cells))
+    names = [every[row] for row in rows]
     energy, remark = (_figures(column) for column in table.columns[1:3])
     largest = max(energy[row].value for row in rows) or 1
     return [
         (label, clipped(name, 300), energy[row], remark[row], energy[row].value / largest)
-        for row, name, label in zip(rows, names, labels(names, _RANKED_CHARS), strict=True)
+        for row, name, label in zip(rows, names, labels(names, _RANKED_CHARS, among=every), strict=True)
     ]

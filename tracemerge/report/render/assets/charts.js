@@ -1,49 +1,94 @@
 // The flame graph, power against time, the steps, waiting by rank, and energy per token against concurrency.
 if (data.flame) {
-  const ROW = 24, box = document.querySelector(".flame");
-  let zoomed = data.flame[0], buttons = new Map(); // by frame, of those that are drawn
+  const ROW = 24, LINE = 15, NARROWEST = 14, WRAPS = 72; // in pixels
+  const TELLING = 28, box = document.querySelector(".flame"); // a label of so many letters keeps what tells names apart
+  for (const frame of data.flame) {
+    frame.children = [];
+    data.flame[frame.parent]?.children.push(frame);
+  }
+  let zoomed = [data.flame[0]], drawn = []; // the frames from the root to the one that fills the width, and all in sight
 
-  const button = (frame, x, size) => {
+  // Neighbours that are too narrow for a name share one box, which zooms in on them.
+  const withCrowds = (frames, scale) => {
+    const groups = [], isNarrow = (frame) => frame.width * scale < NARROWEST;
+    for (const frame of frames) {
+      const last = groups.at(-1), joins = last && isNarrow(frame) && isNarrow(last.children[0]) && last.width * scale < box.clientWidth / 3;
+      if (!joins) groups.push({ children: [], width: 0 });
+      groups.at(-1).children.push(frame);
+      groups.at(-1).width += frame.width;
+    }
+    return groups.map(({ children, width }) => children.length === 1 ? children[0] : {
+      children, width, kind: "crowd", name: `${counted(children.length)} smaller boxes`, about: "Click to see them.",
+      labels: [`${counted(children.length)} more`],
+    });
+  };
+
+  const shortest = (frame) => frame.labels.find((name) => name.length <= TELLING);
+
+  // A tall box wraps its name, or stands it upright. A low one takes the longest label that fits.
+  const caption = (frame, pixels, height) => {
+    const telling = frame.labels.slice(0, frame.labels.indexOf(shortest(frame)) + 1), room = pixels - 8;
+    if (height > ROW) {
+      const wrapped = pixels >= WRAPS && fitting(telling, Math.max(room * 0.6 * (height / LINE - 2), room));
+      if (wrapped) return [element("span", {}, ...breakable(wrapped)), element("b", {}, frame.short ?? "")];
+      const upright = pixels >= NARROWEST - 1 && fitting(frame.labels, height - 8);
+      return upright ? [element("span", { class: "upright" }, upright)] : [];
+    }
+    const withFigure = frame.short ? telling.map((name) => `${name} · ${frame.short}`) : [];
+    return [fitting([...withFigure, ...frame.labels], room)];
+  };
+
+  const button = ({ path, frame, x, size, depth }, height) => {
     const pixels = size * box.clientWidth, about = `${frame.name}\n${frame.about}`;
-    const label = fitting(frame.labels.slice(0, 2).map((name) => `${name} · ${frame.short}`).concat(frame.labels), pixels - 6);
     const made = element("button", {
       type: "button",
       class: `box-${frame.kind}${frame.unresolved ? " hatched" : ""}`,
-      style: `top:${frame.box[0] * ROW}px;left:${100 * x}%;width:${100 * size}%`,
+      style: `top:${depth * ROW}px;height:${height - 1}px;left:${100 * x}%;width:${100 * size}%`,
       tabindex: pixels > 30 ? 0 : -1, // the arrow keys reach the narrow ones
       "data-tip": about,
-      [label ? "aria-description" : "aria-label"]: about,
-    }, label);
+    }, ...caption(frame, pixels, height));
+    made.setAttribute(made.textContent ? "aria-description" : "aria-label", about);
     made.onfocus = () => made.matches(":focus-visible") && showTipAt(made, about);
     made.onclick = () => {
-      zoomed = frame;
+      zoomed = path;
       draw();
     };
     return made;
   };
 
-  const focused = () => [...buttons.keys()].find((frame) => buttons.get(frame) === document.activeElement);
+  const add = (path, x, size, isLeaf) => drawn.push({ path, frame: path.at(-1), x, size, isLeaf, depth: path.length - 1 });
+
+  const place = (path, x, scale) => {
+    const frame = path.at(-1), isOpen = frame.kind !== "crowd" || path === zoomed;
+    const children = isOpen ? withCrowds(frame.children, scale * box.clientWidth) : [];
+    add(path, x, frame.width * scale, !children.length);
+    for (const child of children) {
+      if (child.width * scale * box.clientWidth >= 1) place([...path, child], x, scale);
+      x += child.width * scale;
+    }
+  };
+
+  const focused = () => drawn.find(({ made }) => made === document.activeElement);
 
   const draw = () => {
-    const [top, from, span] = zoomed.box, held = focused();
-    buttons = new Map();
-    for (const frame of data.flame) {
-      const [depth, left, width] = frame.box, middle = from + span / 2;
-      const ancestor = depth < top && left <= middle && middle < left + width;
-      const inside = depth >= top && from <= left + width / 2 && left + width / 2 <= from + span;
-      const [x, size] = ancestor ? [0, 1] : [(left - from) / span, width / span];
-      if ((ancestor || inside) && size * box.clientWidth >= 1) buttons.set(frame, button(frame, x, size));
-    }
-    box.replaceChildren(...buttons.values());
-    box.style.height = `${(Math.max(...[...buttons.keys()].map((frame) => frame.box[0])) + 1) * ROW}px`;
-    if (held) (buttons.get(held) ?? buttons.get(zoomed)).focus({ preventScroll: true });
+    const held = focused()?.frame;
+    drawn = [];
+    for (let depth = 1; depth < zoomed.length; depth++) add(zoomed.slice(0, depth), 0, 1, false);
+    place(zoomed, 0, 1 / (zoomed.at(-1).width || 1));
+    // If a name would lose its telling words, all boxes with nothing under them reach down, to make room.
+    const isCramped = ({ frame, size, isLeaf }) => isLeaf && textWidth(shortest(frame)) > size * box.clientWidth - 8 && size * box.clientWidth >= NARROWEST - 1;
+    const bottom = Math.max(0, ...drawn.filter(isCramped).map(({ frame, depth }) => depth * ROW + Math.max(textWidth(shortest(frame)) + 10, ROW)));
+    const height = Math.max(bottom, ...drawn.map(({ depth }) => (depth + 1) * ROW));
+    for (const each of drawn) each.made = button(each, each.isLeaf && bottom ? height - each.depth * ROW : ROW);
+    box.replaceChildren(...drawn.map(({ made }) => made));
+    box.style.height = `${height}px`;
+    if (held) (drawn.find(({ frame }) => frame === held) ?? drawn[zoomed.length - 1]).made.focus({ preventScroll: true });
   };
 
   const move = (down, right) => () => {
-    const [depth, left, width] = focused().box;
-    const level = [...buttons.keys()].filter((frame) => frame.box[0] === depth + down).sort((a, b) => a.box[1] - b.box[1]);
-    const overlaps = ({ box: [, from, span] }) => Math.min(from + span, left + width) - Math.max(from, left) > Math.min(span, width) / 2;
-    buttons.get(down ? level.find(overlaps) : level[level.indexOf(focused()) + right])?.focus();
+    const from = focused(), level = drawn.filter(({ depth }) => depth === from.depth + down);
+    const overlaps = ({ x, size }) => Math.min(x + size, from.x + from.size) - Math.max(x, from.x) > Math.min(size, from.size) / 2;
+    (down ? level.find(overlaps) : level[level.indexOf(from) + right])?.made.focus();
   };
   onKeys(box, { ArrowLeft: move(0, -1), ArrowRight: move(0, 1), ArrowUp: move(-1, 0), ArrowDown: move(1, 0) });
   onWidth(box, draw);
@@ -91,8 +136,8 @@ if (data.power) {
       svg.append(name);
       const size = name.getComputedTextLength();
       const clear = ([from, level]) => from > x(0) && level > 6 && from + size < svg.clientWidth &&
-        taken.every((other) => Math.abs(other.level - level) > 13 || other.to < from || from + size < other.from) &&
-        points.every((other) => Math.abs(other.cy - level) > 9 || other.cx < from - 4 || from + size + 4 < other.cx);
+        taken.every((other) => Math.abs(other.level - level) > 13 || other.to + 14 < from || from + size + 14 < other.from) &&
+        points.every((other) => Math.abs(other.cy - level) > 9 || other.cx === cx || other.cx < from - 16 || from + size + 16 < other.cx);
       const centred = Math.min(cx - size / 2, svg.clientWidth - size - 1);
       const [from, level] = [[cx + 8, cy], [cx - 8 - size, cy], [centred, cy - 15], [centred, cy + 15]].slice(0, n < 3 ? 4 : 2).find(clear) ?? [];
       if (from === undefined) name.remove();
@@ -111,13 +156,14 @@ if (data.steps) {
   onWidth(svg, () => {
     const numbers = ticks(0, Math.max(count - 1, 0.5), svg.clientWidth / 90).filter(Number.isInteger);
     const { x, y } = axes(svg, 210, top, "J", "Step", numbers.map((step) => [(step + 0.5) / count, counted(step)]));
-    for (const { steps: [first, last], joules: [work, idle, peak], skipped, about } of data.steps) {
+    for (const { steps: [first, last], joules: [work, idle, peak], skipped, about, moment } of data.steps) {
       const left = x(first / count), size = x((last + 1) / count) - left, width = size > 6 ? size - 1 : size;
       const part = (kind, from, to) =>
         element("rect", { class: kind, x: left, width, y: y(to), height: Math.max(y(from) - y(to), 0), "shape-rendering": "crispEdges" });
       const which = first === last ? `Step ${first}` : `Mean of steps ${first} to ${last}`;
       const attributes = { class: skipped ? "skipped" : "", "data-tip": `${which}${skipped ? " (warm-up)" : ""}\n${about}` };
       const mark = first < last ? [element("rect", { class: "measured", x: left, width: Math.max(width, 3), y: y(peak) - 1, height: 2 })] : [];
+      if (moment && data.timeline) Object.assign(attributes, { "data-moment": JSON.stringify(moment), "data-link": "#timeline" });
       svg.append(element("g", attributes, part("work", 0, work), part("idle", work, work + idle), ...mark));
     }
   });

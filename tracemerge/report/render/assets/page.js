@@ -75,18 +75,25 @@ for (const chart of document.querySelectorAll("[data-walk]")) {
   onKeys(chart, {
     ArrowLeft: () => go(at - 1), ArrowRight: () => go(at + 1), ArrowUp: () => go(at - row()), ArrowDown: () => go(at + row()),
     Home: () => go(0), End: () => go(Infinity),
+    Enter: () => chart.querySelectorAll("[data-tip]")[at]?.dispatchEvent(new MouseEvent("click", { bubbles: true })),
   });
 }
 
-// In a notebook's frame, a link to a fragment would load the notebook itself.
-for (const link of document.querySelectorAll("a[href^='#']")) {
-  link.onclick = (event) => {
-    const section = document.querySelector(link.getAttribute("href"));
-    event.preventDefault();
-    section.tabIndex = -1;
-    section.focus({ preventScroll: true });
-    section.scrollIntoView();
-  };
+// Links within the page are followed by hand, since in a notebook's frame they would load the notebook itself.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='#'], [data-link]"), fragment = link?.dataset.link ?? link?.getAttribute("href");
+  const section = fragment && document.querySelector(fragment);
+  if (!section) return;
+  event.preventDefault();
+  if (self === top) history.pushState(history.state, "", fragment); // so that Back returns to where the reader was
+  section.tabIndex = -1;
+  section.focus({ preventScroll: true });
+  section.scrollIntoView();
+});
+
+// The bar of sections may take several lines, and must not cover a heading.
+for (const bar of document.querySelectorAll("nav")) {
+  onWidth(bar, () => (document.documentElement.style.scrollPaddingTop = `${bar.offsetHeight + 8}px`));
 }
 
 addEventListener("beforeprint", () => document.querySelectorAll("details.note, .warning details").forEach((note) => (note.open = true)));
@@ -94,7 +101,11 @@ addEventListener("beforeprint", () => document.querySelectorAll("details.note, .
 // The first of these labels that fits so many pixels of a chart.
 const ruler = document.createElement("canvas").getContext("2d");
 ruler.font = "12px system-ui, sans-serif";
-const fitting = (labels, pixels) => (pixels > 20 && labels.find((label) => ruler.measureText(label).width <= pixels)) || "";
+const textWidth = (words) => ruler.measureText(words).width;
+const fitting = (labels, pixels) => (pixels > 12 && labels.find((label) => textWidth(label) <= pixels)) || "";
+
+// A name's nodes, which wrap between its words.
+const breakable = (name) => name.split(/(?<=[_…])|(?=\[)/).flatMap((word) => [word, element("wbr")]);
 
 const counted = (number) => number.toLocaleString("en-US", { maximumFractionDigits: 9 });
 
