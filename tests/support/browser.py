@@ -71,6 +71,19 @@ def cells(page, table):
     return page.locator(f"#table-{table}").evaluate(script)
 
 
+def view(page):
+    """The seconds between which the timeline runs."""
+    return [float(end.removesuffix(" s")) for end in page.inner_text("[name=range]").split(" to ")]
+
+
+def point(page, seconds, y):
+    """Move the pointer to a time, so many pixels down the timeline."""
+    canvas = page.locator("#timeline canvas")
+    canvas.scroll_into_view_if_needed()
+    box, (start, end) = canvas.bounding_box(), view(page)
+    page.mouse.move(box["x"] + 52 + (box["width"] - 60) * (seconds - start) / (end - start), box["y"] + y)
+
+
 def resize(page, width):
     """Set the window's width, and wait until the page has drawn itself again."""
     page.set_viewport_size({"width": width, "height": 800})

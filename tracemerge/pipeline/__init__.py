@@ -24,7 +24,7 @@ from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import HostTotals, Result
-from tracemerge.pipeline import job
+from tracemerge.pipeline import job, timelines
 from tracemerge.pipeline.discover import Host, find_hosts
 from tracemerge.pipeline.per_host import HostOutcome, merge_host
 from tracemerge.pipeline.plan import MergeOptions, MergePlan
@@ -64,6 +64,7 @@ def merge_files(
         warnings = [*listing_warnings, *accounting_warnings, *mark_warnings, *reading_warnings]
         warnings += [*newer_recordings(paths), *host_warnings]
         result = combine([totals], options.units, warnings, _replay_advice(totals, paths))
+        result = timelines.with_notable(result, hosts, scratch)
         result = job.with_counters(result, counters, options.align)
         result = job.with_intervals(result, options.intervals, scratch)
         result = job.with_accounting(result, accounts)

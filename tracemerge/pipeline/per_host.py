@@ -18,17 +18,16 @@ from tracemerge.model.errors import Caveat
 from tracemerge.model.job import JobSize
 from tracemerge.model.result import HostTotals
 from tracemerge.model.timeline import Timeline
-from tracemerge.pipeline import job
+from tracemerge.pipeline import job, timelines
 from tracemerge.pipeline.chosen_gpus import only_chosen_gpus, with_bound_requests
 from tracemerge.pipeline.discover import Host, read_captures
 from tracemerge.pipeline.plan import MergeOptions, MergePlan
 from tracemerge.pipeline.provenance import sha256_of
 from tracemerge.readers import repeats
 from tracemerge.savings.events import sample_share
+from tracemerge.totals import plotted
 from tracemerge.totals.host import attribute
 from tracemerge.totals.warnings.fleet import Presence
-
-_PLOTTED_HOSTS = 4  # only the first hosts keep their power and their longest calls for the plots
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +73,12 @@ def merge_host(
         totals, detail = attribute(
             timeline,
             plan.options.units,
-            plotted=host.number < _PLOTTED_HOSTS,
             sample_share=sample_share(host.number, host.count),
             job=JobSize(host.count, least_ranks),
         )
         warnings += totals.warnings
+        if host.count > plotted.HOSTS:
+            totals = timelines.set_aside(plan.scratch, host.number, totals)
         if plan.options.intervals:
             job.store_power(plan.scratch, host.number, host.name, detail.power)
 

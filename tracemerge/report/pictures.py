@@ -14,6 +14,7 @@ from tracemerge.model.schema.table import RegionPath
 from tracemerge.report.figures import cost_half_width, is_unresolved
 from tracemerge.report.names import process_names, sensor_count, sensor_name
 from tracemerge.totals.headline import run_totals
+from tracemerge.totals.plotted import notable_hosts
 
 _HEAT_REGIONS, _HEAT_COLUMNS = 20, 128
 
@@ -168,8 +169,22 @@ def on_host(rows: pd.DataFrame, host: str) -> pd.DataFrame:
     return rows[rows.host.fillna("") == host]
 
 
-def plotted_hosts(result: Result) -> list[str]:
-    return list(dict.fromkeys([*result.power.host.fillna(""), *result.spans.host.fillna("")]))
+def plotted_hosts(result: Result) -> dict[str, str]:
+    """List the hosts that have a timeline, the costliest first, with the reason to look at each, if there is one."""
+    hosts = dict.fromkeys([*result.power.host.fillna("").unique(), *result.spans.host.fillna("").unique()], "")
+    if len(hosts) < 2:
+        return hosts
+    notable = {host: reason for host, reason in notable_hosts(result).items() if host in hosts}
+    return notable | {host: "" for host in hosts if host not in notable}
+
+
+def with_readings(power: pd.DataFrame, sensors: pd.DataFrame) -> pd.DataFrame:
+    """Estimate how many readings each of one host's points stands for, if the release that stored them did not say."""
+    if power.readings.notna().all():
+        return power
+    apart_s = power.time_ns.groupby(power.sensor).transform(lambda times: times.diff().median()) / 1e9
+    periods = apart_s / power.sensor.map(dict(zip(sensors.id, sensors.period_s, strict=True)))
+    return power.assign(readings=periods.fillna(1).round().clip(lower=1))
 
 
 def power_lines(result: Result, host: str) -> dict[str, pd.DataFrame]:
@@ -195,12 +210,13 @@ def _sum_of_lines(lines: list[pd.DataFrame]) -> pd.DataFrame:
     times = times[(times >= since) & (times <= until)]
     if len(times) < 2:
         return pd.DataFrame()
-    parts = [resample(line.fillna({"reconstructed_w": line.measured_w}), times) for line in lines]
+    parts = [_resample(line.fillna({"reconstructed_w": line.measured_w}), times) for line in lines]
     total = sum(parts[1:], parts[0]).assign(time_s=times, utilization=np.nan, temperature_c=np.nan)
+    total["readings"] = np.max([line.readings.iloc[line.time_s.searchsorted(times, "right") - 1] for line in lines], 0)
     return total if any(line.reconstructed_w.notna().any() for line in lines) else total.assign(reconstructed_w=np.nan)
 
 
-def resample(line: pd.DataFrame, times: Floats) -> pd.DataFrame:
+def _resample(line: pd.DataFrame, times: Floats) -> pd.DataFrame:
     """Resample to the mean power from each time to the next, so that the area under the line is kept."""
     columns = {"time_s": times}
     for name in ("measured_w", "reconstructed_w"):

@@ -1,4 +1,4 @@
-"""Compute the figures of each single call and range, and power over time; and thin both to what a plot can show."""
+"""Compute the figures of each single call and range, and power over time."""
 
 from typing import Any
 
@@ -12,10 +12,7 @@ from tracemerge.model.columns.blocks import blocks
 from tracemerge.model.columns.tables import NEVER, NONE, Floats, take
 from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
-from tracemerge.totals.regions import idle, path_column
-
-_POINTS, _SPANS = 12_000, 5_000  # the most that one host keeps for plots
-_STATE = {"utilization": "utilization", "temperature": "temperature_c"}  # signals, and their columns
+from tracemerge.totals.regions import idle
 
 
 def detail(timeline: Timeline, assigned: HostEnergy, regions: pd.DataFrame, kernels: pd.DataFrame) -> Detail:
@@ -104,39 +101,3 @@ def _power(assigned: HostEnergy) -> pd.DataFrame:
         }
         frames.append(pd.DataFrame(columns))
     return pd.concat(frames[1:] or frames, ignore_index=True).astype({"sensor": "category"})
-
-
-def plotted_power(timeline: Timeline, detail: Detail, wanted: bool) -> pd.DataFrame:
-    """Thin the power around the traced time. Neighbours are averaged, so the area under the line is kept."""
-    start, end = timeline.span
-    margin = (end - start) // 20
-    rows = detail.power[detail.power.time_ns.between(start - margin, end + margin) & wanted]
-    weight = rows.readings.astype(float)
-    by_sensor, powers = weight.groupby(rows.sensor, observed=True), ["measured_w", "reconstructed_w"]
-    stride = np.ceil(by_sensor.transform("sum") * by_sensor.ngroups / _POINTS)
-    keys = [rows.sensor, ((by_sensor.cumsum() - weight) // stride).rename("bin")]
-    sums = rows[powers].mul(weight, axis=0).assign(weight=weight).groupby(keys, observed=True).sum(min_count=1)
-    thinned = sums[powers].div(sums.weight, axis=0)
-    thinned = rows.groupby(keys, observed=True)[["time_ns"]].first().join(thinned).reset_index()
-    thinned = thinned.drop(columns="bin").astype({"sensor": str}).assign(host=timeline.host)
-    return thinned.assign(**{column: _signal_at(timeline, signal, thinned) for signal, column in _STATE.items()})
-
-
-def _signal_at(timeline: Timeline, signal: str, points: pd.DataFrame) -> np.ndarray:
-    """Interpolate each sensor's readings of a signal to its points. NaN where it has none."""
-    values, readings = np.full(len(points), np.nan), timeline.readings
-    for sensor, rows in readings[readings.signal == signal].sort_values("time_ns").groupby("sensor", observed=True):
-        own = (points.sensor == sensor).to_numpy()
-        values[own] = np.interp(points.time_ns[own], rows.time_ns, rows.value)
-    return values
-
-
-def plotted_spans(timeline: Timeline, detail: Detail, wanted: bool) -> pd.DataFrame:
-    """List the longest calls of regions: when they were open, and from `first_ns` to `last_ns` when their work ran."""
-    ranges = timeline.ranges[["pid", "tid", "path", "start_ns", "end_ns"]].join(detail.ranges)
-    ranges = ranges[(timeline.ranges.role == "region") & wanted]
-    length = np.maximum(
-        ranges.end_ns - ranges.start_ns, np.where(ranges.last_ns == NONE, 0, ranges.last_ns - ranges.first_ns)
-    )
-    kept = ranges.iloc[np.sort(np.argsort(-np.asarray(length), kind="stable")[:_SPANS])].reset_index(drop=True)
-    return kept.assign(host=timeline.host, path=path_column(timeline, kept.path.to_numpy()))

@@ -57,7 +57,11 @@ def sum_hosts(hosts: Sequence[HostTotals]) -> HostTotals:
     """Sum several hosts' rows into those of one."""
     if len(hosts) == 1:
         return hosts[0]
-    tables = {field.name: _stack(hosts, field.name) for field in fields(HostTotals) if field.type is pd.DataFrame}
+    tables = {
+        field.name: stacked([getattr(host, field.name) for host in hosts])
+        for field in fields(HostTotals)
+        if field.type is pd.DataFrame
+    }
     regions = tables["kernels"].groupby("name", sort=False).region.agg(common_region).to_numpy()
     tables |= {name: _sum_by(tables[name], keys) for name, keys in _KEYS.items()}
     tables["kernels"]["region"] = regions
@@ -145,8 +149,8 @@ def combine(
     return rows.served.complete(result) if rows.served else result
 
 
-def _stack(hosts: Sequence[HostTotals], table: str) -> pd.DataFrame:
-    frames: list[pd.DataFrame] = [getattr(host, table) for host in hosts]
+def stacked(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Join the rows of hosts. Those that have none do not decide the columns' types."""
     return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
 
 

@@ -1,5 +1,6 @@
 """Compute one host's totals: attribute its energy to calls, and sum those into each table."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.attribute.assign import assign_energy
+from tracemerge.attribute.assign.channels import Channel
 from tracemerge.attribute.assign.device_work import Refit
 from tracemerge.attribute.assign.doubt import doubted_total_j
 from tracemerge.model.columns.tables import named
@@ -18,6 +20,7 @@ from tracemerge.model.schema.about import About
 from tracemerge.model.timeline import Timeline
 from tracemerge.savings.events import record_sample
 from tracemerge.totals import calls, groups, models, parts, phases, regions, sensors, steps
+from tracemerge.totals.plotted import with_plots
 from tracemerge.totals.warnings.host import host_warnings
 
 
@@ -58,8 +61,6 @@ def attribute(
         group_kernels=parts.group_kernels(timeline, assigned),
         phase_steps=phase_steps,
         runs=runs,
-        power=calls.plotted_power(timeline, detail, plotted),
-        spans=calls.plotted_spans(timeline, detail, plotted),
         schedule=sample.schedule,
         origins=sample.origins,
         sampled=sample.sampled,
@@ -77,12 +78,18 @@ def attribute(
         counted_from = {pid: int(edges[0]) for pid, edges in counted.edges_ns.items()} if counted else {}
         found = summarise(timeline, assigned, detail.work.energy_j.to_numpy(), job, counted_from)
         totals = replace(totals, communication=(found,) if found else ())
-    if not len(timeline.requests):
-        return totals, detail
+    if len(timeline.requests):
+        totals, detail = _with_requests(timeline, assigned.channels, totals, detail)
+    return with_plots(totals, timeline, detail) if plotted else totals, detail
+
+
+def _with_requests(
+    timeline: Timeline, channels: Sequence[Channel], totals: HostTotals, detail: Detail
+) -> tuple[HostTotals, Detail]:
     # Most merges have no requests, and need not load their code.
     from tracemerge.serving.serve import serve
 
-    served, inputs, warnings = serve(timeline, assigned.channels)
+    served, inputs, warnings = serve(timeline, channels)
     totals = replace(totals, served=served, inputs=inputs, warnings=(*totals.warnings, *warnings))
     return totals, replace(detail, requests=served.requests().reindex(timeline.requests.index))
 

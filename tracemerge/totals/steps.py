@@ -77,6 +77,8 @@ def steps(timeline: Timeline, assigned: HostEnergy, detail: Detail, units: UnitO
             "skipped": np.arange(len(ends)) < units.skip,
             "between_j": between_j + np.nan_to_num(idle_between_j),
             "node_j": share * parts.node_j(timeline, assigned, starts, stops).reshape(-1, 2).sum(axis=1),
+            "start_ns": edges[:-1],
+            "end_ns": ends,
             "cohort": lives.cohort[lives.index == pid].item(),
         }
         frames.append(pd.DataFrame(figures))
@@ -158,6 +160,7 @@ def by_step(rows: pd.DataFrame) -> pd.DataFrame:
     """Join the ranks' rows of each step: their energies add, and the slowest gives its time."""
     grouped = rows.groupby("step")
     sums = grouped[["energy_j", "idle_j", "between_j", "node_j"]].sum(min_count=1)
+    sums = sums.assign(start_ns=grouped.start_ns.min(), end_ns=grouped.end_ns.max())
     return sums.assign(time_s=grouped.time_s.max(), skipped=grouped.skipped.any()).reset_index()
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import tracemerge
-from tests.support.browser import barriers, cells
+from tests.support.browser import barriers, cells, point, view
 from tests.support.files import Nsys
 from tests.support.programs import HOSTILE, TEMPLATE, fleet, training
 from tests.support.results import enlarged, numbers
@@ -80,19 +80,8 @@ def test_tables_sort_and_search(visit, folder):
     page.fill("#table-kernels input", "Shape<128")  # only its full name has that
     assert len(cells(page, "kernels")) == 1
     page.fill("#table-kernels input", "small_")
-    page.locator("#table-kernels").get_by_role("button", name="Kernel").click()
+    page.locator("#table-kernels").get_by_role("button", name="Kernel", exact=True).click()
     assert [row["Kernel"][-1] for row in cells(page, "kernels")] == list("abcdefghijkl")
-
-
-def view(page):
-    return [float(end.removesuffix(" s")) for end in page.inner_text("[name=range]").split(" to ")]
-
-
-def point(page, seconds, y):
-    canvas = page.locator("#timeline canvas")
-    canvas.scroll_into_view_if_needed()
-    box, (start, end) = canvas.bounding_box(), view(page)
-    page.mouse.move(box["x"] + 52 + (box["width"] - 60) * (seconds - start) / (end - start), box["y"] + y)
 
 
 def test_the_timeline_zooms_and_tells_what_is_under_the_pointer(visit, folder):
@@ -147,7 +136,8 @@ def test_names_stay_text_in_the_page_and_the_csv(visit, folder):
         for table in ("regions", "kernels"):
             page.fill(f"#table-{table} input", name)
             assert name in page.text_content(f"#table-{table} tbody tr:not([hidden]) td")
-        assert page.locator(".flame button").evaluate_all("(all, x) => all.some(b => b.dataset.tip.includes(x))", name)
+    page.locator(".flame .box-crowd").first.click()
+    assert set(HOSTILE) <= {box.get_attribute("data-tip").split("\n")[0] for box in page.locator(".flame button").all()}
     assert not page.locator("img, main script").count()
     with (folder / "csv" / "kernels.csv").open(encoding="utf-8-sig", newline="") as file:
         fields = [field for row in csv.reader(file) for field in row]
@@ -187,7 +177,7 @@ def test_ranks_get_a_heat_map(visit):
     clear = solve.evaluate_all("all => all.map((cell) => getComputedStyle(cell).backgroundColor.endsWith(', 0)'))")
     assert clear == [True, True, True, False]
     picture = page.locator("canvas").evaluate("canvas => canvas.toDataURL()")
-    page.select_option("[name=host]", "node3")
+    page.select_option("[name=host]", "node1")
     assert page.locator("canvas").evaluate("canvas => canvas.toDataURL()") != picture
 
 

@@ -32,7 +32,7 @@ def test_a_long_run_shows_its_costliest_step_and_its_outliers(visit, long_run):
     assert shown[0]["Step"] == "4,321"
     assert {row["Step"] for row in shown if row["Remark"] == "outlier"} == {"4,321", "3,000", "2,000"}
     assert "The 4,750 left out cost 99.0 to 100.9 J each" in page.inner_text("#table-steps")
-    assert page.locator("#step-bars [data-tip*='at most 180.0 J, in step 4321']").count() == 1
+    assert page.locator("#step-bars [data-tip*='at most 180.0 J, in step 4,321']").count() == 1
 
 
 def test_printing_keeps_the_notes_of_what_is_left_out(visit, long_run):
@@ -54,7 +54,7 @@ def pressed(page, *keys):
 
 def test_the_keyboard_reads_the_timeline(visit, folder):
     page = visit(folder)
-    page.focus("[name=all]")
+    page.focus("#timeline [data-moment]")
     assert pressed(page, "Tab").startswith("step\n")
     name, figures = pressed(page, "ArrowDown").splitlines()
     assert name == "step > solve" and numbers(figures)[:2] == pytest.approx([200, 0.2 * 510], rel=0.02)
@@ -104,11 +104,11 @@ def test_back_returns_to_the_host_that_the_menu_names(visit):
     page = visit(fleet(solve_w=600))
     canvas, draw = page.locator("canvas"), "canvas => canvas.toDataURL()"
     first = canvas.evaluate(draw)
-    page.select_option("[name=host]", "node3")
+    page.select_option("[name=host]", "node1")
     chosen = canvas.evaluate(draw)
     page.goto("about:blank")
     page.go_back()
-    assert page.input_value("[name=host]") == "node3" and canvas.evaluate(draw) == chosen != first
+    assert page.input_value("[name=host]") == "node1" and canvas.evaluate(draw) == chosen != first
 
 
 def test_kernels_that_differ_only_in_the_middle_differ_in_every_label(visit):

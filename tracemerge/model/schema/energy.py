@@ -211,6 +211,8 @@ class StepRow(HasCost):
     node_j: float = column("What the node sensors measured meanwhile")
     skipped: bool = column("Whether `--skip` leaves it out of `per_unit`")
     between_j: float = column("The energy of other work just before it, such as evaluation, which no step counts")
+    start_ns: int | None = column("When the step before it ended, or else when it opened, in Unix time")
+    end_ns: int | None = column("When both its range and its work had ended")
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ class PowerRow:
     host: str | None = column("The host's name")
     sensor: str = column("The sensor's id")
     time_ns: int = column("From when the point holds, in Unix time")
-    measured_w: float = column("The reading")
+    measured_w: float = column("The reading, or the mean of several")
+    readings: float = column("How many")
     reconstructed_w: float = column("The power that was attributed to that time")
     utilization: float = column("The GPU's utilisation, from 0 to 1")
     temperature_c: float = column("Its temperature")
@@ -86,7 +87,7 @@ class PowerRow:
 
 @dataclass(frozen=True)
 class SpanRow:
-    """The boxes of the timeline, which are the longest calls of regions. Do not sum them either."""
+    """The boxes of the timeline, which are calls of regions. Do not sum them either."""
 
     host: str | None = column("The host's name")
     pid: int = column("The process")
@@ -96,6 +97,7 @@ class SpanRow:
     end_ns: int = column("When it closed")
     first_ns: int = column("When its first work began on the GPU, or −1")
     last_ns: int = column("When its last work ended, or −1")
+    calls: int = column("Above 1 for joined neighbours, which have the first's `path` and no figures", before=1)
     time_s: float = column("As in `regions`, for this call")
     energy_j: float = column("Likewise")
     low_j: float = column("Likewise")

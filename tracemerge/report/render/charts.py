@@ -5,24 +5,26 @@ templates/charts.html has each kind's markup, and assets/charts.js and timeline.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.model.columns.tables import NONE
+from tracemerge.model.columns.tables import NONE, Ints
 from tracemerge.model.result import Result
-from tracemerge.model.schema.energy import KERNELS, RegionRow
+from tracemerge.model.schema.energy import KERNELS, STEPS, RegionRow
 from tracemerge.model.schema.serving import BATCHES
 from tracemerge.model.schema.waiting import WAITING
-from tracemerge.report import figures, pictures
+from tracemerge.report import figures, moments, pictures
 from tracemerge.report.names import clipped, labels, process_names
 from tracemerge.report.sections.serving import batch_name, per_token
+from tracemerge.totals import plotted
 from tracemerge.totals.headline import RunTotals, run_totals
 
 Json = dict[str, Any]
-_POINTS_PER_ROW, _SPANS_PER_ROW = 24, 8  # in proportion to the rows of the longest table
+_POINTS_PER_ROW, _SPANS_PER_ROW = 20, 8  # in proportion to the rows of the longest table
 _NUMBERED_COLUMNS = 12
 _LABEL_CHARS = (60, 40, 28, 18, 10)
 
@@ -51,22 +53,28 @@ def _work_and_idle(energy_j: float, low_j: float, high_j: float, idle_j: float) 
 
 
 def _timeline(result: Result, most: int) -> Json:
-    hosts = pictures.plotted_hosts(result)
+    hosts, times = (
+        pictures.plotted_hosts(result),
+        plotted.notable_times((result.start_ns, result.end_ns), result.steps, moments.timed_requests(result)),
+    )
+    labelled = {host: clipped(host) + (f" ({reason})" if reason else "") for host, reason in hosts.items()}
     return {
-        "hosts": [_host(result, host, most // len(hosts)) for host in hosts],
+        "hosts": [_host(result, host, max(most // len(hosts), 1), times) | {"label": labelled[host]} for host in hosts],
         "all_hosts": len({given.host for given in result.inputs if given.host}),
         "seconds": (result.end_ns - result.start_ns) / 1e9,
+        "start_ns": result.start_ns,
+        "moments": moments.costliest(result),
     }
 
 
-def _host(result: Result, host: str, most: int) -> Json:
-    lines = dict(list(pictures.power_lines(result, host).items())[: max(most // 5, 2)])
-    points = max(most * _POINTS_PER_ROW // max(len(lines), 1), 2)
-    spans, processes, sensors = (
-        pictures.on_host(rows, host) for rows in (result.spans, result.processes, result.sensors)
+def _host(result: Result, host: str, most: int, times: Ints) -> Json:
+    power, spans, processes, sensors = (
+        pictures.on_host(rows, host) for rows in (result.power, result.spans, result.processes, result.sensors)
     )
-    length = np.asarray(np.maximum(spans.end_ns - spans.start_ns, spans.last_ns - spans.first_ns))
-    spans = spans.iloc[np.sort(np.argsort(-length, kind="stable")[: most * _SPANS_PER_ROW])]
+    power = plotted.thin_power(pictures.with_readings(power, sensors), most * _POINTS_PER_ROW, times)
+    lines = dict(list(pictures.power_lines(replace(result, power=power), host).items())[: max(most // 5, 2)])
+    points = max(most * _POINTS_PER_ROW // max(len(lines), 1), 2)
+    spans = plotted.thin_spans(spans, np.array(list(map(len, spans.path)), int), most * _SPANS_PER_ROW, times)
     primary = sensors[sensors.primary]
     # A call that launched nothing has a place among the device's work only if the device sat waiting for it.
     open_s = (spans.end_ns - spans.start_ns) / 1e9
@@ -78,16 +86,17 @@ def _host(result: Result, host: str, most: int) -> Json:
     states = {label: line.dropna(subset=["utilization", "temperature_c"], how="all") for label, line in lines.items()}
     return {
         "name": clipped(host),
-        "lines": [_line(label, line, points) for label, line in lines.items()],
+        "lines": [_line(label, line) for label, line in lines.items()],
         "states": [_state(label, line, points // 4) for label, line in states.items() if len(line) > 1],
         "processes": [[int(pid), names.get(pid, f"pid {pid}")] for pid in np.unique(spans.pid)],
         "paths": [[short[own[-1]], len(own) - 1, name] for own, name in zip(paths, labels(paths, 120), strict=True)],
-        "calls": int(pictures.on_host(result.process_regions, host).calls.sum()),
+        "lacking": int(pictures.on_host(result.process_regions, host).calls.sum() - spans.calls.sum()),
         "gaps": bool(sensors.gap_s.sum() > 0),
         "blur_s": float(np.nan_to_num((primary.period_s + primary.window_s + 5 * primary.lag_s).max())),
         "spans": {
             "pid": spans.pid.tolist(),
             "path": path.tolist(),
+            "calls": spans.calls.tolist(),
             "energy": list(map(_work_and_idle, spans.energy_j, spans.low_j, spans.high_j, spans.idle_j)),
             "time_s": _numbers(spans.time_s, 6),
             **{edge: _numbers(((ns - result.start_ns) / 1e9).where(ns != NONE), 6) for edge, ns in edges.items()},
@@ -95,12 +104,11 @@ def _host(result: Result, host: str, most: int) -> Json:
     }
 
 
-def _line(label: str, line: pd.DataFrame, points: int) -> Json:
-    if len(line) > points:
-        line = pictures.resample(line, line.time_s.to_numpy()[np.linspace(0, len(line) - 1, points).astype(int)])
+def _line(label: str, line: pd.DataFrame) -> Json:
     return {
         "label": label,
         "time": _numbers(line.time_s, 5),
+        "readings": np.maximum(line.readings.round(), 1).astype(int).tolist(),
         "measured": _numbers(line.measured_w, 1),
         "reconstructed": _numbers(line.reconstructed_w, 1) if line.reconstructed_w.notna().any() else None,
     }
@@ -169,13 +177,14 @@ def _steps(steps: pd.DataFrame, most: int) -> list[Json]:
         bins.idle_j.mean().tolist(),
         bins.cost_j.idxmax().tolist(),
     )
-    bars = []
+    peaks, bars = STEPS.rows(steps.loc[peak_step]), []
     for at, skipped in enumerate(bins.skipped.first().tolist()):
         about = f"{text.rounded(work_j[at] + idle_j[at])} J"
         if last[at] > first[at]:
-            about += f"; at most {text.rounded(peak_j[at])} J, in step {peak_step[at]}"
+            about += f"; at most {text.rounded(peak_j[at])} J, in step {peak_step[at]:,}"
         joules = [work_j[at], idle_j[at], peak_j[at]]
-        bars.append({"steps": [first[at], last[at]], "joules": joules, "skipped": skipped, "about": about})
+        bar = {"steps": [first[at], last[at]], "joules": joules, "skipped": skipped, "about": about}
+        bars.append(bar | {"moment": moments.step_moment(peaks[at])})
     return bars
 
 

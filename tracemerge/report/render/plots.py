@@ -31,6 +31,7 @@ _VERDICTS = {
     ONLY_A: ("Only in A", UNRESOLVED),
     ONLY_B: ("Only in B", "#f1c58a"),
 }
+_JOINED = "Many calls"  # the name of a box that stands for them
 _NUMBERED, _MOST_VECTOR_POINTS = 8, 5000
 _MOST_BARS = 128
 _DEPTHS, _LEAST_ROOM_IN = 8, 0.33
@@ -196,13 +197,14 @@ def _spans(result: Result, host: str) -> pd.DataFrame:
     if (spans.first_ns != NONE).any():
         spans = spans[spans.first_ns != NONE].assign(start_ns=spans.first_ns, end_ns=spans.last_ns)
     times = {"time_s": (spans.start_ns - result.start_ns) / 1e9, "end_s": (spans.end_ns - result.start_ns) / 1e9}
-    rows = pd.DataFrame({"name": [path[-1] for path in spans.path], "depth": [len(p) - 1 for p in spans.path], **times})
+    names = [path[-1] if calls == 1 else _JOINED for path, calls in zip(spans.path, spans.calls, strict=True)]
+    rows = pd.DataFrame({"name": names, "depth": [len(p) - 1 for p in spans.path], **times})
     return rows[rows.depth < _DEPTHS]
 
 
 def timeline(result: Result, figure: Figure) -> pd.DataFrame:
-    """Draw the first host's power under its first process's regions."""
-    host = pictures.plotted_hosts(result)[0]
+    """Draw the costliest host's power under its first process's regions."""
+    host = next(iter(pictures.plotted_hosts(result)))
     spans, lines = _spans(result, host), pictures.power_lines(result, host)
     depths = int(spans.depth.max()) + 1 if len(spans) else 0
     heights = [height for height in (depths, 10 if lines else 0) if height] or [1]

@@ -22,7 +22,7 @@ def timeline(run: Run) -> Section:
     result = run.result
     if len(result.power) < 2 and not len(result.spans):
         return Section("timeline", "", [])
-    host, caption = pictures.plotted_hosts(result)[0], "Power over time"
+    host, caption = next(iter(pictures.plotted_hosts(result))), "Power over time"
     if len(run.hosts) > 1:
         caption += f" on {clipped(host)}, one of {len(run.hosts):,} hosts"
     caption += ", below the regions." if len(result.spans) else "."

@@ -160,11 +160,11 @@ if (data.steps) {
       const left = x(first / count), size = x((last + 1) / count) - left, width = size > 6 ? size - 1 : size;
       const part = (kind, from, to) =>
         element("rect", { class: kind, x: left, width, y: y(to), height: Math.max(y(from) - y(to), 0), "shape-rendering": "crispEdges" });
-      const which = first === last ? `Step ${first}` : `Mean of steps ${first} to ${last}`;
+      const which = first === last ? `Step ${counted(first)}` : `Mean of steps ${counted(first)} to ${counted(last)}`;
       const attributes = { class: skipped ? "skipped" : "", "data-tip": `${which}${skipped ? " (warm-up)" : ""}\n${about}` };
       const mark = first < last ? [element("rect", { class: "measured", x: left, width: Math.max(width, 3), y: y(peak) - 1, height: 2 })] : [];
       if (moment && data.timeline) Object.assign(attributes, { "data-moment": JSON.stringify(moment), "data-link": "#timeline" });
-      svg.append(element("g", attributes, part("work", 0, work), part("idle", work, work + idle), ...mark));
+      svg.append(element("g", attributes, part("behind", 0, top), part("work", 0, work), part("idle", work, work + idle), ...mark));
     }
   });
 }

@@ -5,19 +5,21 @@ if (data.timeline) {
   const control = (name) => box.querySelector(`[name=${name}]`);
   const colour = (name) => getComputedStyle(box).getPropertyValue(name);
   let host, line, states, lanes, whole, view, peak, longest, drag = null;
+  let marked = null; // the step or request that a link led to: its `name`, `start` and `end`
   let cursor = null; // the keyboard's place: a `row`, which is a lane or else the power, and a `time`
 
   const width = () => canvas.clientWidth - LEFT - RIGHT;
   const xOf = (time) => LEFT + ((time - view[0]) / (view[1] - view[0])) * width();
   const timeAt = (x) => view[0] + ((x - LEFT) / width()) * (view[1] - view[0]);
 
-  const offer = (name, labels) => {
-    control(name).replaceChildren(...labels.map((label) => new Option(label)));
+  const offer = (name, labels, values = labels) => {
+    control(name).replaceChildren(...labels.map((label, n) => new Option(label, values[n])));
     control(name).parentNode.hidden = labels.length < 2;
   };
 
   // A value that stands for a long time without readings was not measured.
-  const inGap = (n) => line.time[n + 1] - line.time[n] > longest;
+  const periodAt = (n) => (line.time[n + 1] - line.time[n]) / line.readings[n];
+  const inGap = (n) => periodAt(n) > longest;
 
   // The last reading that began by this time.
   const readingAt = (time) => {
@@ -61,19 +63,46 @@ if (data.timeline) {
     lanes = all.slice(0, MOST_LANES);
     line = host.lines[control("line").selectedIndex];
     peak = line && 1.05 * [...line.measured, ...(line.reconstructed ?? [])].reduce((a, b) => Math.max(a, b), 1);
-    const steps = line?.time.slice(1).map((time, n) => time - line.time[n]).sort((a, b) => a - b);
-    longest = line && host.gaps ? 5 * steps[steps.length >> 1] : Infinity;
+    const periods = line?.time.slice(1).map((_, n) => periodAt(n)).sort((a, b) => a - b);
+    longest = line && host.gaps ? 5 * periods[periods.length >> 1] : Infinity;
     // One sensor's state, or under a sum that of each.
     states = host.states.filter((each) => each.label === line?.label || line?.label.startsWith("Sum of"));
     for (const key of box.querySelectorAll("[data-state]")) key.hidden = !states.some((each) => each[key.dataset.state]);
     for (const key of box.querySelectorAll("[data-line]")) key.hidden = !line?.[key.dataset.line];
     control("note").value = [
       data.timeline.all_hosts > data.timeline.hosts.length && `Drawn for ${data.timeline.hosts.length} of ${counted(data.timeline.all_hosts)} hosts.`,
-      host.calls > spans.pid.length && `Only the ${counted(spans.pid.length)} longest of this host's ${counted(host.calls)} calls are drawn; Perfetto shows more.`,
+      host.lacking > 0 && `${counted(host.lacking)} of this host's calls are not drawn, so a gap need not be a pause.`,
       all.length > MOST_LANES && `Only the outer ${MOST_LANES} rows of regions are drawn.`,
     ].filter(Boolean).join(" ");
     cursor = null;
     draw();
+  };
+
+  const joinedName = (calls) => `${counted(calls)} calls, too many to draw singly`;
+  const readingsInView = () => [Math.max(readingAt(view[0]), 0), Math.min(readingAt(view[1]), line.time.length - 2)];
+
+  // Say what this view lacks. A long run has single readings and calls only around a few moments.
+  const explain = () => {
+    const [first, last] = line ? readingsInView() : [], counts = line?.readings.slice(first, last + 1) ?? [];
+    const most = counts.reduce((a, b) => Math.max(a, b), 1);
+    const joined = lanes.flat().some((call) => host.spans.calls[call.n] > 1 && call.end > view[0] && call.start < view[1]);
+    control("measured").value = most > 1 ? `(means of up to ${counted(most)} readings)` : "(the sensor's readings)";
+    const lacks = [most > 1 && "readings are averaged", joined && "calls are joined into grey boxes"].filter(Boolean).join(" and ");
+    const seconds = `${Math.max(Math.floor(view[0]), 0)}:${Math.max(Math.ceil(view[1]), 1)}`;
+    const isNamed = data.timeline.all_hosts < 2 && view[1] - view[0] < (whole[1] - whole[0]) / 2; // each host counts from its own start
+    control("detail").replaceChildren(...(lacks ? [
+      `Here, ${lacks}. This page has single ones only around the start, the middle and the costliest moments. For others, merge with `,
+      element("code", {}, `--window ${isNamed ? seconds : "START:END"}`), " and open the trace.",
+    ] : []));
+  };
+
+  const drawMark = (bottom) => {
+    const left = Math.max(xOf(marked.start), LEFT), right = Math.min(xOf(marked.end), LEFT + width());
+    if (right < left) return;
+    pen.fillStyle = "#e3a43b30";
+    pen.fillRect(left, 0, right - left, bottom);
+    pen.strokeStyle = colour("--caution");
+    pen.strokeRect(left, 0.5, right - left, bottom);
   };
 
   const drawLanes = () => {
@@ -82,8 +111,9 @@ if (data.timeline) {
       for (const call of lane) {
         if (call.end < view[0] || call.start > view[1]) continue;
         const left = Math.max(xOf(call.start), LEFT), size = Math.min(xOf(call.end), LEFT + width()) - left;
-        const path = host.spans.path[call.n], name = fitting(host.paths[path][0], size - 6);
-        pen.fillStyle = `hsl(${(210 + path * 137.5) % 360} 55% 79%)`;
+        const path = host.spans.path[call.n], calls = host.spans.calls[call.n];
+        const name = fitting(calls > 1 ? [joinedName(calls), `${counted(calls)} calls`] : host.paths[path][0], size - 6);
+        pen.fillStyle = calls > 1 ? colour("--rule") : `hsl(${(210 + path * 137.5) % 360} 55% 79%)`;
         pen.fillRect(left, row * LANE, size > 4 ? size - 1 : Math.max(size, 0.5), LANE - 2);
         pen.fillStyle = colour("--ink");
         if (name) pen.fillText(name, left + 3, row * LANE + 9);
@@ -100,7 +130,7 @@ if (data.timeline) {
       pen.fillStyle = colour("--soft");
       pen.fillText(`${counted(watts)} W`, LEFT - 5, yOf(watts), LEFT - 5);
     }
-    const first = Math.max(readingAt(view[0]), 0), last = Math.min(readingAt(view[1]), line.time.length - 2);
+    const [first, last] = readingsInView();
     if (last < first) return;
     const trace = (values, skips = () => false) => {
       pen.beginPath();
@@ -162,6 +192,7 @@ if (data.timeline) {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "12px system-ui, sans-serif";
     pen.textBaseline = "middle";
+    if (marked) drawMark(bottom);
     drawLanes();
     if (line) drawPower(bottom - below);
     if (below) drawStates(bottom);
@@ -181,6 +212,8 @@ if (data.timeline) {
     }
     const decimals = Math.max(2 - Math.floor(Math.log10(view[1] - view[0])), 0);
     control("range").value = `${view.map((time) => (Number(time.toFixed(decimals)) + 0).toFixed(decimals)).join(" s to ")} s`;
+    control("marked").value = marked && marked.end > view[0] && marked.start < view[1] ? `${marked.name} is marked.` : "";
+    explain();
   };
 
   const show = (start, end) => {
@@ -198,6 +231,7 @@ if (data.timeline) {
       const slack = (view[1] - view[0]) / width(), near = (room) => lane.find((c) => c.start - room <= time && time <= c.end + room);
       const call = near(0) ?? near(slack), spans = host.spans;
       if (!call) return "";
+      if (spans.calls[call.n] > 1) return `${joinedName(spans.calls[call.n])}\n${duration(call.end - call.start)} from the first to the last`;
       const brief = spans.energy[call.n] && spans.time_s[call.n] > 0 && spans.time_s[call.n] < host.blur_s;
       return [
         host.paths[spans.path[call.n]][2],
@@ -212,7 +246,8 @@ if (data.timeline) {
     const own = states.length === 1 && states[0], at = own && Math.max(own.time.findLastIndex((each) => each <= time), 0);
     if (own?.utilization) watts.push(`${own.utilization[at]}% utilisation`);
     if (own?.temperature) watts.push(`${own.temperature[at]} °C`);
-    return [`${line.time[n].toFixed(3)} s`, ...watts].join("\n");
+    const mean = line.readings[n] > 1 ? `, the mean of ${counted(line.readings[n])} readings` : "";
+    return [`${line.time[n].toFixed(3)} s${mean}`, ...watts].join("\n");
   };
 
   // The keyboard stops in the middle of each call, or of each reading.
@@ -274,7 +309,18 @@ if (data.timeline) {
   control("host").onchange = chooseHost;
   for (const name of ["line", "process", "when"]) control(name).onchange = choose;
 
-  offer("host", data.timeline.hosts.map((each) => each.name));
+  // Anything with `data-moment` leads here, and shows its time with some of what is around it.
+  document.addEventListener("click", (event) => {
+    const moment = event.target.closest("[data-moment]")?.dataset.moment;
+    if (!moment) return;
+    const [name, ...edges] = JSON.parse(moment), [start, end] = edges.map((ns) => (ns - data.timeline.start_ns) / 1e9);
+    const margin = Math.max(end - start, host.blur_s);
+    marked = { name, start, end };
+    cursor = null;
+    show(start - margin, end + margin);
+  });
+
+  offer("host", data.timeline.hosts.map((each) => each.label), data.timeline.hosts.map((each) => each.name));
 
   // Left to itself, a browser would restore the menus on Back without a word, and the chart would be another host's.
   const MENUS = ["host", "line", "process", "when"], kept = history.state?.menus ?? [];
