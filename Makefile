@@ -71,8 +71,8 @@ docs: $(VENV)/.developing
 
 # The real programs that the tests drive.
 system-packages:
-	.ci/apt-install build-essential gfortran git python3-dev chromium nodejs victoria-metrics openmpi-bin libtrilinos-kokkos-dev \
-		poppler-utils texlive-latex-base
+	.ci/apt-install build-essential gfortran git python3-dev chromium firefox-esr nodejs victoria-metrics openmpi-bin \
+		libtrilinos-kokkos-dev poppler-utils texlive-latex-base
 
 build/slurm:
 	.ci/unpack-slurm $@

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import pandas as pd
 
 from tracemerge.model.errors import Caveat
+from tracemerge.report.moments import Moment
 from tracemerge.report.names import path_name
 
 
@@ -46,14 +47,6 @@ class Name:
         return f"“{path_name((*self.parents, self.text))}”"
 
 
-Span = str | Code | Name
-Words = str | Sequence[Span]
-
-
-def spans(words: Words) -> Sequence[Span]:
-    return [words] if isinstance(words, str) else words
-
-
 @dataclass(frozen=True)
 class Figure:
     """A number, and how it is written. `figures` has functions that make them."""
@@ -66,12 +59,19 @@ class Figure:
     by_replay: bool = False  # it is resolved only thanks to a replay
     is_share: bool = False  # `value` is a part of 1, which a page draws as a bar
     note: str = ""  # why it is not as wrong as it may look. Every form prints that once, near the figure
+    moment: Moment | None = None  # the step or request that it numbers, which a page links to its timeline
 
     def __str__(self) -> str:
         return self.text
 
 
 Cell = Figure | Name | str
+Span = str | Code | Name | Figure
+Words = str | Sequence[Span]
+
+
+def spans(words: Words) -> Sequence[Span]:
+    return [words] if isinstance(words, str) else words
 
 
 def figure_notes(figures: Iterable[Figure]) -> list[str]:
@@ -87,6 +87,7 @@ class Paragraph:
     importance: Importance = ESSENTIAL
     topic: str = ""  # a word to set before it
     brief: Words = ""  # a shorter form, for one screen
+    bar: Figure | None = None  # a page draws it beside the words, on one scale with the others of its section
 
     def __str__(self) -> str:
         return "".join(map(str, spans(self.words)))
@@ -125,6 +126,7 @@ class Column:
     unit: str = ""
     importance: Importance = ESSENTIAL
     hint: str = ""  # what it means, for a tooltip
+    bars: bool = False  # a page draws its figures with their bounds, on one scale with the table's others of this unit
 
     @property
     def title(self) -> str:

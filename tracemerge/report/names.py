@@ -34,8 +34,8 @@ def sensor_count(number: int, kind: str) -> str:
 
 
 def sensor_name(sensor: SensorRow) -> str:
-    """Name a sensor. A UUID loses its middle, since those of one machine can differ at either end."""
-    id = clipped(sensor.id, 18 if sensor.id.startswith("GPU-") else 40)
+    """Name a sensor as warnings do. Lacking that, a UUID loses its middle, since they can differ at either end."""
+    id = clipped(sensor.label or sensor.id, 18 if sensor.id.startswith("GPU-") and not sensor.label else 40)
     return f"{clipped(sensor.name, 40)} ({id})" if sensor.name else id
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import tracemerge
 from tests.support import FIXTURES
-from tests.support.browser import point, view
+from tests.support.browser import cells, point, view
 from tests.support.files import Nsys
 from tests.support.programs import training
 from tests.support.results import STORED, numbers
@@ -64,24 +64,42 @@ def test_a_long_run_says_what_is_averaged_and_only_its_pauses_look_like_pauses(v
     assert numbers(said.split("--window")[1]) == pytest.approx([125, 135], abs=1.5)
 
 
-@pytest.mark.parametrize("link", ["#timeline button:text('Costliest step')", "#step-bars [data-tip*='in step 7,321']"])
-def test_a_link_leads_to_the_costliest_step_in_full_detail(visit, long_run, link):
+def test_the_table_of_steps_shows_where_it_skips_rows_and_does_not_deny_the_timelines_bounds(visit, long_run):
     page = visit(long_run.folder)
-    page.evaluate("document.querySelectorAll('details.more').forEach((each) => { each.open = true })")
-    page.locator(link).first.click()
-    assert 0 < page.locator("#timeline canvas").bounding_box()["y"] < 700
+    page.click("#steps summary")
+    costs = np.sort(long_run.steps.energy_j + long_run.steps.idle_j)[::-1]
+    for row in cells(page, "steps"):
+        assert numbers(row["Cost J"])[0] == pytest.approx(costs[int(numbers(row["Place"])[0]) - 1], rel=0.002)
+    assert "no bounds" not in page.inner_text("#steps") and "Where Place jumps" in page.inner_text("#steps")
+
+
+LINKS = "#timeline [data-moment]", "#findings a", "#table-steps a", "#step-bars [data-tip*='in step 7,321']"
+
+
+def test_links_lead_to_the_costliest_step_in_full_detail(visit, long_run):
+    page = visit(long_run.folder)
+    page.click("#steps summary")
+    for link in LINKS:
+        page.click("[name=all]")
+        page.locator(link).first.click()
+        assert 0 < page.locator("#timeline canvas").bounding_box()["y"] < 700 and np.diff(view(page))[0] < 3.1
     start, end = view(page)
-    assert end - start < 3.1 and page.inner_text("[name=marked]") == "Step 7,321 is marked."
-    assert numbers(tip(page, (start + end) / 2, LANE_Y))[:2] == pytest.approx([990, 0.99 * 410], rel=0.02)
+    assert page.inner_text("[name=marked]") == "Step 7,321 is marked."
+    said = tip(page, (start + end) / 2, LANE_Y)
+    assert "±" in said and numbers(said)[:2] == pytest.approx([990, 0.99 * 410], rel=0.02)
     assert "the sensor's readings" in page.inner_text("[data-line=measured]") and not page.inner_text("[name=detail]")
 
 
 def test_a_link_leads_to_the_costliest_request(visit):
     result = tracemerge.merge(FIXTURES / "serving" / "power.parquet", FIXTURES / "serving" / "bench.json.xz")
     page, request = visit(result), result.requests.loc[result.requests.energy_j.idxmax()]
-    page.click("#timeline button:text('Costliest request')")
+    page.click("#requests summary")
+    page.locator("#table-requests a").first.click()
     assert page.inner_text("[name=marked]") == f"Request {request.request} is marked."
     start, end = view(page)
+    page.click("[name=all]")
+    page.click("#timeline button:text('Costliest request')")
+    assert view(page) == [start, end]
     sent_s = (request.start_ns - result.start_ns) / 1e9
     assert start <= sent_s < sent_s + request.time_s <= end < start + 3.1 * request.time_s
 

@@ -1,7 +1,8 @@
 """A document as one page that loads nothing, or as a fragment for a notebook. The templates escape every value."""
 
 import base64
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -68,6 +69,8 @@ def _environment() -> Environment:
         cell_text=text.cell_text,
         share=figures.share,
         rows=_rows,
+        reach=_reach,
+        reaches=_reaches,
         ranking=_ranking,
     )
     environment.globals.update(asset=_asset, version=__version__)
@@ -108,6 +111,20 @@ def _rows(table: Table) -> list[tuple[int, Sequence[Figure | _Words]]]:
     columns = [_figures(column) if column.is_numeric else _words(column.cells) for column in table.columns]
     priority = {row: place for place, row in enumerate(dict.fromkeys([*table.first_rows, *range(table.row_count)]))}
     return [(priority[row], cells) for row, cells in enumerate(zip(*columns, strict=True))]
+
+
+def _reach(drawn: Iterable[Figure]) -> float:
+    """Find where the scale of these figures' bars ends, so that it holds all their bounds."""
+    return max([0, *(end for figure in drawn for end in (figure.value, figure.high) if math.isfinite(end))])
+
+
+def _reaches(table: Table) -> list[float]:
+    """Give each column the end of its scale, or 0 if it has no bars. One bar alone would show nothing."""
+    by_unit: dict[str, list[Figure]] = {}
+    for column in table.columns:
+        if column.bars:
+            by_unit.setdefault(column.unit, []).extend(_figures(column))
+    return [_reach(by_unit[one.unit]) if one.bars and len(by_unit[one.unit]) > 1 else 0 for one in table.columns]
 
 
 def _ranking(table: Table) -> list[tuple[str, str, Figure, Figure, float]]:

@@ -10,9 +10,12 @@ from tracemerge.report.document import (
     ESSENTIAL,
     FOREMOST,
     Code,
+    Column,
     Importance,
+    Name,
     Paragraph,
     Section,
+    Table,
     Words,
     with_code,
 )
@@ -50,14 +53,28 @@ def advice(run: Run) -> Section:
 def _advice(run: Run, row: AdviceRow, importance: Importance) -> Paragraph:
     steps = run.result.steps[~run.result.steps.skipped]
     whole_j = work_plus_idle(steps).mean() if len(steps) else run.totals.total_j
-    saving = f"{figures.joules(row.saving_j, row.low_j, row.high_j)}{_a_step(run)}"
+    saving = figures.joules(row.saving_j, row.low_j, row.high_j)
     faster = f", and {about(row.saving_s)}" if row.saving_s > 0 else ""
     sentences = [
-        f"That should save {saving}, or {figures.share(row.saving_j, whole_j)}{faster}.",
+        f"That should save {saving}{_a_step(run)}, or {figures.share(row.saving_j, whole_j)}{faster}.",
         projection(row.saving_j, row.low_j, row.high_j, run.result.about.get("factors", {}), per_step=len(steps) > 0),
     ]
     brief = [f"{row.seen} ", *with_code(row.remedy), " ", " ".join(filter(None, sentences))]
-    return Paragraph([*brief, " ", *with_code(row.check)], "finding", importance, brief=brief)
+    return Paragraph([*brief, " ", *with_code(row.check)], "finding", importance, brief=brief, bar=saving)
+
+
+def halving(run: Run) -> Table:
+    """Set what halving a family's time would save beside what its energy suggests, where the two differ."""
+    rows = HALVED.rows(run.result.halved)
+    savings = [figures.bounded(row.saving_j, row.low_j, row.high_j) for row in rows]
+    columns = [
+        Column("Family", [Name(row.name) for row in rows]),
+        Column("Half its energy", [figures.rounded(row.drawn_j, row.drawn_j / 20) for row in rows], "J", bars=True),
+        Column("Predicted saving", savings, "J", hint="With 95% bounds.", bars=True),
+    ]
+    why = "; ".join(dict.fromkeys(REASONS[row.reason] for row in rows))
+    about = f"{'Figures are for one step. ' if _a_step(run) else ''}The two differ because {why}."
+    return Table("halved", columns, run.result.halved, "What if a family took half the time", about, importance=DETAIL)
 
 
 def _misleading(run: Run, row: HalvedRow) -> Words:

@@ -11,7 +11,7 @@ from tracemerge.model.result import RegionPath, work_plus_idle
 from tracemerge.model.schema.energy import GROUPS, KERNELS, PROCESSES, REGIONS, EnergyRow, RegionRow
 from tracemerge.report import figures, pictures
 from tracemerge.report.document import DETAIL, ESSENTIAL, Name, Paragraph, Section, Span, Words
-from tracemerge.report.names import clipped, labels, process_names
+from tracemerge.report.names import clipped, label, labels, process_names
 from tracemerge.report.sections import Run, serving, steps, tree_name, waiting
 
 Rule = Callable[[Run], Iterator[Words]]
@@ -151,12 +151,12 @@ def _costliest_kernel(run: Run) -> Iterator[Words]:
     if not len(kernels) or (run.ranks_work and len(kernels) > 1):
         return
     (top,) = KERNELS.rows(kernels.head(1))
-    rivals = int((kernels.high_j.iloc[1:] > top.low_j).sum())
+    rivals, power = int((kernels.high_j.iloc[1:] > top.low_j).sum()), figures.power(top, "W", run.limits)
     yield [
         f"The costliest {'kernel' if top.kind == 'kernel' else 'device work'} {'may be' if rivals else 'is'} ",
-        Name(top.name),
+        Name(label(top.name, among=kernels.name)),
         f", with {_share(run, top.energy_j)} of the energy: {_work(top)} in {text.count(top.calls, 'call')}, ",
-        f"at {figures.power(top, 'W')}.",
+        f"at {power}. {power.note}".rstrip(),
         f" Its bounds overlap those of {text.count(rivals, 'other')}." if rivals else "",
     ]
 

@@ -31,6 +31,7 @@ from tracemerge.report.sections import (
     tree_name,
     work_columns,
 )
+from tracemerge.report.sections.advice import halving
 from tracemerge.report.sections.regions import part_of_work
 
 _MOST_POINTS = 60
@@ -150,6 +151,8 @@ def families(run: Run) -> Section:
     if len(run.families) < MANY_FAMILIES and kinds.time_s.max() < 0.999 * kinds.time_s.sum():
         by_kind = _groups(run, "kinds", "Kind", kinds, run.shown.top)
         blocks.append(replace(by_kind, title="By kind", importance=DETAIL) if len(run.families) else by_kind)
+    if run.detailed and run.shown.match is None:
+        blocks.append(halving(run))
     title = "Families" if len(run.families) else "Kinds of work"
     return Section("families", title, blocks, ESSENTIAL if run.is_model else USEFUL)
 

@@ -1,6 +1,7 @@
 """An inference server: the energy of its requests and tokens, and the phases of its traced steps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from tracemerge.model.schema.energy import GROUPS, PER_UNIT
 from tracemerge.model.schema.serving import BATCHES, REQUESTS, BatchRow
 from tracemerge.report import figures
 from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Column, Figure, Name, Plot, Section, Table
+from tracemerge.report.moments import request_moment
 from tracemerge.report.sections import BOUNDS, Run, schema_columns
 
 _PHASES = {"input_token": "Prefill", "output_token": "Decode", "request": "All requests"}
@@ -76,9 +78,10 @@ def _batches(batches: pd.DataFrame) -> Table:
 def _requests(requests: pd.DataFrame, most: int) -> Table:
     rows = REQUESTS.rows(requests.nlargest(most, "energy_j"))
     several_logs = len({row.source for row in rows}) > 1
+    numbers = [replace(figures.number(row.request), moment=request_moment(row)) for row in rows]
     in_flight = "The mean number of requests, itself included."
     columns = [
-        Column("Request", [figures.number(row.request) for row in rows], hint="Its position in its log, from 0."),
+        Column("Request", numbers, hint="Its position in its log, from 0."),
         Column("Energy", [figures.joules(row.energy_j, row.low_j, row.high_j) for row in rows]),
         Column("Prefill", [figures.rounded(row.prefill_j, (row.high_j - row.low_j) / 2) for row in rows], "J"),
         Column("Decode", [figures.rounded(row.decode_j, (row.high_j - row.low_j) / 2) for row in rows], "J"),

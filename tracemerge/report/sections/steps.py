@@ -1,15 +1,17 @@
 """What repeats: a program's steps and units of work, and its runs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from tracemerge import text
 from tracemerge.model.result import work_plus_idle
-from tracemerge.model.schema.energy import PER_UNIT, STEPS
+from tracemerge.model.schema.energy import PER_UNIT, STEPS, StepRow
 from tracemerge.report import figures
-from tracemerge.report.document import DETAIL, Block, Column, Name, Plot, Section, Table
+from tracemerge.report.document import DETAIL, Block, Column, Figure, Name, Plot, Section, Table, Words
+from tracemerge.report.moments import step_moment
 from tracemerge.report.sections import Run, schema_columns
 
 # An outlier lies at least this far from the median: in median deviations, and as a part of the median.
@@ -57,7 +59,7 @@ def _rank(steps: pd.DataFrame) -> pd.DataFrame:
     return rows.sort_values(["cost_j", "time_s"], ascending=False, kind="stable")
 
 
-def findings(run: Run) -> Iterator[str]:
+def findings(run: Run) -> Iterator[Words]:
     """Name the costliest step after the warm-up, and the oddest outliers."""
     counted = run.result.steps[~run.result.steps.skipped]
     if len(counted) < 3 or len(rows := _rank(counted).dropna(subset="excess")) < 3:
@@ -67,10 +69,16 @@ def findings(run: Run) -> Iterator[str]:
     if not len(odd) and not run.detailed:  # then no step needs a look
         return
     outliers = f"{'steps' if len(odd) > 1 else 'step'} {text.listed(map('{:,}'.format, odd), 3)}"
-    yield (
-        f"The costliest step is number {top.step:,}, at {text.rounded(top.cost_j, top.cost_j / 30)} J, "
-        f"{rows.excess.iloc[0]:.0%} above the median. "
-    ) + (f"Outliers in cost or time: {outliers}." if len(odd) else "None is an outlier.")
+    yield [
+        "The costliest step is number ",
+        _number(top),
+        f", at {text.rounded(top.cost_j, top.cost_j / 30)} J, {rows.excess.iloc[0]:.0%} above the median. ",
+        f"Outliers in cost or time: {outliers}." if len(odd) else "None is an outlier.",
+    ]
+
+
+def _number(row: StepRow) -> Figure:
+    return replace(figures.number(row.step), moment=step_moment(row))
 
 
 def _notable(ranked: pd.DataFrame, most: int) -> pd.DataFrame:
@@ -84,7 +92,8 @@ def _single_steps(ranked: pd.DataFrame, most: int) -> Table:
     rows, rest = STEPS.rows(shown), ranked.drop(shown.index)
     between = [figures.rounded(row.between_j) if row.between_j > 0 else "" for row in rows]
     columns = [
-        Column("Step", [figures.number(row.step) for row in rows]),
+        Column("Step", [_number(row) for row in rows]),
+        Column("Place", list(map(figures.number, ranked.index.get_indexer(shown.index) + 1)), hint="By cost."),
         Column("Cost", [figures.rounded(row.cost_j) for row in rows], "J", hint="Work plus idle."),
         Column("Against median", list(map(figures.excess, shown.excess))),
         Column("Work", [figures.rounded(row.energy_j, row.cost_j / 100) for row in rows], "J"),
@@ -103,9 +112,10 @@ def _single_steps(ranked: pd.DataFrame, most: int) -> Table:
         "steps",
         columns,
         ranked,
-        "Single steps, the costliest first",
-        "Single steps have no bounds of their own, and are less certain than their mean.",
-        others=f"They are the costliest, and the outliers in cost or time. The {len(rest):,} left out {spread}.",
+        "Single steps: the costliest, and outliers",
+        "Where Place jumps, ordinary steps lie between. One step is less certain than the mean of all, and the "
+        "timeline gives the bounds of its work.",
+        others=f"The {len(rest):,} left out {spread}.",
         file="csv/steps.csv",
         importance=DETAIL,
         folded=True,

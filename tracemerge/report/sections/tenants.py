@@ -41,10 +41,10 @@ def _table(id: str, label: str, data: pd.DataFrame, total_j: float, most: int, c
     idle = [figures.rounded(row.idle_j, row.half_width_j) for row in rows]
     columns = [
         Column(label, [Name(row.name) for row in rows]),
-        Column("Energy", [figures.work(row) for row in rows], "J", hint="With 95% bounds."),
+        Column("Energy", [figures.work(row) for row in rows], "J", hint="With 95% bounds.", bars=True),
         Column("Share", shares, hint="Of all requests' energy."),
         Column("Per request", [_each(row, row.calls) for row in rows]),
-        Column("Per output token", [_each(row, row.tokens) for row in rows]),
+        Column("Per output token", [_each(row, row.tokens) for row in rows], bars=True),
         Column("Requests", [figures.number(row.calls) for row in rows], importance=USEFUL),
         Column("Idle", idle, "J", USEFUL, "Its part of the idle energy between requests, in proportion."),
     ]

@@ -104,8 +104,8 @@ def _ranks(run: Run, data: pd.DataFrame) -> Table:
     times = DETAIL if data.waited_j.notna().any() else ESSENTIAL
     columns = [
         Column("Rank", list(map(Name, shown.label))),
-        Column("Caused", caused, "J", hint="What others drew while they waited for it, or for ranks that it held up."),
-        Column("Waited", waited, "J", hint="What it drew while it waited for others."),
+        Column("Caused", caused, "J", hint="What others drew waiting for it, or for ranks that it held up.", bars=True),
+        Column("Waited", waited, "J", hint="What it drew while it waited for others.", bars=True),
         Column("Came last", [figures.share(row.came_last, row.calls) for row in rows], hint="In so many of its calls."),
         Column(
             "Own work", [figures.excess(row.slower_by) for row in rows], hint="Its time, against the median rank's."
