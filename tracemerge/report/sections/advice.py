@@ -1,5 +1,7 @@
 """What to change, and what that would save."""
 
+from dataclasses import replace
+
 from tracemerge import text
 from tracemerge.model.result import work_plus_idle
 from tracemerge.model.schema.about import Factors
@@ -60,7 +62,8 @@ def _advice(run: Run, row: AdviceRow, importance: Importance) -> Paragraph:
         projection(row.saving_j, row.low_j, row.high_j, run.result.about.get("factors", {}), per_step=len(steps) > 0),
     ]
     brief = [f"{row.seen} ", *with_code(row.remedy), " ", " ".join(filter(None, sentences))]
-    return Paragraph([*brief, " ", *with_code(row.check)], "finding", importance, brief=brief, bar=saving)
+    bar = replace(saving, text=f"Saves {saving}")
+    return Paragraph([*brief, " ", *with_code(row.check)], "finding", importance, brief=brief, bar=bar)
 
 
 def halving(run: Run) -> Table:

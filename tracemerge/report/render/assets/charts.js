@@ -1,6 +1,7 @@
 // The flame graph, power against time, the steps, waiting by rank, and energy per token against concurrency.
 if (data.flame) {
   const ROW = 24, LINE = 15, NARROWEST = 14, WRAPS = 72; // in pixels
+  const FILLED = 0.6; // the part of a wrapped line that words fill
   const TELLING = 28, box = document.querySelector(".flame"); // a label of so many letters keeps what tells names apart
   for (const frame of data.flame) {
     frame.children = [];
@@ -29,7 +30,7 @@ if (data.flame) {
   const caption = (frame, pixels, height) => {
     const telling = frame.labels.slice(0, frame.labels.indexOf(shortest(frame)) + 1), room = pixels - 8;
     if (height > ROW) {
-      const wrapped = pixels >= WRAPS && fitting(telling, Math.max(room * 0.6 * (height / LINE - 2), room));
+      const wrapped = pixels >= WRAPS && fitting(telling, Math.max(room * FILLED * (height / LINE - 2), room));
       if (wrapped) return [element("span", {}, ...breakable(wrapped)), element("b", {}, frame.short ?? "")];
       const upright = pixels >= NARROWEST - 1 && fitting(frame.labels, height - 8);
       return upright ? [element("span", { class: "upright" }, upright)] : [];
@@ -68,6 +69,13 @@ if (data.flame) {
     }
   };
 
+  // How far down a box must reach to hold its name's telling words, or 0 if one line will do or none can.
+  const bottomNeeded = ({ frame, size, depth }) => {
+    const pixels = size * box.clientWidth, length = textWidth(shortest(frame));
+    if (length <= pixels - 8 || pixels < NARROWEST - 1) return 0;
+    return depth * ROW + (pixels >= WRAPS ? (length / ((pixels - 8) * FILLED) + 3) * LINE : Math.max(length + 10, ROW));
+  };
+
   const focused = () => drawn.find(({ made }) => made === document.activeElement);
 
   const draw = () => {
@@ -76,8 +84,7 @@ if (data.flame) {
     for (let depth = 1; depth < zoomed.length; depth++) add(zoomed.slice(0, depth), 0, 1, false);
     place(zoomed, 0, 1 / (zoomed.at(-1).width || 1));
     // If a name would lose its telling words, all boxes with nothing under them reach down, to make room.
-    const isCramped = ({ frame, size, isLeaf }) => isLeaf && textWidth(shortest(frame)) > size * box.clientWidth - 8 && size * box.clientWidth >= NARROWEST - 1;
-    const bottom = Math.max(0, ...drawn.filter(isCramped).map(({ frame, depth }) => depth * ROW + Math.max(textWidth(shortest(frame)) + 10, ROW)));
+    const bottom = Math.max(0, ...drawn.filter(({ isLeaf }) => isLeaf).map(bottomNeeded));
     const height = Math.max(bottom, ...drawn.map(({ depth }) => (depth + 1) * ROW));
     for (const each of drawn) each.made = button(each, each.isLeaf && bottom ? height - each.depth * ROW : ROW);
     box.replaceChildren(...drawn.map(({ made }) => made));
