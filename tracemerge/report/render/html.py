@@ -19,7 +19,7 @@ from tracemerge.report.names import clipped, labels, path_name
 from tracemerge.report.render import charts, text
 
 _NAME_CHARS, _FULL_CHARS = 90, 1_500
-_RANKED_ROWS, _RANKED_CHARS = 5, 42
+_RANKED_ROWS, _RANKED_CHARS = 5, 126  # the letters are shared by the rankings that stand side by side
 
 
 def page(document: Document, most_rows: int, trace: str) -> str:
@@ -127,7 +127,7 @@ def _reaches(table: Table) -> list[float]:
     return [_reach(by_unit[one.unit]) if one.bars and len(by_unit[one.unit]) > 1 else 0 for one in table.columns]
 
 
-def _ranking(table: Table) -> list[tuple[str, str, Figure, Figure, float]]:
+def _ranking(table: Table, rankings: int) -> list[tuple[str, str, Figure, Figure, float]]:
     """List the first ranked rows: a label, the name, two figures, and the first figure as a part of the largest."""
     rows = table.ranked_rows[:_RANKED_ROWS]
     every = list(map(text.cell_text, table.columns[0].cells))
@@ -136,5 +136,5 @@ def _ranking(table: Table) -> list[tuple[str, str, Figure, Figure, float]]:
     largest = max(energy[row].value for row in rows) or 1
     return [
         (label, clipped(name, 300), energy[row], remark[row], energy[row].value / largest)
-        for row, name, label in zip(rows, names, labels(names, _RANKED_CHARS, among=every), strict=True)
+        for row, name, label in zip(rows, names, labels(names, _RANKED_CHARS // min(max(rankings, 2), 3), among=every), strict=True)
     ]

@@ -146,11 +146,13 @@ if (data.power) {
         taken.every((other) => Math.abs(other.level - level) > 13 || other.to + 14 < from || from + size + 14 < other.from) &&
         points.every((other) => Math.abs(other.cy - level) > 9 || other.cx === cx || other.cx < from - 16 || from + size + 16 < other.cx);
       const centred = Math.min(cx - size / 2, svg.clientWidth - size - 1);
-      const [from, level] = [[cx + 8, cy], [cx - 8 - size, cy], [centred, cy - 15], [centred, cy + 15]].slice(0, n < 3 ? 4 : 2).find(clear) ?? [];
+      const [from, level] = [[cx + 8, cy], [cx - 8 - size, cy], [centred, cy - 22], [centred, cy + 22]].slice(0, n < 3 ? 4 : 2).find(clear) ?? [];
       if (from === undefined) name.remove();
       else {
         name.setAttribute("x", from);
         name.setAttribute("y", level + 4);
+        // A name above or below is wider than its point, so a line says which that is.
+        if (level !== cy) name.before(element("line", { class: "leader", x1: cx + 3, y1: cy + Math.sign(level - cy) * 4, x2: cx + 9, y2: level - Math.sign(level - cy) * 6 }));
         taken.push({ level, from, to: from + size });
       }
     }
