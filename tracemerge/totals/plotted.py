@@ -86,7 +86,8 @@ def thin_power(rows: pd.DataFrame, most: int, times: Ints) -> pd.DataFrame:
     readings = rows.readings.astype(float)
     by_sensor = readings.groupby(rows.sensor, observed=True)
     stride = np.ceil(by_sensor.transform("sum") * by_sensor.ngroups / (most / 2))
-    lasts = -(rows.time_ns - rows.time_ns.min()).groupby(rows.sensor, observed=True).diff(-1)  # NaN in a sensor's last row
+    # How long each row holds, which is NaN for a sensor's last.
+    lasts = -(rows.time_ns - rows.time_ns.min()).groupby(rows.sensor, observed=True).diff(-1)
     periods = (lasts / readings) / (lasts / readings).groupby(rows.sensor, observed=True).transform("median")
     has_gap = rows.index.isin(periods[periods > _GAP_PERIODS].nlargest(most // 20).index)
     stays = _nearest(rows.time_ns, times, most // 2) | has_gap | lasts.isna().to_numpy()
@@ -95,7 +96,8 @@ def thin_power(rows: pd.DataFrame, most: int, times: Ints) -> pd.DataFrame:
     weighted = rows[powers].mul(weight, axis=0).assign(weight=weight, readings=readings)
     sums = weighted.groupby(np.cumsum(begins) - 1).sum(min_count=1)
     means = {name: sums[name] / sums.weight for name in powers}
-    return rows[begins].reset_index(drop=True).assign(readings=sums.readings, **means)
+    firsts: pd.DataFrame = rows[begins].reset_index(drop=True)
+    return firsts.assign(readings=sums.readings, **means)
 
 
 def _signal_at(timeline: Timeline, signal: str, points: pd.DataFrame) -> np.ndarray:

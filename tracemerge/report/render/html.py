@@ -132,9 +132,10 @@ def _ranking(table: Table, rankings: int) -> list[tuple[str, str, Figure, Figure
     rows = table.ranked_rows[:_RANKED_ROWS]
     every = list(map(text.cell_text, table.columns[0].cells))
     names = [every[row] for row in rows]
+    short = labels(names, _RANKED_CHARS // min(max(rankings, 2), 3), among=every)
     energy, remark = (_figures(column) for column in table.columns[1:3])
     largest = max(energy[row].value for row in rows) or 1
     return [
         (label, clipped(name, 300), energy[row], remark[row], energy[row].value / largest)
-        for row, name, label in zip(rows, names, labels(names, _RANKED_CHARS // min(max(rankings, 2), 3), among=every), strict=True)
+        for row, name, label in zip(rows, names, short, strict=True)
     ]

@@ -93,7 +93,7 @@ def _single_steps(ranked: pd.DataFrame, most: int) -> Table:
     between = [figures.rounded(row.between_j) if row.between_j > 0 else "" for row in rows]
     columns = [
         Column("Step", [_number(row) for row in rows]),
-        Column("Place", list(map(figures.number, ranked.index.get_indexer(shown.index) + 1)), hint="By cost."),
+        Column("Place", [figures.number(int(at) + 1) for at in ranked.index.get_indexer(shown.index)], hint="By cost."),
         Column("Cost", [figures.rounded(row.cost_j) for row in rows], "J", hint="Work plus idle."),
         Column("Against median", list(map(figures.excess, shown.excess))),
         Column("Work", [figures.rounded(row.energy_j, row.cost_j / 100) for row in rows], "J"),
