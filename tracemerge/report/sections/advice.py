@@ -62,7 +62,7 @@ def _advice(run: Run, row: AdviceRow, importance: Importance) -> Paragraph:
         projection(row.saving_j, row.low_j, row.high_j, run.result.about.get("factors", {}), per_step=len(steps) > 0),
     ]
     brief = [f"{row.seen} ", *with_code(row.remedy), " ", " ".join(filter(None, sentences))]
-    bar = replace(saving, text=f"Saves {saving}")
+    bar = replace(saving, text=f"{saving}{_a_step(run)}")
     return Paragraph([*brief, " ", *with_code(row.check)], "finding", importance, brief=brief, bar=bar)
 
 
