@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 import tracemerge
+from tests.support import codes
 from tests.support.queues import Machine, merged, true_change
 from tracemerge.savings import parameters
 
@@ -214,3 +215,16 @@ def test_a_sample_of_a_long_run_predicts_as_the_whole_does(options):
     found, (joules, seconds) = tracemerge.whatif(result, {"wide": 0.5}), true_change(step, partial(step, length=0.5), 4)
     assert found.change_s == pytest.approx(seconds * count, rel=0.06)
     assert found.low_j <= joules * count <= found.high_j
+
+
+def test_waiting_that_is_work_the_trace_lacks_promises_no_saving():
+    def hidden(machine, number):
+        machine.launch("shown", 0.3, 400)
+        machine.synchronize()
+        machine.kernels.append(("untraced", machine.now + 0.05, machine.now + 0.25, 400, 0))
+        machine.work(0.4)
+
+    result = merged(hidden)
+    found = tracemerge.whatif(result, {"shown": 0.5})
+    assert "untraced_load" in codes(result) and not len(result.advice)
+    assert found.low_j < -0.15 * 510 < 0 <= found.high_j

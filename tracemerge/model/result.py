@@ -14,6 +14,8 @@ from tracemerge.model.timeline import Input
 
 REPEATED = "run"  # the region that holds each run of `record --repeat`
 
+_MOST_FOREIGN = 0.1  # of the energy in the traced time
+
 
 @dataclass(frozen=True, eq=False)
 class Detail:
@@ -128,6 +130,12 @@ class Result(Tables):
 def work_plus_idle(rows: pd.DataFrame) -> "pd.Series[float]":
     """Add each row's idle energy, where that is known, to the energy of its work."""
     return rows.energy_j.astype(float) + rows.idle_j.astype(float).fillna(0)
+
+
+def has_foreign_load(result: Result) -> bool:
+    """Say whether so much of the traced time's energy is of nothing in the trace that no saving can be foreseen."""
+    sums = result.sensors.loc[result.sensors.primary, ["attributed_j", "idle_j", "foreign_j"]].sum()
+    return bool(sums.foreign_j > _MOST_FOREIGN * sums.sum())
 
 
 def runs_of(result: Result, sensors: pd.DataFrame) -> pd.DataFrame:

@@ -17,6 +17,7 @@ import pandas as pd
 
 from tracemerge.model.columns.tables import Flags, Floats, group_ids
 from tracemerge.model.confidence import Z95
+from tracemerge.model.result import has_foreign_load
 from tracemerge.savings import cap, parameters
 from tracemerge.savings.overlaps import Overlaps
 from tracemerge.savings.program import Program
@@ -160,6 +161,8 @@ class Model:
             doubts.append([likely_j - half_j, likely_j + half_j])
         doubts.append([likely_j + self._ranks.withheld_j(change.time, change_s)])
         doubts.append([likely_j + self._ranks.unseen_straggler_j(change_s)])
+        if has_foreign_load(self.program.result):  # what looks like waiting may be work that the trace lacks
+            doubts.append([0, 2 * likely_j])
         below = np.linalg.norm([likely_j - min([likely_j, *ends]) for ends in doubts])
         above = np.linalg.norm([max([likely_j, *ends]) - likely_j for ends in doubts])
         return Estimate(

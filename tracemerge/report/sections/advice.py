@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tracemerge import text
-from tracemerge.model.result import work_plus_idle
+from tracemerge.model.result import has_foreign_load, work_plus_idle
 from tracemerge.model.schema.about import Factors
 from tracemerge.model.schema.savings import ADVICE, HALVED, AdviceRow, HalvedRow
 from tracemerge.report import figures
@@ -40,7 +40,10 @@ def advice(run: Run) -> Section:
         return Section("advice", "", [])
     caution = [Paragraph(_misleading(run, row), "finding") for row in HALVED.rows(result.halved.head(1))]
     if not rows:
-        nothing = Paragraph("There is no advice: no known waste recurs that costs 2% of the energy.", "note")
+        why = "no known waste recurs that costs 2% of the energy"
+        if has_foreign_load(result):
+            why = "the GPU drew too much that the trace does not explain"
+        nothing = Paragraph(f"There is no advice: {why}.", "note")
         return Section("advice", "", [*caution, nothing], ESSENTIAL, "closing")
     blocks = [Paragraph("What to change", "title")]
     blocks += [_advice(run, row, FOREMOST if number < _MOST_PRINTED else DETAIL) for number, row in enumerate(rows)]
