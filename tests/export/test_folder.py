@@ -14,7 +14,7 @@ from tests.support import environment, refusal
 from tests.support.folders import files
 from tests.support.programs import solver
 from tracemerge import TracemergeError
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 from tracemerge.formats.atomic import scratch_folder
 from tracemerge.formats.manifest import NAME as MANIFEST
 
@@ -22,7 +22,7 @@ OUT = Path("out")
 
 
 def publish(contents, kind="merge"):
-    with staged(OUT, kind) as stage:
+    with staging_folder(OUT, kind) as stage:
         for name, words in contents.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             (stage / name).write_text(words)
@@ -77,7 +77,7 @@ def test_a_list_that_points_outside_the_folder_deletes_nothing():
 
 
 def test_a_failed_first_run_leaves_no_folder():
-    with pytest.raises(KeyboardInterrupt), staged(Path("new/out")) as stage:
+    with pytest.raises(KeyboardInterrupt), staging_folder(Path("new/out")) as stage:
         (stage / "a").write_text("1")
         raise KeyboardInterrupt
     assert files(".") == {}
@@ -104,7 +104,7 @@ def test_a_move_that_fails_puts_the_old_files_back(failing, monkeypatch):
 STOPPED = """
 import os, signal, sys
 from pathlib import Path
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 number, when = int(sys.argv[1]), sys.argv[2]
 replace = Path.replace
 def stopping(source, target):
@@ -112,7 +112,7 @@ def stopping(source, target):
         os.kill(os.getpid(), number)
     return replace(source, target)
 Path.replace = stopping
-with staged(Path("out")) as stage:
+with staging_folder(Path("out")) as stage:
     (stage / "a").write_text("2")
     if when == "writing":
         os.kill(os.getpid(), number)

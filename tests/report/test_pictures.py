@@ -55,7 +55,7 @@ def test_a_hosts_gpus_are_summed_though_read_at_different_times():
         (names.per("cell_updates"), " per cell_updates"),
         (names.per("output_token"), " per output token"),
         (names.path_name(("outermost", "middle", "inner"), 18), "… > middle > inner"),
-        (names.clipped("a\x1b[2Jb"), "a�[2Jb"),
+        (names.one_line("a\x1b[2Jb"), "a�[2Jb"),
     ],
 )
 def test_wording(shown, expected):

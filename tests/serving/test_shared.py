@@ -16,7 +16,7 @@ from tests.support.files import Nsys, uuid, write_recording
 from tests.support.reading import read
 from tests.support.serving import Server, serve, write_log
 from tracemerge import TracemergeError
-from tracemerge.model.gpu_lists import parse_gpus, spelled
+from tracemerge.model.gpu_lists import parse_gpus, spell_gpus
 
 
 @cache
@@ -129,7 +129,7 @@ def test_a_column_of_gpus_models_binds_nothing_and_one_with_a_stray_word_is_refu
     ],
 )
 def test_lists_of_gpus(words, names):
-    assert spelled(parse_gpus(words)) == names == spelled(parse_gpus(names))
+    assert spell_gpus(parse_gpus(words)) == names == spell_gpus(parse_gpus(names))
 
 
 def test_labels_of_json_logs():

@@ -250,7 +250,7 @@ class OffsetRegression:
         """The offsets at which the readings and the activity overlap at all."""
         return self.activity.window[0] - self.power.span[1], self.activity.window[1] - self.power.span[0]
 
-    def _smoothed(self, response: Response) -> Floats:
+    def _through_response(self, response: Response) -> Floats:
         """Pass the occupancy through the response, but for its delay. Row n is for the time of n + 0.5 steps."""
         if self._cached is None or self._cached[0] != response:
             self._cached = response, response.smooth(self._occupancy, self.step_s)
@@ -274,7 +274,7 @@ class OffsetRegression:
     def score(self, offset_ns: int, response: Response) -> OffsetScore:
         """Score one offset, with one response."""
         # Take the readings that fall within the activity, and interpolate the occupancy at their times.
-        smoothed, shift_s = self._smoothed(response), (offset_ns - self._base_ns) / 1e9 - response.delay_s
+        smoothed, shift_s = self._through_response(response), (offset_ns - self._base_ns) / 1e9 - response.delay_s
         edges_s = (np.array([self._first_settled_row(response), len(smoothed) - 1]) + 0.5) * self.step_s - shift_s
         inside = slice(*np.searchsorted(self.power.times, edges_s))
         watts = self.power.watts[inside]
@@ -317,7 +317,7 @@ class OffsetRegression:
     def scan(self, low_ns: int, high_ns: int, response: Response) -> tuple[Floats, Floats]:
         """Score a grid of offsets roughly, with few classes. Return their seconds from `low_ns`, and their shares."""
         step_s, first_row = self.scan_step_s(response), self._first_settled_row(response)
-        smoothed = self._smoothed(response)[first_row :: round(step_s / self.step_s)]
+        smoothed = self._through_response(response)[first_row :: round(step_s / self.step_s)]
         if smoothed.shape[1] > _SCANNED_CLASSES:
             kept = _SCANNED_CLASSES - 1
             smoothed = np.column_stack([smoothed[:, :kept], smoothed[:, kept:].sum(axis=1)])

@@ -16,7 +16,7 @@ def with_traced_readings(timeline: Timeline) -> Timeline:
     """Unfold the time of device traces, which is fitted whole, and the run or else its ends."""
     if not timeline.folds:
         return timeline
-    return unfolded(timeline, [*zip(*timeline.watched, strict=True), *span_or_ends(timeline, timeline.span)])
+    return unfold(timeline, [*zip(*timeline.watched, strict=True), *span_or_ends(timeline, timeline.span)])
 
 
 def span_or_ends(timeline: Timeline, span: Span) -> list[Span]:
@@ -25,7 +25,7 @@ def span_or_ends(timeline: Timeline, span: Span) -> list[Span]:
     return [span] if count <= folds.MOST_READINGS else [(end, end) for end in span]
 
 
-def unfolded(timeline: Timeline, spans: Sequence[Span]) -> Timeline:
+def unfold(timeline: Timeline, spans: Sequence[Span]) -> Timeline:
     """Unfold the readings in and around these spans."""
     since, until = np.array(spans, np.int64).reshape(-1, 2).T
     readings = folds.unfold(timeline.readings, timeline.folds, since - _MARGIN_NS, until + _MARGIN_NS)

@@ -12,7 +12,7 @@ from tracemerge import __version__, text
 from tracemerge.align import align
 from tracemerge.api.record import record
 from tracemerge.attribute.calibration import calibrations
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 from tracemerge.formats import profile
 from tracemerge.model.calibration import PULSE, Calibration
 from tracemerge.model.errors import Caveat, TracemergeError
@@ -58,7 +58,7 @@ def calibrate(
         gpus, found = _gpus_to_drive(device or "visible"), []
         with ExitStack() as stack:
             if output:
-                folder = stack.enter_context(staged(Path(output), "calibrate"))
+                folder = stack.enter_context(staging_folder(Path(output), "calibrate"))
             else:
                 folder = Path(stack.enter_context(TemporaryDirectory()))
             for gpu in gpus:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tracemerge.api import arguments
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 from tracemerge.formats import sweep as stored_sweep
 from tracemerge.model.comparison import RUN, Comparison, PerUnit, check_scope
 from tracemerge.model.errors import TracemergeError
@@ -85,7 +85,7 @@ def compare(
     )
     if output is not None:
         progress("Drawing")
-        with staged(Path(output), "compare") as stage:
+        with staging_folder(Path(output), "compare") as stage:
             writer.write(found, stage)
     if paper is not None:
         from tracemerge.api.paper import as_command, write
@@ -108,7 +108,7 @@ def _with_sweeps_own(given: Sequence[Path | Result], stated: dict[str, Any], wor
     folders = [path for path in given if isinstance(path, Path) and (path / stored_sweep.FILE).is_file()]
     plans = [stored_sweep.load(folder).plan for folder in folders]
 
-    def planned(option: str, values: list[Any]) -> Any:
+    def as_planned(option: str, values: list[Any]) -> Any:
         if len(set(values)) > 1:
             each = ", ".join(f"{folder}: {value}" for folder, value in zip(folders, values, strict=True))
             raise TracemergeError(f"The sweeps were made with different {option} ({each}). Give the one to use.")
@@ -116,11 +116,13 @@ def _with_sweeps_own(given: Sequence[Path | Result], stated: dict[str, Any], wor
 
     options = dict(stated)
     for name in (name for name, value in stated.items() if value is None):
-        options[name] = planned(f"--{name.replace('_', '-')}", [getattr(plan, name) for plan in plans])
+        options[name] = as_planned(f"--{name.replace('_', '-')}", [getattr(plan, name) for plan in plans])
     if stated["skip"] is None and (not options["skip"] or options["per"] in (None, RUN)):
         options["skip"] = None
     units = dict.fromkeys(unit for plan in plans for unit in plan.work if unit not in work)
-    return options | {"work": work | {u: planned(f"--work {u}", [plan.work.get(u) for plan in plans]) for u in units}}
+    return options | {
+        "work": work | {u: as_planned(f"--work {u}", [plan.work.get(u) for plan in plans]) for u in units}
+    }
 
 
 def _other_files(given: Sequence[Path | Result], results: Results) -> list[Path]:

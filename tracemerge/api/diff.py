@@ -9,7 +9,7 @@ from typing import Any
 from tracemerge.api import arguments
 from tracemerge.api.measure import Measurement, Measurements
 from tracemerge.export import metrics
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 from tracemerge.model.comparison import Difference, PerUnit, check_scope
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
@@ -104,7 +104,7 @@ def diff(
         warnings = tuple(dict.fromkeys([*left_out_a, *left_out_b, *found.warnings]))
         found = replace(found, warnings=warnings, incomplete=tuple(sorted({*found.incomplete, *unread})))
     if output is not None:
-        with staged(Path(output), "diff") as stage:
+        with staging_folder(Path(output), "diff") as stage:
             writer.write(found, stage)
     if paper is not None:
         from tracemerge.api.paper import as_command, write

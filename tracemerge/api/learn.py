@@ -13,7 +13,7 @@ from tracemerge.model.options import AlignOptions, ReadOptions
 from tracemerge.model.prior import GpuModel, PowerPrior
 from tracemerge.model.replay import Replay
 from tracemerge.model.timeline import Timeline
-from tracemerge.replay.samples import gpu_model, measured_kernels, pooled
+from tracemerge.replay.samples import gpu_model, measured_kernels, pool_samples
 
 MOST_SAMPLES = 2500  # learning takes time with the cube of their number, and so does every merge that uses the prior
 
@@ -44,7 +44,7 @@ def learn(
                 raise TracemergeError(f"{replay.source} lacks its GPU's model, power cap or clock. Leave it out.")
             rows = measured_kernels(replay, gpus.setdefault(name, gpu), trace)
             measured.append(rows.assign(gpu=name, program=" ".join(replay.command)))
-    samples = pooled(measured, earlier.samples if earlier else None)
+    samples = pool_samples(measured, earlier.samples if earlier else None)
     if not learning.FEWEST_SAMPLES <= len(samples) <= MOST_SAMPLES:
         raise TracemergeError(
             f"A prior takes {learning.FEWEST_SAMPLES} to {MOST_SAMPLES:,} measured kernels, and this one would have "

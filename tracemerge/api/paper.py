@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from tracemerge import text
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 from tracemerge.formats.result import PARQUET, SUMMARY, is_in_its_folder
 from tracemerge.model.result import Result
 from tracemerge.pipeline.provenance import as_options, sha256_of
@@ -74,7 +74,7 @@ def write(
         command=command,
         lacks=lacks,
     )
-    with staged(Path(folder), "paper") as stage:
+    with staging_folder(Path(folder), "paper") as stage:
         paper.write(contents, provenance, stage)
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from tracemerge.api import arguments
 from tracemerge.export.calls import SCHEMA
-from tracemerge.export.folder import staged
+from tracemerge.export.folder import staging_folder
 from tracemerge.formats import result as stored
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.result import Result
@@ -103,7 +103,7 @@ class Report(Result):
             raise TracemergeError(f"Plots are saved as svg, pdf or png, not {form}.")
         if not (available := report.plots(self)):
             raise TracemergeError("This result has nothing to plot. Merge a recording together with a trace.")
-        with staged(Path(folder), f"{form} plots") as stage:
+        with staging_folder(Path(folder), f"{form} plots") as stage:
             for name, plot in available.items():
                 canvas.save(plots.standalone(plot), stage / f"{name}.{form}", self.warnings)
         return [Path(folder, f"{name}.{form}") for name in available]

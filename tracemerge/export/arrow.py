@@ -21,7 +21,7 @@ def path_text(path: Sequence[str]) -> str | None:
     return " > ".join(_LONE_ARROW.sub(r"\\\g<0>", name) if ">" in name else name for name in path) if path else None
 
 
-def flattened(table: pa.Table) -> pa.Table:
+def flatten_lists(table: pa.Table) -> pa.Table:
     """Turn each list into text: a path as by `path_text`, and other names with commas between them."""
     for number, field in enumerate(table.schema):
         if pa.types.is_list(field.type):
@@ -33,7 +33,7 @@ def flattened(table: pa.Table) -> pa.Table:
 
 def write_frame(frame: pd.DataFrame, path: Path) -> None:
     """Write a frame that has no schema, such as a comparison's, as CSV."""
-    write_csv([flattened(pa.Table.from_pandas(frame, preserve_index=False, nthreads=1))], path)
+    write_csv([flatten_lists(pa.Table.from_pandas(frame, preserve_index=False, nthreads=1))], path)
 
 
 def write_csv(tables: Iterable[pa.Table], path: Path) -> None:

@@ -69,11 +69,11 @@ def _common(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame, paths
     which, pids = pd.factorize(rows.pid.to_numpy())
     ranks = {pid: process.rank for pid, process in timeline.processes.items()}
     return {name: figures[name].to_numpy() for name in SCHEMA.names if name in figures} | {
-        "host": timeline.host and _coded(np.zeros(len(rows), np.int32), [timeline.host]),
+        "host": timeline.host and _dictionary_array(np.zeros(len(rows), np.int32), [timeline.host]),
         "pid": _known(rows.pid.to_numpy()),
         "rank": pa.array([ranks.get(pid) for pid in pids.tolist()], pa.int32()).take(which),
         "full_name": _text(rows.name),
-        "path": _coded(rows.path.to_numpy(), paths),
+        "path": _dictionary_array(rows.path.to_numpy(), paths),
         "start_ns": rows.start_ns.to_numpy(),
         "end_ns": rows.end_ns.to_numpy(),
     }
@@ -83,7 +83,7 @@ def _work(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame) -> dict
     launch, tids = rows.launch.to_numpy(), timeline.calls.tid.to_numpy()
     return {
         "tid": pa.array(tids[launch], mask=launch == NONE) if len(tids) else None,
-        "device": _coded(rows.device.to_numpy(), [device.label for device in timeline.devices]),
+        "device": _dictionary_array(rows.device.to_numpy(), [device.label for device in timeline.devices]),
         "stream": rows.stream.to_numpy(),
         "kind": _text(rows.kind),
         "name": _text(rows.short_name),
@@ -97,7 +97,9 @@ def _ranges(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame) -> di
     charged = rows.role.isin(["region", "kernel"]).to_numpy()
     return {
         "tid": rows.tid.to_numpy(),
-        "kind": _coded(codes_of(rows.role), [_RANGE_KINDS.get(role, role) for role in rows.role.cat.categories]),
+        "kind": _dictionary_array(
+            codes_of(rows.role), [_RANGE_KINDS.get(role, role) for role in rows.role.cat.categories]
+        ),
         "name": _text(rows.folded),
         "time_s": np.where(charged, figures.time_s.to_numpy(), np.nan),
     }
@@ -108,10 +110,10 @@ def _known(ids: Ints) -> pa.Array:
 
 
 def _text(column: pd.Series) -> pa.Array:
-    return _coded(codes_of(column), column.cat.categories)
+    return _dictionary_array(codes_of(column), column.cat.categories)
 
 
-def _coded(codes: Ints, names: Any) -> pa.Array:
+def _dictionary_array(codes: Ints, names: Any) -> pa.Array:
     """Keep only the names in use: each row group stores its dictionary, and ranges may have millions of names."""
     used = np.flatnonzero(np.bincount(codes.astype(np.intp) + 1, minlength=1)[1:])
     renumbered = np.zeros(len(names), np.int32)

@@ -22,7 +22,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def staged(folder: Path, kind: str = "merge") -> Iterator[Path]:
+def staging_folder(folder: Path, kind: str = "merge") -> Iterator[Path]:
     """Yield an empty folder. If the block succeeds, its files take the place of `folder`'s files of this kind."""
     with cleanup_on_signal(), writing_to(folder):
         created = [path for path in (folder, *folder.parents) if not path.exists()]

@@ -38,14 +38,14 @@ _VIEWS = {
 
 def write(tables: Mapping[Table[Any], pa.Table], path: Path) -> None:
     """Make the database from each table's rows, which must hold no lists."""
-    with _opened(path) as database:
+    with _open_database(path) as database:
         database.execute(f"pragma user_version = {FORMAT}")
         for table in sorted(tables, key=lambda table: table.name != "regions"):  # the others refer to it
             _create(database, table)
         for name, query in _VIEWS.items():
             database.create_view(name, query.strip())
     _fill(path, ((table.name, rows) for table, rows in tables.items()))
-    with _opened(path) as database:
+    with _open_database(path) as database:
         for table, rows in tables.items():
             if len(rows):
                 _index(database, table)
@@ -53,13 +53,13 @@ def write(tables: Mapping[Table[Any], pa.Table], path: Path) -> None:
 
 def add(table: Table[Any], parts: Iterable[pa.Table], path: Path) -> None:
     """Add a table that is too large to hold at once."""
-    with _opened(path) as database:
+    with _open_database(path) as database:
         _create(database, table)
     _fill(path, ((table.name, part) for part in parts))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Database]:
+def _open_database(path: Path) -> Iterator[Database]:
     with _as_os_error(), closing(sqlite3.connect(path)) as connection:
         connection.executescript(";".join(_PRAGMAS))
         yield Database(connection, execute_plugins=False)

@@ -30,13 +30,13 @@ def write(result: Result, folder: Path) -> None:
         (folder / form).mkdir(exist_ok=True)
     flat = {}
     for table, frame in frames.items():
-        rows = pa.Table.from_pandas(table.conformed(frame), table.arrow_schema, preserve_index=False, nthreads=1)
+        rows = pa.Table.from_pandas(table.conform(frame), table.arrow_schema, preserve_index=False, nthreads=1)
         rows = rows.replace_schema_metadata(rows.schema.metadata | {b"tracemerge_result": label})
         with (folder / stored.PARQUET / f"{table.name}.parquet").open("wb") as file:
             pq.write_table(rows, file)
         if table.parquet_only:
             continue
-        flat[table] = arrow.flattened(rows)
+        flat[table] = arrow.flatten_lists(rows)
         if len(rows) or table is files.WARNINGS:
             arrow.write_csv([flat[table]], folder / stored.CSV / f"{table.name}.csv")
     sqlite.write(flat, folder / stored.DATABASE)

@@ -34,16 +34,16 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     prefix = f"{'.partial' if parent else 'tracemerge'}-{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
     parent = parent or Path(tempfile.gettempdir())
     for other in parent.glob(f"{prefix}*"):
-        with suppress(OSError), _locked(other) as is_ours:
+        with suppress(OSError), _try_lock(other) as is_ours:
             # One that is empty may have just been made, and be about to be locked.
             if is_ours and other.stat().st_uid == os.getuid() and any(other.iterdir()):
                 shutil.rmtree(other)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as folder, _locked(Path(folder), wait=True):
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as folder, _try_lock(Path(folder), wait=True):
         yield Path(folder)
 
 
 @contextmanager
-def _locked(folder: Path, wait: bool = False) -> Iterator[bool]:
+def _try_lock(folder: Path, wait: bool = False) -> Iterator[bool]:
     """Try to lock a folder, and yield whether that succeeded. Some cluster file systems have no locks."""
     handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:

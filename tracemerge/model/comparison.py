@@ -90,7 +90,7 @@ def in_order(settings: Iterable[str]) -> list[str]:
     return sorted(distinct, key=key)
 
 
-def crossed(tags: pd.DataFrame, one: object, other: object) -> bool:
+def are_crossed(tags: pd.DataFrame, one: object, other: object) -> bool:
     """Say whether a tag's values each ran with several of another's. A job number, which is only a label, does not."""
     return bool((tags[other].groupby(tags[one]).nunique() > 1).sum() > 1)
 

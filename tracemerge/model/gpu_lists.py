@@ -52,6 +52,6 @@ def parse_gpus(words: str) -> list[GpuName]:
     return sorted(names, key=lambda name: (name.host, len(name.gpu), name.gpu))
 
 
-def spelled(names: Sequence[GpuName]) -> str:
+def spell_gpus(names: Sequence[GpuName]) -> str:
     """Write a list in one way, which `parse_gpus` reads back."""
     return ",".join(map(str, names))

@@ -41,7 +41,7 @@ def command(words: Sequence[str]) -> list[str]:
     """Mask the secrets in a command's words."""
     whole = _secret_words(words)
     known = secrets_in(words)
-    return [MASK if at in whole else _masked(word, known) for at, word in enumerate(words)]
+    return [MASK if at in whole else _apply_masks(word, known) for at, word in enumerate(words)]
 
 
 def in_about(about: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def in_about(about: Mapping[str, Any]) -> dict[str, Any]:
 
 def text(given: str, about: Sequence[str] = ()) -> str:
     """Mask the secrets in any text, and wherever it repeats them, those of the command that it is `about`."""
-    return _masked(given, secrets_in(about))
+    return _apply_masks(given, secrets_in(about))
 
 
 def holds_secret(name: str, value: str) -> bool:
@@ -112,7 +112,7 @@ def _spans(given: str) -> Iterator[tuple[int, int]]:
         yield found.span(found.lastgroup or 0)
 
 
-def _masked(given: str, known: set[str]) -> str:
+def _apply_masks(given: str, known: set[str]) -> str:
     repeats = [found.span() for secret in known for found in re.finditer(re.escape(secret), given)]
     parts, done = [], 0
     for start, end in sorted([*_spans(given), *repeats]):

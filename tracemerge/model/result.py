@@ -124,7 +124,7 @@ class Result(Tables):
 
     def __post_init__(self) -> None:
         for name, table in TABLES.items():
-            object.__setattr__(self, name, table.conformed(getattr(self, name)))
+            object.__setattr__(self, name, table.conform(getattr(self, name)))
 
 
 def work_plus_idle(rows: pd.DataFrame) -> "pd.Series[float]":

@@ -18,7 +18,7 @@ from tempfile import gettempdir
 
 from tracemerge import text
 from tracemerge.export import calls, perfetto, summary, tables
-from tracemerge.export.folder import FROM_CALLBACK, cleanup_on_signal, staged, writing_to
+from tracemerge.export.folder import FROM_CALLBACK, cleanup_on_signal, staging_folder, writing_to
 from tracemerge.formats import prior
 from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model.capture import Capture
@@ -96,7 +96,7 @@ def _working_folders(output: Path | None, on_cluster: bool) -> Iterator[tuple[Pa
             stage, parent = None, Path.cwd() if on_cluster else Path(gettempdir())  # a cluster's workers must see it
             stack.enter_context(writing_to(parent, "name a folder with output="))
         else:
-            stage = parent = stack.enter_context(staged(output)).absolute()
+            stage = parent = stack.enter_context(staging_folder(output)).absolute()
         temporary = stack.enter_context(scratch_folder(parent))
         scratch = Path(temporary, "tasks")
         scratch.mkdir()

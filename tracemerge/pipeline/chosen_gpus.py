@@ -10,7 +10,7 @@ from tracemerge.align.devices import measured_name
 from tracemerge.model.capture import Capture
 from tracemerge.model.columns.tables import coded
 from tracemerge.model.errors import TracemergeError
-from tracemerge.model.gpu_lists import GpuName, parse_gpus, spelled
+from tracemerge.model.gpu_lists import GpuName, parse_gpus, spell_gpus
 from tracemerge.model.options import given_for, require_known
 from tracemerge.model.outline import Outline
 from tracemerge.model.timeline import Timeline
@@ -50,7 +50,7 @@ def with_bound_requests(captures: Sequence[Capture], gpus: Mapping[str, str]) ->
     def bind(capture: Capture, words: str | None) -> Capture:
         if not words:
             return capture
-        gpu = coded(np.zeros(len(capture.requests), np.int8), [spelled(parse_gpus(words))])
+        gpu = coded(np.zeros(len(capture.requests), np.int8), [spell_gpus(parse_gpus(words))])
         return replace(capture, requests=capture.requests.assign(gpu=gpu))
 
     return [bind(capture, given_for(capture.source, gpus)) for capture in captures]

@@ -67,7 +67,7 @@ def merge_host(
         traced_ranks, least_ranks = _ranks(captures, timeline)
         del captures  # the timeline has what is needed, and the fit needs the memory
         if timeline.folds:
-            timeline = unfolding.unfolded(timeline, _spans_asked_for(timeline, host, plan.options))
+            timeline = unfolding.unfold(timeline, _spans_asked_for(timeline, host, plan.options))
 
         progress("Attributing energy")
         totals, detail = attribute(

@@ -23,7 +23,7 @@ from tracemerge.model.columns.tables import (
 )
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.folds import Folds
-from tracemerge.readers.demangle import DESCRIPTOR_SUFFIX, demangled
+from tracemerge.readers.demangle import DESCRIPTOR_SUFFIX, demangle_names
 from tracemerge.readers.partitions import join_partitions
 from tracemerge.readers.readings import sound_readings
 from tracemerge.readers.source import require_rows
@@ -57,7 +57,7 @@ def check_capture(capture: Capture) -> Capture:
         readings = sound_readings(readings, capture.sensors, capture.source, caveats)
     if caveats and not any(len(rows) for rows in (work, ranges, calls, readings, capture.counters)):
         raise TracemergeError(f"Nothing in {capture.source} can be used. {' '.join(c.message for c in caveats)}")
-    window, (names, mangled) = capture.window, demangled(work.name, capture.source)
+    window, (names, mangled) = capture.window, demangle_names(work.name, capture.source)
     require_within_limits(names, capture.source)
     capture = replace(
         capture,
@@ -79,7 +79,7 @@ def _with_symbols(shapes: pd.DataFrame) -> pd.DataFrame:
     shapes = _fill_names(shapes)
     written = shapes.name.astype(str).str.replace(DESCRIPTOR_SUFFIX, "", regex=True)
     symbols = shapes.symbol.astype(str).mask(written.str.startswith("_Z"), written)
-    shapes = shapes.assign(name=demangled(shapes.name, "")[0], symbol=symbols.astype("category"))
+    shapes = shapes.assign(name=demangle_names(shapes.name, "")[0], symbol=symbols.astype("category"))
     return shapes.drop_duplicates(["name", "shape"], ignore_index=True)
 
 

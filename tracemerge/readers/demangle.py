@@ -12,7 +12,7 @@ DESCRIPTOR_SUFFIX = r"\.kd$| \[clone \.kd\]$"  # AMD's profilers may name a kern
 _LONGEST_SYMBOL = 10_000  # characters. The demangler recurses, and a far longer name can overflow the stack
 
 
-def demangled(names: pd.Series, source: str) -> tuple[pd.Categorical, list[Caveat]]:
+def demangle_names(names: pd.Series, source: str) -> tuple[pd.Categorical, list[Caveat]]:
     """Decode mangled C++ names, and warn of any that stay as they are."""
     bare = names.cat.categories.str.replace(DESCRIPTOR_SUFFIX, "", regex=True)
     plain = [_demangle(name) if name.startswith("_Z") else name for name in bare]

@@ -56,7 +56,7 @@ class Files:
         with naming_damage(source, len(self._sources) > 1), ExitStack() as stack:
             if not source.path.exists():  # it was unpacked only for a while, or this is another working directory
                 source = stack.enter_context(open_source(source.original, source.name))
-            stored = _stored(source, stack.enter_context(source.path.open("rb")))
+            stored = _open_stored(source, stack.enter_context(source.path.open("rb")))
             self._open = number, stored, weakref.finalize(self, stack.pop_all().close)
         return stored
 
@@ -95,7 +95,7 @@ def naming_damage(source: Source, is_part: bool = False) -> Iterator[None]:
         raise TracemergeError(f"{source.name} is damaged or cut off ({problem}). {remedy}.") from None
 
 
-def _stored(source: Source, file: IO[bytes]) -> recording.Stored:
+def _open_stored(source: Source, file: IO[bytes]) -> recording.Stored:
     stored: recording.Stored
     if (head := file.read(len(journal.HEAD) + 8)).startswith(journal.MAGIC):
         _check_format(source, journal.version(head), journal.FORMAT)

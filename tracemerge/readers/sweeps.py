@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tracemerge.model.columns.tables import Floats
-from tracemerge.model.comparison import CROSS, crossed, number, run_table
+from tracemerge.model.comparison import CROSS, are_crossed, number, run_table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.readers.source import Source
 from tracemerge.readers.text.rows import find_header, key
@@ -87,7 +87,7 @@ def _factors(rows: TextTable, free: list[int], by: str | None) -> list[int]:
         found = [n for n in free if keys[n] not in ("series", "round", "run", "")]
         found = [n for n in found if len(rows.text(n).categories) > 1] or found
         values = pd.DataFrame({n: np.asarray(rows.text(n)) for n in found})
-        if len(found) == 2 and crossed(values, *found) and crossed(values, *found[::-1]):
+        if len(found) == 2 and are_crossed(values, *found) and are_crossed(values, *found[::-1]):
             return found
     else:
         found = [n for n in free if keys[n] == key(by)] or [n for n in free if key(by) in keys[n]]

@@ -59,7 +59,7 @@ def unable(cause: str, detail: str = "") -> TracemergeError:
     return TracemergeError(_UNABLE[cause].format(detail))
 
 
-def unrestored(error: str) -> RunSpoiled:
+def restore_failed(error: str) -> RunSpoiled:
     return RunSpoiled(f"The GPU's memory could not be restored ({error}), so the program was ended. {_NO_RESTORE}")
 
 

@@ -11,7 +11,7 @@ from tracemerge.model.errors import TracemergeError
 from tracemerge.model.options import ReadOptions
 from tracemerge.model.replay import EXTENTS, MOST_BURSTS, MOST_LONG_BURSTS, RESOURCES, Replay
 from tracemerge.readers.columns import launch_shape, transfer_shape
-from tracemerge.readers.demangle import demangled
+from tracemerge.readers.demangle import demangle_names
 from tracemerge.readers.source import Source
 from tracemerge.replay import file as replay_file
 
@@ -42,7 +42,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
 def _demangle_leftovers(replay: Replay) -> Replay:
     """Decode the names that the version which wrote the file left mangled, as format 1 did with long ones."""
     sites = replay.sites
-    plain, _ = demangled(sites.name, replay.source)
+    plain, _ = demangle_names(sites.name, replay.source)
     symbol = sites.symbol.astype(str).mask(sites.name.str.startswith("_Z"), sites.name.astype(str))
     renamed = dict(zip(sites.name, plain, strict=True))
     skipped = {renamed.get(name, name): why for name, why in replay.skipped.items()}

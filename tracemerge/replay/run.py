@@ -82,7 +82,7 @@ def replay(
 
         def read_recording() -> Timeline:
             timeline = align(None, read_file(session.path, ReadOptions()), AlignOptions())
-            return unfolding.unfolded(timeline, [timeline.span])  # bursts may lie anywhere in it
+            return unfolding.unfold(timeline, [timeline.span])  # bursts may lie anywhere in it
 
         measurements = Measurements(
             earlier, options.output, read_recording, time, seconds=options.seconds, long_bursts=options.long_bursts

@@ -66,7 +66,7 @@ def _with_trace(variants: pd.DataFrame, trace: Timeline) -> pd.DataFrame:
     return keys(variants, by_symbol).merge(known, "left", ["key", "shape"])
 
 
-def pooled(replays: Sequence[pd.DataFrame], earlier: pd.DataFrame | None) -> pd.DataFrame:
+def pool_samples(replays: Sequence[pd.DataFrame], earlier: pd.DataFrame | None) -> pd.DataFrame:
     """Stack the measured kernels of replays, each with its `program`, after any `earlier` samples.
 
     Names are dropped, but for those of routines that several programs ran or that the earlier samples have.

@@ -12,7 +12,7 @@ from tracemerge.replay.inject.protocol import Connection, Records
 from tracemerge.replay.inject.records import WarmUp
 from tracemerge.replay.measurements import Measurements
 from tracemerge.replay.orders import Hold, Orders
-from tracemerge.replay.problems import kernel_failed, unable, unrestored
+from tracemerge.replay.problems import kernel_failed, restore_failed, unable
 
 _FIRST_WINDOW_S, _WINDOW_S, _BETWEEN_WINDOWS_S = 1.5, 1.0, 12.0
 _SETTLING_S = 0.25  # after a trial, the clock and the caches are not yet the program's own
@@ -112,7 +112,7 @@ class Target:
             what = "changed far more memory when it was repeated than before, and more than could be put back"
             raise kernel_failed(self.give_up("overflow"), what)
         elif kind == "unrestored":
-            raise unrestored(fields[0])
+            raise restore_failed(fields[0])
         elif kind == "released":
             self._end_trial(hold, fields[0])
 

@@ -28,7 +28,7 @@ from tracemerge.report.document import (
     Table,
     Warnings,
 )
-from tracemerge.report.names import clipped, labels, per
+from tracemerge.report.names import labels, one_line, per
 from tracemerge.report.render import html
 from tracemerge.report.render.text import markdown
 
@@ -124,7 +124,7 @@ def describe(found: Comparison, most_rows: int | None = None) -> Document:
 def scope_of_figures(found: Comparison, of_time: bool = False) -> str:
     """Say what each figure is for, as in ` per step per node of the region “solve”`. No time is per node."""
     words = units(found, of_time)
-    return f"{words} of the region “{clipped(found.region)}”" if found.region else words
+    return f"{words} of the region “{one_line(found.region)}”" if found.region else words
 
 
 def units(found: Comparison, of_time: bool = False) -> str:
@@ -137,8 +137,8 @@ def _disagreement(found: Comparison) -> str:
     for series, rows in least.groupby("series", sort=False):
         by_scope = dict(zip(rows.scope, figures.typed_rows(Optimum, rows), strict=True))
         if len(by_scope) > 1 and by_scope[GPU].best not in (by_scope[NODE].best, *by_scope[NODE].tied):
-            gpu, node = (_named(swept(found, series), by_scope[scope].best) for scope in (GPU, NODE))
-            where = f" in {clipped(str(series))}" if least.series.nunique() > 1 else ""
+            gpu, node = (_quote(swept(found, series), by_scope[scope].best) for scope in (GPU, NODE))
+            where = f" in {one_line(str(series))}" if least.series.nunique() > 1 else ""
             return f": the GPUs use least at {gpu}{where}, but the whole node at {node}"
     return ""
 
@@ -147,14 +147,14 @@ def _energy_unit(found: Comparison) -> tuple[str, float]:
     return joule_unit(found.settings.energy_j.min())
 
 
-def _named(by: str, setting: str) -> str:
-    name = clipped(setting_name(by, setting))
+def _quote(by: str, setting: str) -> str:
+    name = one_line(setting_name(by, setting))
     return f"“{name}”" if CROSS in by else name  # a pair's name holds a comma
 
 
 def _findings(found: Comparison, best: list[Optimum], settings: pd.DataFrame) -> Iterator[str]:
     by, names = settings.by.iloc[0], list(settings.setting)
-    baseline = _named(by, settings.setting[settings.baseline].iloc[0])
+    baseline = _quote(by, settings.setting[settings.baseline].iloc[0])
     unit, scale = _energy_unit(found)
     energy, time = _means(settings, "energy", "j", scale), _means(settings, "time", "s")
     energy_change, time_change = _changes(settings, "energy"), _changes(settings, "time")
@@ -163,10 +163,10 @@ def _findings(found: Comparison, best: list[Optimum], settings: pd.DataFrame) ->
         at = names.index(setting)
         effect = f"energy {energy_change[at]} and time {time_change[at]} from the baseline, {baseline}"
         joules = f"{energy[at]} {unit}{units(found)} in {time[at]} s"
-        words = _named(by, setting)
+        words = _quote(by, setting)
         if is_new:
             words += f" ({joules}; {'the baseline' if settings.baseline.iloc[at] else effect})"
-        return f"{words}, tied with {text.joined([_named(by, one) for one in tied])}" if len(tied) else words
+        return f"{words}, tied with {text.joined([_quote(by, one) for one in tied])}" if len(tied) else words
 
     if not best:
         yield "no setting can be called best, since the runs are not alike."
@@ -194,11 +194,11 @@ def _parts(found: Comparison) -> tuple[list[Paragraph], list[Table]]:
             saving = figures.bounded(clear.saving_j.sum(), clear.low_j.sum(), clear.high_j.sum(), unit, scale)
             share = saving.value / own.energy_j[own.setting == overall].iloc[0]
             named = zip(labels([path[-1] for path in clear.path], 40), clear.best, strict=True)
-            picks = text.listed((f"“{name}” at {_named(by, best)}" for name, best in named), 3)
+            picks = text.listed((f"“{name}” at {_quote(by, best)}" for name, best in named), 3)
             added = f"change the time by {'+' if clear.added_s.sum() > 0 else ''}{text.seconds(clear.added_s.sum())}"
             words = (
                 f"{group}: a {_subject(by)} of its own for {text.count(len(clear), str(part))} ({picks}) would save "
-                f"{saving}{units(found)} ({share:.1%}) over {_named(by, overall)} for all, and {added}, "
+                f"{saving}{units(found)} ({share:.1%}) over {_quote(by, overall)} for all, and {added}, "
                 "if switching cost nothing."
             )
             findings.append(Paragraph(words, "finding"))
@@ -206,13 +206,13 @@ def _parts(found: Comparison) -> tuple[list[Paragraph], list[Table]]:
         savings = (shown[name] / scale for name in ("saving_j", "low_j", "high_j"))
         columns = [
             Column(str(part).title(), [Name(str(arrow.path_text(path))) for path in shown.path]),
-            Column("Best", [_named(by, setting) for setting in shown.best]),
+            Column("Best", [_quote(by, setting) for setting in shown.best]),
             Column("Saving", list(map(_mean, *savings)), each),
             Column("Tied with", [", ".join(tied) for tied in shown.tied], "", USEFUL),
             Column("Energy", list(map(figures.rounded, shown.energy_j / scale)), each, USEFUL),
             Column("Added time", list(map(figures.seconds, shown.added_s)), "", USEFUL),
         ]
-        caption = f"Each {part}'s {_subject(by)} of least energy ({group}), and its saving over {_named(by, overall)}."
+        caption = f"Each {part}'s {_subject(by)} of least energy ({group}), and its saving over {_quote(by, overall)}."
         importance = USEFUL if len(clear) else DETAIL
         title = f"{group}: each {part} by itself"
         tables.append(
@@ -313,12 +313,12 @@ def _quantity(name: str) -> tuple[str, str]:
     if name.lower() in _NAMES:
         return _NAMES[name.lower()]
     if stated := re.fullmatch(r"(.+?) *[(\[](\w+)[)\]]", name):
-        return clipped(stated[1], 30), clipped(stated[2], 8)
+        return one_line(stated[1], 30), one_line(stated[2], 8)
     if not name.islower():  # such as a variable of the environment
-        return clipped(name, 30), ""
+        return one_line(name, 30), ""
     stem, _, last = name.rpartition("_")
     words, unit = (stem, _UNITS[last]) if stem and last in _UNITS else (name, "")
-    return clipped(words.replace("_", " ").capitalize(), 30), unit
+    return one_line(words.replace("_", " ").capitalize(), 30), unit
 
 
 def headings(by: str) -> list[str]:

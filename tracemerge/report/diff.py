@@ -31,7 +31,7 @@ from tracemerge.report.document import (
     Table,
     Warnings,
 )
-from tracemerge.report.names import clipped, labels, per
+from tracemerge.report.names import labels, one_line, per
 from tracemerge.report.render import html
 from tracemerge.report.render.text import markdown
 
@@ -163,14 +163,14 @@ def _coverage(found: Difference) -> Iterator[str]:
         words += f" All figures are{per(found.per)}."
     yield words
     for a, b in found.renamed[:TOP]:
-        yield f"B's region “{clipped(b)}” is compared as A's “{clipped(a)}”."
+        yield f"B's region “{one_line(b)}” is compared as A's “{one_line(a)}”."
 
 
 def _outlying_steps(found: Difference, rows: Sequence[Change]) -> Iterator[str]:
     """Name the steps that lie far from the others, and give the change without them."""
     for usual in (row for row in rows if row.scope == USUAL_STEP and not found.unlike):
         clauses = [
-            f"step {step['step']} of {step['side'] if usual.a_runs == usual.b_runs == 1 else clipped(step['source'])} "
+            f"step {step['step']} of {step['side'] if usual.a_runs == usual.b_runs == 1 else one_line(step['source'])} "
             f"used {text.rounded(step['energy_j'])} J in {text.seconds(step['time_s'])}, where its usual one has "
             f"{text.rounded(step['usual_j'])} J in {text.seconds(step['usual_s'])}"
             for step in found.outliers.head(_MOST_NAMED).to_dict("records")

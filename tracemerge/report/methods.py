@@ -7,7 +7,7 @@ import pandas as pd
 from tracemerge import text
 from tracemerge.model.confidence import FLOOR, RESOLVED
 from tracemerge.model.result import Result, repeats
-from tracemerge.report.names import clipped, sensor_count
+from tracemerge.report.names import one_line, sensor_count
 from tracemerge.totals.headline import footprint, node_sensors, run_totals
 
 SIGNALS = {
@@ -43,7 +43,7 @@ def hardware(sensors: pd.DataFrame) -> str:
     parts = []
     for key, devices in models[:_MOST_MODELS]:
         kind, name = map(str, key)
-        words = f"{len(devices):,} × {clipped(name)}" if name and kind == "gpu" else sensor_count(len(devices), kind)
+        words = f"{len(devices):,} × {one_line(name)}" if name and kind == "gpu" else sensor_count(len(devices), kind)
         dies = devices.map(len).sum()  # one card may be several, as an MI250X is
         parts.append(f"{words} ({dies:,} devices)" if name and kind == "gpu" and dies > len(devices) else words)
     return ", ".join(parts) + (" and others" if len(models) > _MOST_MODELS else "")
@@ -133,7 +133,7 @@ def _meter(sensors: pd.DataFrame) -> str:
     names = []
     for sensor, kind, model in zip(sensors.id, sensors.kind, sensors.name.notna(), strict=True):
         known = next((name for start, name in _METERS.items() if sensor.startswith(start)), None)
-        names.append(known or ("the on-board sensor" if kind == "gpu" and model else f"the meter “{clipped(sensor)}”"))
+        names.append(known or ("the on-board sensor" if kind == "gpu" and model else f"the meter “{one_line(sensor)}”"))
     return text.listed(names, 2)
 
 
@@ -147,7 +147,7 @@ def gain(results: Sequence[Result]) -> str:
 def _conditions(gpus: pd.DataFrame) -> Iterator[str]:
     drivers = sorted(set(gpus.driver.dropna()))
     clauses = {
-        "driver": f"the driver version was {clipped(text.listed(drivers, 3))}",
+        "driver": f"the driver version was {one_line(text.listed(drivers, 3))}",
         "power_cap_w": f"the power cap was {extent(gpus.power_cap_w, 'W')}",
         "busy_clock_hz": f"the core clock under load was {extent(gpus.busy_clock_hz / 1e6, 'MHz')}",
         "temperature_start_c": f"the starting temperature was {extent(gpus.temperature_start_c, '°C')}",

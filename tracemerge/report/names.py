@@ -35,8 +35,8 @@ def sensor_count(number: int, kind: str) -> str:
 
 def sensor_name(sensor: SensorRow) -> str:
     """Name a sensor as warnings do. Lacking that, a UUID loses its middle, since they can differ at either end."""
-    id = clipped(sensor.label or sensor.id, 18 if sensor.id.startswith("GPU-") and not sensor.label else 40)
-    return f"{clipped(sensor.name, 40)} ({id})" if sensor.name else id
+    id = one_line(sensor.label or sensor.id, 18 if sensor.id.startswith("GPU-") and not sensor.label else 40)
+    return f"{one_line(sensor.name, 40)} ({id})" if sensor.name else id
 
 
 def process_names(rows: pd.DataFrame) -> list[str]:
@@ -45,17 +45,17 @@ def process_names(rows: pd.DataFrame) -> list[str]:
     names = []
     for host, pid, rank in zip(rows.host, rows.pid, rows["rank"], strict=True):
         name = f"rank {int(rank)}" if pd.notna(rank) else "all processes" if pid == NONE else f"pid {pid}"
-        names.append(f"{name} on {clipped(host, 40)}" if several_hosts and isinstance(host, str) else name)
+        names.append(f"{name} on {one_line(host, 40)}" if several_hosts and isinstance(host, str) else name)
     return names
 
 
 def per(unit: str | None) -> str:
     """Write ` per UNIT`, with the unit as the user spelled it, or nothing if there is none."""
     built_in = {"input_token": "input token", "output_token": "output token"}
-    return f" per {clipped(built_in.get(unit, unit), 24)}" if unit else ""
+    return f" per {one_line(built_in.get(unit, unit), 24)}" if unit else ""
 
 
-def clipped(name: str, most: int = 60) -> str:
+def one_line(name: str, most: int = 60) -> str:
     """Make any text one printable line. A long one loses its middle. `labels` is for kernels and regions."""
     if len(name) > most:
         name = f"{name[: most * 2 // 3]}…{name[-(most // 3 - 1) :]}"

@@ -19,7 +19,7 @@ from tracemerge.model.result import Result
 from tracemerge.report import compare, diff, methods
 from tracemerge.report import result as result_report
 from tracemerge.report.document import USEFUL, Document, Facts, Plot, Table
-from tracemerge.report.names import clipped
+from tracemerge.report.names import one_line
 from tracemerge.report.render import canvas, latex, plots
 from tracemerge.report.sections import RowFilter
 from tracemerge.version import exact_version
@@ -138,7 +138,7 @@ def _how_set(plan: SweepPlan) -> str:
     elif plan.through == "environment":
         how = "set as a variable of the program's environment"
     elif words := next((one for one in commands if any(f"{{{plan.name}}}" in word for word in one)), None):
-        how = f"set by the command “{clipped(shlex.join(words), 120)}”"
+        how = f"set by the command “{one_line(shlex.join(words), 120)}”"
     else:
         how = "passed to the program"
     return f"{what} was {how}{', and checked against each recording' if plan.name in (CLOCK, CAP) else ''}."

@@ -36,7 +36,7 @@ def describe(found: Forecast, factors: Factors) -> Document:
     blocks: list[Block] = [
         Paragraph(time),
         Paragraph(job),
-        *(Paragraph(_scaled(one), "finding") for one in found.scaled),
+        *(Paragraph(_describe_scaling(one), "finding") for one in found.scaled),
     ]
     if found.reason:
         drawn = figures.rounded(abs(found.drawn_j), abs(found.drawn_j) / 20, "J")
@@ -50,7 +50,7 @@ def _direction(change: float) -> str:
     return "less" if change < 0 else "more"
 
 
-def _scaled(one: Scaled) -> Words:
+def _describe_scaling(one: Scaled) -> Words:
     """Say how a name was understood."""
     if one.factor == 0:
         how = "is removed"

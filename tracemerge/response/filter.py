@@ -35,13 +35,13 @@ class Response:
         """How long work stays visible."""
         return self.window_s + 5 * self.lag_s
 
-    def varied(self, delays: float, shapes: float) -> "Response":
+    def vary(self, delays: float, shapes: float) -> "Response":
         """Move the delay and the smoothing by so many of their standard deviations."""
         delay_s, factor = self.delay_s + delays * self.delay_sd_s, exp(shapes * self.shape_sd)
         return replace(self, delay_s=delay_s, lag_s=self.lag_s * factor, window_s=self.window_s * factor)
 
-    def delayed(self, seconds: float) -> "Response":
-        return replace(self, delay_s=self.delay_s + seconds, sharp=self.sharp and self.sharp.delayed(seconds))
+    def with_delay(self, seconds: float) -> "Response":
+        return replace(self, delay_s=self.delay_s + seconds, sharp=self.sharp and self.sharp.with_delay(seconds))
 
     def smooth(self, rows: Floats, step_s: float) -> Floats:
         """Apply the lag and the window, but not the delay, to the means of equal steps. A row stands for its middle.
@@ -60,7 +60,7 @@ class Response:
             rows[width:] -= rows[:-width].copy()
         return rows
 
-    def aged(self, grid_s: float) -> "Response":
+    def with_unknown_age(self, grid_s: float) -> "Response":
         """Allow for readings of unknown age, up to `grid_s`: on average, that is one more window."""
         window = hypot(self.window_s, grid_s)
         delay = self.delay_s + (self.window_s + grid_s - window) / 2

@@ -43,7 +43,7 @@ class _Problem:
     def error(self, at: Floats) -> float:
         return float(np.sum(self.residuals(*at) ** 2))
 
-    def refined(self, start: Floats) -> Floats:
+    def refine(self, start: Floats) -> Floats:
         """Find the best (delay, lag, window) near `start`. A lag or a window of zero stays so."""
         free = np.flatnonzero(start[1:]) + 1
 
@@ -69,17 +69,17 @@ def identify(signal: Signal, regressors: Regressors, smooths: bool = True) -> Id
     found = []
     for lag, window in shapes if smooths else [(0, 0)]:
         starts = {(delay, lag * width, window * width) for delay in _FIRST_DELAYS_S for width in _FIRST_WIDTHS_S}
-        found.append(problem.refined(min(map(np.array, sorted(starts)), key=problem.error)))
+        found.append(problem.refine(min(map(np.array, sorted(starts)), key=problem.error)))
     best = min(found, key=problem.error)
     if smooths and signal.opens is None:
-        both = problem.refined(np.array([best[0], found[0][1] / 2, found[1][2] * 0.7]))
+        both = problem.refine(np.array([best[0], found[0][1] / 2, found[1][2] * 0.7]))
         best = both if problem.error(both) < _BOTH_IF * problem.error(best) else best
     elif problem.error(best) > _BOTH_IF * problem.error(found[-1]):
         best = found[-1]
     for _ in range(2):  # a few wild readings, or a late pulse, must not steer it
         left = problem.residuals(*best) / problem.weights
         problem.weights = np.sqrt(1 / np.maximum(np.abs(left) / (3 * left.std() + 1e-9), 1))
-        best = problem.refined(best)
+        best = problem.refine(best)
     return _with_errors(problem, best)
 
 
@@ -87,10 +87,10 @@ def _with_errors(problem: _Problem, at: Floats) -> Identified:
     """Add standard errors. Neighbouring residuals are alike, so the spread between whole blocks counts too."""
     left = problem.residuals(*at)
 
-    def moved(delay_s: float, stretch: float) -> Floats:
+    def residuals_after(delay_s: float, stretch: float) -> Floats:
         return problem.residuals(at[0] + delay_s, *(at[1:] * np.exp(stretch)))
 
-    slopes = np.array([(moved(*step) - moved(*-step)) / 2 for step in np.diag(_NUDGES)])
+    slopes = np.array([(residuals_after(*step) - residuals_after(*-step)) / 2 for step in np.diag(_NUDGES)])
     inverse = Gaussian.independent(np.zeros(2), 1e6).condition_on_rows(slopes.T, left).covariance
     block = np.arange(len(left)) * _BLOCKS // len(left)
     pulls = inverse @ np.array([np.bincount(block, slope * left) for slope in slopes])

@@ -101,7 +101,7 @@ def sharpest(readings: pd.DataFrame, origin_ns: int) -> Signal | None:
     if (firmware := found.pop("firmware_time", None)) and "energy" in found:
         stamped, firmware_s, _ = firmware.part(~firmware.folded)
         retime = partial(_at_firmware_times, stamped=stamped, firmware_s=firmware_s)
-        found["energy"] = _retimed(found["energy"], retime) or found["energy"]
+        found["energy"] = _retime(found["energy"], retime) or found["energy"]
     if not found:
         return None
     longest = max(np.ptp(stored.times) for stored in found.values())
@@ -131,8 +131,8 @@ def _power(name: str, stored: _Stored) -> Signal:
         return Signal(name, readings.times, readings.values, folded=_if_any(readings.folded))
 
     if name == "power_sample":
-        return as_signal(_retimed(stored, lambda times, watts: (_snapped(times), watts)) or stored)
-    if refreshed := _retimed(stored, _at_refreshes):
+        return as_signal(_retime(stored, lambda times, watts: (_snap_to_grid(times), watts)) or stored)
+    if refreshed := _retime(stored, _at_refreshes):
         return as_signal(refreshed)
     signal = as_signal(stored)
     if signal.period_s < FASTEST_S and not len(signal.gaps()[0]):
@@ -161,7 +161,7 @@ def _unfolded_runs(folded: Flags) -> list[slice]:
     return [slice(*run) for run in zip(first[long], stop[long], strict=True)]
 
 
-def _retimed(stored: _Stored, retime: Callable[[Floats, Floats], tuple[Floats, Floats] | None]) -> _Stored | None:
+def _retime(stored: _Stored, retime: Callable[[Floats, Floats], tuple[Floats, Floats] | None]) -> _Stored | None:
     """Retime each run of single readings, and leave the folds between them. None if no run could be retimed."""
     pieces, done = [], 0
     for run in _unfolded_runs(stored.folded) if stored.folded.any() else [slice(0, len(stored.times))]:
@@ -191,7 +191,7 @@ def _at_firmware_times(times: Floats, joules: Floats, stamped: Floats, firmware_
     return common - age_s, joules[own]
 
 
-def _snapped(times: Floats) -> Floats:
+def _snap_to_grid(times: Floats) -> Floats:
     """Snap buffered readings to the grid that they were taken on, since some are stamped late."""
     if len(times) < 12:
         return times

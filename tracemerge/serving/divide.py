@@ -58,7 +58,7 @@ def _correct(log: pd.DataFrame, skews: dict[str, Skew]) -> pd.DataFrame:
     if not skews:
         return log
     files = log.groupby("source", observed=True)
-    return pd.concat(skews[str(source)].corrected(own) if source in skews else own for source, own in files)
+    return pd.concat(skews[str(source)].correct_times(own) if source in skews else own for source, own in files)
 
 
 def _fit(pattern: Pattern, binding: Binding, witnesses: Witnesses) -> Server:

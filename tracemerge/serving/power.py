@@ -114,5 +114,5 @@ def _fit_near(channel: Channel, load: Load) -> SensorEnergy:
     """Fit only the readings around this part of the load. Any hours without requests at its end stay folded."""
     margin_s = parameters.MARGIN_S + 3 * channel.signal.period_s
     since, until = load.windows[0][0], load.windows[1][-1]
-    unfolded = channel.unfolded(np.array([since, until]) - margin_s, np.array([load.end[-1], until]) + margin_s)
+    unfolded = channel.unfold(np.array([since, until]) - margin_s, np.array([load.end[-1], until]) + margin_s)
     return sensor_energy(unfolded.within(since - margin_s, until + margin_s), load)

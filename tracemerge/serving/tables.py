@@ -48,13 +48,17 @@ def with_requests(result: Result, log: pd.DataFrame, servers: Servers) -> Result
         log[figures.energy_j.notna() if judged else log.timed & bool(servers)],
         phased=bool(judged) and not unphased,
     )
-    caveats += [*_unread(log, servers, judged, len(result.sensors) > 0), *_phases(judged, unphased), *_failed(log)]
+    caveats += [
+        *_unread(log, servers, judged, len(result.sensors) > 0),
+        *_phases(judged, unphased),
+        *_warn_of_failures(log),
+    ]
     return replace(
         result,
         requests=requests,
         batches=result.batches if unphased or not judged or len(servers) > 1 else _batches(judged[0]),
-        per_unit=_stacked(result.per_unit, units[~units.unit.isin(result.per_unit.unit)]),
-        groups=_stacked(result.groups, by_labels(log, figures)),
+        per_unit=_stack_rows(result.per_unit, units[~units.unit.isin(result.per_unit.unit)]),
+        groups=_stack_rows(result.groups, by_labels(log, figures)),
         warnings=(*result.warnings, *caveats),
     )
 
@@ -65,7 +69,7 @@ def request_figures(log: pd.DataFrame, servers: Servers) -> pd.DataFrame:
     return log.assign(start_ns=log.start_ns + shift_ns, end_ns=log.end_ns + shift_ns, **figures[_FIGURES])
 
 
-def _stacked(rows: pd.DataFrame, more: pd.DataFrame) -> pd.DataFrame:
+def _stack_rows(rows: pd.DataFrame, more: pd.DataFrame) -> pd.DataFrame:
     filled = [frame for frame in (rows, more) if len(frame)]
     return pd.concat(filled, ignore_index=True) if filled else rows
 
@@ -148,7 +152,7 @@ def _requests(log: pd.DataFrame, servers: Servers, figures: pd.DataFrame) -> pd.
         "concurrency": concurrency,
     }
     rows = pd.DataFrame({name: columns.get(name, log.get(name)) for name in REQUESTS.columns}, copy=False)
-    return REQUESTS.conformed(rows.reset_index(drop=True))
+    return REQUESTS.conform(rows.reset_index(drop=True))
 
 
 def _count_without_phases(figures: pd.DataFrame) -> int:
@@ -263,7 +267,7 @@ def _phases(judged: Sequence[_Judged], unphased: int) -> Iterator[Caveat]:
             )
 
 
-def _failed(log: pd.DataFrame) -> Iterator[Caveat]:
+def _warn_of_failures(log: pd.DataFrame) -> Iterator[Caveat]:
     if failed := int(log.failed.sum()):
         broke_off = int((log.failed & log.timed).sum())
         yield Caveat(

@@ -41,7 +41,7 @@ def parts(result: Result, unit: str | None) -> pd.DataFrame | None:
         resolved=rows.resolved_by.isin(["run"]),
     )
     rows = _without_repeats(rows[rows.cost_j.notna()], result)
-    rows = costs.divided(rows.assign(self_j=rows.self_j.mask(rows.scope == "region", _own_j(rows))), units)
+    rows = costs.divide_costs(rows.assign(self_j=rows.self_j.mask(rows.scope == "region", _own_j(rows))), units)
     further = {name: rows[name] / units for name in ("busy_s", "host_s", "node_j")}
     return rows[["scope", "path", *costs.FIGURES]].assign(**further)
 

@@ -167,13 +167,13 @@ def require_scope(result: Result, unit: str | None, scope: str | None, source: s
         raise TracemergeError(f"--scope gpu: {source} has no GPU's power. Leave the option out.")
 
 
-def divided(rows: pd.DataFrame, by: float) -> pd.DataFrame:
+def divide_costs(rows: pd.DataFrame, by: float) -> pd.DataFrame:
     return rows.assign(**{name: rows[name] / by for name in ADDITIVE})
 
 
 def per_unit(rows: pd.DataFrame, result: Result, unit: str | None) -> pd.DataFrame:
     """Divide the costs of a whole run by all the units that it did."""
-    return rows if unit is None or unit == RUN else divided(rows, amounts(result)[unit])
+    return rows if unit is None or unit == RUN else divide_costs(rows, amounts(result)[unit])
 
 
 def served_part(result: Result, unit: str | None) -> str | None:

@@ -11,7 +11,7 @@ from tracemerge.align import align
 from tracemerge.formats import sweep
 from tracemerge.formats.sweep import CLOCK, SweepPlan
 from tracemerge.model.columns.intervals import overlap_groups
-from tracemerge.model.comparison import CROSS, GPU, NODE, RUN, PerUnit, crossed, run_table
+from tracemerge.model.comparison import CROSS, GPU, NODE, RUN, PerUnit, are_crossed, run_table
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import AlignOptions, UnitOptions
 from tracemerge.model.result import RegionPath, Result, repeats
@@ -102,7 +102,7 @@ def _varying_tag(results: Results) -> str:
     """Name the one tag that varies, or two that were swept together."""
     tags = _tags(results)
     varying = [str(name) for name in tags if name != _ROUND and tags[name].nunique() > 1]
-    if len(varying) == 2 and crossed(tags, varying[0], varying[1]) and crossed(tags, varying[1], varying[0]):
+    if len(varying) == 2 and are_crossed(tags, varying[0], varying[1]) and are_crossed(tags, varying[1], varying[0]):
         return CROSS.join(varying)
     if len(varying) != 1:
         found = f"The tags that vary are {', '.join(varying)}" if varying else "No tag varies between the runs"
@@ -119,7 +119,7 @@ def _table_of_runs(results: Results, name: str, by: str, region: str | None, per
             raise TracemergeError(f"No run in {name} has the tag '{factor}'. {have} Record with --tag {factor}=VALUE.")
     if len(factors) > 1:
         tags[by] = tags[factors[0]] + CROSS + tags[factors[1]]
-    further = [tag for tag in map(str, tags) if tag not in (by, *factors, _ROUND) and crossed(tags, tag, by)]
+    further = [tag for tag in map(str, tags) if tag not in (by, *factors, _ROUND) and are_crossed(tags, tag, by)]
     frames, drops_sampling = [], costs.sampling_differs(results.values())
     for source, result in results.items():
         own_tags, failure = tags.loc[source], costs.why_failed(result)

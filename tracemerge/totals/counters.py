@@ -50,7 +50,7 @@ def join(result: Result, counters: pd.DataFrame) -> tuple[pd.DataFrame, list[Cav
     pairs = _pairs(cells, known)
     by_kernel, kernel_parts = _by_kernel(pairs, cells, kernels)
     frames = [by_kernel.assign(by="kernel"), _by_region(pairs, cells, result).assign(by="region")]
-    table = pd.concat([COUNTERS.conformed(frame[list(COUNTERS.columns)]) for frame in frames], ignore_index=True)
+    table = pd.concat([COUNTERS.conform(frame[list(COUNTERS.columns)]) for frame in frames], ignore_index=True)
     return table, list(_caveats(kernel_parts, result.kernels[result.kernels.kind.isin(["kernel", "graph"])]))
 
 

@@ -26,4 +26,4 @@ def sum_counters(counters: pd.DataFrame) -> pd.DataFrame:
     table = table.assign(profiled=table.calls, coverage=1.0).sort_values(
         ["by", "seconds"], ascending=[True, False], kind="stable"
     )
-    return COUNTERS.conformed(table.drop(columns=["weighted", "seconds"])).reset_index(drop=True)
+    return COUNTERS.conform(table.drop(columns=["weighted", "seconds"])).reset_index(drop=True)

@@ -62,7 +62,7 @@ def group_kernels(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
         names = [scope.paths[row][0] for row in pairs.row]
         held = [kernels.paths[column][0] for column in pairs.col]
         frames.append(pd.DataFrame({"by": scope.name, "name": names, "kernel": held, "time_s": pairs.data}))
-    return GROUP_KERNELS.conformed(pd.concat(frames, ignore_index=True)) if frames else GROUP_KERNELS.empty()
+    return GROUP_KERNELS.conform(pd.concat(frames, ignore_index=True)) if frames else GROUP_KERNELS.empty()
 
 
 def batches(steps: int) -> Ints:

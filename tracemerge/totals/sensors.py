@@ -38,7 +38,7 @@ def sensors_and_runs(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataF
         runs.append(_runs(timeline, channel, cells))
         rows.append(_row(timeline, assigned, channel, cells, runs[-1]))
     runs = runs or [RUNS.empty()]
-    return SENSORS.conformed(pd.DataFrame(rows)), pd.concat(runs, ignore_index=True)
+    return SENSORS.conform(pd.DataFrame(rows)), pd.concat(runs, ignore_index=True)
 
 
 def _runs(timeline: Timeline, channel: Channel, cells: _Cells) -> pd.DataFrame:

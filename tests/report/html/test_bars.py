@@ -30,8 +30,8 @@ def assert_drawn(page, where, figures, reach):
 
 def test_advice_and_what_if_are_drawn_with_their_bounds(visit, folder):
     savings = pd.DataFrame({"saving_j": [30, 10], "low_j": [20, 9], "high_j": [40, 11], "saving_s": 0.01})
-    advice = ADVICE.conformed(savings.assign(code="x", seen="It waits.", remedy="Do not.", check="It will not."))
-    halved = HALVED.conformed(savings.assign(name=["matmul", "communication"], drawn_j=[50, 2], reason="host"))
+    advice = ADVICE.conform(savings.assign(code="x", seen="It waits.", remedy="Do not.", check="It will not."))
+    halved = HALVED.conform(savings.assign(name=["matmul", "communication"], drawn_j=[50, 2], reason="host"))
     page = visit(replace(tracemerge.load(folder), advice=advice, halved=halved))
     assert_drawn(page, "#advice", savings.iloc[:, :3], 40)
     assert_drawn(page, "#table-halved td:nth-child(3)", savings.iloc[:, :3], 50)

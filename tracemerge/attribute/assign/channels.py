@@ -61,7 +61,7 @@ class Channel:
         return map_blocks(lambda times: (times - self.origin_ns) / 1e9, np.asarray(times_ns))
 
     def series(self, signal: str, unfolded: tuple[float, float] | None = None) -> tuple[Floats, Floats]:
-        """Give the times and values of one signal, as stored. Between the times `unfolded`, none is folded."""
+        """Give the times and values of one signal, as stored. Between the times `unfold`, none is folded."""
         readings = self._unfold([signal], *np.array([unfolded]).T) if unfolded else self.readings
         times, values = readings.time_ns.to_numpy(), readings.value.to_numpy()
         rows = np.flatnonzero((readings.signal.array == signal) & np.isfinite(values))
@@ -118,7 +118,7 @@ class Channel:
         first, stop = np.searchsorted(self.signal.times, [since_s, until_s])
         return replace(self, signal=self.signal.part(slice(max(first - 2, 0), stop + 2)), _latest=[])
 
-    def unfolded(self, since_s: Floats, until_s: Floats) -> "Channel":
+    def unfold(self, since_s: Floats, until_s: Floats) -> "Channel":
         """Give the signal all its readings in these spans, and a few around them."""
         if self.signal.folded is None:
             return self
@@ -135,7 +135,7 @@ class Channel:
         for channel in (*self._latest, self):
             if (narrow := channel.within(since_s, until_s)).signal.folded is None:
                 return narrow
-        self._latest[:] = [self.unfolded(np.array([since_s]), np.array([max(until_s, since_s + self._stretch_s)]))]
+        self._latest[:] = [self.unfold(np.array([since_s]), np.array([max(until_s, since_s + self._stretch_s)]))]
         return self._latest[0].within(since_s, until_s)
 
     @property
@@ -242,6 +242,6 @@ def _responses(timeline: Timeline, sensor: Sensor, gpu: Device | None, signal: S
     clock_sd_s = timeline.clock_uncertainty_ns.get(sensor.id, 0) / 1e9
     late_s = timeline.delay_ns.get(sensor.id, 0) / 1e9
     return tuple(
-        replace(response.delayed(late_s), delay_sd_s=hypot(response.delay_sd_s, clock_sd_s))
+        replace(response.with_delay(late_s), delay_sd_s=hypot(response.delay_sd_s, clock_sd_s))
         for response in candidates(sensor, gpu, signal)
     )

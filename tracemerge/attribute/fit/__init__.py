@@ -76,7 +76,7 @@ class PowerModel:
     @cached_property
     def response_changes(self) -> tuple[Floats, ...]:
         """How the predicted readings change if the delay, or the smoothing, is one standard deviation more."""
-        responses = self.response.varied(1, 0), self.response.varied(0, 1)
+        responses = self.response.vary(1, 0), self.response.vary(0, 1)
         return tuple(self.predict(SensorFilter(self.signal, response)) - self.steady_w for response in responses)
 
     def predict(self, sensor: SensorFilter) -> Floats:

@@ -75,13 +75,13 @@ def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
     at, residuals = np.zeros(2), excerpt.residuals(known)
     cost, prior = excerpt.cost(residuals), Gaussian.independent(np.zeros(2), 1)
     for _ in range(parameters.REFINEMENTS):
-        nudged = [excerpt.residuals(known.varied(*(at + nudge))) for nudge in np.eye(2) * 0.05]
+        nudged = [excerpt.residuals(known.vary(*(at + nudge))) for nudge in np.eye(2) * 0.05]
         slopes = (np.array(nudged) - residuals) / 0.05
         weight = excerpt.evidence / excerpt.squares(residuals)
         linearised = prior.condition_on_rows(slopes.T, at @ slopes - residuals, weight)
         step = linearised.mean - at
         step /= max(1.0, float(np.abs(step).max()) / 2)
-        trial = excerpt.residuals(known.varied(*(at + step)))
+        trial = excerpt.residuals(known.vary(*(at + step)))
         gain = cost - excerpt.cost(trial) - float((at + step) @ (at + step)) / 2
         if gain > 0:
             at, residuals, cost = at + step, trial, cost - gain
@@ -90,4 +90,4 @@ def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
     before = np.array([known.delay_sd_s, known.shape_sd])
     least = parameters.LEAST_EDGE_SD if known.shows_edges else (parameters.LEAST_DELAY_SD_S, parameters.LEAST_SHAPE_SD)
     after = np.maximum(before * linearised.sd, np.minimum(before, least))
-    return cost, replace(known.varied(*at), delay_sd_s=float(after[0]), shape_sd=float(after[1]))
+    return cost, replace(known.vary(*at), delay_sd_s=float(after[0]), shape_sd=float(after[1]))

@@ -20,7 +20,7 @@ def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
 def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Times]:
     """Cut intervals at sorted edges: (row, cell, start, end) of every piece that has a length, in no order."""
     # Most intervals lie in one cell, so each one's first piece is found for all at once, and the others are appended.
-    cell = np.clip(_passed(edges, start) - 1, 0, len(edges) - 2)
+    cell = np.clip(_count_edges_reached(edges, start) - 1, 0, len(edges) - 2)
     limit = edges[cell + 1]
     since, until = np.maximum(start, edges[cell]), np.minimum(end, limit)
     longer = np.flatnonzero(end > limit)
@@ -32,7 +32,7 @@ def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Time
     return (rows, cell, since, until) if kept.all() else (rows[kept], cell[kept], since[kept], until[kept])
 
 
-def _passed(edges: Times, times: Times) -> Ints:
+def _count_edges_reached(edges: Times, times: Times) -> Ints:
     """Count the edges that each time has reached. Sorted times far outnumber edges, so edges are sought in them."""
     if not len(times) or np.any(times[1:] < times[:-1]):
         return np.searchsorted(edges, times, "right")

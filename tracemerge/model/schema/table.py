@@ -94,7 +94,7 @@ class Table(Generic[Row]):
     def _empty(self) -> pd.DataFrame:
         return pd.DataFrame({name: pd.array([], one.dtype) for name, one in self.columns.items()})
 
-    def conformed(self, frame: pd.DataFrame) -> pd.DataFrame:
+    def conform(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Give a frame exactly this table's columns, with their types. Those that it lacks are filled with nulls."""
         names = frame.columns.tolist()
         if unknown := [name for name in names if name not in self.columns]:
@@ -112,7 +112,7 @@ class Table(Generic[Row]):
     def from_stored(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Conform a table that another release stored: add the columns that it lacks, and drop unknown ones."""
         lacking = {name: one.before for name, one in self.columns.items() if name not in frame}
-        return self.conformed(frame.assign(**lacking)[list(self.columns)])
+        return self.conform(frame.assign(**lacking)[list(self.columns)])
 
     def rows(self, frame: pd.DataFrame) -> list[Row]:
         """List a frame's rows as typed objects. A missing number is NaN, and anything else that is missing is None."""

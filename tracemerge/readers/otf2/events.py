@@ -119,7 +119,7 @@ class EventReader:
             "ProgramBegin": self._program,
             "Metric": self._metric,
             **dict.fromkeys(("MpiSend", "MpiRecv", "MpiIsend"), self._message),
-            "MpiIrecv": self._received,
+            "MpiIrecv": self._note_receipt,
             "MpiIsendComplete": self._sent,
             "MpiCollectiveEnd": self._collective,
             "NonBlockingCollectiveComplete": self._collective_completed,
@@ -189,7 +189,7 @@ class EventReader:
         if len(started := self._requests.get(fields[5], ())) > 1:
             self._exchange(started[1], started[2], started[3], fields[5])
 
-    def _received(self, *fields: Any) -> None:
+    def _note_receipt(self, *fields: Any) -> None:
         peer, communicator, _tag, size, request = fields[5:]
         self._exchange(communicator, peer, size, request)
 

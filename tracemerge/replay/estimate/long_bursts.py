@@ -31,7 +31,7 @@ def _fit_levels(signal: Signal, response: Response, start: float, end: float, qu
     if len(signal.times) < 3 * len(stretch) or (response.memory_s + signal.period_s) / 2 > parameters.FIRST_S:
         return [np.nan] * 5
     design, *shifted = (
-        SensorFilter(signal, response.delayed(shift)).dense(edges[:-1], edges[1:], stretch, len(stretch))
+        SensorFilter(signal, response.with_delay(shift)).dense(edges[:-1], edges[1:], stretch, len(stretch))
         for shift in (0, -jitter_s, jitter_s)
     )
     moved_w = np.abs((np.array(shifted) - design) @ np.linalg.lstsq(design, signal.watts)[0]).max(axis=0)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from tracemerge.model.columns.intervals import union
 from tracemerge.model.replay import EXTENTS, RESOURCES, SITE, SITES
-from tracemerge.readers.demangle import demangled
+from tracemerge.readers.demangle import demangle_names
 from tracemerge.replay.inject.protocol import WORK, Records
 
 _STEADY_NS = 700_000_000  # so much recent work is judged
@@ -44,7 +44,7 @@ class Catalogue:
         rows = [self._rows[key] for key in keys.tolist()]
         wanted = ["kind", "name", "symbol", "bytes", *EXTENTS, *RESOURCES]
         columns: dict[str, Any] = {name: [row.get(name, SITES[name][1]) for row in rows] for name in wanted}
-        columns["name"], _ = demangled(pd.Series(columns["name"], dtype="category"), "The program")
+        columns["name"], _ = demangle_names(pd.Series(columns["name"], dtype="category"), "The program")
         return columns
 
 

@@ -18,7 +18,7 @@ from tracemerge.model.schema.energy import KERNELS, STEPS, RegionRow
 from tracemerge.model.schema.serving import BATCHES
 from tracemerge.model.schema.waiting import WAITING
 from tracemerge.report import figures, moments, pictures
-from tracemerge.report.names import clipped, labels, process_names
+from tracemerge.report.names import labels, one_line, process_names
 from tracemerge.report.sections.serving import batch_name, per_token
 from tracemerge.totals import plotted
 from tracemerge.totals.headline import RunTotals, run_totals
@@ -57,7 +57,7 @@ def _timeline(result: Result, most: int) -> Json:
         pictures.plotted_hosts(result),
         plotted.notable_times((result.start_ns, result.end_ns), result.steps, moments.timed_requests(result)),
     )
-    labelled = {host: clipped(host) + (f" ({reason})" if reason else "") for host, reason in hosts.items()}
+    labelled = {host: one_line(host) + (f" ({reason})" if reason else "") for host, reason in hosts.items()}
     return {
         "hosts": [_host(result, host, max(most // len(hosts), 1), times) | {"label": labelled[host]} for host in hosts],
         "all_hosts": len({given.host for given in result.inputs if given.host}),
@@ -85,7 +85,7 @@ def _host(result: Result, host: str, most: int, times: Ints) -> Json:
     names, short = dict(zip(processes.pid, process_names(processes), strict=True)), _labels([own[-1] for own in paths])
     states = {label: line.dropna(subset=["utilization", "temperature_c"], how="all") for label, line in lines.items()}
     return {
-        "name": clipped(host),
+        "name": one_line(host),
         "lines": [_line(label, line) for label, line in lines.items()],
         "states": [_state(label, line, points // 4) for label, line in states.items() if len(line) > 1],
         "processes": [[int(pid), names.get(pid, f"pid {pid}")] for pid in np.unique(spans.pid)],
@@ -142,7 +142,7 @@ def _box(box: pictures.Box, totals: RunTotals) -> Json:
         )
         about = f"{energy}, {figures.share(box.value, totals.total_j, half_width)} of the run"
     return {
-        "name": clipped(box.name, 300),
+        "name": one_line(box.name, 300),
         "kind": box.kind,
         "unresolved": box.unresolved,
         "short": short,
@@ -155,7 +155,7 @@ def _box(box: pictures.Box, totals: RunTotals) -> Json:
 def _power(kernels: pd.DataFrame, most: int) -> list[Json]:
     return [
         {
-            "name": clipped(row.name, 300),
+            "name": one_line(row.name, 300),
             "label": label,
             "unresolved": not row.resolved,
             "time_s": row.time_s,

@@ -15,7 +15,7 @@ from tracemerge import __version__
 from tracemerge.export.perfetto.tracks import STARTUP
 from tracemerge.report import figures
 from tracemerge.report.document import DETAIL, Cell, Column, Document, Figure, Name, Plot, Table, spans, with_code
-from tracemerge.report.names import clipped, labels, path_name
+from tracemerge.report.names import labels, one_line, path_name
 from tracemerge.report.render import charts, text
 
 _NAME_CHARS, _FULL_CHARS = 90, 1_500
@@ -65,7 +65,7 @@ def _environment() -> Environment:
         type=lambda value: type(value).__name__,
         spans=spans,
         with_code=with_code,
-        one_line=lambda message: clipped(" ".join(message.split()), _FULL_CHARS),
+        one_line=lambda message: one_line(" ".join(message.split()), _FULL_CHARS),
         cell_text=text.cell_text,
         share=figures.share,
         rows=_rows,
@@ -95,7 +95,7 @@ def _words(cells: Sequence[Cell]) -> list[_Words]:
     names = [cell if isinstance(cell, Name) else Name(str(cell)) for cell in cells]
     found = []
     for cell, name, label in zip(cells, names, labels([name.text for name in names], _NAME_CHARS), strict=True):
-        more = clipped(name.full or name.text, _FULL_CHARS)
+        more = one_line(name.full or name.text, _FULL_CHARS)
         shown = label or ("(no name)" if isinstance(cell, Name) else "")
         above = path_name(name.parents) if name.parents else ""
         found.append(_Words(shown, "" if more == label else more, above, len(name.parents), isinstance(cell, Name)))
@@ -136,6 +136,6 @@ def _ranking(table: Table, rankings: int) -> list[tuple[str, str, Figure, Figure
     energy, remark = (_figures(column) for column in table.columns[1:3])
     largest = max(energy[row].value for row in rows) or 1
     return [
-        (label, clipped(name, 300), energy[row], remark[row], energy[row].value / largest)
+        (label, one_line(name, 300), energy[row], remark[row], energy[row].value / largest)
         for row, name, label in zip(rows, names, short, strict=True)
     ]

@@ -24,7 +24,7 @@ from tracemerge.report.document import (
     Table,
     Warnings,
 )
-from tracemerge.report.names import clipped
+from tracemerge.report.names import one_line
 from tracemerge.report.render.text import Screen, Terminal, caveat_paragraph
 
 LINES = 45
@@ -165,7 +165,7 @@ def _short_caveat(alike: Sequence[Caveat], terminal: Terminal, most: int) -> Par
     most_lines = math.ceil(most / terminal.width)
     more = f" ({len(alike) - 1:,} more like it)" if len(alike) > 1 else ""
     sentences = re.split(r"(?<=\.) (?=[A-Z`])", alike[0].message.partition("\n")[0])
-    words = [clipped(word, _LONGEST_WORD) for word in sentences[0].split()][: terminal.width]
+    words = [one_line(word, _LONGEST_WORD) for word in sentences[0].split()][: terminal.width]
     forms = [" ".join(sentences[:number]) for number in range(len(sentences), 0, -1)]
     forms += [" ".join(words), *(" ".join(words[:number]) + " …" for number in range(len(words) - 1, 0, -1))]
     for form in forms:

@@ -16,7 +16,7 @@ from tracemerge.model.comparison import LESS, MORE, ONLY_A, ONLY_B, UNCLEAR, Dif
 from tracemerge.model.result import Result, work_plus_idle
 from tracemerge.report import pictures
 from tracemerge.report.document import Plot
-from tracemerge.report.names import clipped, labels, per
+from tracemerge.report.names import labels, one_line, per
 from tracemerge.report.render import canvas, sweep_plots
 from tracemerge.report.render.canvas import AS_TEXT, BOUNDS_STYLE, error_bars, is_column, legend, set_height
 from tracemerge.totals.headline import run_totals
@@ -219,7 +219,7 @@ def timeline(result: Result, figure: Figure) -> pd.DataFrame:
                 plotted.append(pd.DataFrame({"series": series, "name": label, "time_s": line.time_s, "power_w": watts}))
         panels[-1].set(ylabel="Power (W)", ylim=(0, None))
         if not is_column(figure):  # a caption says it
-            panels[0].set_title(f"{label} on {clipped(host)}" if host else label, size=10, **AS_TEXT)
+            panels[0].set_title(f"{label} on {one_line(host)}" if host else label, size=10, **AS_TEXT)
     rows = pd.concat([part for part in plotted if len(part)] or plotted, ignore_index=True)
     rows = rows.reindex(columns=["series", "name", "depth", "time_s", "end_s", "power_w"])
     since, until = rows.time_s.min(), np.fmax(rows.time_s.max(), rows.end_s.max())

@@ -224,14 +224,14 @@ class Terminal:
                 lines += self._command(line)
             else:
                 joined = _QUANTITY.sub(lambda found: found[0].replace(" ", _HARD_SPACE), line)
-                lines += _wrapped(joined.split(" "), self.width)
+                lines += _wrap_lines(joined.split(" "), self.width)
         return [line.replace(_HARD_SPACE, " ") for line in lines]
 
     def _command(self, line: str) -> list[str]:
         """Continue a long command with backslashes, so that it can still be copied into a shell."""
         if cell_len(line) <= self.width:
             return [line]
-        *first, last = _wrapped(_SHELL_WORD.findall(line), self.width - len(_GAP) - len(" \\"))
+        *first, last = _wrap_lines(_SHELL_WORD.findall(line), self.width - len(_GAP) - len(" \\"))
         return [*(f"{_GAP}{part} \\" for part in first), _GAP + last]
 
     def table(self, table: Table) -> list[str]:
@@ -276,7 +276,7 @@ class Terminal:
         return cell_len(self._spell(words))
 
 
-def _wrapped(words: Sequence[str], width: int) -> list[str]:
+def _wrap_lines(words: Sequence[str], width: int) -> list[str]:
     """Fill lines with words, and indent all but the first. Unlike textwrap, this knows that some letters are wide."""
     lines: list[str] = []
     for word in words:

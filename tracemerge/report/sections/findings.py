@@ -11,7 +11,7 @@ from tracemerge.model.result import RegionPath, work_plus_idle
 from tracemerge.model.schema.energy import GROUPS, KERNELS, PROCESSES, REGIONS, EnergyRow, RegionRow
 from tracemerge.report import figures, pictures
 from tracemerge.report.document import DETAIL, ESSENTIAL, Name, Paragraph, Section, Span, Words
-from tracemerge.report.names import clipped, label, labels, process_names
+from tracemerge.report.names import label, labels, one_line, process_names
 from tracemerge.report.sections import Run, serving, steps, tree_name, waiting
 
 Rule = Callable[[Run], Iterator[Words]]
@@ -243,7 +243,7 @@ def _idle_in_libraries(run: Run) -> Iterator[Words]:
         if row.idle_j >= _NOTABLE / 2 * total_j:
             yield (
                 f"Of the idle energy, {text.rounded(row.idle_j, total_j / 100)} J ({_share(run, row.idle_j)} of the "
-                f"total) was drawn inside {clipped(row.name)}."
+                f"total) was drawn inside {one_line(row.name)}."
             )
 
 

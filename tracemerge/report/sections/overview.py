@@ -14,7 +14,7 @@ from tracemerge.model.schema.energy import PER_UNIT
 from tracemerge.model.schema.sensors import SENSORS
 from tracemerge.report import figures, methods
 from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Code, Fact, Facts, Paragraph, Section
-from tracemerge.report.names import KINDS, clipped, per, sensor_count, sensor_name
+from tracemerge.report.names import KINDS, one_line, per, sensor_count, sensor_name
 from tracemerge.report.sections import BOUNDS, WINDOWS, Run
 from tracemerge.totals.headline import J_PER_KWH, node_sensors, with_window
 
@@ -30,14 +30,14 @@ def title(run: Run) -> str:
     what = text.count(len(run.result.requests), "request") if len(run.result.requests) else "a run"
     words = f"{'Time' if run.totals.window == 'none' else 'Energy'} of {what}"
     if len(run.hosts) == 1:
-        return f"{words} on {clipped(run.hosts[0])}"
+        return f"{words} on {one_line(run.hosts[0])}"
     return f"{words} on {len(run.hosts):,} hosts" if run.hosts else words
 
 
 def overview(run: Run) -> Section:
     about, blocks = run.result.about, list[Block]()
     if not _has_only_counters(run):
-        command = clipped(shlex.join(map(str, about.get("command") or [])), 300)
+        command = one_line(shlex.join(map(str, about.get("command") or [])), 300)
         job = [methods.footprint_sentence(run.result), *map(_interval, about.get("intervals", ()))]
         if accounting := about.get("accounting"):
             job += _accounting(accounting)
@@ -63,9 +63,9 @@ def _when_and_where(run: Run) -> str:
     about, sensors = run.result.about, run.totals.sensors
     parts = [
         text.date(run.result.start_ns) if run.result.start_ns >= EARLIEST_UNIX_NS else "",
-        f"job {clipped(str(about['job']))}" if about.get("job") else "",
+        f"job {one_line(str(about['job']))}" if about.get("job") else "",
         sensor_name(SENSORS.rows(sensors)[0]) if len(sensors) == 1 else methods.hardware(sensors),
-        clipped(", ".join(f"{key}={value}" for key, value in (about.get("tags") or {}).items()), 300),
+        one_line(", ".join(f"{key}={value}" for key, value in (about.get("tags") or {}).items()), 300),
     ]
     return " · ".join(filter(None, parts))
 

@@ -11,7 +11,7 @@ from tracemerge.model.schema.energy import REGIONS, EnergyRow, RegionRow
 from tracemerge.model.schema.table import RegionPath
 from tracemerge.report import figures, pictures
 from tracemerge.report.document import DETAIL, ESSENTIAL, USEFUL, Block, Column, Figure, Name, Plot, Section, Table
-from tracemerge.report.names import clipped
+from tracemerge.report.names import one_line
 from tracemerge.report.sections import BOUNDS, Run, cost_columns, resolution_columns, schema_columns, tree_name
 
 _OTHER_SENSORS = {"cpu_j": "CPU", "memory_j": "Memory", "node_j": "Node"}
@@ -24,7 +24,7 @@ def timeline(run: Run) -> Section:
         return Section("timeline", "", [])
     host, caption = next(iter(pictures.plotted_hosts(result))), "Power over time"
     if len(run.hosts) > 1:
-        caption += f" on {clipped(host)}, one of {len(run.hosts):,} hosts"
+        caption += f" on {one_line(host)}, one of {len(run.hosts):,} hosts"
     caption += ", below the regions." if len(result.spans) else "."
     if (sensors := len(pictures.on_host(run.totals.sensors, host))) > 1:
         caption += f" The line is the sum of {sensors:,} sensors."

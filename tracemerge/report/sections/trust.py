@@ -30,7 +30,7 @@ from tracemerge.report.document import (
     Table,
     Warnings,
 )
-from tracemerge.report.names import clipped, sensor_name
+from tracemerge.report.names import one_line, sensor_name
 from tracemerge.report.sections import Run, schema_columns
 from tracemerge.version import exact_version
 
@@ -70,7 +70,7 @@ def next_step(run: Run) -> Section:
     """Say how to get more from a run of which there is only power."""
     result, blocks = run.result, []
     if result.basis == "none" and len(result.sensors) and not len(result.requests):
-        command = clipped(shlex.join(result.about.get("command") or ["./app"]), 2000)
+        command = one_line(shlex.join(result.about.get("command") or ["./app"]), 2000)
         profiler = "rocprofv3" if result.sensors.name.astype(str).str.contains("AMD|Instinct").any() else "nsys"
         profile = "" if "nsys " in command or "rocprof" in command else f"--profile {profiler} "
         blocks.append(Paragraph("To see kernels and regions, merge a trace of the same run with its recording:"))
@@ -217,7 +217,7 @@ def _balance(run: Run, rows: list[SensorRow]) -> list[Column]:
 
 
 def _role(sensor: SensorRow) -> str:
-    inside = f", inside {clipped(sensor.inside, 30)}" if sensor.inside else ""
+    inside = f", inside {one_line(sensor.inside, 30)}" if sensor.inside else ""
     return f"{sensor.kind}, {'primary' if sensor.primary else 'not added'}{inside}"
 
 

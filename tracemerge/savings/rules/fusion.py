@@ -30,7 +30,7 @@ def unfused_elementwise(program: Program) -> Finding | None:
         return None
     chain_s = np.maximum(np.bincount(chain, work_s)[chain], 1e-12)
 
-    def fused(of_longest: float, of_others: float, kernels: float) -> Change:
+    def after_fusing(of_longest: float, of_others: float, kernels: float) -> Change:
         left = np.where(chosen, (of_longest * longest_s + of_others * (chain_s - longest_s)) / chain_s, 1)
         launches = np.where(chosen, np.minimum(kernels / np.maximum(length, 1), 1), 1)
         return Change(time=left, energy=left, launches=launches, host=host_factor(program, launches))
@@ -42,7 +42,7 @@ def unfused_elementwise(program: Program) -> Finding | None:
         remedy=f"Fuse them with {compiler}.",
         check="the families elementwise and copy should have shrunk.",
         # At best the longest shrinks too, since it no longer moves intermediate values in a wider type.
-        changes=(fused(1, 0.5, kernels=4), fused(1, 0.15, kernels=1.5), fused(0.75, 0, kernels=1)),
+        changes=(after_fusing(1, 0.5, kernels=4), after_fusing(1, 0.15, kernels=1.5), after_fusing(0.75, 0, kernels=1)),
     )
 
 
@@ -56,7 +56,7 @@ def unfused_optimizer(program: Program) -> Finding | None:
         return None
     is_adam = program.named("PointwiseOp|addcdiv")[chosen].any()
 
-    def fused(share: float) -> Change:
+    def after_fusing(share: float) -> Change:
         left = np.where(chosen, share, 1)
         return Change(time=left, energy=left, launches=left**2, host=host_factor(program, left**2))
 
@@ -65,7 +65,7 @@ def unfused_optimizer(program: Program) -> Finding | None:
         f"take {share_of_time(program, program.work_s * chosen)}.",
         remedy="Give it `fused=True`.",
         check="the family optimizer should have shrunk to one sort of kernel.",
-        changes=three_cases(fused, (0.48, 0.37, 0.3) if is_adam else (0.85, 0.6, 0.45)),
+        changes=three_cases(after_fusing, (0.48, 0.37, 0.3) if is_adam else (0.85, 0.6, 0.45)),
     )
 
 
@@ -83,7 +83,7 @@ def unfused_attention(program: Program) -> Finding | None:
     else:  # in single precision, it is about as fast as the products were
         base_s, shares = program.total(program.work_s, chosen & program.among("operation", *_PRODUCTS)), (1.6, 1.0, 0.6)
 
-    def fused(share: float, beside_left: float) -> Change:
+    def after_fusing(share: float, beside_left: float) -> Change:
         left = np.select([chosen, beside], [min(share * base_s / whole_s, 0.95), beside_left], 1)
         launches = np.where(chosen, 0.3, 1)
         hotter = np.where(chosen, 1.25, 1)  # than kernels that wait for memory
@@ -96,7 +96,7 @@ def unfused_attention(program: Program) -> Finding | None:
         f"{share_of_time(program, program.work_s * chosen)}{mostly_in(program, program.work_s * chosen)}.",
         remedy="Call `scaled_dot_product_attention`, with a mask and a type that its fused kernels accept.",
         check="the family attention should have taken the place of the softmax.",
-        changes=(fused(shares[0], 1), fused(shares[1], 0.5), fused(shares[2], 0)),
+        changes=(after_fusing(shares[0], 1), after_fusing(shares[1], 0.5), after_fusing(shares[2], 0)),
     )
 
 
@@ -106,7 +106,7 @@ def recomputation(program: Program) -> Finding | None:
     if not chosen.any():
         return None
 
-    def stored(share: float) -> Change:
+    def after_storing(share: float) -> Change:
         left = np.where(chosen, share, 1)
         return Change(time=left, energy=left, launches=left, host=host_factor(program, left))
 
@@ -115,7 +115,7 @@ def recomputation(program: Program) -> Finding | None:
         f"{share_of_time(program, program.work_s * chosen)}.",
         remedy="If memory allows, turn off activation checkpointing, or keep it for fewer layers.",
         check="the backward pass should launch that many fewer.",
-        changes=three_cases(stored, (0.12, 0, 0)),
+        changes=three_cases(after_storing, (0.12, 0, 0)),
     )
 
 

@@ -55,7 +55,7 @@ def small_batch(program: Program) -> Finding | None:
         return None
     halved = reads_weights | program.among("family", "optimizer")
 
-    def doubled(share: float) -> Change:
+    def with_double_batch(share: float) -> Change:
         left = np.where(chosen | halved, share, min(share + 0.45, 1))
         energy = np.where(halved, share, np.where(chosen, min(share + 0.25, 1), left))
         host = host_factor(program, np.where(long_pauses(program), 1, share))
@@ -66,7 +66,7 @@ def small_batch(program: Program) -> Finding | None:
         f"{program.total(program.work_s, chosen) / program.total(program.work_s):.0%} of its work.",
         remedy="If memory and latency allow, double the batch. The saving is for the same number of samples.",
         check="compare the energy per sample, with `--work`.",
-        changes=three_cases(doubled, (0.72, 0.55, 0.48)),
+        changes=three_cases(with_double_batch, (0.72, 0.55, 0.48)),
     )
 
 
@@ -83,7 +83,7 @@ def tiny_kernels(program: Program) -> Finding | None:
     last_work = np.maximum.accumulate(np.where(program.is_work, np.arange(len(chosen)), 0))
     fences = bare_fences(program) & chosen[last_work]  # a joined kernel needs only one of its parts' fences
 
-    def joined(share: float) -> Change:
+    def after_joining(share: float) -> Change:
         launches = np.where(chosen, share, 1)
         left = 1 - (1 - launches) * _FIXED_S / np.maximum(program.work_s, _FIXED_S)
         host = host_factor(program, np.where((chosen | fences) & ~long_pauses(program), share, 1))
@@ -95,7 +95,7 @@ def tiny_kernels(program: Program) -> Finding | None:
         remedy="Join neighbouring loops, or handle several patches or fields in one launch. "
         "The saving is for a quarter as many.",
         check="there should be far fewer launches, and less idle energy.",
-        changes=three_cases(joined, (0.5, 0.25, 0.1)),
+        changes=three_cases(after_joining, (0.5, 0.25, 0.1)),
     )
 
 

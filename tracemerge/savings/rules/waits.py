@@ -57,7 +57,7 @@ def transfers(program: Program) -> Finding | None:
     if not chosen.any():
         return None
 
-    def avoided(share: float) -> Change:
+    def after_avoiding(share: float) -> Change:
         left = np.where(chosen, share, 1)
         # The host's time before such a copy goes to staging it.
         return Change(time=left, energy=np.where(chosen, min(2 * share, 1), 1), host=host_factor(program, left**0.5))
@@ -68,7 +68,7 @@ def transfers(program: Program) -> Finding | None:
         f"{mostly_in(program, taken_s)}.",
         remedy="Keep the data on the GPU, or copy it from pinned memory on a stream of its own while other work runs.",
         check="the copies should be gone, or lie beside kernels in the trace.",
-        changes=three_cases(avoided, (0.5, 0.1, 0)),
+        changes=three_cases(after_avoiding, (0.5, 0.1, 0)),
     )
 
 

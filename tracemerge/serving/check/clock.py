@@ -37,7 +37,7 @@ class Skew:
     def at(self, times: Floats) -> Floats:
         return np.asarray(np.interp(times, self.times, self.offsets_s))
 
-    def corrected(self, log: pd.DataFrame) -> pd.DataFrame:
+    def correct_times(self, log: pd.DataFrame) -> pd.DataFrame:
         """Move the times of the file's requests."""
         start, end = ((log[edge].to_numpy() - self.origin_ns) / 1e9 for edge in ("start_ns", "end_ns"))
         first = start + log.first_token_s.to_numpy()

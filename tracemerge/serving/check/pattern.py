@@ -41,7 +41,7 @@ class Block:
     def middles(self) -> Floats:
         return self.start_s + (np.arange(self.steps) + 0.5) * self.step_s
 
-    def padded(self, steps: int) -> "Block":
+    def with_padding(self, steps: int) -> "Block":
         return Block(self.start_s - steps * self.step_s, self.step_s, self.steps + 2 * steps)
 
 
@@ -149,7 +149,7 @@ def _in_grains(values: Floats) -> Floats:
     return np.asarray(uniform_filter1d(values, STEPS_IN_GRAIN + 1, axis=0))
 
 
-def detrended(values: Floats) -> Floats:
+def detrend(values: Floats) -> Floats:
     """Keep only quick changes. Slow ones come from heat too, and any two loads have some in common."""
     return np.asarray(values - uniform_filter1d(values, _TREND_STEPS, axis=0))
 
@@ -161,14 +161,14 @@ def correlations(pattern: Pattern, readings: Readings, block: Block, offset_s: F
     A stretch in which either is flat, or which the sensor did not read, has a correlation near 0.
     """
     stretches = -(-block.steps // STRETCH_STEPS)
-    expected = detrended(pattern.seen(block, readings.response) @ Pattern.TYPICAL)
-    watts, read = readings.on_grid(block.padded(reach).middles + offset_s, block.step_s)
+    expected = detrend(pattern.seen(block, readings.response) @ Pattern.TYPICAL)
+    watts, read = readings.on_grid(block.with_padding(reach).middles + offset_s, block.step_s)
     flat_w = parameters.FLAT * watts.mean() + 1e-9
     tail = (0, stretches * STRETCH_STEPS - block.steps)
     expected = np.pad(expected * read[reach : reach + block.steps], tail).reshape(stretches, -1)
     changes, were_read = (
         sliding_window_view(np.pad(values, tail), STRETCH_STEPS + 2 * reach)[::STRETCH_STEPS]
-        for values in (detrended(watts) * read, read)
+        for values in (detrend(watts) * read, read)
     )
     lengths = np.minimum(block.steps - STRETCH_STEPS * np.arange(stretches), STRETCH_STEPS)[:, None]
 
@@ -200,7 +200,7 @@ class Agreement:
         watts, read = readings.on_grid(block.middles + offset_s, block.step_s)
         terms = pattern.seen(block, readings.response)
         self.energy_j += (terms[read, 0] + terms[read, -1]) @ watts[read] * block.step_s
-        terms, changes = detrended(terms)[read], detrended(watts)[read]
+        terms, changes = detrend(terms)[read], detrend(watts)[read]
         ridge = (read.sum() + 1) * (parameters.FLAT / 3) ** 2 * np.eye(terms.shape[1])
         weights = np.linalg.solve(terms.T @ terms + ridge, terms.T @ changes)
         floor = read.sum() * (parameters.FLAT * watts.mean()) ** 2

@@ -21,7 +21,7 @@ from tracemerge.model import limits, redact
 from tracemerge.model.capture import Capture, Clock
 from tracemerge.model.columns.tables import LABEL, REQUESTS, Floats, coded, table
 from tracemerge.model.errors import Caveat, TracemergeError
-from tracemerge.model.gpu_lists import parse_gpus, spelled
+from tracemerge.model.gpu_lists import parse_gpus, spell_gpus
 from tracemerge.model.options import ReadOptions
 from tracemerge.readers.source import MALFORMED, Source
 
@@ -171,7 +171,7 @@ def _shown(label: str, value: str) -> str:
 
 def _gpus(source: str, values: pd.Categorical) -> pd.Categorical:
     """Spell each list of GPUs in one way. A column that has none, such as one of models' names, binds no request."""
-    lists = [spelled(parse_gpus(words)) for words in values.categories]
+    lists = [spell_gpus(parse_gpus(words)) for words in values.categories]
     unknown = [words for words, found in zip(values.categories, lists, strict=True) if words and not found]
     if unknown and any(lists):
         raise TracemergeError(
@@ -226,9 +226,9 @@ class JsonStream:
                 value, end = self._decode(self._text, self._at)
             except json.JSONDecodeError as problem:
                 if _STRUCTURE.search(self._text, problem.pos) and not problem.msg.startswith("Unterminated"):
-                    raise self._damaged(problem.msg, problem.pos) from None
+                    raise self._damage_error(problem.msg, problem.pos) from None
             except (ValueError, RecursionError) as problem:
-                raise self._damaged(str(problem), self._at) from None
+                raise self._damage_error(str(problem), self._at) from None
             else:
                 # A number at the end of a block may go on in the next.
                 if isinstance(value, dict) or _STRUCTURE.search(self._text, end):
@@ -249,7 +249,7 @@ class JsonStream:
         self._text, self._at = self._text[self._at :] + block, 0
         return bool(block)
 
-    def _damaged(self, cause: str, at: int) -> TracemergeError:
+    def _damage_error(self, cause: str, at: int) -> TracemergeError:
         near = self._text[max(at - 20, 0) : at + 20]
         return TracemergeError(f"{self.name} is not valid JSON ({cause}, near {near!r}). Copy it again.")
 

@@ -87,7 +87,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
         "first_token_s": since_start("first_token", "ttft"),
         "queue_s": since_start("", "queue"),
         "name": rows.text(named["id"]) if "id" in named else "",
-        "failed": _failed(rows, named),
+        "failed": _flag_failures(rows, named),
     } | {count: rows.integers(named[count], NONE) for count in ("input_tokens", "output_tokens")}
     capture = capture_of(source.name, "requests", starts.clock, rows.warnings, start_s, **columns)  # type: ignore[arg-type]
     labels: dict[str, Any] = {label: rows.text(label) for label in options.labels if label in rows}
@@ -97,7 +97,7 @@ def read(source: Source, options: ReadOptions) -> list[Capture]:
     return [with_labels(capture, labels, options)]
 
 
-def _failed(rows: TextTable, columns: dict[str, str]) -> Flags:
+def _flag_failures(rows: TextTable, columns: dict[str, str]) -> Flags:
     """Flag the requests that went wrong, by a column of statuses, of errors or of successes."""
 
     def matching(column: str, pattern: str, absent: bool = False) -> Flags:
