@@ -14,6 +14,7 @@ from tests.support.trace_processor import UI_FILES
 
 PATIENCE_MS = 180_000
 AXE = ROOT / "build/axe/node_modules/axe-core/axe.min.js"
+_NEXT_FRAME = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 class _Quiet(SimpleHTTPRequestHandler):
@@ -80,6 +81,7 @@ def point(page, seconds, y):
     """Move the pointer to a time, so many pixels down the timeline."""
     canvas = page.locator("#timeline canvas")
     canvas.scroll_into_view_if_needed()
+    page.evaluate(_NEXT_FRAME)  # the scroll's event comes only then, and hides any tooltip
     box, (start, end) = canvas.bounding_box(), view(page)
     page.mouse.move(box["x"] + 52 + (box["width"] - 60) * (seconds - start) / (end - start), box["y"] + y)
 
@@ -87,7 +89,7 @@ def point(page, seconds, y):
 def resize(page, width):
     """Set the window's width, and wait until the page has drawn itself again."""
     page.set_viewport_size({"width": width, "height": 800})
-    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    page.evaluate(_NEXT_FRAME)
 
 
 def barriers(page):

@@ -30,6 +30,8 @@ def request_moment(row: RequestRow) -> Moment | None:
 
 def timed_requests(result: Result) -> pd.DataFrame:
     """Select the requests that have a time and an energy, and add their `end_ns`."""
+    if not len(result.requests):
+        return result.requests
     rows = result.requests.dropna(subset=["start_ns", "time_s", "energy_j"])
     return rows.assign(end_ns=rows.start_ns + (rows.time_s * 1e9).astype("int64"))
 
@@ -38,8 +40,8 @@ def costliest(result: Result) -> list[tuple[str, Moment]]:
     """Name and place the costliest step after the warm-up, and the costliest request."""
     found = []
     if len(result.steps):
-        counted = result.steps[~result.steps.skipped].assign(cost_j=work_plus_idle).dropna(subset="cost_j")
-        found += [("Costliest step", step_moment(row)) for row in STEPS.rows(counted.nlargest(1, "cost_j"))]
+        top = work_plus_idle(result.steps).mask(result.steps.skipped).dropna().nlargest(1).index
+        found += [("Costliest step", step_moment(row)) for row in STEPS.rows(result.steps.loc[top])]
     if len(result.requests):
         rows = REQUESTS.rows(timed_requests(result).nlargest(1, "energy_j"))
         found += [("Costliest request", request_moment(row)) for row in rows]

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.columns.tables import NONE, Flags, Ints
+from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints
 from tracemerge.model.result import Detail, HostTotals, Result, work_plus_idle
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals.headline import run_totals
@@ -45,14 +45,21 @@ def notable_hosts(result: Result) -> dict[str, str]:
 
 def notable_times(span: tuple[int, int], steps: pd.DataFrame, requests: pd.DataFrame) -> Ints:
     """Give a run's start, and the middle of the run, of its costliest and slowest steps and its costliest requests."""
-    chosen = []
+    times = [span[0], sum(span) // 2]
     if len(steps):
-        counted = steps[~steps.skipped.astype(bool) & steps.start_ns.notna()].assign(cost_j=work_plus_idle)
-        chosen += [counted.nlargest(3, "cost_j"), counted.nlargest(1, "time_s")]
+        warm_up = steps.skipped.to_numpy(bool)
+        times += _middles(steps, np.where(warm_up, np.nan, work_plus_idle(steps)), 3)
+        times += _middles(steps, np.where(warm_up, np.nan, steps.time_s), 1)
     if len(requests):
-        chosen.append(requests.dropna(subset="energy_j").nlargest(2, "energy_j"))
-    edges = [span, *(edge for rows in chosen for edge in zip(rows.start_ns, rows.end_ns, strict=True))]
-    return np.array([span[0], *((int(start) + int(end)) // 2 for start, end in edges)], np.int64)
+        times += _middles(requests, requests.energy_j.to_numpy(float), 2)
+    return np.array(times, np.int64)
+
+
+def _middles(rows: pd.DataFrame, measure: Floats, count: int) -> list[int]:
+    """Give the middle times of the `count` rows whose measure is largest."""
+    largest = [at for at in np.argsort(-measure, kind="stable")[:count] if not np.isnan(measure[at])]
+    edges = [(rows.start_ns.iloc[at], rows.end_ns.iloc[at]) for at in largest]
+    return [(int(start) + int(end)) // 2 for start, end in edges if pd.notna(start)]
 
 
 def _nearest(at: pd.Series, times: Ints, count: int) -> Flags:
