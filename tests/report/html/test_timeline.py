@@ -1,9 +1,11 @@
 """The timeline of runs that are too long, or have too many hosts, for a page to hold whole."""
 
 from contextlib import chdir
+from io import BytesIO
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tracemerge
 from tests.support import FIXTURES
@@ -49,11 +51,14 @@ def test_a_long_run_says_what_is_averaged_and_only_its_pauses_look_like_pauses(v
     page = visit(long_run.folder)
     assert "means of up to" in page.inner_text("[data-line=measured]")
     assert "too many to draw singly" in tip(page, 130, LANE_Y) and "the mean of" in tip(page, 130, POWER_Y)
-    blank = page.locator("canvas").evaluate(
-        """(canvas) => [...canvas.getContext("2d").getImageData(60, 10, canvas.width - 80, 1).data]
-            .filter((alpha, n) => n % 4 === 3 && !alpha).length / canvas.width"""
-    )
-    assert blank * np.diff(view(page))[0] == pytest.approx(2, abs=0.8)
+    page.keyboard.press("Escape")  # the tooltip would be in the picture
+    drawn = Image.open(BytesIO(page.locator("canvas").screenshot())).convert("L")
+    shades = np.asarray(drawn)[:, 52:-8]  # without the margins
+    per_second = shades.shape[1] / np.diff(view(page))[0]
+    assert (shades[3, 8:-8] > 250).sum() / per_second == pytest.approx(2, abs=0.8)
+    # Single readings are stored at the start and not at 150 s, but the line must swing as far in both.
+    early, late = ((shades[25:175, round(seconds * per_second) :][:, :10] < 100).sum() for seconds in (5, 150))
+    assert late > 0 and early == pytest.approx(late, rel=0.5)
 
     point(page, 125, POWER_Y)
     page.mouse.down()

@@ -80,11 +80,14 @@ if (data.timeline) {
 
   const joinedName = (calls) => `${counted(calls)} calls, too many to draw singly`;
   const readingsInView = () => [Math.max(readingAt(view[0]), 0), Math.min(readingAt(view[1]), line.time.length - 2)];
+  const mostReadings = () => {
+    const [first, last] = readingsInView();
+    return line.readings.slice(first, last + 1).reduce((a, b) => Math.max(a, b), 1);
+  };
 
   // Say what this view lacks. A long run has single readings and calls only around a few moments.
   const explain = () => {
-    const [first, last] = line ? readingsInView() : [], counts = line?.readings.slice(first, last + 1) ?? [];
-    const most = counts.reduce((a, b) => Math.max(a, b), 1);
+    const most = line ? mostReadings() : 1;
     const joined = lanes.flat().some((call) => host.spans.calls[call.n] > 1 && call.end > view[0] && call.start < view[1]);
     control("measured").value = most > 1 ? `(means of up to ${counted(most)} readings)` : "(the sensor's readings)";
     const lacks = [most > 1 && "readings are averaged", joined && "calls are joined into grey boxes"].filter(Boolean).join(" and ");
@@ -132,11 +135,19 @@ if (data.timeline) {
     }
     const [first, last] = readingsInView();
     if (last < first) return;
+    // The whole view is averaged alike, or stretches of single readings would look like bursts.
+    const most = mostReadings();
     const trace = (values, skips = () => false) => {
       pen.beginPath();
-      for (let n = first; n <= last; n++) {
-        pen.lineTo(xOf(line.time[n]), yOf(values[n]));
-        pen[skips(n) ? "moveTo" : "lineTo"](xOf(line.time[n + 1]), yOf(values[n]));
+      for (let n = first, next; n <= last; n = next) {
+        let readings = 0, joules = 0;
+        for (next = n; next <= last && (next === n || (readings + line.readings[next] <= most && !inGap(n) && !inGap(next))); next++) {
+          readings += line.readings[next];
+          joules += values[next] * (line.time[next + 1] - line.time[next]);
+        }
+        const y = yOf(joules / (line.time[next] - line.time[n]) || values[n]);
+        pen.lineTo(xOf(line.time[n]), y);
+        pen[skips(n) ? "moveTo" : "lineTo"](xOf(line.time[next]), y);
       }
     };
     pen.save();
