@@ -8,6 +8,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import griffe
@@ -16,13 +17,15 @@ from typer.main import get_command
 import tracemerge
 from tracemerge.cli.app import app
 from tracemerge.model import codes, schema
-from tracemerge.model.schema import energy, files
-from tracemerge.model.schema.table import Column
+from tracemerge.model.schema import energy, files, waiting
+from tracemerge.model.schema.table import Column, Table
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "docs" / "reference"
 NOTICE = "<!-- `make docs` writes this page from the code. -->"
 CALLBACKS = ("callbacks.huggingface.EnergyCallback", "callbacks.lightning.EnergyCallback")
+
+COMMANDS = get_command(app(None)).commands
 
 Blocks = Iterator[str]  # of Markdown, to be joined by empty lines
 
@@ -51,7 +54,7 @@ def commands() -> Blocks:
     yield "# Commands"
     yield "`tracemerge COMMAND --help` prints the same. An option marked … can be given several times."
     first_seen = {}
-    for name, command in get_command(app(None)).commands.items():
+    for name, command in COMMANDS.items():
         yield f"## {name}"
         for paragraph in inspect.cleandoc(command.help).split("\n\n"):
             if paragraph.startswith("\b"):  # click's mark for lines that keep their layout: a caption, then examples
@@ -80,7 +83,8 @@ def python() -> Blocks:
     yield "# Python"
     yield (
         "These names are the whole public interface. A problem that you can fix raises `TracemergeError`. Warnings are "
-        "never raised, so read a result's `warnings`. The [guides](../guides/find-what-costs-most.md) have examples."
+        "never raised, so read a result's `warnings`. A parameter that works as its command's option does is only "
+        "named here, and `help()` describes it."
     )
     package = griffe.load("tracemerge", search_paths=[ROOT], docstring_parser="google")
     functions_first = sorted(tracemerge.__all__, key=lambda name: (name[0].isupper(), name))
@@ -109,11 +113,30 @@ def describe_object(found: griffe.Object, name: str, first_seen: dict[str, str])
         elif section.kind.value in ("returns", "yields"):
             yield f"{section.kind.value.title()}: {prose(' '.join(item.description for item in section.value))}"
         else:
+            command = found.name.removesuffix("_command")
+            as_options = [item.name for item in section.value if works_as_option(item, command)]
             items = {
                 item.name: f"- `{item.name}{defaults.get(item.name, '')}`: {prose(item.description)}"
                 for item in section.value
+                if item.name not in as_options
             }
-            yield list_once(items, name, first_seen)
+            lines = [list_once(items, name, first_seen)]
+            if as_options:
+                listed = ", ".join(f"`{one}{defaults.get(one, '')}`" for one in as_options)
+                lines.append(f"- As the [command's options](commands.md#{command}): {listed}.")
+            yield "\n".join(lines)
+
+
+def works_as_option(parameter: griffe.DocstringParameter, command: str) -> bool:
+    """Whether a function's parameter takes one plain value, as the same option of the command of its name does.
+
+    `output` differs, since a command has a default for it.
+    """
+    if command not in COMMANDS or parameter.name == "output":
+        return False
+    is_plain = set(str(parameter.annotation).split(" | ")) <= {"str", "int", "float", "bool", "PathLike[str]", "None"}
+    option = f"--{parameter.name.replace('_', '-')}"
+    return is_plain and any(option in one.opts for one in COMMANDS[command].params)
 
 
 def is_literal(default: object) -> bool:
@@ -147,16 +170,24 @@ def columns() -> Blocks:
         "unless a type is given, and its name ends in its unit: `_j` for joules, `_w` for watts, `_s` for seconds, "
         "`_ns` for nanoseconds, `_hz` for hertz and `_c` for °C. A missing figure is null or NaN, and never zero."
     )
-    shared = {energy.EnergyRow: "Columns of energy", energy.InducedRow: "Columns of kernels and regions"}
+    tables = [*schema.TABLES.values(), files.CALLS, files.INPUTS, files.WARNINGS, files.ABOUT]
+    shared = {
+        energy.EnergyRow: "Columns of energy",
+        energy.InducedRow: "Columns of kernels and regions",
+        waiting.WaitedRow: "Columns of waiting",
+    }
     described = {}  # for each shared column, the title of its section
     for row, title in shared.items():
         names = {field.name for field in dataclasses.fields(row)}
-        own = [column for column in energy.KERNELS.columns.values() if column.name in names and column not in described]
+        first = next(table for table in tables if issubclass(table.row, row))
+        own = [column for column in first.columns.values() if column.name in names and column not in described]
         described |= dict.fromkeys(own, title)
         yield f"## {title}"
         yield prose(row.__doc__)
         yield describe_columns(own)
-    for table in (*schema.TABLES.values(), files.CALLS, files.INPUTS, files.WARNINGS, files.ABOUT):
+    for table in tables:
+        if table.parquet_only:
+            continue
         yield f"## {table.name}"
         links = [
             f"the [{title.lower()}](#{title.lower().replace(' ', '-')})"
@@ -166,13 +197,21 @@ def columns() -> Blocks:
         yield prose(table.row.__doc__) + (f" It also has {' and '.join(links)}." if links else "")
         yield describe_columns(column for column in table.columns.values() if not links or column not in described)
     yield "[about.py](../../tracemerge/model/schema/about.py) describes each key of a result's `about`."
+    yield "## Internal tables"
+    internal = ", ".join(link_to_source(table) for table in tables if table.parquet_only)
+    yield f"`diff`, `compare` and `whatif` read these, whose source describes their columns: {internal}."
+
+
+def link_to_source(table: Table) -> str:
+    return f"[`{table.name}`](../../{table.row.__module__.replace('.', '/')}.py)"
 
 
 def describe_columns(listed: Iterable[Column]) -> str:
+    """List columns. Neighbours with the same meaning, such as two bounds, share an item."""
     items = []
-    for column in listed:
-        kind = "" if column.kind == "number" else f" ({column.kind})"
-        items.append(f"- `{column.name}`{kind}: {column.meaning}.")
+    for meaning, alike in groupby(listed, key=lambda column: column.meaning):
+        names = [f"`{one.name}`" if one.kind == "number" else f"`{one.name}` ({one.kind})" for one in alike]
+        items.append(f"- {', '.join(names)}: {meaning}.")
     return "\n".join(items)
 
 

@@ -17,7 +17,7 @@ from tracemerge.model.errors import TracemergeError
 GATE_FAILED = 3  # 1 and 2 mean that diff itself failed
 Per = Annotated[str | None, Option(metavar="UNIT", help="Compare per step, per unit of --work, or per run.")]
 Step = Annotated[str | None, Option(metavar="PATTERN", help="Ranges that are steps. A stored result must agree.")]
-Skip = Annotated[int | None, Option(metavar="N", help="Steps of warm-up. Likewise.")]
+Skip = Annotated[int | None, Option(metavar="N", help="Steps of warm-up. A stored result must agree.")]
 Scope = Annotated[str | None, Option(metavar="gpu|node", help="Compare only this energy. Default: both, if measured.")]
 Region = Annotated[str | None, Option(metavar="NAME", help="Compare this region or kernel, not the whole run.")]
 
@@ -97,7 +97,9 @@ def compare(
     region: Region = None,
     alpha: Annotated[float, Option(help="The exponent of energy in E^alpha t^beta.")] = 1,
     beta: Annotated[float, Option(help="The exponent of time.")] = 1,
-    max_slowdown: Annotated[float | None, Option(metavar="PERCENT", help="Also give the best this close.")] = None,
+    max_slowdown: Annotated[
+        float | None, Option(metavar="PERCENT", help="Also find the best within this slowdown.")
+    ] = None,
     baseline: Annotated[
         str | None, Option(metavar="VALUE", help="The setting to compare with. Default: the fastest.")
     ] = None,
@@ -157,7 +159,9 @@ def sweep(
     seed: Annotated[int, Option(metavar="N", help="Of the order within rounds.")] = SweepPlan.seed,
     device: Annotated[list[str] | None, Option(metavar="GPU", help="The GPUs to set and record.")] = None,
     region: Region = None,
-    max_slowdown: Annotated[float | None, Option(metavar="PERCENT", help="Also give the best this close.")] = None,
+    max_slowdown: Annotated[
+        float | None, Option(metavar="PERCENT", help="Also find the best within this slowdown.")
+    ] = None,
     per: Per = None,
     step: Step = None,
     skip: Skip = None,

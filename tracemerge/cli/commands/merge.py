@@ -48,7 +48,9 @@ def merge(
     prior: Annotated[Path | None, Option(metavar="FILE", help="A prior on kernels' power, from `learn`.")] = None,
     window: Annotated[str | None, Option(metavar="START:END", help="Seconds of the run to put in the trace.")] = None,
     ranks: Annotated[str | None, Option(metavar="0,4-7", help="Ranks to put in the trace.")] = None,
-    calls_as: Annotated[list[str] | None, Option(metavar="csv|sqlite", help="Also write single calls so.")] = None,
+    calls_as: Annotated[
+        list[str] | None, Option(metavar="csv|sqlite", help="More forms of the table of calls.")
+    ] = None,
     jobs: Annotated[
         int | None, Option(metavar="N", help="Hosts to merge at once. Default: what cores and memory allow.")
     ] = None,
@@ -137,7 +139,7 @@ def report(
     match: Annotated[str | None, Option(metavar="TEXT", help="Show only names that hold this, in any case.")] = None,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
     plots: Annotated[
-        list[str] | None, Option(metavar="svg|pdf|png", help="Also save the plots so, in FOLDER/plots.")
+        list[str] | None, Option(metavar="svg|pdf|png", help="Also save the plots in FOLDER/plots.")
     ] = None,
     paper: options.Paper = None,
     price: options.Price = None,

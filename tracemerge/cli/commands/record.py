@@ -47,7 +47,7 @@ def record(
     threshold: Annotated[
         float | None, Option(metavar="WATTS", help="Also give the time and energy above this power.")
     ] = None,
-    activity: Annotated[bool, Option("--activity", help="Add SM, tensor and memory activity (Hopper on).")] = False,
+    activity: Annotated[bool, Option("--activity", help="Add the units' activity, on Hopper or later.")] = False,
     csv: Annotated[str | None, Option(metavar="FILE", help="Also write the readings as CSV.")] = None,
     profile: Annotated[
         str | None, Option(metavar="nsys|rocprof-sys|rocprofv3", help="Run under this profiler, and then merge.")

@@ -21,7 +21,7 @@ def replay(
     stop: Annotated[bool, Option("--stop", help="End the program once there is enough.")] = False,
     rerun: Annotated[bool, Option("--rerun", help="Run a short program again until there is enough.")] = False,
     restore: Annotated[
-        bool, Option("--restore/--no-restore", help="Without, it is faster and the program's outputs are spoiled.")
+        bool, Option("--restore/--no-restore", help="--no-restore is faster, and spoils the program's outputs.")
     ] = True,
     start_after: Annotated[float, Option(metavar="SECONDS", help="Leave the program alone at least this long.")] = 0,
     long_bursts: Annotated[

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tracemerge.model.schema.table import RegionPath, Table, column
+from tracemerge.model.schema.table import BOUNDS, RegionPath, Table, column
 
 
 def _resolved_by_run(rows: pd.DataFrame) -> "pd.Series[str]":
@@ -196,8 +196,8 @@ class ShapeRow(EnergyRow):
     inputs: str = column("Its tensors, as in `bfloat16[8192,4096], bfloat16[4096,1024]`")
     flop: float = column("The operations of all calls, at two for a multiply-add. For products and convolutions")
     flop_j: float = column("Joules per operation, idle power included")
-    flop_low_j: float = column("The lower end of its 95% interval")
-    flop_high_j: float = column("The upper end")
+    flop_low_j: float = column(BOUNDS)
+    flop_high_j: float = column(BOUNDS)
 
 
 @dataclass(frozen=True)
@@ -222,8 +222,8 @@ class UnitRow:
     unit: str = column("`step`, a unit of `--work`, or a server's `request`, `input_token` or `output_token`")
     count: float = column("How many of them were counted")
     energy_j: float = column("All that the GPUs drew for one, so here with the time in which nothing ran")
-    low_j: float = column("The lower end of its 95% interval")
-    high_j: float = column("The upper end")
+    low_j: float = column(BOUNDS)
+    high_j: float = column(BOUNDS)
     idle_j: float = column("The part that was drawn with nothing running")
     time_s: float = column("The time for one")
     spread_j: float = column("The standard deviation between steps")
@@ -247,8 +247,8 @@ class CounterRow:
     per_unit_j: float = column(
         "`energy_j` over `value`, for instructions, bytes and operations done 10⁸ times a second"
     )
-    per_unit_low_j: float = column("The lower end of its 95% interval")
-    per_unit_high_j: float = column("The upper end")
+    per_unit_low_j: float = column(BOUNDS)
+    per_unit_high_j: float = column(BOUNDS)
 
 
 KERNELS = Table("kernels", KernelRow, ("name",), searched=("name", "full_name"))

@@ -52,11 +52,11 @@ class CallRow:
     operator: str | None = column("The operator or library call that launched it")
     start_ns: int = column("When it began, in Unix time")
     end_ns: int = column("When it ended")
-    time_s: float = column("As in `regions`, for this call")
-    energy_j: float = column("Likewise")
-    low_j: float = column("Likewise")
-    high_j: float = column("Likewise")
-    idle_j: float = column("Likewise")
+    time_s: float = column("As in `regions`")
+    energy_j: float = column("As in `regions`")
+    low_j: float = column("As in `regions`")
+    high_j: float = column("As in `regions`")
+    idle_j: float = column("As in `regions`")
     by_class: bool | None = column(
         "It is too short for the sensor, and got the mean power of the calls that are like it"
     )

@@ -13,9 +13,9 @@ class StepPartRow(EnergyRow):
     scope: str = column("`region`, `module` (its class), `operator`, `family` or `kernel`")
     path: RegionPath = column("A region's path, or else the name alone")
     self_j: float = column("As in `regions`")
-    idle_j: float = column("Likewise")
-    host_s: float = column("Likewise")
-    node_j: float = column("Likewise")
+    idle_j: float = column("As in `regions`")
+    host_s: float = column("As in `regions`")
+    node_j: float = column("As in `regions`")
     spread_sd_j: float = column("The standard error of `energy_j + idle_j`, from its spread among the steps")
 
 
@@ -24,7 +24,7 @@ class GroupKernelRow:
     """One row for each kernel in each module class, operator and family."""
 
     by: str = column("As in `groups`")
-    name: str = column("Likewise")
+    name: str = column("As in `groups`")
     kernel: str = column("The kernel", refers_to="kernels")
     time_s: float = column("The time for which it ran there")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracemerge.model.schema.table import RegionPath, Table, column
+from tracemerge.model.schema.table import BOUNDS, RegionPath, Table, column
 
 
 @dataclass(frozen=True)
@@ -10,8 +10,8 @@ class SavingRow:
     """The columns that every predicted saving has."""
 
     saving_j: float = column("The energy that it would save: in one step if there are steps, and else in the run")
-    low_j: float = column("The lower end of a 95% interval for that")
-    high_j: float = column("The upper end")
+    low_j: float = column(BOUNDS)
+    high_j: float = column(BOUNDS)
     saving_s: float = column("The time that it would save")
 
 
@@ -76,7 +76,7 @@ class OriginRow:
 
 @dataclass(frozen=True)
 class EventRow:
-    """A sample of whole steps, with one row for each launch and wait in the host's order. `whatif` replays it.
+    """A sample of whole steps, with one row for each launch and wait in the host's order. `whatif` simulates it.
 
     Its times are in nanoseconds, on a clock that stands still between a profiler's cycles.
     """

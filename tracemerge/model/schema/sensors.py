@@ -98,11 +98,11 @@ class SpanRow:
     first_ns: int = column("When its first work began on the GPU, or −1")
     last_ns: int = column("When its last work ended, or −1")
     calls: int = column("Above 1 for joined neighbours, which have the first's `path` and no figures", before=1)
-    time_s: float = column("As in `regions`, for this call")
-    energy_j: float = column("Likewise")
-    low_j: float = column("Likewise")
-    high_j: float = column("Likewise")
-    idle_j: float = column("Likewise")
+    time_s: float = column("As in `regions`")
+    energy_j: float = column("As in `regions`")
+    low_j: float = column("As in `regions`")
+    high_j: float = column("As in `regions`")
+    idle_j: float = column("As in `regions`")
 
 
 SENSORS = Table("sensors", SensorRow, ("host", "id"))

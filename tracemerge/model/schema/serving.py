@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracemerge.model.schema.table import Table, column
+from tracemerge.model.schema.table import BOUNDS, Table, column
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class RequestRow:
     concurrency: float = column("The mean number of requests in flight while it was, itself included")
     failed: bool = column("It was refused, or broke off. A request that got no token has no energy")
     energy_j: float = column("Its part of all that the GPUs drew while they worked for it")
-    low_j: float = column("The lower end of its 95% interval")
-    high_j: float = column("The upper end")
+    low_j: float = column(BOUNDS)
+    high_j: float = column(BOUNDS)
     prefill_j: float = column("The part of `energy_j` for its prompt")
     decode_j: float = column("The part for its answer")
     cost_j: float = column("`energy_j` plus a part of the idle energy, in proportion")
@@ -40,8 +40,8 @@ class BatchRow:
     tokens: float = column("The tokens that they gave, estimated from the steps' times")
     energy_j: float = column("Their energy")
     per_token_j: float = column("`energy_j` over `tokens`")
-    per_token_low_j: float = column("The lower end of its 95% interval")
-    per_token_high_j: float = column("The upper end")
+    per_token_low_j: float = column(BOUNDS)
+    per_token_high_j: float = column(BOUNDS)
 
 
 REQUESTS = Table("requests", RequestRow, summary="none", added_with="batches")

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 RegionPath = tuple[str, ...]  # names from the root down
 Row = TypeVar("Row")
+BOUNDS = "Its 95% bounds"  # the meaning of both columns of bounds that follow a figure
 
 _TEXT = pd.Index([], dtype=str).dtype  # pandas' own type for text, which is `object` before pandas 3
 _NAMES = pa.list_(pa.string())

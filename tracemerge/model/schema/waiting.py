@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracemerge.model.schema.table import Table, column
+from tracemerge.model.schema.table import BOUNDS, Table, column
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class WaitingRow(WaitedRow):
     came_last: int = column("In how many of its calls others waited for it")
     caused_s: float = column("For how long others waited for it, or for ranks that it had held up, summed over them")
     caused_j: float = column("What they drew meanwhile")
-    caused_low_j: float = column("The lower end of its 95% interval")
-    caused_high_j: float = column("The upper end")
+    caused_low_j: float = column(BOUNDS)
+    caused_high_j: float = column(BOUNDS)
     slower_by: float = column("How much longer its own work takes than the median rank's, as a fraction")
     is_straggler: bool = column("Whether it is slower, and causes most of the waiting, too often for chance")
     cause: str | None = column(
@@ -48,8 +48,8 @@ class CollectiveRow(WaitedRow):
     time_s: float = column("For how long they ran")
     overlapped_s: float = column("The part of that in which the GPU had other work, or waited in another call too")
     energy_j: float = column("What was drawn in the rest: `waited_j`, `transfer_j` and `unmatched_j` together")
-    low_j: float = column("The lower end of its 95% interval")
-    high_j: float = column("The upper end")
+    low_j: float = column(BOUNDS)
+    high_j: float = column(BOUNDS)
     transfer_j: float = column("What was drawn once all ranks had arrived")
 
 
