@@ -23,7 +23,6 @@ nav:
       - guides/measure-every-kernel.md
       - guides/follow-a-training-run.md
       - guides/mark-regions.md
-      - guides/install-on-a-cluster.md
       - guides/run-on-a-cluster.md
       - guides/measure-a-server.md
       - guides/publish-figures.md

@@ -1,6 +1,11 @@
 """What a recording is until it ends: frames that any number of writers append to one file.
 
-A frame holds notes, which are JSON, and readings. docs/reference/formats.md describes it. Only reading loads NumPy.
+The file begins with the line HEAD. Each frame is one write: a `_FRAME`, its notes, and any number of `_READING`s. A
+reader passes over a damaged frame. Notes are JSON, laid over earlier notes key by key, and their `series` gives each
+series number its [device, signal]. In a rotating recording each frame goes whole to one part, and each part begins with
+all the notes so far.
+
+Only reading loads NumPy.
 """
 
 import fcntl

@@ -1,4 +1,10 @@
-"""The folder that markers write to while a recorder runs. docs/reference/formats.md describes the files.
+"""The folder that markers write to while a recorder runs, which the variable ENV names.
+
+    host             the boot id of the recorded host
+    BOOTID.shell     a line of JSON for each marker of a shell
+    PID-TIME.names   a process's names in UTF-8, each ending in a zero byte
+    PID-TIME.spans   a HEADER of 64 bytes, and then a SPAN in each slot of 32. Times are Unix ns, and an open span's end
+                     is 0. A slot's number is its offset divided by 32
 
 Programs import this module to mark regions, so only `read_marks` loads NumPy and pandas.
 """

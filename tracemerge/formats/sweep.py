@@ -1,6 +1,6 @@
 """A sweep's record: what it is to run, what has run, and what must be put back.
 
-docs/reference/formats.md describes the file.
+The file holds `format` and the fields of a `SweepRecord`, as JSON.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What `tracemerge replay` measures. docs/method.md describes how, and docs/reference/formats.md the columns."""
+"""What `tracemerge replay` measures. docs/method.md describes how."""
 
 import json
 from collections.abc import Mapping

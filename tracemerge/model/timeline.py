@@ -17,7 +17,7 @@ from tracemerge.model.hardware import Device, Sensor
 from tracemerge.model.prior import PowerPrior
 from tracemerge.model.replay import Replay
 
-# How a file was put on the common clock. These texts are stored, and docs/method.md defines them.
+# How a file was put on the common clock. These texts are stored, and docs/reference/inputs.md defines them.
 Method = Literal[
     "stated", "clock pairs", "timezone", "given", "zone by correlation", "zone by overlap", "correlation", "own clock",
     "untimed",

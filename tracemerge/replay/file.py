@@ -1,6 +1,6 @@
 """A replay's Parquet file: a row for each site, and the rest as JSON in the metadata.
 
-docs/reference/formats.md describes it.
+model/replay.py defines the columns.
 """
 
 import json
