@@ -54,6 +54,11 @@ def merged(*logs, **options):
     return tracemerge.merge(POWER, *(write_log(log, f"{n}.csv") for n, log in enumerate(logs)), **options)
 
 
+def offset_s(result):
+    """What was added to the first log's times. Inputs are in order of their whole paths, so its place varies."""
+    return next(given.offset_ns for given in result.inputs if given.source == "0.csv") / 1e9
+
+
 def later(log, seconds):
     return log.assign(**log[TIMES] + seconds)
 
@@ -81,7 +86,7 @@ def assert_withheld(result, code):
 def test_a_clients_clock_is_corrected(seconds):
     result = merged(later(real_log(), seconds))
     assert_right(result)
-    assert codes(result) == ["clock_skew"] and result.inputs[0].offset_ns / 1e9 == pytest.approx(-seconds, abs=0.01)
+    assert codes(result) == ["clock_skew"] and offset_s(result) == pytest.approx(-seconds, abs=0.01)
     assert np.allclose((result.requests.start_ns - clean().requests.start_ns).astype(float), 0, atol=15e6)
 
 
@@ -109,7 +114,7 @@ def test_each_client_has_its_own_clock():
 def test_a_clock_that_was_given_stays_and_the_bounds_reach_the_other():
     result = merged(later(real_log(), 0.05), offset={"0.csv": 0})
     assert_reached(result)
-    assert "clock_doubt" in codes(result) and result.inputs[0].offset_ns == 0
+    assert "clock_doubt" in codes(result) and offset_s(result) == 0
 
 
 def test_a_clock_that_is_too_far_off_gives_no_figure():
