@@ -2,7 +2,7 @@
 
 import json
 import runpy
-import tarfile
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +64,8 @@ def test_text_samples_read_right(shared, folder):
 
 
 def test_an_mlperf_run_counts_all_its_nodes_though_some_logs_are_equal(shared):
-    with tarfile.open(shared / "samples/mlperf-llama2-64-nodes/run.tar.xz") as archive:
-        archive.extractall("run", filter="data")
+    Path("run").mkdir()
+    subprocess.run(["tar", "-xf", shared / "samples/mlperf-llama2-64-nodes/run.tar.xz", "-C", "run"], check=True)
     logs = [capture.readings for capture in read_paths(Path("run"))[0]]
     total_j = sum(np.trapezoid(log.value, (log.time_ns - log.time_ns.min()) / 1e9) for log in logs)
     assert (len(logs), total_j) == (64, pytest.approx(37_854_305, rel=1e-4))
