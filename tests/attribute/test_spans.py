@@ -171,3 +171,9 @@ def test_regions_add_up_over_repeated_runs():
     regions = result.regions
     assert "unequal" not in repr(result)  # the host's own region is no process
     assert dict(zip(regions.path, regions.calls, strict=True)) == {("run",): 2, ("run", "solve"): 2}
+
+
+@pytest.mark.parametrize(("pid", "level"), [(NONE, "note"), (1, "warning")])
+def test_whole_runs_of_a_program_leave_nothing_queued(pid, level):
+    result = merged(spans(("run", 1, 2, pid), ("run", 2.1, 3, pid)), steady(300))
+    assert [one.level for one in result.warnings if one.code == "spans"] == [level]

@@ -18,6 +18,7 @@ from tracemerge.attribute.assign.energy import HostEnergy, SensorEnergy
 from tracemerge.model.columns.intervals import union
 from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, totals_by
 from tracemerge.model.confidence import RESOLVED, Z95
+from tracemerge.model.result import REPEATED
 from tracemerge.model.timeline import Timeline
 
 NOTABLE = 0.02  # of the device time. Sound traces have a little work whose launch came before them
@@ -42,6 +43,8 @@ def find_waiting(timeline: Timeline, assigned: HostEnergy) -> Waiting:
         reason = "No GPU's energy is divided."
     elif timeline.about.get("fenced") or (ranges.role == "kernel").any():
         reason = "The markers waited for the GPU."
+    elif ((ranges.pid == NONE) & (ranges["name"] == REPEATED)).all():
+        reason = "Each is a whole run of the program, which leaves no work queued."
     elif (ranges.end_ns - ranges.start_ns >= _LONG_S * 1e9).mean() >= _MOST:
         reason = "They last seconds, so work that one leaves queued for the next should be a small part of it."
     if reason or not all(_follows_spans(part, assigned) for part in gpus):

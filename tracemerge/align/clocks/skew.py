@@ -49,6 +49,8 @@ def check_stated_clock(
     if not (overlaps_stated and is_conclusive(scores)):
         if best and _is_local_optimum(regression, best.response):
             return power  # it fits here too: the other place is another period, or another run, with less noise
+        if best and not overlaps_stated and not is_conclusive(scores) and stated.follows and not stated.both_vary:
+            return power  # steady work on steady power. Many places in another program's swings fit it by chance
         if regression.activity.margin_ns:  # the GPU may have been busy before and after the trace
             inner = OffsetRegression(regression.activity.without_margin(), regression.power).best_score(0)
             stated = min(stated, inner, key=lambda score: (score.contradicts, score.unexplained))
