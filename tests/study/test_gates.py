@@ -151,7 +151,7 @@ def test_a_saving_on_the_gpu_that_the_node_loses_is_said_first_and_fails_the_gat
     b = run_of_steps("b", 1, [warm_up, *[[("forward", "gemm", 0.4, 225)]] * 5], rest_w=500)
     counted = ("--per", "step", "--skip", 1)
     status, output = gated(capsys, a, b, *counted, "--fail-above", 2)
-    assert output.startswith("B uses less energy per step than A on its GPUs: -10")
+    assert output.startswith("The node and its GPUs disagree. B uses less energy per step than A on its GPUs: -10")
     assert status == 3 and "but it uses more on the whole node: +1" in output.splitlines()[0]
     node = row(json.loads(printed("diff", a, b, *counted, "--json"))["rows"], "node")
     assert (node["a_cost_j"], node["b_cost_j"]) == pytest.approx((100 + 150, 90 + 200), rel=0.01)

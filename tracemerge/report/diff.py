@@ -147,6 +147,8 @@ def _verdict(found: Difference, total: Change, node: Change | None) -> str:
         words += f", and {_WHERE[NODE]}: {_percent(node)}"
     elif node and node.verdict in (LESS, MORE):
         words += f", but it uses {node.verdict} {_WHERE[NODE]}: {_percent(node)}"
+        if total.verdict in (LESS, MORE):  # said first, since the terminal may wrap the rest
+            words = f"The node and its {_TOTALS[found.scope]} disagree. {words}"
     elif node:
         words += f", but {_WHERE[NODE]} that is not clear: {_percent(node)}"
     return words if total.spread_known else f"{words}; the spread between runs is unknown"
