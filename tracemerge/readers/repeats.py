@@ -107,7 +107,9 @@ def _boot_times(outline: Outline) -> list[int]:
 def drop_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[Caveat]]:
     """Keep the fullest capture of each run. Readings that repeat are left to alignment, which knows the sensors."""
     captures = _without_repeated_sums(captures)
-    fingerprints = [_fingerprint(capture) for capture in captures]
+    # A fingerprint takes a pass over all the work, which a host's only trace can be spared.
+    is_only_trace = sum(len(capture.work) > 0 for capture in captures) == 1
+    fingerprints = [None if is_only_trace and len(one.work) else _fingerprint(one) for one in captures]
     seen = Counter(fingerprints)
     suspects = [at for at, own in enumerate(fingerprints) if own and seen[own] > 1]
     kept, caveats = dict(enumerate(captures)), []
