@@ -15,11 +15,12 @@ from benchmarks.accuracy import reference
 from benchmarks.accuracy.score import H200
 from benchmarks.programs.learn import CAPTURES, HELD_OUT, judge, replayed_watts, score_held_out
 from benchmarks.programs.pack import unpack
-from tests.support import FIXTURES, printed, refusal, run
+from tests.support import DEMO, FIXTURES, printed, refusal, run
 from tests.support.files import Nsys
 from tests.support.replay_files import loop, write_power
 from tests.support.trace_processor import parsed
 from tracemerge.formats import prior as stored
+from tracemerge.report import methods
 
 LLAMA = FIXTURES / "replay"  # the prior has met no Llama
 ONE_RUN = LLAMA / "run.sqlite.xz", LLAMA / "power.parquet"
@@ -69,6 +70,8 @@ def test_the_result_and_the_report_say_what_rests_on_the_prior(one_run):
     assert one_run.sensors.prior_share[0] > 0.95
     for page in (printed("report", one_run.folder), (one_run.folder / "report.html").read_text()):
         assert "rests on the prior" in " ".join(page.split())
+    assert "Gaussian-process prior" in methods.for_result(one_run)
+    assert "prior" not in methods.for_result(tracemerge.merge(*DEMO))
 
 
 def test_kernels_of_one_kind_share_their_errors(one_run):
@@ -156,6 +159,7 @@ def test_the_result_says_what_sampling_added_and_a_replay_allows_for_it(sampled,
     (sensor,) = sampled[1].sensors.itertuples()
     assert sensor.sampling_j / sensor.traced_s == pytest.approx(27, abs=1.5) and one_run.sensors.sampling_j[0] == 0
     assert "Sampling GPU metrics added about" in sampled[1].markdown()
+    assert ["sampled GPU metrics" in methods.for_result(one) for one in (sampled[1], one_run)] == [True, False]
     folder = capture("h100/hydro")
     with_metrics, without = (tracemerge.merge(unpack(folder, Path(f"in{n}"), n)).sensors.iloc[0] for n in (1, 0))
     assert with_metrics.replayed_j == pytest.approx(with_metrics.replayed_measured_j, rel=0.025)

@@ -180,6 +180,13 @@ def _attribution(results: Sequence[Result]) -> Iterator[str]:
             "the residuals were returned to the work then running, so that energy is conserved. A kernel's energy "
             "includes the idle power drawn while it ran."
         )
+    if any(result.sensors.prior_share.max() > 0 for result in traced):
+        yield (
+            "Where the readings could not tell kernels apart, the split among them rests on a Gaussian-process prior "
+            "on their power, learned from replayed kernels by their kind and launch. The intervals include its error."
+        )
+    if any(result.sensors.sampling_j.sum() > 0 for result in traced):
+        yield "The profiler sampled GPU metrics, which itself adds a few percent to the GPU's power."
     if any(len(result.regions) for result in traced):
         yield "A region is charged with the work launched inside it, and its cost adds the idle energy meanwhile."
     if len(traced) < len(results):
