@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from threading import Lock
 from typing import BinaryIO, TypeVar
 
@@ -23,10 +24,10 @@ from tracemerge.text import count
 
 BLOCK_BYTES = 8 << 20
 DOCUMENT_BYTES = 1 << 17  # Arrow refuses a JSON document of over a megabyte
-_MICROSECONDS = pa.decimal128(38, 20)  # a float would lose the nanoseconds of a Unix time
+# Times are microseconds. A float would lose the nanoseconds of a Unix time.
+_TO_NANOSECONDS, _ANY_DECIMALS = pa.decimal128(38, 3), pa.decimal128(38, 20)
 _LATEST_US = 4 * 10**15
-_EVENT = [(key, pa.binary()) for key in ("ph", "cat", "name", "pid_text", "tid_text")]
-_EVENT += [("pid", pa.int64()), ("tid", pa.int64()), ("ts", _MICROSECONDS), ("dur", _MICROSECONDS)]
+_EVENT = [*((key, pa.binary()) for key in ("ph", "cat", "name")), ("pid", pa.int64()), ("tid", pa.int64())]
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')  # PyTorch 1.8 wrote a bare list
 # The comma between two events. An object that has a phase or arguments is an event, and not part of one.
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"\w+"\s*:)(?=\{[^{}]*?"(?:ph|args)"\s*:)')
@@ -52,21 +53,30 @@ _TEXT_ID = re.compile(rb'id"(?=\s*:\s*")')
 _SIZES = re.compile(rb'"Input Dims"\s*:\s*(\[[\[\]\d\s,."-]*\])')
 
 _Result = TypeVar("_Result")
+Arguments = Sequence[tuple[str, pa.DataType]]
+
+
+class _Care(IntEnum):
+    """What parsing allows for. Each level takes longer, and so waits for the first block that needs it."""
+
+    PLAIN = 0  # ids are numbers, and times are whole nanoseconds
+    GENERAL = 1  # ids may be text, which `_text` is then added to their keys for
+    MENDING = 2  # `_mend` repairs the text first
 
 
 class EventStream:
     """The events of one file, with those of their `args` that `arguments` lists.
 
+    Each key costs time in every event. So `rare` ones are only in the blocks whose text holds the word before them.
     Call `map_blocks` once. After that, `outside` holds the text around the events, and `losses` says what was lost.
     """
 
-    def __init__(self, source: Source, arguments: pa.StructType) -> None:
-        schema = pa.schema([("events", pa.list_(pa.struct([*_EVENT, ("args", arguments)])))])
-        self._parsing = pyarrow.json.ParseOptions(schema, True, "ignore")
+    def __init__(self, source: Source, arguments: Arguments, rare: Sequence[tuple[bytes, Arguments]] = ()) -> None:
+        self._arguments, self._rare = arguments, rare
         self._path, self._name = source.path, source.name
         self.outside, self.damaged, self.cut_off = "", 0, False
         self._counting = Lock()
-        self._mending = False  # it takes time, so it waits for the first block that needs it
+        self._care = _Care.GENERAL if any(key.endswith("id_text") for key, _ in arguments) else _Care.PLAIN
 
     def map_blocks(self, function: Callable[[pa.StructArray], _Result]) -> Iterator[_Result]:
         """Yield the function's result for each block of events, in order. Blocks are parsed on all cores."""
@@ -126,16 +136,35 @@ class EventStream:
         return rest[:end]
 
     def _parse(self, events: bytes) -> Iterator[pa.StructArray]:
-        mended = self._mending
-        text = _split_documents(_TEXT_ID.sub(b'id_text"', _quote_sizes(_mend(events) if mended else events)))
+        care = self._care
+        text = _quote_sizes(_mend(events) if care == _Care.MENDING else events)
+        text = _split_documents(text if care == _Care.PLAIN else _TEXT_ID.sub(b'id_text"', text))
         try:
             reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
-            parsed = pyarrow.json.read_json(pa.BufferReader(text), reading, self._parsing)
+            parsing = pyarrow.json.ParseOptions(self._schema(events, care), True, "ignore")
+            parsed = pyarrow.json.read_json(pa.BufferReader(text), reading, parsing)
         except pa.ArrowInvalid:
-            self._mending = True
-            yield from self._salvage(events) if mended else self._parse(events)
+            if care == _Care.MENDING:
+                yield from self._salvage(events)
+            else:
+                self._care = max(self._care, _Care(care + 1))
+                yield from self._parse(events)
         else:
             yield parsed["events"].combine_chunks().flatten()
+
+    def _schema(self, events: bytes, care: _Care) -> pa.Schema:
+        arguments = [*self._arguments, *(key for word, keys in self._rare if word in events for key in keys)]
+        fields = [*_EVENT, ("args", pa.struct(arguments))]
+        if care == _Care.PLAIN:
+            fields += [("ts", _TO_NANOSECONDS), ("dur", _TO_NANOSECONDS)]
+        else:
+            fields += [
+                ("ts", _ANY_DECIMALS),
+                ("dur", _ANY_DECIMALS),
+                ("pid_text", pa.binary()),
+                ("tid_text", pa.binary()),
+            ]
+        return pa.schema([("events", pa.list_(pa.struct(fields)))])
 
     def _salvage(self, events: bytes) -> Iterator[pa.StructArray]:
         """Halve a block until the events that spoil it stand alone."""
@@ -163,23 +192,32 @@ class EventStream:
 
 def nanoseconds(microseconds: pa.Array) -> Ints:
     """Convert microseconds to nanoseconds, exactly. A time that is absent, or too large to be one, becomes 0."""
-    thousandths = pc.round(microseconds, 3).cast(pa.decimal128(38, 3)).fill_null(0)
+    if microseconds.type != _TO_NANOSECONDS:
+        microseconds = pc.round(microseconds, 3).cast(_TO_NANOSECONDS)
+    thousandths = microseconds.fill_null(0)
     words = np.frombuffer(thousandths.buffers()[1] or b"", np.int64).reshape(-1, 2)
     low, high = words[thousandths.offset :][: len(thousandths)].T
     return np.where((high == low >> 63) & (np.abs(low) < _LATEST_US * 1000), low, 0)
 
 
+def has_values(rows: pa.StructArray, key: str) -> bool:
+    """Say whether any event, or any of their `args`, has this key."""
+    return bool(rows.type.get_field_index(key) >= 0 and pc.struct_field(rows, key).null_count < len(rows))
+
+
 def ids(events: pa.StructArray, key: str) -> Ints:
     """Read pids or tids. Older versions write a thread as "25738" and a stream as "stream 7"."""
     numbers: Ints = events.field(key).fill_null(0).to_numpy()
-    if events.field(f"{key}_text").null_count == len(events):
+    if not has_values(events, f"{key}_text"):
         return numbers
     return numbers + columns.numbers_in(columns.decode_names(events.field(f"{key}_text")), r"-?\d{1,18}$", 0)
 
 
 def given_names(events: pa.StructArray) -> list[tuple[str, int, int, str]]:
     """List the metadata events: what each names, such as "thread_name", its pid and tid, and the name."""
-    events = events.filter(pc.equal(events.field("ph"), b"M"))
+    events = events.take(np.flatnonzero(pc.equal(events.field("ph"), b"M").fill_null(False)))
+    if not len(events):
+        return []
     names = [
         (name or b"").decode(errors="replace").strip() for name in pc.struct_field(events, ["args", "name"]).to_pylist()
     ]
@@ -218,7 +256,7 @@ def _escape_names(events: bytes) -> bytes:
 
 def _quote_sizes(events: bytes) -> bytes:
     """Turn operators' sizes into text. They nest to varying depths, which no Arrow type allows."""
-    if b'"Input Dims"' not in events or len(parts := _SIZES.split(events)) == 1:
+    if b"Input Dims" not in events or len(parts := _SIZES.split(events)) == 1:
         return events
     sizes = b"\0".join(parts[1::2]).translate(None, b'" \t\r\n')
     parts[1::2] = (b'"sizes_text":"%b"' % sizes.replace(b"\0", b'"\0"sizes_text":"')).split(b"\0")

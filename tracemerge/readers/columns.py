@@ -20,6 +20,7 @@ from tracemerge.model.columns.tables import (
     group_ids,
     table,
     take,
+    totals_by,
 )
 
 SHAPE_WEIGHTS = (2053, 2053 * 1_000_003, 2053 * 998_244_353, 1, 37, 1031)  # no launch overflows 64 bits
@@ -61,9 +62,11 @@ def launch_shapes(work: pd.DataFrame, **facts: Any) -> pd.DataFrame:
     negative value is unknown, and so is a 0 where none is possible.
     """
     group, first = group_ids(codes_of(work.name), work["shape"].to_numpy())
-    known = pd.DataFrame({name: np.asarray(values, float) for name, values in facts.items()})
-    known = known.where(known >= [0 if name == "shared_bytes" else 1 for name in facts])
-    means = {str(name): column for name, column in known.groupby(group).mean().items()}
+    means = {}
+    for name, values in facts.items():
+        known = np.where(np.asarray(values, float) >= (0 if name == "shared_bytes" else 1), group, NONE)
+        counts = totals_by(known, len(first))
+        means[name] = totals_by(known, len(first), np.asarray(values, float)) / np.where(counts, counts, np.nan)
     return table(LAUNCH_SHAPES, name=work.name.array[first], shape=work["shape"].to_numpy()[first], **means)
 
 

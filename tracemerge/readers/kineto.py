@@ -1,9 +1,8 @@
 """The PyTorch profiler's JSON, as Kineto writes it on CUDA and ROCm."""
 
 import json
-import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -15,14 +14,14 @@ import pyarrow.compute as pc
 from tracemerge import text
 from tracemerge.model import operators
 from tracemerge.model.capture import EARLIEST_UNIX_NS, Capture, Clock, Process
-from tracemerge.model.columns.tables import CALLS, NONE, RANGES, WORK, Ints, coded, compact, concat, table
+from tracemerge.model.columns.tables import CALLS, NONE, RANGES, WORK, Flags, Ints, coded, compact, concat, table, take
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.exchange import exchange_column
 from tracemerge.model.hardware import Device
 from tracemerge.model.options import ReadOptions
 from tracemerge.model.outline import Outline
 from tracemerge.readers import columns
-from tracemerge.readers.chrome import EventStream, given_names, ids, nanoseconds
+from tracemerge.readers.chrome import EventStream, given_names, has_values, ids, nanoseconds
 from tracemerge.readers.source import Source
 
 # Categories in lower case. Before 2023 they were Kernel, Memcpy, Memset, Runtime and Operator.
@@ -31,15 +30,17 @@ _CALLS = ("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "xpu_driver")
 _RANGES = ("user_annotation", "cpu_op", "operator", "python_function")
 # Annotations that PyTorch puts around its own collectives, and not the user around a part of the program.
 _LIBRARY = r"(nccl|gloo|mpi|ucc|xccl):"
-_ARGUMENTS = pa.struct(
-    [(key, pa.int64()) for key in ("device", "correlation", "bytes", "Sequence number")]
-    + [(key, pa.int64()) for key in ("registers per thread", "shared memory")]
-    + [(key, pa.list_(pa.int64())) for key in ("grid", "block")]
-    + [(key, pa.list_(pa.binary())) for key in ("Input type", "Concrete Inputs")]
-    + [(key, pa.binary()) for key in ("name", "sizes_text")]
-    + [(key, pa.int64()) for key in ("Seq", "Group size", "In msg nelems", "Out msg nelems", "Src Rank", "Dst Rank")]
-    + [(key, pa.binary()) for key in ("Collective name", "dtype", "Process Group Name", "Process Group Ranks")]
-)
+_ARGUMENTS = [
+    *((key, pa.int64()) for key in ("device", "correlation", "bytes", "Sequence number")),
+    *((key, pa.int64()) for key in ("registers per thread", "shared memory")),
+    *((key, pa.list_(pa.int64())) for key in ("grid", "block")),
+    ("name", pa.binary()),
+]
+_OF_INPUTS = [*((key, pa.list_(pa.binary())) for key in ("Input type", "Concrete Inputs")), ("sizes_text", pa.binary())]
+_OF_COLLECTIVES = [
+    *((key, pa.int64()) for key in ("Seq", "Group size", "In msg nelems", "Out msg nelems", "Src Rank", "Dst Rank")),
+    *((key, pa.binary()) for key in ("Collective name", "dtype", "Process Group Name", "Process Group Ranks")),
+]
 # By the start of the name that PyTorch gives a collective's type. The first match counts.
 _ELEMENT_BYTES = {"Float8|Float4|Byte|Char|Bool": 1, "Half|BFloat16|Short|UInt16": 2, "Float|Int|UInt32": 4}
 _ELEMENT_BYTES |= {"Double|Long|UInt64|ComplexFloat": 8, "ComplexDouble": 16}
@@ -47,7 +48,7 @@ _ELEMENT_BYTES |= {"Double|Long|UInt64|ComplexFloat": 8, "ComplexDouble": 16}
 
 def read(source: Source, options: ReadOptions) -> list[Capture]:
     """Read a trace's work, calls, annotations and operators."""
-    stream = EventStream(source, _ARGUMENTS)
+    stream = EventStream(source, _ARGUMENTS, [(b"Input Dims", _OF_INPUTS), (b"Collective name", _OF_COLLECTIVES)])
     blocks = list(stream.map_blocks(_sort_block))
     work, ranges, calls = (concat([getattr(block, name) for block in blocks]) for name in ("work", "ranges", "calls"))
     if not (len(work) or len(ranges) or len(calls)):
@@ -170,8 +171,11 @@ def _sort_block(events: pa.StructArray) -> _Block:
     end = start + nanoseconds(events.field("dur"))
     complete = np.asarray(pc.equal(events.field("ph"), b"X").fill_null(False))
 
-    def select(categories: Iterable[str]) -> tuple[pa.StructArray, pd.Categorical, dict[str, Any]]:
-        rows = np.flatnonzero(complete & (start > 0) & category.isin(list(categories)))
+    def among(categories: Collection[str]) -> Flags:
+        return complete & take(np.array([one in categories for one in category.categories], bool), category.codes)
+
+    def select(categories: Collection[str]) -> tuple[pa.StructArray, pd.Categorical, dict[str, Any]]:
+        rows = np.flatnonzero(among(categories) & (start > 0))
         chosen = events.take(rows)
         span = {"start_ns": start[rows], "end_ns": end[rows], "name": columns.decode_names(chosen.field("name"))}
         return chosen, category[rows], span
@@ -188,7 +192,7 @@ def _sort_block(events: pa.StructArray) -> _Block:
         calls=table(CALLS, **call_span, **links),
         window_edges=[*window["start_ns"].tolist(), *window["end_ns"].tolist()],
         names=given_names(events),
-        untimed=int((complete & (start <= 0) & category.isin([*_KINDS, *_CALLS, *_RANGES])).sum()),
+        untimed=int((among([*_KINDS, *_CALLS, *_RANGES]) & (start <= 0)).sum()),
     )
 
 
@@ -204,7 +208,7 @@ def _names(given: list[tuple[str, int, int, str]]) -> tuple[dict[int, str], dict
 
 def _work(events: pa.StructArray, category: pd.Categorical, span: dict[str, Any]) -> pd.DataFrame:
     kind = coded(category.codes, [_KINDS.get(text, "kernel") for text in category.categories])
-    launch = columns.launch_shape(*(_extent(events, key, axis) for key in ("grid", "block") for axis in range(3)))
+    launch = columns.launch_shape(*_extents(events, "grid"), *_extents(events, "block"))
     return table(
         WORK,
         **span,
@@ -219,9 +223,9 @@ def _work(events: pa.StructArray, category: pd.Categorical, span: dict[str, Any]
 
 def _collectives(events: pa.StructArray) -> dict[str, Any]:
     """Give the columns `exchange` and `sequence`, from what PyTorch notes on the kernels of its collectives."""
-    rows = np.flatnonzero(pc.struct_field(events, ["args", "Collective name"]).is_valid())
-    if not len(rows):
+    if not has_values(events.field("args"), "Collective name"):
         return {}
+    rows = np.flatnonzero(pc.struct_field(events, ["args", "Collective name"]).is_valid())
     noted = events.take(rows)
 
     def words(key: str) -> "pd.Series[str]":
@@ -244,7 +248,7 @@ def _collectives(events: pa.StructArray) -> dict[str, Any]:
 
 
 def _shapes(events: pa.StructArray, work: pd.DataFrame) -> pd.DataFrame:
-    blocks, threads = (math.prod(_extent(events, key, axis) for axis in range(3)) for key in ("grid", "block"))
+    blocks, threads = (_extents(events, key).prod(axis=0) for key in ("grid", "block"))
     keys = {"registers": "registers per thread", "shared_bytes": "shared memory", "bytes": "bytes"}
     others = {name: _argument(events, key, NONE) for name, key in keys.items()}
     return columns.launch_shapes(work, blocks=blocks, threads=threads, **others)
@@ -268,9 +272,9 @@ def _ranges(events: pa.StructArray, category: pd.Categorical, span: dict[str, An
 
 def _inputs(events: pa.StructArray, name: pd.Categorical) -> pd.Categorical | str:
     """Describe operators' inputs, which a trace has with `record_shapes`."""
-    sizes = pc.struct_field(events, ["args", "sizes_text"])
-    if sizes.null_count == len(sizes):
+    if not has_values(events.field("args"), "sizes_text"):
         return ""
+    sizes = pc.struct_field(events, ["args", "sizes_text"])
     types, values = (
         pc.binary_join(pc.struct_field(events, ["args", key]), b"\t") for key in ("Input type", "Concrete Inputs")
     )
@@ -286,8 +290,9 @@ def _argument(events: pa.StructArray, key: str, default: int | Ints) -> Ints:
     return np.where(values.is_valid(), values.fill_null(0), default)
 
 
-def _extent(events: pa.StructArray, key: str, axis: int) -> Ints:
-    lists = pc.list_slice(pc.struct_field(events, ["args", key]), axis, axis + 1)
-    sizes = np.zeros(len(events), np.int64)
-    sizes[np.asarray(pc.list_parent_indices(lists))] = lists.flatten().fill_null(0)
-    return sizes
+def _extents(events: pa.StructArray, key: str) -> Ints:
+    """Give the x, y and z of each event's grid or block, as three rows. One that is absent is 0."""
+    lists = pc.struct_field(events, ["args", key])
+    lengths, values = np.asarray(pc.list_value_length(lists).fill_null(0)), np.asarray(lists.flatten().fill_null(0))
+    first = np.cumsum(lengths) - lengths
+    return np.array([take(values, np.where(axis < lengths, first + axis, NONE), 0) for axis in range(3)])

@@ -221,7 +221,7 @@ def _line_events(line: Any, gpu: int, event_names: dict[int, str], stat_names: d
 
 
 def _read_json(source: Source) -> Capture:
-    stream = EventStream(source, pa.struct([(key, pa.binary()) for key in _KEYS]))
+    stream = EventStream(source, [(key, pa.binary()) for key in _KEYS])
     parts, names = zip(*stream.map_blocks(lambda block: (_json_events(block), given_names(block))), strict=True)
     events, given = concat(parts), list(chain.from_iterable(names))
     planes = {plane: name for what, plane, _, name in given if what == "process_name"}

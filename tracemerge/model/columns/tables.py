@@ -1,7 +1,7 @@
 """The columns of a capture's tables, and the only ways to build and join them."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ NONE = -1  # an absent id or row number
 NEVER = 2**63 - 1  # later than any time
 UNNAMED = "(unnamed)"
 _FEW_GROUPS = 1 << 12  # a hash table starts with room for so many, and not for every row
+_FEW_NAMES = 8
 _TEXT = pd.Index([], dtype=str).dtype
 _SPAN: Schema = {"start_ns": ("int64", None), "end_ns": ("int64", None), "name": ("category", None)}
 
@@ -159,9 +160,13 @@ def constant(value: Any, dtype: DTypeLike, rows: int) -> NDArray[Any]:
     return np.broadcast_to(np.array(value, dtype), rows)
 
 
+def _is_constant(values: NDArray[Any]) -> bool:
+    return len(values) > 1 and values.strides == (0,)
+
+
 def compact(values: Ints) -> Ints:
     """Store ids in 32 bits if they fit, and as a `constant` if all are one, as are most traces' process and GPU."""
-    if not len(values) or values.strides == (0,):
+    if not len(values) or _is_constant(values):
         return values
     low, high = int(values.min()), int(values.max())
     kind = np.int32 if values.itemsize > 4 and -(2**31) <= low <= high < 2**31 else values.dtype
@@ -169,14 +174,22 @@ def compact(values: Ints) -> Ints:
 
 
 def _span(values: Ints) -> int:
-    return 1 if values.strides == (0,) else int(values.max()) - int(values.min()) + 1
+    return 1 if _is_constant(values) else int(values.max()) - int(values.min()) + 1
 
 
 def coded(codes: Ints, names: Sequence[str] | pd.Index) -> pd.Categorical:
     """Return the categorical `names[codes]`, where names may repeat and a code of NONE is a missing value."""
+    merged, dtype = _few_categories(tuple(names)) if len(names) <= _FEW_NAMES else _categories(names)
+    return pd.Categorical.from_codes(take(merged, np.asarray(codes)), dtype=dtype, validate=False)
+
+
+def _categories(names: Sequence[str] | pd.Index) -> tuple[Ints, pd.CategoricalDtype]:
+    """Give each name its code among the distinct ones, in as few bits as pandas stores it."""
     merged, unique = pd.factorize(pd.Index(names, dtype=str))
-    narrow = merged.astype(np.min_scalar_type(-len(unique) - 2))  # as pandas stores them
-    return pd.Categorical.from_codes(take(narrow, np.asarray(codes)), unique, validate=False)
+    return merged.astype(np.min_scalar_type(-len(unique) - 2)), pd.CategoricalDtype(unique)
+
+
+_few_categories = lru_cache(256)(_categories)  # kinds, roles and defaults recur in every table
 
 
 def with_columns(rows: pd.DataFrame, **columns: Any) -> pd.DataFrame:
@@ -188,12 +201,20 @@ def with_columns(rows: pd.DataFrame, **columns: Any) -> pd.DataFrame:
 def distinct(column: pd.Series) -> list[Any]:
     """List a column's values in order of appearance."""
     values = column.to_numpy()
-    return list(values[:1].tolist() if values.strides == (0,) else column.unique().tolist())
+    return list(values[:1].tolist() if _is_constant(values) else column.unique().tolist())
 
 
 def codes_of(column: pd.Series) -> Ints:
     """Return each row's position among a categorical's values, or NONE where it is missing."""
     return np.asarray(column.array.codes)
+
+
+def codes_in_use(codes: Ints, count: int) -> Ints:
+    """List in order those of `count` codes that occur."""
+    occurs = np.zeros(count + 1, bool)  # the extra one takes NONE
+    for block in blocks(1 if _is_constant(codes) else len(codes)):
+        occurs[codes[block].astype(np.intp)] = True
+    return np.flatnonzero(occurs[:-1])
 
 
 def named(column: pd.Series, pattern: str) -> Flags:
@@ -224,6 +245,8 @@ def by_start(rows: pd.DataFrame) -> pd.DataFrame:
 
 def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
     """Number the distinct combinations of keys in order of appearance. Also return each one's first row."""
+    if all(map(_is_constant, keys)):
+        return np.zeros(len(keys[0]), np.int32), np.zeros(1, np.intp)
     if len(parts := blocks(len(keys[0]))) == 1:
         return _group_ids(*keys)
     ids = np.empty(len(keys[0]), np.int32)
@@ -236,7 +259,7 @@ def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
     examples = np.concatenate(firsts)
     joined, first = _group_ids(*(key[examples] for key in keys))
     for block, own in zip(parts, np.split(joined, np.cumsum([len(rows) for rows in firsts[:-1]])), strict=True):
-        ids[block] = own[ids[block]]
+        ids[block] = own.take(ids[block])
     return ids, examples[first]
 
 
@@ -257,13 +280,13 @@ def _group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
         size *= count
     ids = (pd.factorize(packed, size_hint=_FEW_GROUPS)[0] if size > 1 else packed).astype(np.int32)
     # Ids are in order of appearance, so each first appears where their running maximum reaches it.
-    reached = np.maximum.accumulate(ids)
+    reached = np.maximum.accumulate(ids[: ids.argmax() + 1] if len(ids) else ids)
     return ids, np.searchsorted(reached, np.arange(reached[-1] + 1 if len(ids) else 0, dtype=np.int32))
 
 
 def take(values: NDArray[Any], rows: Ints, absent: Any = NONE) -> NDArray[Any]:
     """Return `values[rows]`, with `absent` where the row is NONE."""
-    if len(rows) > 1 and rows.strides == (0,):
+    if _is_constant(rows):
         return np.broadcast_to(take(values, rows[:1], absent), len(rows))
     if len(values) < len(rows) // 2 or not len(values):
         return map_blocks(np.append(values, np.array(absent, values.dtype)).take, rows)
@@ -274,6 +297,18 @@ def take(values: NDArray[Any], rows: Ints, absent: Any = NONE) -> NDArray[Any]:
         return np.asarray(found)
 
     return map_blocks(taken, rows)
+
+
+def take_rows(rows: pd.DataFrame, positions: Ints) -> pd.DataFrame:
+    """Return `rows.iloc[positions]` with a new index, in which a `constant` stays one."""
+
+    def taken(column: pd.Series) -> Any:
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return column.array[positions]
+        values = column.to_numpy()
+        return constant(values[0], values.dtype, len(positions)) if _is_constant(values) else values.take(positions)
+
+    return pd.DataFrame({name: taken(column) for name, column in rows.items()}, copy=False)
 
 
 def totals_by(group: Ints, groups: int, values: NDArray[Any] | None = None) -> Floats:
