@@ -14,7 +14,7 @@ import pandas as pd
 
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import binned_occupancy, union
-from tracemerge.model.columns.tables import WORK, Floats, codes_of, concat, group_ids, table
+from tracemerge.model.columns.tables import WORK, Floats, codes_of, concat, group_ids, table, take_rows
 from tracemerge.model.folds import unfold
 from tracemerge.response import Response, Signal, candidates, sharpest
 from tracemerge.response.signal import SOURCES, liveliest
@@ -64,7 +64,7 @@ class Activity:
         if until - since > length:
             rows = self.rows
             if len(rows) > _SAMPLED_ROWS:
-                rows = rows.iloc[np.sort(np.random.default_rng(0).integers(len(rows), size=_SAMPLED_ROWS))]
+                rows = take_rows(rows, np.sort(np.random.default_rng(0).integers(len(rows), size=_SAMPLED_ROWS)))
             shares = replace(self, rows=rows, window=(since, until)).occupancy(seconds / _BINS_OF_STRETCH, classes=8)
             # The stretch's middle half is sought, so that a change has readings on both sides.
             middle = liveliest(np.abs(np.diff(shares, axis=0)).sum(axis=1), _BINS_OF_STRETCH // 2)
@@ -73,8 +73,10 @@ class Activity:
             until = since + length
         if (since, until) == self.window:
             return self
-        inside = (self.rows.end_ns.to_numpy() > since) & (self.rows.start_ns.to_numpy() < until)
-        return replace(self, rows=self.rows[inside], window=(since, until), margin_ns=0)
+        inside = np.flatnonzero((self.rows.end_ns.to_numpy() > since) & (self.rows.start_ns.to_numpy() < until))
+        is_one_stretch = len(inside) and inside[-1] - inside[0] < len(inside)  # which needs no copy
+        rows = self.rows.iloc[inside[0] : inside[-1] + 1] if is_one_stretch else take_rows(self.rows, inside)
+        return replace(self, rows=rows, window=(since, until), margin_ns=0)
 
     def occupancy(self, step_s: float, classes: int) -> Floats:
         """Give the share of each bin of time (a row) in which each class of work (a column) ran.
@@ -282,7 +284,8 @@ class OffsetRegression:
             return OffsetScore(offset_ns, response, mean_w=float(watts.mean()) if len(watts) else np.nan)
         position = (self.power.times[inside] + shift_s) / self.step_s - 0.5
         row = np.clip(position.astype(np.int64), 0, len(smoothed) - 2)
-        design = smoothed[row] + (position - row)[:, None] * (smoothed[row + 1] - smoothed[row])
+        before = smoothed.take(row, axis=0)
+        design = before + (position - row)[:, None] * (smoothed.take(row + 1, axis=0) - before)
 
         columns = np.column_stack([np.ones(len(watts)), design, watts - self._mean_w])
         (unexplained,), (powers,) = self._solve((columns.T @ columns)[None])

@@ -11,6 +11,7 @@ import numpy as np
 
 from tracemerge import text
 from tracemerge.model.capture import Capture
+from tracemerge.model.columns.tables import totals_by
 from tracemerge.model.errors import TracemergeError
 from tracemerge.model.hardware import Device, Sensor, canonical_bus, canonical_uuid
 from tracemerge.model.options import is_named
@@ -93,7 +94,8 @@ def traced_devices(
     """List the devices that ran work, the busiest first. One that several files traced is listed once."""
     traced: list[TracedDevice] = []
     for file, capture in enumerate(captures):
-        rows = np.bincount(capture.work.device.to_numpy())
+        device_of_row = capture.work.device.to_numpy()
+        rows = totals_by(device_of_row, int(device_of_row.max(initial=-1)) + 1)
         for number in np.flatnonzero(rows).tolist():
             device = capture.devices[number] if capture.devices else Device()
             stated = _by_device_map(capture.source, device, device_map, captures, inventory)

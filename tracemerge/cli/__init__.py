@@ -13,7 +13,7 @@ from tracemerge.model import hide_numeric_warnings
 from tracemerge.model.errors import MORE_MEMORY, TracemergeError, is_out_of_memory
 
 # For glibc's mallopt: M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
-_MALLOC = {-8: 1, -3: 4 << 20, -1: 32 << 20}
+_MALLOC = {-8: 1, -3: 32 << 20, -1: 256 << 20}
 
 
 def main() -> None:

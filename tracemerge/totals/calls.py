@@ -75,7 +75,8 @@ def _ranges(
     if assigned.basis == "launches":
         last = roll_up(np.maximum, work.end_ns.to_numpy(), NONE)
         first = np.where(last == NONE, NONE, roll_up(np.minimum, work.start_ns.to_numpy(), NEVER))
-    idle_j = np.where(is_region, idle(assigned, ranges), np.nan)
+    idle_j = np.full(len(ranges), np.nan)
+    idle_j[is_region] = idle(assigned, ranges.loc[is_region, ["pid", "start_ns", "end_ns"]])
     figures = {"energy_j": energy, "low_j": low, "high_j": high, "idle_j": idle_j, "time_s": time}
     return pd.DataFrame(figures | {"first_ns": first, "last_ns": last})
 

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK_ROWS = 1 << 17
+BLOCK_ROWS = 1 << 18
+_WORTH_THREADS = 1 << 21  # with fewer rows, a simple function is done before threads have started
 _MOST_THREADS = 8  # more would only wait for the interpreter's lock
 
 _Item = TypeVar("_Item")
@@ -66,5 +67,9 @@ def map_blocks(function: Callable[..., NDArray[Any]], *columns: NDArray[Any]) ->
     if (rows := len(columns[0])) <= BLOCK_ROWS:
         return function(*columns)
     result = np.empty(rows, function(*(column[:1] for column in columns)).dtype)
-    deque(by_block(lambda part, *parts: np.copyto(part, function(*parts)), result, *columns), 0)
+
+    def fill(block: slice) -> None:
+        result[block] = function(*(column[block] for column in columns))
+
+    deque((in_threads if rows > _WORTH_THREADS else map)(fill, blocks(rows)), 0)
     return result

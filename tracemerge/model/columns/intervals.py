@@ -61,18 +61,11 @@ def covered_until(start: Floats, end: Floats, times: Floats) -> Floats:
         return np.zeros(times.shape)
     last = np.maximum(np.searchsorted(start, times, "right") - 1, 0)
     # Only the lengths between the intervals that are asked for are summed, since those are few.
-    asked, which = np.unique(np.append(last, 0), return_inverse=True)
-    before = np.zeros(len(asked))
-
-    def lengths(block: slice) -> tuple[slice, Floats, float]:
-        own = slice(*np.searchsorted(asked, [block.start, block.stop]))
-        running = np.append(0, np.cumsum(end[block] - start[block]))
-        return own, running[asked[own] - block.start], running[-1]
-
-    total = 0.0
-    for own, within, whole in in_threads(lengths, blocks(len(start))):
-        before[own], total = total + within, total + whole
-    covered: Floats = before[which[:-1]].reshape(last.shape) + np.clip(times - start[last], 0, end[last] - start[last])
+    parts, is_cut = blocks(len(start)), np.zeros(len(start), bool)
+    is_cut[last] = is_cut[[block.start for block in parts]] = True
+    sums = in_threads(lambda block: np.add.reduceat(end[block] - start[block], np.flatnonzero(is_cut[block])), parts)
+    before = np.cumsum(np.concatenate([[0], *sums]))[np.searchsorted(np.flatnonzero(is_cut), last)]
+    covered: Floats = before + np.clip(times - start[last], 0, end[last] - start[last])
     return covered
 
 
@@ -110,8 +103,9 @@ def binned_occupancy(
     changes = np.zeros((bins + 2) * columns)
     for block in blocks(len(start)):
         for sign, edge in ((1, start), (-1, end)):  # a step at each time is shared between its bin and the next
-            late, whole = np.modf(np.clip((edge[block] - since) / step, 0, bins))
-            at = whole.astype(np.int64) * columns + column[block]
+            position = np.clip((edge[block] - since) / step, 0, bins)
+            whole = position.astype(np.int64)
+            late, at = position - whole, whole * columns + column[block]
             np.add.at(changes, at, sign * (1 - late))
             np.add.at(changes, at + columns, sign * late)
     return np.cumsum(changes.reshape(-1, columns)[:bins], axis=0)
