@@ -93,9 +93,8 @@ def _encode(value: Any) -> str:
 
 def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
     """Convert a table to JSON's rows, with null for whatever is missing or infinite."""
-    columns = []
-    for _, column in rows.items():
-        missing = ~np.isfinite(column.to_numpy(float)) if column.dtype.kind == "f" else column.isna().to_numpy()
-        columns.append(np.where(missing, None, column.to_numpy(object)).tolist())  # type: ignore[call-overload]
-    names = rows.columns.tolist()
-    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    if not len(rows):
+        return []
+    names, cells = rows.columns.tolist(), rows.to_numpy(object, na_value=None)
+    cells = np.where((cells == np.inf) | (cells == -np.inf), None, cells)  # type: ignore[call-overload]
+    return [dict(zip(names, values, strict=True)) for values in cells.tolist()]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from tracemerge.model.result import Result
@@ -16,16 +17,16 @@ J_PER_KWH = 3.6e6
 
 def with_window(sensors: pd.DataFrame) -> pd.DataFrame:
     """Add to each sensor the `window` that its total is for, and its `energy_j` and `time_s` in that window."""
-    traced = sensors.traced_s > 0
-    traced_j = sensors[["attributed_j", "idle_j", "foreign_j"]].sum(axis=1)
-    if (sensors.program_s > 0).all():
+    traced = sensors.traced_s.to_numpy() > 0
+    traced_j = np.nansum([sensors.attributed_j, sensors.idle_j, sensors.foreign_j], axis=0)
+    if (sensors.program_s.to_numpy() > 0).all():
         window, energy_j, time_s = "program", sensors.program_j, sensors.program_s
     else:
         window, energy_j, time_s = "recorded", sensors.measured_j, sensors.recorded_s
     return sensors.assign(
-        window=traced.map({True: "traced", False: window}),
-        energy_j=traced_j.where(traced, energy_j),
-        time_s=sensors.traced_s.where(traced, time_s),
+        window=np.where(traced, "traced", window),
+        energy_j=np.where(traced, traced_j, energy_j),
+        time_s=np.where(traced, sensors.traced_s, time_s),
     )
 
 

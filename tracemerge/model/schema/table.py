@@ -100,15 +100,15 @@ class Table(Generic[Row]):
         names = frame.columns.tolist()
         if unknown := [name for name in names if name not in self.columns]:
             raise TypeError(f"the schema of {self.name} has no columns {unknown}")
-        if names == list(self.columns) and frame.dtypes.tolist() == [one.dtype for one in self.columns.values()]:
-            return frame
         if not len(frame):
             return self.empty()
-        columns = {}
+        if names == list(self.columns) and frame.dtypes.tolist() == [one.dtype for one in self.columns.values()]:
+            return frame
+        given, columns = dict(frame.items()), {}
         for name, one in self.columns.items():
-            values = frame[name] if name in names else pd.Series(None, frame.index, one.dtype)
+            values = given[name] if name in given else pd.Series(None, frame.index, one.dtype)
             columns[name] = (values if values.dtype == one.dtype else values.astype(one.dtype)).array
-        return pd.DataFrame(columns, frame.index, copy=False)
+        return pd.DataFrame(columns, frame.index)  # the copy joins columns of one type, so rows are selected faster
 
     def from_stored(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Conform a table that another release stored: add the columns that it lacks, and drop unknown ones."""
@@ -117,10 +117,9 @@ class Table(Generic[Row]):
 
     def rows(self, frame: pd.DataFrame) -> list[Row]:
         """List a frame's rows as typed objects. A missing number is NaN, and anything else that is missing is None."""
-        columns = []
-        for name, one in self.columns.items():
-            values = frame[name]
-            columns.append(
-                values.tolist() if one.kind == "number" else values.astype(object).where(values.notna(), None).tolist()
-            )
-        return [self.row(**dict(zip(self.columns, values, strict=True))) for values in zip(*columns, strict=True)]
+        if not len(frame):
+            return []
+        position = {name: number for number, name in enumerate(frame.columns.tolist())}
+        cells = frame.to_numpy(object)[:, [position[name] for name in self.columns]]
+        cells[pd.isna(cells) & np.array([one.kind != "number" for one in self.columns.values()])] = None
+        return [self.row(**dict(zip(self.columns, values, strict=True))) for values in cells.tolist()]
