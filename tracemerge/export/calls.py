@@ -1,6 +1,6 @@
 """The table of single calls: each piece of device work and each range. Every host writes its own Parquet file."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tracemerge.export import arrow, sqlite
 from tracemerge.formats import result as stored
-from tracemerge.model.columns.tables import NONE, Ints, codes_of, take
+from tracemerge.model.columns.tables import NONE, Ints, codes_in_use, codes_of, group_ids, take
 from tracemerge.model.result import Detail
 from tracemerge.model.schema.files import CALLS
 from tracemerge.model.timeline import Timeline
@@ -24,11 +24,10 @@ SCHEMA = pa.schema(
     for name, column in CALLS.columns.items()
 )
 _RANGE_KINDS = {"kernel": "host_kernel"}  # a sum over kernels must not count one as both work and range
-_ROWS_AT_ONCE = 1 << 19
+_ROWS_AT_ONCE = 1 << 18
 
 
 def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> None:
-    (parts / "calls").mkdir(exist_ok=True)
     paths = pa.array([arrow.path_text(path) for path in timeline.path_names()], pa.string())
     options = {
         "use_dictionary": [field.name for field in SCHEMA if field.type in (_TEXT, pa.int32())] + ["tid"],
@@ -36,7 +35,7 @@ def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> 
         "write_statistics": ["start_ns", "end_ns"],
     }
     with (
-        (parts / "calls" / f"{number:05d}.parquet").open("wb") as file,
+        (parts / f"{number:05d}.parquet").open("wb") as file,
         pq.ParquetWriter(file, SCHEMA, **options) as out,
     ):
         if not len(timeline.work) and not len(timeline.ranges):  # pyarrow 18 cannot read a file with no row group
@@ -49,9 +48,11 @@ def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> 
                 out.write_table(pa.table(arrays, schema=SCHEMA))
 
 
-def join(parts: Path, folder: Path, forms: Collection[str]) -> None:
+def join(parts: Iterable[Path], folder: Path, forms: Collection[str]) -> None:
     """Move the hosts' files into place, and write the other forms. `tables.write` must have run first."""
-    (parts / "calls").rename(folder / stored.CALLS)
+    (folder / stored.CALLS).mkdir()
+    for file in [file for own in parts for file in own.glob("*.parquet")]:
+        file.rename(folder / stored.CALLS / file.name)
     if "csv" in forms:
         arrow.write_csv(_read(folder / stored.CALLS), folder / stored.CSV / "calls.csv")
     if "sqlite" in forms:
@@ -62,16 +63,16 @@ def _read(folder: Path) -> Iterator[pa.Table]:
     yield SCHEMA.empty_table()  # gives the header, also of a run with no calls
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
-            yield from (pa.table(batch) for batch in pq.ParquetFile(file).iter_batches(_ROWS_AT_ONCE // 4))
+            yield from (pa.table(batch) for batch in pq.ParquetFile(file).iter_batches(_ROWS_AT_ONCE // 2))
 
 
 def _common(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame, paths: pa.Array) -> dict[str, Any]:
-    which, pids = pd.factorize(rows.pid.to_numpy())
+    which, first = group_ids(rows.pid.to_numpy())
     ranks = {pid: process.rank for pid, process in timeline.processes.items()}
     return {name: figures[name].to_numpy() for name in SCHEMA.names if name in figures} | {
         "host": timeline.host and _dictionary_array(np.zeros(len(rows), np.int32), [timeline.host]),
         "pid": _known(rows.pid.to_numpy()),
-        "rank": pa.array([ranks.get(pid) for pid in pids.tolist()], pa.int32()).take(which),
+        "rank": pa.array([ranks.get(pid) for pid in rows.pid.iloc[first].tolist()], pa.int32()).take(which),
         "full_name": _text(rows.name),
         "path": _dictionary_array(rows.path.to_numpy(), paths),
         "start_ns": rows.start_ns.to_numpy(),
@@ -82,7 +83,7 @@ def _common(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame, paths
 def _work(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame) -> dict[str, Any]:
     launch, tids = rows.launch.to_numpy(), timeline.calls.tid.to_numpy()
     return {
-        "tid": pa.array(tids[launch], mask=launch == NONE) if len(tids) else None,
+        "tid": pa.array(take(tids, launch), pa.int64(), mask=launch == NONE) if len(tids) else None,
         "device": _dictionary_array(rows.device.to_numpy(), [device.label for device in timeline.devices]),
         "stream": rows.stream.to_numpy(),
         "kind": _text(rows.kind),
@@ -106,7 +107,7 @@ def _ranges(timeline: Timeline, rows: pd.DataFrame, figures: pd.DataFrame) -> di
 
 
 def _known(ids: Ints) -> pa.Array:
-    return pa.array(ids, mask=ids == NONE)
+    return pa.array(ids, mask=ids == NONE if ids.min(initial=0) < 0 else None)
 
 
 def _text(column: pd.Series) -> pa.Array:
@@ -115,7 +116,7 @@ def _text(column: pd.Series) -> pa.Array:
 
 def _dictionary_array(codes: Ints, names: Any) -> pa.Array:
     """Keep only the names in use: each row group stores its dictionary, and ranges may have millions of names."""
-    used = np.flatnonzero(np.bincount(codes.astype(np.intp) + 1, minlength=1)[1:])
+    used = codes_in_use(codes, len(names))
     renumbered = np.zeros(len(names), np.int32)
     renumbered[used] = np.arange(len(used))
     kept = names.take(used) if hasattr(names, "take") else [names[code] for code in used]

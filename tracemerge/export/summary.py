@@ -95,6 +95,7 @@ def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
     """Convert a table to JSON's rows, with null for whatever is missing or infinite."""
     if not len(rows):
         return []
-    names, cells = rows.columns.tolist(), rows.to_numpy(object, na_value=None)
-    cells = np.where((cells == np.inf) | (cells == -np.inf), None, cells)  # type: ignore[call-overload]
+    names, cells = rows.columns.tolist(), rows.to_numpy(object, copy=True)
+    cells[pd.isna(cells)] = None
+    cells[(cells == np.inf) | (cells == -np.inf)] = None
     return [dict(zip(names, values, strict=True)) for values in cells.tolist()]

@@ -1,6 +1,7 @@
 """Write a result's tables: as Parquet, as CSV and in one SQLite database."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from tracemerge.model.schema import TABLES, files
 from tracemerge.model.schema.table import Table
 
 
-def write(result: Result, folder: Path) -> None:
-    """Write every table but that of single calls, in every form."""
+def as_arrow(result: Result) -> dict[Table[Any], pa.Table]:
+    """Convert every table but that of single calls."""
     frames: dict[Table[Any], pd.DataFrame] = {table: getattr(result, name) for name, table in TABLES.items()}
     frames |= {
         files.INPUTS: _frame([asdict(given) for given in result.inputs]),
@@ -26,12 +27,19 @@ def write(result: Result, folder: Path) -> None:
     }
     # A table that is passed on by itself still says what to beware of.
     label = json.dumps({"result": stored.FORMAT, "warnings": sorted({caveat.code for caveat in result.warnings})})
+    converted = {}
+    for table, frame in frames.items():
+        rows = pa.Table.from_pandas(table.conform(frame), table.arrow_schema, preserve_index=False, nthreads=1)
+        converted[table] = rows.replace_schema_metadata(rows.schema.metadata | {b"tracemerge_result": label})
+    return converted
+
+
+def write(tables: Mapping[Table[Any], pa.Table], folder: Path) -> None:
+    """Write what `as_arrow` gives, in every form."""
     for form in (stored.PARQUET, stored.CSV):
         (folder / form).mkdir(exist_ok=True)
     flat = {}
-    for table, frame in frames.items():
-        rows = pa.Table.from_pandas(table.conform(frame), table.arrow_schema, preserve_index=False, nthreads=1)
-        rows = rows.replace_schema_metadata(rows.schema.metadata | {b"tracemerge_result": label})
+    for table, rows in tables.items():
         with (folder / stored.PARQUET / f"{table.name}.parquet").open("wb") as file:
             pq.write_table(rows, file)
         if table.parquet_only:

@@ -7,7 +7,6 @@
 4. `job` adds what belongs to the job as a whole, and `provenance` notes how the result was made.
 """
 
-import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,12 +20,12 @@ from tracemerge.export import calls, perfetto, summary, tables
 from tracemerge.export.folder import FROM_CALLBACK, cleanup_on_signal, staging_folder, writing_to
 from tracemerge.formats import prior
 from tracemerge.formats.atomic import scratch_folder
-from tracemerge.model.capture import Capture
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.result import HostTotals, Result
 from tracemerge.pipeline import job, timelines
+from tracemerge.pipeline.background import Background
 from tracemerge.pipeline.discover import Host, find_hosts
-from tracemerge.pipeline.per_host import HostOutcome, merge_host
+from tracemerge.pipeline.per_host import HostOutcome, begin_host, merge_host
 from tracemerge.pipeline.plan import MergeOptions, MergePlan
 from tracemerge.pipeline.pools import Failure, Pool, Task, pool_for, run_tasks
 from tracemerge.pipeline.provenance import with_provenance
@@ -38,6 +37,7 @@ from tracemerge.totals.combine import HostSum, combine
 from tracemerge.totals.warnings import fleet
 
 Progress = Callable[[str], None]  # is called with the name of each stage as it begins
+_Replies = Iterator[tuple[int, tuple[HostTotals, HostOutcome] | Failure]]  # each after its host's number
 _MOST_NAMED = 6  # inputs in a suggested command
 
 
@@ -53,30 +53,42 @@ def merge_files(
     accounts, accounting_warnings = job.read_accounting([group for group in groups if group.role == "accounting"])
     shared_regions, mark_warnings = job.read_job_marks([group for group in groups if group.role == "marks"])
     inputs = [group for group in groups if group.role == "input"]
-    with _working_folders(output, on_cluster=options.scheduler is not None) as (stage, scratch):
+    on_cluster = options.scheduler is not None
+    with _working_folders(output, on_cluster) as (stage, scratch), Background() as background:
         plan = MergePlan(options, Path.cwd(), scratch, writes_output=stage is not None)
         with pool_for(inputs, options.jobs, options.scheduler, scratch) as pool:
             hosts, reading_warnings = find_hosts(inputs, plan, pool, listing_warnings)
             if options.job_regions:
                 shared_regions.append(job.lowest_rank(given.regions for host in hosts for given in host.inputs))
             plan = replace(plan, shared_regions=tuple(shared_regions))
-            totals, counters, host_warnings = _merge_hosts(hosts, plan, pool, progress)
+            replies = _run_hosts(hosts, plan, pool, background, progress)
+            totals, merged, host_warnings = _add_up(hosts, replies, progress)
         warnings = [*listing_warnings, *accounting_warnings, *mark_warnings, *reading_warnings]
         warnings += [*newer_recordings(paths), *host_warnings]
         result = combine([totals], options.units, warnings, _replay_advice(totals, paths))
         result = timelines.with_notable(result, hosts, scratch)
-        result = job.with_counters(result, counters, options.align)
+        result = job.with_counters(result, [one for host in merged for one in host.counters], options.align)
         result = job.with_intervals(result, options.intervals, scratch)
         result = job.with_accounting(result, accounts)
         result = with_provenance(result, paths, groups, plan, output)
         if stage:
             progress("Writing the report")
-            summary.write(result, stage)
-            tables.write(result, stage)
-            calls.join(scratch, stage, options.outputs.calls)
-            perfetto.join(scratch, stage, result.warnings)
-            report.write(result, stage)
+            _write(result, [host.parts for host in merged if host.parts], plan, stage, background)
     return replace(result, folder=output.absolute()) if output else result
+
+
+def _write(result: Result, parts: Sequence[Path], plan: MergePlan, stage: Path, background: Background) -> None:
+    """Write all outputs side by side. `parts` are the hosts' folders, which the `background` may still be filling."""
+
+    def join_parts() -> str:
+        calls.join(parts, stage, plan.options.outputs.calls)
+        perfetto.join(parts, stage, result.warnings)
+        return report.packed_trace(stage)
+
+    background.start(tables.write, tables.as_arrow(result), stage)
+    joining = background.after_all(join_parts)
+    summary.write(result, stage)
+    report.write(result, stage, joining.result)
 
 
 def _call_progress(progress: Progress, stage: str) -> None:
@@ -105,26 +117,20 @@ def _working_folders(output: Path | None, on_cluster: bool) -> Iterator[tuple[Pa
         yield stage, scratch
 
 
-def _merge_hosts(
-    hosts: Sequence[Host], plan: MergePlan, pool: Pool, progress: Progress
-) -> tuple[HostTotals, list[Capture], list[Caveat]]:
-    """Run every host's task. Return the sum of their totals, their hardware counters and their warnings.
-
-    A host that fails is left out, with a warning. The hosts' parts of the large outputs end up in the scratch folder.
-    """
+def _add_up(
+    hosts: Sequence[Host], replies: _Replies, progress: Progress
+) -> tuple[HostTotals, list[HostOutcome], list[Caveat]]:
+    """Return the sum of the hosts' totals, their outcomes and their warnings. A host that failed is left out."""
     totals = HostSum(len(hosts))
     outcomes: dict[int, HostOutcome] = {}
     failures: dict[int, Failure] = {}
-    for number, reply in _run_hosts(hosts, plan, pool, progress):
+    for number, reply in replies:
         if isinstance(reply, Failure):
             failures[number] = reply
             totals.add(number, None)
         else:
             host_totals, outcomes[number] = reply
             totals.add(number, host_totals)  # at once, since the tables of a thousand hosts would fill the memory
-            if parts := outcomes[number].parts:
-                for file in [path for path in parts.rglob("*") if path.is_file()]:
-                    os.renames(file, plan.scratch / file.relative_to(parts))
         if len(hosts) > 1:
             progress(f"Attributing energy: {len(outcomes) + len(failures):,} of {len(hosts):,} hosts")
 
@@ -140,15 +146,15 @@ def _merge_hosts(
         *fleet.missing([outcome.presence for outcome in merged]),
         *fleet.folded([(outcome.presence.host, outcome.warnings) for outcome in merged]),
     ]
-    return totals.rows, [capture for outcome in merged for capture in outcome.counters], warnings
+    return totals.rows, merged, warnings
 
 
 def _run_hosts(
-    hosts: Sequence[Host], plan: MergePlan, pool: Pool, progress: Progress
-) -> Iterator[tuple[int, tuple[HostTotals, HostOutcome] | Failure]]:
-    """Yield each host's number and what its task returned. A lone host runs here, so its errors are raised."""
+    hosts: Sequence[Host], plan: MergePlan, pool: Pool, background: Background, progress: Progress
+) -> _Replies:
+    """Run every host's task. A lone host runs here, so its errors are raised, and its writing need not be awaited."""
     if len(hosts) == 1 and not pool.remote:
-        return iter([(0, merge_host(hosts[0], plan, progress))])
+        return iter([(0, begin_host(hosts[0], plan, background, progress))])
     progress("Attributing energy")
     tasks = [Task(partial(merge_host, host, plan), sum(given.memory for given in host.inputs)) for host in hosts]
     return run_tasks(pool, tasks)

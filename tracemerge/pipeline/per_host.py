@@ -1,7 +1,6 @@
 """The task of one host: read its files, align them, attribute their energy, and write its part of the large outputs."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -19,6 +18,7 @@ from tracemerge.model.job import JobSize
 from tracemerge.model.result import HostTotals
 from tracemerge.model.timeline import Timeline
 from tracemerge.pipeline import job, timelines
+from tracemerge.pipeline.background import Background
 from tracemerge.pipeline.chosen_gpus import only_chosen_gpus, with_bound_requests
 from tracemerge.pipeline.discover import Host, read_captures
 from tracemerge.pipeline.plan import MergeOptions, MergePlan
@@ -41,56 +41,62 @@ class HostOutcome:
     parts: Path | None  # the folder with its part of the trace and of the table of calls
 
 
-def merge_host(
-    host: Host, plan: MergePlan, progress: Callable[[str], None] = lambda stage: None
-) -> tuple[HostTotals, HostOutcome]:
+def merge_host(host: Host, plan: MergePlan) -> tuple[HostTotals, HostOutcome]:
     """Merge one host. This may run in any process that sees the inputs and the scratch folder, and may run twice."""
-    with ThreadPoolExecutor(1) as background:
-        captures, reading_warnings = read_captures(host, plan, strict=host.count == 1)
-        unhashed = [given.source for given in host.inputs if not given.sha256]
-        hashing = {source: background.submit(sha256_of, plan.base / source) for source in unhashed}
+    with Background() as background:
+        return begin_host(host, plan, background)
 
-        progress("Aligning clocks")
-        captures, warnings = repeats.drop_repeats(captures)
-        captures = with_bound_requests(captures, plan.options.align.gpus)
-        timeline = align(host.name, job.with_shared_regions(captures, plan.shared_regions), plan.options.align)
-        timeline = only_chosen_gpus(timeline, plan.options.align.gpus)
-        if plan.options.prior:
-            timeline = replace(timeline, prior=prior.read(plan.base / plan.options.prior))
-        counters = [
-            Capture(capture.source, capture.format, counters=capture.counters, warnings=capture.warnings)
-            for capture in captures
-            if len(capture.counters)
-        ]
-        # Every host is given the replays and the logs of requests, and only the first lists them as its inputs.
-        listed_elsewhere = {c.source for c in captures if host.number > 0 and (c.replay or len(c.requests))}
-        traced_ranks, least_ranks = _ranks(captures, timeline)
-        del captures  # the timeline has what is needed, and the fit needs the memory
-        if timeline.folds:
-            timeline = unfolding.unfold(timeline, _spans_asked_for(timeline, host, plan.options))
 
-        progress("Attributing energy")
-        totals, detail = attribute(
-            timeline,
-            plan.options.units,
-            sample_share=sample_share(host.number, host.count),
-            job=JobSize(host.count, least_ranks),
-        )
-        warnings += totals.warnings
-        if host.count > plotted.HOSTS:
-            totals = timelines.set_aside(plan.scratch, host.number, totals)
-        if plan.options.intervals:
-            job.store_power(plan.scratch, host.number, host.name, detail.power)
+def begin_host(
+    host: Host, plan: MergePlan, background: Background, progress: Callable[[str], None] = lambda stage: None
+) -> tuple[HostTotals, HostOutcome]:
+    """Merge one host, and leave the writing of its part of the large outputs to the `background`."""
+    captures, reading_warnings = read_captures(host, plan, strict=host.count == 1)
+    unhashed = [given.source for given in host.inputs if not given.sha256]
+    hashing = background.start(lambda: {source: sha256_of(plan.base / source) for source in unhashed})
 
-        parts = None
-        if plan.writes_output:
-            progress("Writing the trace")
-            parts = Path(mkdtemp(dir=plan.scratch))  # this attempt's own, so one that died or lingers spoils nothing
-            writing = background.submit(calls.write_part, timeline, detail, parts, host.number)
-            warnings += perfetto.write_part(timeline, detail, parts, host.number, host.count, plan.options.outputs)
-            writing.result()
-        hashes = {given.source: given.sha256 or hashing[given.source].result() for given in host.inputs}
+    progress("Aligning clocks")
+    captures, warnings = repeats.drop_repeats(captures)
+    captures = with_bound_requests(captures, plan.options.align.gpus)
+    timeline = align(host.name, job.with_shared_regions(captures, plan.shared_regions), plan.options.align)
+    timeline = only_chosen_gpus(timeline, plan.options.align.gpus)
+    if plan.options.prior:
+        timeline = replace(timeline, prior=prior.read(plan.base / plan.options.prior))
+    counters = [
+        Capture(capture.source, capture.format, counters=capture.counters, warnings=capture.warnings)
+        for capture in captures
+        if len(capture.counters)
+    ]
+    # Every host is given the replays and the logs of requests, and only the first lists them as its inputs.
+    listed_elsewhere = {c.source for c in captures if host.number > 0 and (c.replay or len(c.requests))}
+    traced_ranks, least_ranks = _ranks(captures, timeline)
+    del captures  # the timeline has what is needed, and the fit needs the memory
+    if timeline.folds:
+        timeline = unfolding.unfold(timeline, _spans_asked_for(timeline, host, plan.options))
 
+    progress("Attributing energy")
+    totals, detail = attribute(
+        timeline,
+        plan.options.units,
+        sample_share=sample_share(host.number, host.count),
+        job=JobSize(host.count, least_ranks),
+    )
+    warnings += totals.warnings
+    if host.count > plotted.HOSTS:
+        totals = timelines.set_aside(plan.scratch, host.number, totals)
+    if plan.options.intervals:
+        job.store_power(plan.scratch, host.number, host.name, detail.power)
+
+    parts = None
+    if plan.writes_output:
+        progress("Writing the trace")
+        parts = Path(mkdtemp(dir=plan.scratch))  # this attempt's own, so one that died or lingers spoils nothing
+        background.start(calls.write_part, timeline, detail, parts, host.number)
+        if part := perfetto.choose_part(timeline, detail, host.number, host.count, plan.options.outputs):
+            background.start(perfetto.write_part, timeline, detail, part, parts)
+            warnings += part.warnings
+
+    hashes = {given.source: given.sha256 for given in host.inputs} | hashing.result()
     inputs = tuple(
         replace(given, host=given.host and host.name, sha256=hashes[given.source])  # one name for each host
         for given in totals.inputs

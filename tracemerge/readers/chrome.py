@@ -60,7 +60,7 @@ class _Care(IntEnum):
     """What parsing allows for. Each level takes longer, and so waits for the first block that needs it."""
 
     PLAIN = 0  # ids are numbers, and times are whole nanoseconds
-    GENERAL = 1  # ids may be text, which `_text` is then added to their keys for
+    GENERAL = 1  # ids may be text, and their keys then end in `_text`
     MENDING = 2  # `_mend` repairs the text first
 
 
@@ -158,12 +158,8 @@ class EventStream:
         if care == _Care.PLAIN:
             fields += [("ts", _TO_NANOSECONDS), ("dur", _TO_NANOSECONDS)]
         else:
-            fields += [
-                ("ts", _ANY_DECIMALS),
-                ("dur", _ANY_DECIMALS),
-                ("pid_text", pa.binary()),
-                ("tid_text", pa.binary()),
-            ]
+            fields += [("ts", _ANY_DECIMALS), ("dur", _ANY_DECIMALS)]
+            fields += [("pid_text", pa.binary()), ("tid_text", pa.binary())]
         return pa.schema([("events", pa.list_(pa.struct(fields)))])
 
     def _salvage(self, events: bytes) -> Iterator[pa.StructArray]:

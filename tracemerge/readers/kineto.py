@@ -172,7 +172,8 @@ def _sort_block(events: pa.StructArray) -> _Block:
     complete = np.asarray(pc.equal(events.field("ph"), b"X").fill_null(False))
 
     def among(categories: Collection[str]) -> Flags:
-        return complete & take(np.array([one in categories for one in category.categories], bool), category.codes)
+        is_wanted = np.array([one in categories for one in category.categories], bool)
+        return np.logical_and(complete, take(is_wanted, category.codes, False))
 
     def select(categories: Collection[str]) -> tuple[pa.StructArray, pd.Categorical, dict[str, Any]]:
         rows = np.flatnonzero(among(categories) & (start > 0))

@@ -79,16 +79,20 @@ def describe(result: Result, shown: RowFilter | None = None, *, detailed: bool =
     return document
 
 
-def write(result: Result, folder: Path) -> None:
-    """Write report.html, with the folder's trace inside if that is small."""
+def packed_trace(folder: Path) -> str:
+    """Pack the folder's trace for the page to hold, or return "" if it is too large."""
     trace, packed = folder / TRACE, b""
     if trace.exists() and trace.stat().st_size <= _TRACE_BYTES:
         packed = gzip.compress(trace.read_bytes(), compresslevel=1, mtime=0)
-    embedded = base64.b64encode(packed).decode() if len(packed) <= _PACKED_BYTES else ""
-    (folder / REPORT).write_text(page(result, embedded), encoding="utf-8")
+    return base64.b64encode(packed).decode() if len(packed) <= _PACKED_BYTES else ""
 
 
-def page(result: Result, trace: str = "") -> str:
+def write(result: Result, folder: Path, trace: Callable[[], str]) -> None:
+    """Write report.html. `trace` gives `packed_trace`, and is called late, since the trace may still be in writing."""
+    (folder / REPORT).write_text(page(result, trace), encoding="utf-8")
+
+
+def page(result: Result, trace: Callable[[], str] = lambda: "") -> str:
     """Render the page, with fewer rows until it is small enough, since long names can outgrow any fixed number."""
     from tracemerge.report.render import html
 

@@ -25,12 +25,15 @@ TRACE = "out/trace.pftrace"
 
 def written(*timelines, options=None):
     """Write timelines that no one file format can express."""
-    Path("out").mkdir()
+    folders = [Path(f"part{number}") for number in range(len(timelines))]
+    for folder in (Path("out"), *folders):
+        folder.mkdir()
     for number, timeline in enumerate(timelines):
         _, detail = attribute(timeline, UnitOptions(), plotted=False)
         for _ in range(2):  # as when a task is run again
-            perfetto.write_part(timeline, detail, Path(), number, len(timelines), options or OutputOptions())
-    perfetto.join(Path(), Path("out"), ())
+            if part := perfetto.choose_part(timeline, detail, number, len(timelines), options or OutputOptions()):
+                perfetto.write_part(timeline, detail, part, folders[number])
+    perfetto.join(folders, Path("out"), ())
     return parsed(TRACE)
 
 

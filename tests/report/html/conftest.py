@@ -35,7 +35,7 @@ def visit(browser):
 
     def opened(what):
         if not isinstance(what, Path):
-            report.write(what, Path.cwd())
+            report.write(what, Path.cwd(), lambda: "")
             what = Path.cwd()
         page.goto((what / "report.html").as_uri())
         return page

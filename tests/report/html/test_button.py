@@ -57,5 +57,5 @@ def test_the_button_opens_the_embedded_trace_or_a_chosen_file():
 def test_a_large_trace_is_not_embedded(size):
     result = tracemerge.merge(training(steps=1)[1])
     Path("trace.pftrace").write_bytes(Random(0).randbytes(size))
-    report.write(result, Path())
+    report.write(result, Path(), lambda: report.packed_trace(Path()))
     assert Path("report.html").read_text(encoding="utf-8") == report.page(result)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ from tracemerge import text
 from tracemerge.export.perfetto import selection
 from tracemerge.export.perfetto.packets import PacketWriter, Slices
 from tracemerge.export.perfetto.slices import SLICES_PER_REQUEST, HostSlices, request_slices, requests_in
-from tracemerge.export.perfetto.tracks import CounterTracks, TrackLayout, counter_series, thin_series
+from tracemerge.export.perfetto.tracks import CounterTracks, Points, TrackLayout, counter_series, thin_series
 from tracemerge.formats.result import TRACE
 from tracemerge.model.capture import EARLIEST_UNIX_NS
-from tracemerge.model.columns.tables import NONE, coded
+from tracemerge.model.columns.tables import NONE, Ints, coded
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.options import OutputOptions
 from tracemerge.model.result import Detail
@@ -23,42 +24,34 @@ from tracemerge.model.timeline import Timeline
 MAX_SLICES, MAX_POINTS = 2_000_000, 1_000_000
 
 
-def write_part(
-    timeline: Timeline, detail: Detail, parts: Path, number: int, hosts: int, options: OutputOptions
-) -> list[Caveat]:
-    """Write the part of host `number` into the folder `parts`, and warn if it had to be thinned."""
-    part = selection.extent(timeline, number, options)
-    if part is None:
-        return []
+@dataclass(frozen=True)
+class Part:
+    """What one host's part of the trace will hold."""
+
+    number: int
+    hosts: int
+    window: tuple[int, int] | None
+    slices: selection.Selection
+    requests: Ints  # rows of the timeline's
+    series: list[Points]
+    warnings: list[Caveat]  # if it had to be thinned
+
+
+def choose_part(timeline: Timeline, detail: Detail, number: int, hosts: int, options: OutputOptions) -> Part | None:
+    """Fit the part of host `number` into its share of the budget. None if the options leave nothing of it."""
+    extent = selection.extent(timeline, number, options)
+    if extent is None:
+        return None
     sharing = min(hosts, len(options.ranks)) if options.ranks else hosts  # hosts that share the budget
-    asked = requests_in(timeline, part.window)
+    asked = requests_in(timeline, extent.window)
     shown = asked[: MAX_SLICES // 4 // sharing // SLICES_PER_REQUEST]
-    chosen = selection.select(timeline, detail, part, MAX_SLICES // sharing - SLICES_PER_REQUEST * len(shown))
-    series = counter_series(timeline, detail, part.window)
+    chosen = selection.select(timeline, detail, extent, MAX_SLICES // sharing - SLICES_PER_REQUEST * len(shown))
+    series = counter_series(timeline, detail, extent.window)
     series, fewer_points = thin_series(series, timeline.span, MAX_POINTS // sharing)
 
-    first, last = timeline.span
-    earliest = min([first, *timeline.work.start_ns[:1], *(found.times[0] for found in series)])
-    shift_ns = max(-int(earliest), 0)  # Perfetto drops negative times
-    if part.window:
-        first, last = max(first, part.window[0]), min(last, part.window[1])
-
-    # A part is plain packets, so that the first can become the trace without being copied.
-    with (parts / f"{number:07}_{first + shift_ns}_{last + shift_ns}_{hosts}.pfpart").open("wb") as file:
-        packets = PacketWriter(file, number, hosts + 1, shift_ns)
-        layout = TrackLayout(packets, timeline, number, hosts)
-        readings = CounterTracks(packets, layout, timeline, series)
-        slices = HostSlices(timeline, detail, chosen, layout)
-        readings.write_power()
-        # Calls precede work, so that a flow between equal times still starts at the launch.
-        for build in (slices.ranges, slices.calls, slices.gpu_regions, slices.work):
-            packets.slices(build())
-        if len(shown):
-            packets.slices(request_slices(timeline, detail.requests, shown, layout))
-        readings.write_readings()
     steps = [*chosen.thinned, *fewer_points]
     folded = timeline.readings.time_ns[timeline.readings.fold != NONE]
-    if not fewer_points and (folded.between(*part.window).any() if part.window else len(folded)):
+    if not fewer_points and (folded.between(*extent.window).any() if extent.window else len(folded)):
         steps.append("counters show means over several readings")
     if len(shown) < len(asked):
         steps.append(f"only the first {len(shown):,} of {len(asked):,} requests are shown")
@@ -66,11 +59,35 @@ def write_part(
         f"trace.pftrace is thinned so that Perfetto can open it: {'; '.join(steps)}. The tables cover everything. "
         "For full detail of a part, merge again with --window START:END or --ranks."
     )
-    return [Caveat("trace_thinned", message)] if steps else []
+    warnings = [Caveat("trace_thinned", message)] if steps else []
+    return Part(number, hosts, extent.window, chosen, shown, series, warnings)
 
 
-def join(parts: Path, folder: Path, warnings: Sequence[Caveat]) -> None:
-    paths = sorted(parts.glob("*.pfpart"))
+def write_part(timeline: Timeline, detail: Detail, part: Part, folder: Path) -> None:
+    """Write a host's part as plain packets, so that the first part can become the trace without being copied."""
+    first, last = timeline.span
+    earliest = min([first, *timeline.work.start_ns[:1], *(found.times[0] for found in part.series)])
+    shift_ns = max(-int(earliest), 0)  # Perfetto drops negative times
+    if part.window:
+        first, last = max(first, part.window[0]), min(last, part.window[1])
+
+    with (folder / f"{part.number:07}_{first + shift_ns}_{last + shift_ns}_{part.hosts}.pfpart").open("wb") as file:
+        packets = PacketWriter(file, part.number, part.hosts + 1, shift_ns)
+        layout = TrackLayout(packets, timeline, part.number, part.hosts)
+        readings = CounterTracks(packets, layout, timeline, part.series)
+        slices = HostSlices(timeline, detail, part.slices, layout)
+        readings.write_power()
+        # Calls precede work, so that a flow between equal times still starts at the launch.
+        for build in (slices.ranges, slices.calls, slices.gpu_regions, slices.work):
+            packets.slices(build())
+        if len(part.requests):
+            packets.slices(request_slices(timeline, detail.requests, part.requests, layout))
+        readings.write_readings()
+
+
+def join(parts: Sequence[Path], folder: Path, warnings: Sequence[Caveat]) -> None:
+    """Make the trace from what `write_part` left in these folders, which are in their hosts' order."""
+    paths = [path for own in parts for path in own.glob("*.pfpart")]
     if not paths:
         raise TracemergeError(
             "--window and --ranks leave nothing for the trace. The window is in seconds from the start of the traced "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, pairwise, starmap
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,10 +14,10 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as proto
 
 from tracemerge.export.perfetto import wire
 from tracemerge.model.columns.blocks import blocks, in_threads
-from tracemerge.model.columns.intervals import expand
-from tracemerge.model.columns.tables import NONE, Flags, Floats, Ints, take
+from tracemerge.model.columns.intervals import expand, overlapping
+from tracemerge.model.columns.tables import Flags, Floats, Ints, codes_in_use, take
 
-_CHUNK = 1 << 14  # rows encoded at once
+_CHUNK = 1 << 15  # rows encoded at once
 _DEEPEST = 250  # the parser drops slices that are nested too deep
 _Packet, _Event, _Argument, _Interned = proto.TracePacket, proto.TrackEvent, proto.DebugAnnotation, proto.InternedData
 _Column = Callable[[Ints], wire.Field]
@@ -84,7 +84,7 @@ class PacketWriter:
         start, end = slices.start, np.maximum(slices.end, slices.start)
         order, lane = self._assign_lanes(slices.track, start, end)
         lasts = (end > start)[order]
-        ending, ending_lane = order[lasts], lane[lasts]
+        ending, ending_lane = (order, lane) if lasts.all() else (order[lasts], lane[lasts])
         self._write_chunks(
             lambda part: self._events(end[ending[part]], _Event.TYPE_SLICE_END, ending_lane[part]), len(ending)
         )
@@ -109,13 +109,15 @@ class PacketWriter:
         self._write_chunks(encode, len(order))
 
     def _assign_lanes(self, track: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints]:
-        orders, uuids = [], []
-        for uuid, rows in pd.Series(track).groupby(track).indices.items():
-            order, lane = arrange_lanes(start[rows], end[rows])
-            further = [self._lane_beside(uuid) for _ in range(lane.max())]  # type: ignore[arg-type]
-            orders.append(rows[order])
-            uuids.append(np.array([uuid, *further])[lane])
-        return np.concatenate(orders), np.concatenate(uuids)
+        """Return the rows in the order of writing, and the track of each one's lane in that order."""
+        order = np.argsort(track, kind="stable")
+        uuids = track[order]
+        for own in starmap(slice, pairwise([0, *(np.flatnonzero(uuids[1:] != uuids[:-1]) + 1), len(uuids)])):
+            rows, uuid = order[own], int(uuids[own.start])
+            within, lane = arrange_lanes(start[rows], end[rows])
+            further = [self._lane_beside(uuid) for _ in range(lane.max())]
+            order[own], uuids[own] = rows[within], np.array([uuid, *further]).take(lane)
+        return order, uuids
 
     def _lane_beside(self, uuid: int) -> int:
         """Add a lane to a track: a twin of the same name and parent, or a child if it is a thread's own."""
@@ -145,14 +147,20 @@ class PacketWriter:
         if slices.flows is None:
             return lambda rows: []
         owners, numbers = slices.flows
-        counts = np.bincount(owners, minlength=len(slices.start))
-        first, ids = np.cumsum(counts) - counts, numbers.astype(np.int64) * self._writers + self._number + 1
+        edges = np.bincount(owners + 1, minlength=len(slices.start) + 1)
+        np.cumsum(edges, out=edges)
         number = _Event.TERMINATING_FLOW_IDS_FIELD_NUMBER if slices.flows_end else _Event.FLOW_IDS_FIELD_NUMBER
-        return lambda rows: wire.repeated(wire.fixed(number, ids[expand(first[rows], counts[rows])[1]]), counts[rows])
+
+        def encode(rows: Ints) -> wire.Field:
+            counts = edges[rows + 1] - (first := edges[rows])
+            ids = numbers[expand(first, counts)[1]].astype(np.int64) * self._writers + self._number + 1
+            return wire.repeated(wire.fixed(number, ids), counts)
+
+        return encode
 
     def _texts(self, table: int, values: pd.Categorical) -> Ints:
         """Intern the texts in use, and return each row's id, or 0 where it has none."""
-        used = np.flatnonzero(np.bincount(values.codes[values.codes != NONE], minlength=len(values.categories)))
+        used = codes_in_use(values.codes, len(values.categories))
         ids = np.zeros(len(values.categories), np.int32)
         ids[used] = self._intern(table, values.categories[used].to_numpy(object))
         return take(ids, values.codes, 0)
@@ -193,6 +201,8 @@ class PacketWriter:
 def _optional(encode: Callable[[NDArray[Any]], wire.Field], values: NDArray[Any]) -> wire.Field:
     """Encode a field, leaving it out where the value is NaN, False or 0."""
     present = np.isfinite(values) if values.dtype.kind == "f" else values > 0
+    if present.all():
+        return encode(values)
     return wire.repeated(encode(values[present]), present) if present.any() else []
 
 
@@ -201,18 +211,19 @@ def arrange_lanes(start: Ints, end: Ints) -> tuple[Ints, Ints]:
 
     Perfetto always ends the slice that began last. So lane 0 has the slices that nest, and others those that cross.
     """
-    lane = np.zeros(len(start), np.int64)
-    if np.all(start[1:] >= np.maximum(end[:-1], start[:-1] + 1)):
-        return np.arange(len(start)), lane
-    order = np.lexsort((-end, start))
-    start, end = start[order], end[order]
+    order: Ints = np.arange(len(start))
+    if np.any(start[1:] <= start[:-1]):
+        order = np.lexsort((-end, start))
+        start, end = start[order], end[order]
     end = np.maximum(end, start + 1)  # an instant takes a place too
+    lane, rows = np.zeros(len(start), np.int32), overlapping(start, end)  # most slices touch no other
+    start, end = start[rows], end[rows]
     crossing = _crossing(start, end)
     nested = ~crossing
     depth = np.arange(nested.sum()) - np.searchsorted(np.sort(end[nested]), start[nested], "right")
-    lane[nested] = depth // _DEEPEST
+    lane[rows[nested]] = depth // _DEEPEST
     if crossing.any():
-        lane[crossing] = lane.max() + 1 + side_by_side(start[crossing], end[crossing])
+        lane[rows[crossing]] = lane.max() + 1 + side_by_side(start[crossing], end[crossing])
     return order, lane
 
 

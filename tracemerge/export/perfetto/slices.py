@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from tracemerge.export.perfetto.packets import Slices, side_by_side
 from tracemerge.export.perfetto.selection import Selection
 from tracemerge.export.perfetto.tracks import TrackLayout, track_ids
-from tracemerge.model.columns.tables import NONE, Ints, coded, codes_of, group_ids, take
+from tracemerge.model.columns.tables import NONE, Ints, coded, codes_of, group_ids, take, take_rows
 from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
 
 _ENERGY = ("energy_j", "low_j", "high_j")
+_OF_RANGES = ["start_ns", "end_ns", "pid", "tid", "name", "role", "domain"]
+_OF_WORK = ["start_ns", "device", "pid", "stream", "name", "short_name", "kind", "path", "label"]
 _ESTIMATES = (
     "measured during this call",
     "its class's estimate: this call is shorter than the sensor's response",
@@ -34,7 +36,7 @@ class HostSlices:
 
     def ranges(self) -> Slices:
         rows = self._chosen.ranges
-        ranges = self._timeline.ranges.iloc[rows]
+        ranges = take_rows(self._timeline.ranges[_OF_RANGES], rows)
         return Slices(
             track_ids(self._layout.thread, ranges.pid.to_numpy(), ranges.tid.to_numpy()),
             ranges.start_ns.to_numpy(),
@@ -45,8 +47,10 @@ class HostSlices:
         )
 
     def calls(self) -> Slices:
-        calls = self._timeline.calls.iloc[self._chosen.calls]
-        source = np.searchsorted(self._chosen.calls, self._chosen.launch[self._flows])
+        calls = take_rows(self._timeline.calls, self._chosen.calls)
+        position = np.zeros(len(self._timeline.calls), np.int32)  # among the chosen
+        position[self._chosen.calls] = np.arange(len(calls), dtype=np.int32)
+        source = position[self._chosen.launch[self._flows]]
         order = np.argsort(source, kind="stable")
         return Slices(
             track_ids(self._layout.calls, calls.pid.to_numpy(), calls.tid.to_numpy()),
@@ -78,7 +82,8 @@ class HostSlices:
     def work(self) -> Slices:
         rows, runs = self._chosen.work, self._chosen.runs
         everything, figures = self._timeline.work, self._detail.work
-        work, calls = everything.iloc[rows[runs]], np.diff(runs, append=len(rows))
+        firsts, calls = rows[runs], np.diff(runs, append=len(rows)).astype(np.int32)
+        work = take_rows(everything[_OF_WORK], firsts)
         device, pid, stream = (work[key].to_numpy() for key in ("device", "pid", "stream"))
         users, joined = _processes_per_device(device, pid), calls > 1
         in_order = len(rows) == len(everything) and np.all(rows[1:] > rows[:-1])
@@ -94,10 +99,10 @@ class HostSlices:
         def unless_joined(codes: Ints, names: pd.Index, otherwise: str | None = None) -> pd.Categorical:
             if otherwise is None:
                 return coded(np.where(joined, NONE, codes), names)
-            return coded(np.where(joined, np.int64(len(names)), codes), [*names, otherwise])
+            return coded(np.where(joined, np.int32(len(names)), codes), [*names, otherwise])
 
         energy = {key: over_runs(np.add, figures[key]) for key in _ENERGY}
-        estimate = np.where(joined, 2, figures.by_class.to_numpy()[rows[runs]])
+        estimate = np.where(joined, 2, figures.by_class.to_numpy()[firsts].view(np.int8))
         arguments: dict[str, Any] = energy | {
             "estimate": coded(np.where(np.isnan(energy["energy_j"]), NONE, estimate), _ESTIMATES),
             "sharing": over_runs(np.logical_or, figures.sharing),

@@ -12,7 +12,7 @@ import numpy as np
 
 from tracemerge.export.perfetto.packets import PacketWriter
 from tracemerge.model.capture import Process
-from tracemerge.model.columns.tables import NONE, Floats, Ints, group_ids
+from tracemerge.model.columns.tables import NONE, Floats, Ints, compact, group_ids, take
 from tracemerge.model.hardware import POWER_SIGNALS, Sensor
 from tracemerge.model.result import Detail
 from tracemerge.model.timeline import Timeline
@@ -122,7 +122,7 @@ def track_ids(track_of: Callable[..., int], *keys: Ints) -> Ints:
     ids, first = group_ids(*keys)
     distinct = list(zip(*(key[first].tolist() for key in keys), strict=True))
     found = {key: track_of(*key) for key in sorted(distinct)}
-    return np.array([found[key] for key in distinct], np.int64)[ids]
+    return take(compact(np.array([found[key] for key in distinct], np.int64)), compact(ids))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -22,8 +22,8 @@ _NAME_CHARS, _FULL_CHARS = 90, 1_500
 _RANKED_ROWS, _RANKED_CHARS = 5, 126  # the letters are shared by the rankings that stand side by side
 
 
-def page(document: Document, most_rows: int, trace: str) -> str:
-    """Render a result's page. Its charts hold points in proportion to `most_rows`, and `trace` is packed or empty."""
+def page(document: Document, most_rows: int, trace: Callable[[], str]) -> str:
+    """Render a result's page. Its charts hold points in proportion to `most_rows`, and `trace` gives it packed."""
     shown = document.down_to(DETAIL, lambda plot: plot.kind in charts.DATA)
     data = {plot.kind: charts.DATA[plot.kind](plot.data, most_rows) for plot in shown.blocks(Plot)}
     return _render("page.html", document=shown, charts=data, perfetto={"trace": trace, "startup": STARTUP})
