@@ -15,6 +15,7 @@ from tracemerge.model.columns.tables import Floats, Ints
 from tracemerge.model.gaussian import Gaussian, solve_non_negative
 
 _DENSE_CELLS = 1 << 21
+_SPARSE_SHARE = 0.08  # of the columns. If readings touch fewer, a sparse product is quicker
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,14 @@ def solve(matrix: sparse.csr_array, watts: Floats, knots: sparse.csr_array, slop
 def gram_matrix(weights: Floats, *parts: sparse.csr_array) -> Floats:
     """Compute XᵀWX, where X is these parts side by side.
 
-    Neighbouring readings touch few columns, so a block of them is multiplied as a dense matrix of only those.
+    Where each reading touches many columns, its neighbours touch the same. So a block of readings is then multiplied
+    as a dense matrix of only those.
     """
     columns = sum(part.shape[1] for part in parts)
+    touched = sum(np.diff(part.indptr).astype(float) for part in parts)
+    if np.sum(touched**2) < len(weights) * (_SPARSE_SHARE * columns) ** 2:
+        whole = sparse.hstack(parts, format="csr")
+        return np.asarray((whole.T @ (sparse.diags_array(weights) @ whole)).toarray())
 
     def block_gram(rows: slice) -> tuple[Ints, Floats]:
         block = sparse.hstack([part[rows] for part in parts], format="csr")
