@@ -58,8 +58,9 @@ def find_skew(pattern: Pattern, sensors: Sequence[Readings]) -> Skew | None:
     stated, moved = ([Agreement() for _ in sensors] for _ in range(2))
     for block in blocks_of(traffic, grain_s):
         for readings, before, after in zip(sensors, stated, moved, strict=True):
-            before.add(pattern, readings, block)
-            after.add(pattern, readings, block, skew.at(block.middles))
+            terms = pattern.seen(block, readings.response)
+            before.add(block, terms, *readings.on_grid(block.middles, block.step_s))
+            after.add(block, terms, *readings.on_grid(block.middles + skew.at(block.middles), block.step_s))
     guessed_s = np.mean((traffic.first - traffic.ready) * ~traffic.streamed)
     is_large = bool(np.abs(skew.offsets_s).mean() > parameters.LARGE_SKEW_GRAINS * (grain_s + guessed_s) + delay_sd_s)
     found = any(_is_match(*pair, parameters.KEPT_ENERGY[is_large]) for pair in zip(stated, moved, strict=True))

@@ -43,9 +43,10 @@ def gather(expected: Expected, readings: Readings) -> Evidence:
     rises, levels = np.full(len(expected.visible), np.nan), np.full((len(samples), 1 + len(Pattern.TYPICAL)), np.nan)
     first, idle_w, sum_w = pattern.traffic.first[expected.visible], np.nan, 0.0
     for block in blocks_of(pattern.traffic, expected.grain_s):
-        agreement.add(pattern, readings, block)
+        terms, (watts, read) = pattern.seen(block, readings.response), readings.on_grid(block.middles, block.step_s)
+        agreement.add(block, terms, watts, read)
         own = slice(*np.searchsorted(samples, [block.start_s, block.end_s]))
-        levels[own] = _levels(expected, readings, block, samples[own])
+        levels[own] = _levels(expected, block, np.column_stack([watts, terms, ~read]), samples[own])
         seen = _Seen(expected, readings, block)
         idle_w = np.fmin(idle_w, seen.idle_w)
         if seen.busy.any():
@@ -81,10 +82,8 @@ def _stray(expected: Expected, levels: Floats, residuals_w: Floats, working_w: f
     return np.where(clear & lasting, above_w / np.fmax(levels, above_w + 1e-9), 0)
 
 
-def _levels(expected: Expected, readings: Readings, block: Block, times: Floats) -> Floats:
-    """Give the power and the pattern's terms around some times."""
-    watts, read = readings.on_grid(block.middles, block.step_s)
-    columns = np.column_stack([watts, expected.pattern.seen(block, readings.response), ~read])
+def _levels(expected: Expected, block: Block, columns: Floats, times: Floats) -> Floats:
+    """Average a block's columns around some times. The last flags the steps that were not read, which give NaN."""
     steps = np.minimum((times - block.start_s) / block.step_s, block.steps - 1).astype(int)
     means = uniform_filter1d(columns, round(expected.level_s / block.step_s) | 1, axis=0)[steps]
     return np.where(means[:, -1:] > 1e-6, np.nan, means[:, :-1])

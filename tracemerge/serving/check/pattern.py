@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import fft
 from scipy.ndimage import uniform_filter1d
 
 from tracemerge.attribute.assign.channels import Channel
@@ -63,9 +64,15 @@ class Pattern:
         self.traffic, self.timing = traffic, timing.estimate(traffic)
         self.schedule = schedule = schedule_of(traffic, self.timing.prefill_s)
         self._prompts = schedule.total(traffic.prompt, schedule.prefill).astype(np.float32)
+        self._latest: dict[tuple[Block, Response], Floats] = {}  # each check of each sensor asks for the same block
 
     def seen(self, block: Block, response: Response) -> Floats:
         """Give each term's mean in each of a block's steps, as a sensor with this response would read it."""
+        if (block, response) not in self._latest:
+            self._latest = {(block, response): self._through_response(block, response)}
+        return self._latest[block, response]
+
+    def _through_response(self, block: Block, response: Response) -> Floats:
         lead = int(response.memory_s / block.step_s) + STEPS_IN_GRAIN
         grid = block.start_s + np.arange(-lead, block.steps + STEPS_IN_GRAIN + 1) * block.step_s
         schedule = self.schedule
@@ -120,9 +127,10 @@ class Readings:
         """Give the watts at a block's times, which a clock's offsets may have moved, and which of them were read."""
         reach_s = 2 * max(self.channel.signal.period_s, step_s)
         read, watts = self.between(times.min() - reach_s, times.max() + reach_s, step_s)
-        after = np.minimum(np.searchsorted(read, times), len(read) - 1)
-        nearest_s = np.minimum(np.abs(read[after] - times), np.abs(read[np.maximum(after - 1, 0)] - times))
-        return _in_grains(np.interp(times, read, watts)), nearest_s <= reach_s
+        ends = np.flatnonzero(np.diff(read, append=np.inf) > 2 * reach_s)  # of the runs of readings without a gap
+        since, until = read[np.append(0, ends[:-1] + 1)] - reach_s, read[ends] + reach_s
+        run = np.searchsorted(until[:-1], times)
+        return _in_grains(np.interp(times, read, watts)), (times >= since[run]) & (times <= until[run])
 
 
 def readings_of(channel: Channel, pattern: Pattern) -> Readings:
@@ -160,28 +168,33 @@ def correlations(pattern: Pattern, readings: Readings, block: Block, offset_s: F
     `offset_s` is added to the log's times, and the lags are up to `reach` steps either way from there.
     A stretch in which either is flat, or which the sensor did not read, has a correlation near 0.
     """
-    stretches = -(-block.steps // STRETCH_STEPS)
-    expected = detrend(pattern.seen(block, readings.response) @ Pattern.TYPICAL)
     watts, read = readings.on_grid(block.with_padding(reach).middles + offset_s, block.step_s)
+    return _correlate(pattern.seen(block, readings.response), watts, read)
+
+
+def _correlate(terms: Floats, watts: Floats, read: Flags) -> Floats:
+    """Compute `correlations`, for watts that reach equally far beyond the terms at both ends."""
+    steps, reach = len(terms), (len(watts) - len(terms)) // 2
+    stretches, expected = -(-steps // STRETCH_STEPS), detrend(terms @ Pattern.TYPICAL)
     flat_w = parameters.FLAT * watts.mean() + 1e-9
-    tail = (0, stretches * STRETCH_STEPS - block.steps)
-    expected = np.pad(expected * read[reach : reach + block.steps], tail).reshape(stretches, -1)
-    changes, were_read = (
-        sliding_window_view(np.pad(values, tail), STRETCH_STEPS + 2 * reach)[::STRETCH_STEPS]
-        for values in (detrend(watts) * read, read)
-    )
-    lengths = np.minimum(block.steps - STRETCH_STEPS * np.arange(stretches), STRETCH_STEPS)[:, None]
+    tail = (0, stretches * STRETCH_STEPS - steps)
+    expected = np.pad(expected * read[reach : reach + steps], tail).reshape(stretches, -1)
+    changes, firsts = np.pad(detrend(watts) * read, tail), STRETCH_STEPS * np.arange(stretches)
+    lengths = np.minimum(steps - firsts, STRETCH_STEPS)
 
     def at_each_lag(values: Floats) -> Floats:
-        so_far, lags = np.pad(np.cumsum(values, axis=1), ((0, 0), (1, 0))), np.arange(2 * reach + 1)
-        return np.asarray(np.take_along_axis(so_far, lengths + lags, axis=1) - so_far[:, lags])
+        so_far = sliding_window_view(np.append(0, np.cumsum(values)), 2 * reach + 1)
+        return np.asarray(so_far[firsts + lengths] - so_far[firsts])
 
-    size = 1 << changes.shape[1].bit_length()
-    spectra = np.fft.rfft(changes, size) * np.conj(np.fft.rfft(expected, size))
-    products = np.fft.irfft(spectra, size)[:, : 2 * reach + 1]
-    own_squares = (expected**2).sum(axis=1, keepdims=True) + lengths * parameters.FLAT**2
-    found = products / np.sqrt((at_each_lag(changes**2) + lengths * flat_w**2) * own_squares)
-    return np.asarray(found * at_each_lag(were_read) / lengths)
+    windows = sliding_window_view(changes, STRETCH_STEPS + 2 * reach)[::STRETCH_STEPS]
+    if reach:
+        size = fft.next_fast_len(windows.shape[1], real=True)
+        products = fft.irfft(fft.rfft(windows, size) * np.conj(fft.rfft(expected, size)), size)[:, : 2 * reach + 1]
+    else:
+        products = np.vecdot(windows, expected)[:, None]
+    own_squares = (expected**2).sum(axis=1) + lengths * parameters.FLAT**2
+    found = products / np.sqrt((at_each_lag(changes**2) + (lengths * flat_w**2)[:, None]) * own_squares[:, None])
+    return np.asarray(found * at_each_lag(read) / lengths[:, None])
 
 
 @dataclass
@@ -196,9 +209,9 @@ class Agreement:
     grains: float = 0  # that were read
     energy_j: float = 0  # drawn while the log has requests in flight
 
-    def add(self, pattern: Pattern, readings: Readings, block: Block, offset_s: Floats | float = 0) -> None:
-        watts, read = readings.on_grid(block.middles + offset_s, block.step_s)
-        terms = pattern.seen(block, readings.response)
+    def add(self, block: Block, terms: Floats, watts: Floats, read: Flags) -> None:
+        """Add a block, with the terms of `Pattern.seen` and what `Readings.on_grid` gives for it."""
+        found = _correlate(terms, watts, read)[: block.steps // STRETCH_STEPS]
         self.energy_j += (terms[read, 0] + terms[read, -1]) @ watts[read] * block.step_s
         terms, changes = detrend(terms)[read], detrend(watts)[read]
         ridge = (read.sum() + 1) * (parameters.FLAT / 3) ** 2 * np.eye(terms.shape[1])
@@ -208,7 +221,6 @@ class Agreement:
         self.left += ((changes - terms @ weights) ** 2).sum() + floor
         self.prompted += terms[:, 1] @ terms[:, 1]
         self.grains += read.sum() / STEPS_IN_GRAIN
-        found = correlations(pattern, readings, block, offset_s, 0)[: block.steps // STRETCH_STEPS]
         self.correlation += np.clip(found, -parameters.MOST_CORRELATION, parameters.MOST_CORRELATION).sum()
         self.stretches += np.count_nonzero(np.abs(found) > 1e-6)
 
