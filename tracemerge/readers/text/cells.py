@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemerge.model.capture import Clock
+from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.tables import Flags, Floats, Ints
 
 SECOND = 10**9
@@ -29,6 +30,7 @@ _PLAIN = r"^-?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
 _NO_NUMBER = "is not a number. Correct or empty the cell"
 _AMBIGUOUS = "could hold decimals or thousands. Save the file with decimal points and no thousands separators"
 _EXACT_IN_FLOATS = 2**48  # below this, a float errs by under a tenth
+_CELLS_AT_ONCE = 1 << 15
 _DAY = 86400 * SECOND
 _LAST_DAY = 84_000  # since 1970. It is in 2199, which nanoseconds still hold
 _UNIX_RANGE_S = (10**9, 4 * 10**9)  # 2001 to 2096
@@ -65,6 +67,14 @@ def matches(cells: pa.Array, pattern: str) -> Flags:
     return np.array(pc.match_substring_regex(cells, pattern).fill_null(False))
 
 
+def _extract(cells: pa.Array, pattern: str) -> pa.StructArray:
+    """Extract a regular expression's groups. That is slow, so each distinct cell is tried once, on all cores."""
+    encoded = cells.dictionary_encode()
+    parts = blocks(len(encoded.dictionary), _CELLS_AT_ONCE)
+    found = in_threads(lambda block: pc.extract_regex(encoded.dictionary[block], pattern), parts)
+    return pa.concat_arrays(list(found)).take(encoded.indices)
+
+
 def refuse(bad: Flags, why: str) -> None:
     """Raise BadCell for the first flagged row, if there is one."""
     if bad.any():
@@ -94,7 +104,7 @@ def plain_numbers(cells: pa.Array, other_cells: Callable[[], pa.Array]) -> tuple
 def _split_unit(cells: pa.Array) -> tuple[pa.Array, str | None]:
     cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "−", "-")
     cells = pc.if_else(matches(cells, MISSING), None, cells)
-    parts = pc.extract_regex(cells, _WITH_UNIT)
+    parts = _extract(cells, _WITH_UNIT)
     refuse(np.asarray(pc.and_(cells.is_valid(), parts.is_null())), _NO_NUMBER)
     numbers, units = parts.flatten()
     named = [name for name in pc.unique(units).to_pylist() if name]
@@ -171,13 +181,13 @@ def times_from_numbers(numbers: pa.Array, unit: str) -> Times:
 
 def times_from_dates(cells: pa.Array) -> Times:
     """Parse dates. Those with no zone are read as if they were UTC, and times of day count from the first midnight."""
-    found = pc.extract_regex(pc.utf8_normalize(cells, "NFKC"), _MOMENT)
+    found = _extract(pc.utf8_normalize(cells, "NFKC"), _MOMENT)
     refuse(np.asarray(found.is_null()), f"is not a time. {_ISO}")
     day, hour, minute, second, fraction, half, zone, year = found.flatten()
     hours, minutes, seconds = (np.asarray(pc.utf8_lpad(x, 1, "0").cast(pa.int64())) for x in (hour, minute, second))
-    has_half, has_day, has_zone, has_seconds = (matches(part, ".") for part in (half, day, zone, second))
+    has_half, has_day, has_zone, has_seconds = (np.asarray(pc.binary_length(x)) > 0 for x in (half, day, zone, second))
     refuse((hours > np.where(has_half, 12, 23)) | (minutes > 59) | (seconds > 60), f"is not a time. {_ISO}")
-    hours = np.where(has_half, hours % 12 + np.where(matches(half, "[pP]"), 12, 0), hours)
+    hours = np.where(has_half, hours % 12 + np.where(pc.is_in(pc.ascii_lower(half), pa.array(["pm"])), 12, 0), hours)
     ns = np.asarray(pc.utf8_slice_codeunits(pc.utf8_rpad(fraction, 9, "0"), 0, 9).cast(pa.int64()))
     ns = ns + (hours * 3600 + minutes * 60 + seconds) * SECOND
     step = 10 ** max(9 - pc.max(pc.utf8_length(fraction)).as_py(), 0)
