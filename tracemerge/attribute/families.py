@@ -2,13 +2,13 @@
 
 import re
 import tomllib
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 
-from tracemerge.model.columns.tables import NONE, coded, codes_of, take
+from tracemerge.model.columns.tables import NONE, coded, codes_in_use, codes_of, take
 
 
 @cache
@@ -21,12 +21,10 @@ def families(work: pd.DataFrame, operator: pd.Series) -> pd.Categorical:
     names = [*_rules(), "other"]
     found = np.where(work.kind.isin(["copy", "memset"]), names.index("copy"), NONE)
     for field, texts in (("operator", operator), ("kernel", work.short_name), ("kernel", work.name)):
-        texts = texts.where(found == NONE).cat.remove_unused_categories()
-        by_text = np.array([_first_match(field, text) for text in texts.cat.categories.tolist()], np.int64)
-        matched = take(by_text, codes_of(texts))
-        if field == "operator":  # other labels are Python functions, whose paths say little
-            matched[~take(np.asarray(texts.cat.categories.str.match(r"\w+::"), bool), codes_of(texts), False)] = NONE
-        found = np.where(found == NONE, matched, found)
+        codes, by_text = np.where(found == NONE, codes_of(texts), NONE), np.full(len(texts.cat.categories), NONE)
+        asked = codes_in_use(codes, len(by_text))
+        by_text[asked] = [_first_match(field, text) for text in texts.cat.categories[asked].tolist()]
+        found = np.where(found == NONE, take(by_text, codes), found)
     return coded(np.where(found == NONE, names.index("other"), found), names)
 
 
@@ -34,9 +32,11 @@ def families(work: pd.DataFrame, operator: pd.Series) -> pd.Categorical:
 def _patterns(field: str) -> dict[int, re.Pattern[str]]:
     """Give each family's pattern for an `operator` or a `kernel`, by the family's position."""
     rules = enumerate(_rules().values())
-    return {number: re.compile("|".join(rule[field]), re.IGNORECASE) for number, rule in rules if field in rule}
+    return {number: re.compile("|".join(rule[field]).lower()) for number, rule in rules if field in rule}
 
 
-@lru_cache(1 << 18)  # several tables ask about the same names
 def _first_match(field: str, text: str) -> int:
+    if field == "operator" and not re.match(r"\w+::", text):  # it is a Python function, whose path says little
+        return NONE
+    text = text.lower()  # as the patterns are, which is far quicker than IGNORECASE
     return next((number for number, pattern in _patterns(field).items() if pattern.search(text)), NONE)

@@ -78,7 +78,7 @@ def record_sample(
         ranges = timeline.ranges.iloc[_overlapping(timeline.ranges, stretches)]
         ranges = ranges[ranges.pid.isin([pid, NONE])]
         events = _events(timeline, launches, ranges, stretches, pid)
-        found, events = find_origins(timeline, events, ranges, pid)
+        found, events = find_origins(timeline, assigned, events, ranges, pid)
         first = sum(map(len, origins))
         origins.append(found.assign(origin=found.index + first))
         schedules.append(_as_stored(timeline, events, ranges).assign(pid=pid, origin=events.origin + first))

@@ -6,9 +6,9 @@ A *label* is a range that describes work but is charged no energy, such as an op
 import numpy as np
 import pandas as pd
 
-from tracemerge.attribute.families import families
+from tracemerge.attribute.assign.energy import HostEnergy
 from tracemerge.model.columns.nesting import Nesting, ancestors
-from tracemerge.model.columns.tables import NONE, Flags, Ints, coded, codes_of, group_ids, named, take
+from tracemerge.model.columns.tables import NONE, Flags, Ints, codes_of, group_ids, named, take
 from tracemerge.model.timeline import Timeline, path_names
 from tracemerge.savings import parameters
 
@@ -17,7 +17,7 @@ _OPERATOR = r"(?!autograd::)\w+::"
 
 
 def find_origins(
-    timeline: Timeline, events: pd.DataFrame, ranges: pd.DataFrame, pid: int
+    timeline: Timeline, assigned: HostEnergy, events: pd.DataFrame, ranges: pd.DataFrame, pid: int
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Give one process's distinct origins, and its events with their `origin`, `entered_ns` and `left_ns`.
 
@@ -46,7 +46,8 @@ def find_origins(
     origin, first = group_ids(*of_work, *of_call, path, module, backward, stack, inputs)
 
     operators = _stacks(event, labels, first)
-    origins = _describe(timeline, events.iloc[first], work.iloc[first], operators).assign(
+    examples = work.iloc[first].assign(family=assigned.bundles.family.array[assigned.bundle[np.maximum(row[first], 0)]])
+    origins = _describe(timeline, events.iloc[first], examples, operators).assign(
         path=_paths(timeline.path_names(), path[first]),
         modules=_paths(path_names(timeline.modules), module[first]),
         backward=backward[first],
@@ -107,8 +108,7 @@ def _describe(
     timeline: Timeline, events: pd.DataFrame, work: pd.DataFrame, operators: list[tuple[str, ...]]
 ) -> pd.DataFrame:
     """Give one event of each origin its kind, names, family, operators and launch shape."""
-    is_work, folded = (events.work != NONE).to_numpy(), timeline.ranges.folded
-    operator = pd.Series(coded(take(codes_of(folded), work.operator.to_numpy()), folded.cat.categories), work.index)
+    is_work = (events.work != NONE).to_numpy()
     innermost = [names[-1] if names else "" for names in operators]
     own_name = np.where(events.kind == "mark", np.array(innermost, object), events.name.to_numpy(object))
     scopes = [tuple(filter(None, scope.split("/"))) for scope in np.where(is_work, work.scope.to_numpy(object), "")]
@@ -118,7 +118,7 @@ def _describe(
         "kind": np.where(is_work, work.kind.to_numpy(object), events.kind.to_numpy(object)),
         "name": np.where(is_work, work.short_name.to_numpy(object), own_name),
         "full_name": np.where(is_work, work.name.to_numpy(object), own_name),
-        "family": np.where(is_work, np.asarray(families(work.reset_index(), operator.reset_index(drop=True))), ""),
+        "family": np.where(is_work, work.family.to_numpy(object), ""),
         "operators": pd.Series([names + scope for names, scope in zip(operators, scopes, strict=True)], dtype=object),
         "blocks": np.where(is_work, shapes.blocks, np.nan),
         "threads": np.where(is_work, shapes.threads, np.nan),

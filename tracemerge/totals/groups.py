@@ -7,9 +7,8 @@ import pandas as pd
 from scipy import sparse
 
 from tracemerge.attribute.assign.energy import HostEnergy
-from tracemerge.attribute.families import families
 from tracemerge.model.columns.intervals import union
-from tracemerge.model.columns.tables import NONE, Ints, coded, codes_of, group_ids, named, take
+from tracemerge.model.columns.tables import NONE, Ints, codes_of, group_ids, named
 from tracemerge.model.confidence import Z95
 from tracemerge.model.timeline import Timeline
 from tracemerge.totals import models, regions
@@ -24,7 +23,9 @@ def _identities(timeline: Timeline, pids: Ints) -> dict[str, Any]:
 
 def _work(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     """Return the bundles if they are of device work. With no device trace, return an empty table of work."""
-    return assigned.bundles if assigned.basis == "launches" else timeline.work
+    if assigned.basis == "launches":
+        return assigned.bundles
+    return timeline.work.assign(operator_name=timeline.work.name, family=timeline.work.name)
 
 
 def _totals(assigned: HostEnergy, group: Ints, groups: int) -> pd.DataFrame:
@@ -93,16 +94,15 @@ def groups(timeline: Timeline, assigned: HostEnergy) -> pd.DataFrame:
     """Sum the work by kind, family, operator, full name and module class, and the idle energy by library."""
     work, ranges = _work(timeline, assigned), timeline.ranges
     name, names = codes_of(ranges.folded), ranges.folded.cat.categories
-    operator = pd.Series(coded(take(name, work.operator.to_numpy()), names))
-    family = families(work, operator)
+    family = work.family
     kind = np.select(
         [work.kind.isin(["copy", "memset"]), family == "communication"], ["copy", "communication"], "compute"
     )
     labels = {
         "kind": pd.Categorical(kind, _KINDS),
         "family": family,
-        "operator": operator,
-        "full_name": work.name.array,
+        "operator": work.operator_name,
+        "full_name": work.name,
     }
     frames = {
         by: _sum_by_label(assigned, by, pd.Series(one).cat.remove_unused_categories()) for by, one in labels.items()

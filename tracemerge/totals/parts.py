@@ -8,10 +8,9 @@ import pandas as pd
 from scipy import sparse
 
 from tracemerge.attribute.assign.energy import HostEnergy
-from tracemerge.attribute.families import families
 from tracemerge.attribute.fit.covariance import indicator
 from tracemerge.model.columns.intervals import cut
-from tracemerge.model.columns.tables import NONE, Floats, Ints, coded, codes_of, take
+from tracemerge.model.columns.tables import NONE, Floats, Ints, codes_of
 from tracemerge.model.comparison import MOST_BATCHES
 from tracemerge.model.schema.parts import GROUP_KERNELS
 from tracemerge.model.timeline import Timeline
@@ -37,14 +36,13 @@ def _groups(timeline: Timeline, assigned: HostEnergy) -> Iterator[_Scope]:
     """Divide device work by module class, operator and family."""
     if assigned.basis != "launches":
         return
-    bundles, modules, folded = assigned.bundles, timeline.modules, timeline.ranges.folded
+    bundles, modules = assigned.bundles, timeline.modules
     classes, instances = modules.kind.cat.categories, indicator(bundles.module.to_numpy(np.int32), len(modules))
     of_class = indicator(codes_of(modules.kind).astype(np.int32), len(classes))
     held = sparse.csr_array((of_class @ regions.descendants(modules.parent.to_numpy()) @ instances).sign())
     yield _Scope("module", [(name,) for name in classes], of_class @ instances, held)
-    operator = pd.Series(coded(take(codes_of(folded), bundles.operator.to_numpy()), folded.cat.categories))
-    yield _flat("operator", operator)
-    yield _flat("family", pd.Series(families(bundles, operator)))
+    yield _flat("operator", bundles.operator_name)
+    yield _flat("family", bundles.family)
 
 
 def _kernels(assigned: HostEnergy) -> _Scope:

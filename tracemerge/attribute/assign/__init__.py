@@ -1,12 +1,14 @@
 """Assign each sensor's energy to items: to device work where a trace shows it, and else to spans of host time."""
 
 import numpy as np
+import pandas as pd
 
 from tracemerge.attribute.activity import kernel_activity
 from tracemerge.attribute.assign import device_work, kernel_sums, spans
 from tracemerge.attribute.assign.channels import channels_of
 from tracemerge.attribute.assign.energy import HOST_KINDS, HostEnergy
-from tracemerge.model.columns.tables import codes_of, group_ids, take, totals_by, with_columns
+from tracemerge.attribute.families import families
+from tracemerge.model.columns.tables import coded, codes_of, group_ids, take, totals_by, with_columns
 from tracemerge.model.timeline import Timeline
 
 
@@ -35,6 +37,9 @@ def assign_energy(timeline: Timeline, refit: device_work.Refit | None = None) ->
     bundle, first = group_ids(*(codes_of(c) if c.dtype == "category" else c.to_numpy() for c in columns))
     calls = totals_by(bundle, len(first), work.calls.to_numpy() if timeline.is_summed else None)
     bundles = items.iloc[first].reset_index(drop=True).assign(calls=calls.astype(np.int64))
+    if len(work):
+        operator = coded(take(codes_of(ranges.folded), bundles.operator.to_numpy()), ranges.folded.cat.categories)
+        bundles = bundles.assign(operator_name=operator, family=families(bundles, pd.Series(operator)))
     return HostEnergy(
         basis=basis,
         channels=channels,

@@ -243,7 +243,9 @@ class HostEnergy:
     channels: list[Channel]
     by_item: ItemEnergy  # from the primary sensors
     by_bundle: ItemEnergy  # the same
-    bundles: pd.DataFrame  # items that no table tells apart: the first one's row, with their number as `calls`
+    # Items that no table tells apart: the first one's row, with their number as `calls`. Bundles of work also have
+    # their `operator_name` and `family`.
+    bundles: pd.DataFrame
     bundle: Ints  # by item: its row of `bundles`
     sharing: Flags  # by row of work: it ran beside other work
     by_kind: dict[str, ItemEnergy]  # from HOST_KINDS of sensor, by segment
