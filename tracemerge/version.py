@@ -1,6 +1,7 @@
 """Name the exact code that runs. Between two releases, many commits share one version number."""
 
 import hashlib
+import os
 from functools import cache
 from pathlib import Path
 
@@ -16,8 +17,10 @@ def exact_version() -> str:
     A checkout and an installed copy of the same code give the same digest.
     """
     package, digest = Path(__file__).parent, hashlib.sha256()
-    for file in sorted(package.rglob("*")):
-        if file.suffix in _SHIPPED and not file.name.startswith("."):
-            source = file.read_bytes()
-            digest.update(f"{file.relative_to(package).as_posix()} {len(source)}\n".encode() + source)
+    for folder, below, files in os.walk(package):
+        below[:] = sorted(set(below) - {"__pycache__"})
+        place = Path(folder).relative_to(package).as_posix()
+        for name in sorted(name for name in files if name.endswith(_SHIPPED) and not name.startswith(".")):
+            source = Path(folder, name).read_bytes()
+            digest.update(f"{place}/{name} {len(source)}\n".encode() + source)
     return f"{__version__}+{digest.hexdigest()[:12]}"

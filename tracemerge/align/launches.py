@@ -195,9 +195,11 @@ def with_labelled_shapes(launch_shapes: pd.DataFrame, work: pd.DataFrame) -> pd.
     """List each launch shape once, and also under the names that `name_by_kokkos_labels` has made of its kernel's."""
     names = work.name.cat.categories
     labelled = pd.DataFrame({"labelled": names, "name": names.str.replace(r" \[.*\]$", "", regex=True)})
-    labelled = labelled[~labelled.labelled.isin(launch_shapes.name)].merge(launch_shapes.astype({"name": str}))
-    more = labelled.assign(name=labelled.labelled.astype("category"))[launch_shapes.columns]
-    return concat([launch_shapes, more]).drop_duplicates(["name", "shape"], ignore_index=True)
+    if len(labelled := labelled[~labelled.labelled.isin(launch_shapes.name)]):
+        labelled = labelled.merge(launch_shapes.astype({"name": str}))
+        more = labelled.assign(name=labelled.labelled.astype("category"))[launch_shapes.columns]
+        launch_shapes = concat([launch_shapes, more])
+    return launch_shapes.drop_duplicates(["name", "shape"], ignore_index=True)
 
 
 def find_lost_launches(

@@ -17,7 +17,7 @@ REPLAYED = "replayed_s"  # the time of the work that a replay measured
 
 def half_width(rows: pd.DataFrame) -> Floats:
     """Compute the 95% half-width that ERRORS amount to. `interval` may still raise it to FLOOR."""
-    return np.asarray(Z95 * np.sqrt(rows.variance_j2 + rows.shared_j**2), float)
+    return np.asarray(Z95 * np.sqrt(rows.variance_j2.to_numpy(float) + rows.shared_j.to_numpy(float) ** 2), float)
 
 
 def interval(energy_j: Floats, half_j: Floats, missing_j: Floats | float = 0) -> tuple[Floats, Floats]:
@@ -39,10 +39,11 @@ def with_bounds(rows: pd.DataFrame, peak_w: float) -> pd.DataFrame:
     low, high = interval(energy, half, rows.unmeasured_s.to_numpy(float) * peak_w)
     resolved = is_resolved(energy, low, high)
     sd, shared = np.where(np.isnan(energy), np.nan, np.array([half / Z95, rows.shared_j], float))
-    evidence = rows.reindex(columns=[RUN_SD, REPLAYED]).astype(float)
-    needs_evidence = Z95 * evidence[RUN_SD] > RESOLVED * energy
-    by_replay = needs_evidence & (evidence[REPLAYED] > rows.time_s / 2)
-    source = np.select([by_replay, needs_evidence], ["replay", "prior"], "run")
-    resolved_by = pd.Series(source, rows.index, str).where(resolved)
+    run_sd_j, replayed_s = (np.asarray(rows.get(name, np.nan), float) for name in (RUN_SD, REPLAYED))
+    needs_evidence = Z95 * run_sd_j > RESOLVED * energy
+    by_replay = needs_evidence & (replayed_s > rows.time_s.to_numpy(float) / 2)
+    source = np.select([by_replay, needs_evidence], ["replay", "prior"], "run").astype(object)
+    source[~resolved] = None
     bounds = {"low_j": low, "high_j": high, "resolved": resolved, "sd_j": sd, "shared_sd_j": shared}
-    return rows.drop(columns=[*ERRORS, RUN_SD, REPLAYED], errors="ignore").assign(**bounds, resolved_by=resolved_by)
+    added = pd.DataFrame(bounds | {"resolved_by": pd.Series(source, rows.index, str)}, rows.index)
+    return pd.concat([rows.drop(columns=[*ERRORS, RUN_SD, REPLAYED], errors="ignore"), added], axis=1)

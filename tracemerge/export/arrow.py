@@ -1,7 +1,7 @@
 """Tables as Arrow, and flattened for formats that have no lists. CSV keeps text from turning into formulas."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -25,10 +25,17 @@ def flatten_lists(table: pa.Table) -> pa.Table:
     """Turn each list into text: a path as by `path_text`, and other names with commas between them."""
     for number, field in enumerate(table.schema):
         if pa.types.is_list(field.type):
-            join: Callable[[Sequence[str]], str | None] = path_text if field.name in _PATHS else ", ".join
-            texts = [join(names) if names else None for names in table[number].to_pylist()]
-            table = table.set_column(number, field.name, pa.array(texts, pa.string()))
+            lists = table[number].combine_chunks().cast(pa.list_(pa.string()))
+            texts = _path_texts(lists) if field.name in _PATHS else pc.binary_join(lists, ", ")
+            is_filled = pc.greater(pc.list_value_length(lists), 0)
+            table = table.set_column(number, field.name, pc.if_else(is_filled, texts, None))
     return table
+
+
+def _path_texts(paths: pa.ListArray) -> pa.Array:
+    if pc.any(pc.match_substring(paths.flatten(), ">")).as_py():
+        return pa.array(map(path_text, paths.to_pylist()), pa.string(), size=len(paths))
+    return pc.binary_join(paths, " > ")
 
 
 def write_frame(frame: pd.DataFrame, path: Path) -> None:

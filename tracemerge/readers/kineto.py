@@ -173,7 +173,7 @@ def _sort_block(events: pa.StructArray) -> _Block:
 
     def among(categories: Collection[str]) -> Flags:
         is_wanted = np.array([one in categories for one in category.categories], bool)
-        return np.logical_and(complete, take(is_wanted, category.codes, False))
+        return np.asarray(complete & take(is_wanted, category.codes, False))
 
     def select(categories: Collection[str]) -> tuple[pa.StructArray, pd.Categorical, dict[str, Any]]:
         rows = np.flatnonzero(among(categories) & (start > 0))

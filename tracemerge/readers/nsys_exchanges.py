@@ -20,6 +20,8 @@ _BLOB_HEADER = struct.Struct("<4Q")  # the number of payloads, and the first one
 def with_exchanges(db: Database, ranges: pd.DataFrame, shift_ns: int) -> pd.DataFrame:
     """Fill the ranges' column `exchange`, as far as the export has the calls' arguments."""
     library = np.flatnonzero(ranges.role == "label")
+    if not len(library):
+        return ranges
     calls = ranges.iloc[library][[*_CALL, "name"]].astype({"pid": "int64", "tid": "int64"}).assign(event=library)
     calls["start_ns"] -= shift_ns
     parts = [part for part in (_mpi_parts(db, calls), _nccl_parts(db, calls)) if len(part)]

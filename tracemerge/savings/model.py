@@ -138,7 +138,8 @@ class Model:
     @cached_property
     def power_error(self) -> Floats:
         """By event: the relative half-width of its family's energy."""
-        families = self.program.result.groups.query("by == 'family'").set_index("name")
+        groups = self.program.result.groups
+        families = groups[groups.by == "family"].set_index("name")
         relative = Z95 * families.sd_j / families.energy_j.where(families.energy_j > 0)
         return np.asarray(relative.reindex(self.program.origins.family).fillna(0).to_numpy()[self.program.origin])
 

@@ -37,9 +37,9 @@ class Ranks:
         self._all_seen = len(working) == len(sampled) > 1
         in_turn = len(self._cohorts) == len(sampled) > 1
         self._time_scale = self.energy_scale if in_turn else 1.0
-        slow = program.result.waiting.query("is_straggler")
-        is_sampled = len(slow.merge(sampled[["host", "pid"]])) > 0
-        self._unseen_slower_by = float(slow.slower_by.max()) if len(slow) and not is_sampled else 0.0
+        slow = program.result.waiting[program.result.waiting.is_straggler]
+        is_unseen = len(slow) and not len(slow.merge(sampled[["host", "pid"]]))
+        self._unseen_slower_by = float(slow.slower_by.max()) if is_unseen else 0.0
 
     def job_change(self, change_s: Floats, rule: str) -> tuple[float, float]:
         """Turn each process's change of time into the job's. Also give the change in the energy of their waiting.

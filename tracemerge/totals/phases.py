@@ -8,6 +8,7 @@ from tracemerge.model.columns.tables import NONE, codes_of, take, totals_by
 from tracemerge.model.timeline import Timeline
 
 PHASES = ("prefill", "decode", "mixed")
+_PREFIXES = ("execute_", "step[")
 _VLLM = r"^execute(?:_\d+)?_context_\d+\((?:sq)?(\d{1,12})[^)]*\)_generation_\d+\((?:sq)?(\d{1,12})"
 _SGLANG = r"^step\[([A-Z_\d]+) (?:raw_)?bs=(\d{1,12})(?: toks=(\d{1,12}))?"
 # SGLang's stages, as positions in PHASES. Speculation's drafts and verification are decode, and a diffusion model's
@@ -23,7 +24,7 @@ _SAME_STEPS = 0.95  # processes that have this share of their steps in common ru
 def _parse_names(names: pd.Index) -> pd.DataFrame:
     """Give each name's `phase`, a position in PHASES or NONE, and its `tokens`, or NaN if it does not say."""
     text = pd.Series(names, dtype=str)
-    text = text[text.str.startswith(("execute_", "step["))]
+    text = text[text.str.startswith(_PREFIXES)]
     prefill, decode = (text.str.extract(_VLLM)[group].astype(float) for group in (0, 1))
     stage, batch, stated = (text.str.extract(_SGLANG)[group] for group in (0, 1, 2))
     of_vllm = pd.Series(np.select([(prefill > 0) & (decode > 0), decode > 0, prefill > 0], [2, 1, 0], NONE), text.index)
@@ -36,6 +37,8 @@ def _parse_names(names: pd.Index) -> pd.DataFrame:
 def phases(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return rows for `groups`, and the steps of each process by name: their `phase`, `calls` and `tokens`."""
     ranges, names = timeline.ranges, timeline.ranges.name.cat.categories
+    if not names.str.startswith(_PREFIXES).any():
+        return pd.DataFrame(), pd.DataFrame()
     parsed, name = _parse_names(names), codes_of(ranges.name)
     phase = np.where(ranges.role == "region", parsed.phase.to_numpy()[name], NONE)
     calls = pd.DataFrame({"pid": ranges.pid, "code": name})[phase != NONE].groupby(["pid", "code"]).size()
@@ -56,13 +59,15 @@ def phases(timeline: Timeline, assigned: HostEnergy) -> tuple[pd.DataFrame, pd.D
 
 def with_tokens(groups: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
     """Add each phase's `tokens` and `per_token_j`. The ranks of one model repeat its steps, and count once."""
+    if not len(steps):
+        return groups
     models: list[pd.DataFrame] = []
     for _, own in sorted(steps.groupby(["host", "pid"]), key=lambda process: -process[1].calls.sum()):
         own = own.set_index("name")
         common = (np.minimum(own.calls, other.calls.reindex(own.index, fill_value=0)).sum() for other in models)
         if not any(count >= _SAME_STEPS * own.calls.sum() for count in common):
             models.append(own)
-    counted = pd.concat(models) if models else steps
+    counted = pd.concat(models)
     sums = {name: counted.tokens[counted.phase == number].sum(skipna=False) for number, name in enumerate(PHASES)}
     tokens = groups.name.map(sums).astype(float).where(groups.by == "phase")
     return groups.assign(tokens=tokens, per_token_j=groups.energy_j / tokens.where(tokens > 0))
