@@ -14,7 +14,7 @@ import pandas as pd
 
 from tracemerge.model.capture import Capture, Span
 from tracemerge.model.columns.intervals import binned_occupancy, union
-from tracemerge.model.columns.tables import WORK, Floats, codes_of, concat, group_ids, table, take_rows
+from tracemerge.model.columns.tables import WORK, Floats, codes_of, concat, distinct, group_ids, table, take_rows
 from tracemerge.model.folds import unfold
 from tracemerge.response import Response, Signal, candidates, sharpest
 from tracemerge.response.signal import SOURCES, liveliest
@@ -110,8 +110,10 @@ def activity_of(parts: Sequence[tuple[Capture, Collection[int]]]) -> Activity:
 
 
 def _work_on(capture: Capture, devices: Collection[int]) -> pd.DataFrame:
-    chosen = np.isin(capture.work.device.to_numpy(), list(devices))
-    return capture.work[_COLUMNS] if chosen.all() else capture.work.loc[chosen, _COLUMNS]
+    work = capture.work
+    if set(distinct(work.device)) <= set(devices):
+        return work[_COLUMNS]
+    return work.loc[np.isin(work.device.to_numpy(), list(devices)), _COLUMNS]
 
 
 def _host_activity(capture: Capture) -> pd.DataFrame:

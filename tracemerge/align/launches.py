@@ -215,7 +215,7 @@ def find_lost_launches(
     has_work = has_work[:-1]  # the extra row took NONE
     lost = np.flatnonzero(is_launch & ~has_work)
     # Each kernel that could not be linked to its launch accounts for one of these.
-    unlinked = int(np.count_nonzero((launch == NONE) & work.kind.isin(["kernel", "graph"])))
+    unlinked = int(np.count_nonzero((launch == NONE) & named(work.kind, "kernel|graph")))
     allowed = unlinked + max(_SOUND_SHARE * is_launch.sum(), _SOUND_COUNT)
     if len(work) and len(lost) > allowed:
         lost = lost[~_is_captured_into_graph(calls, lost)]

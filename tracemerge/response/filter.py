@@ -126,7 +126,7 @@ class SensorFilter:
 
         def block(start: Floats, end: Floats, column: Ints) -> sparse.coo_array:
             rows, bins, terms = self._pieces(start, end)
-            at = bins.astype(np.int32), column[rows].astype(np.int32)
+            at = bins.astype(np.int32), column.take(rows).astype(np.int32)
             readings = self._to_readings([sparse.csr_array((values, at), shape=shape) for values in terms])
             return sparse.coo_array(readings)
 
@@ -140,7 +140,8 @@ class SensorFilter:
 
         def block(start: Floats, end: Floats, column: Ints) -> Floats:
             rows, bins, terms = self._pieces(start, end)
-            return np.array([np.bincount(bins * columns + column[rows], one, shape[1] * columns) for one in terms])
+            cells = bins * columns + column.take(rows)
+            return np.array([np.bincount(cells, one, shape[1] * columns) for one in terms])
 
         return np.asarray(self._to_readings(sum_blocks(block, start, end, column).reshape(shape)))
 
@@ -150,7 +151,8 @@ class SensorFilter:
 
         def block(start: Floats, end: Floats, column: Ints) -> Floats:
             rows, bins, terms = self._pieces(start, end)
-            return np.array([np.bincount(bins, one * watts[column[rows]], bin_count) for one in terms])
+            piece_w = watts.take(column.take(rows))
+            return np.array([np.bincount(bins, one * piece_w, bin_count) for one in terms])
 
         column = np.arange(len(start)) if column is None else column
         return np.asarray(self._to_readings(sum_blocks(block, start, end, column)))
@@ -163,6 +165,10 @@ class SensorFilter:
         rows, bins, since, until = cut(start, end, self._edges)
         terms = [until - since] if self._windowed else []
         if self._lag:
-            faded = np.exp((until - self._edges[bins + 1]) / self._lag)
-            terms.append(-faded * np.expm1((since - until) / self._lag))
+            # What a piece leaves in the lag, and how far that has faded by its bin's end. All is done in place.
+            since -= until
+            until -= self._edges[1:].take(bins)
+            left, faded = np.expm1(since / self._lag, out=since), np.exp(until / self._lag, out=until)
+            left *= faded
+            terms.append(np.negative(left, out=left))
         return rows, bins, terms

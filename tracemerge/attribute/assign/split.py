@@ -135,6 +135,8 @@ class _Calls:
     ) -> tuple[Ints, Ints, Floats, Floats]:
         """Cut a block of calls, and give each piece's call, cell, and fitted power and energy."""
         call, cell, since, until = cut(start, end, self._model.edges)
-        steady_w = np.maximum(self._excess_w[class_id] + self._model.posterior.idle_w * idle_share.astype(float), 0)
-        power = steady_w[call] * self._model.gain[cell]
+        steady_w = np.maximum(
+            self._excess_w.take(class_id) + self._model.posterior.idle_w * idle_share.astype(float), 0
+        )
+        power = steady_w.take(call) * self._model.gain.take(cell)
         return call, cell, power, power * (until - since)

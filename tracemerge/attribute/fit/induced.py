@@ -6,6 +6,7 @@ unknowns are eliminated through their covariance, so the fit itself, and every `
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +16,7 @@ from tracemerge.attribute.fit.classes import Columns, Load, pool_classes
 from tracemerge.attribute.fit.covariance import ErrorModel, Pools, indicator
 from tracemerge.attribute.fit.evidence import Evidence
 from tracemerge.attribute.fit.regression import Posterior, inflation
+from tracemerge.model.columns.blocks import in_threads
 from tracemerge.model.columns.intervals import binned_occupancy
 from tracemerge.model.columns.tables import NONE, Floats, Ints, group_ids, take
 from tracemerge.model.gaussian import Gaussian
@@ -125,9 +127,9 @@ def fit_induced(model: PowerModel, load: Load, errors: ErrorModel) -> InducedMod
     name_sd_w, own_sd_w = np.multiply(parameters.INDUCED_SD_W, model.prior.scale)
     prior = name_sd_w**2 * (sources.name[:, None] == sources.name) + own_sd_w**2 * np.eye(sources.count)
     regressions = [_Regression(model, sources.count) for _ in parameters.INDUCED_LAGS_S]
-    for rows, by_lag in _lagged_occupancy(model, load, sources):
-        for regression, columns in zip(regressions, by_lag, strict=True):
-            regression.add(rows, columns)
+    for rows, by_lag, crosses in _lagged_occupancy(model, load, sources):
+        for regression, columns, cross in zip(regressions, by_lag, crosses, strict=True):
+            regression.add(rows, columns, cross)
     effects = tuple(regression.solve(Gaussian(np.zeros(sources.count), prior)) for regression in regressions)
     member, first = group_ids(sources.of_class, load.name)
     pools, belief = Pools(member, sources.of_class[first], name_sd_w), Belief(np.zeros(sources.count), prior, prior)
@@ -143,13 +145,22 @@ def _sources(load: Load) -> Columns:
     return Columns(columns.of_class[group], columns.name)
 
 
-def _lagged_occupancy(model: PowerModel, load: Load, sources: Columns) -> Iterator[tuple[slice, list[Floats]]]:
-    """Yield blocks of the fitted readings, with the sources' occupancy through each lag as the sensor sees it."""
-    signal, lags = model.signal, parameters.INDUCED_LAGS_S
+class _Block(NamedTuple):
+    """Some of the fitted readings. The lists have an entry for each lag."""
+
+    rows: slice
+    occupancy: list[Floats]  # of the sources, through the lag and as the sensor sees it
+    crosses: list[Floats]  # XᵀWZ, as `_Regression` names it
+
+
+def _lagged_occupancy(model: PowerModel, load: Load, sources: Columns) -> Iterator[_Block]:
+    """Go through the fitted readings a block at a time, on all cores."""
+    signal, lags, posterior = model.signal, parameters.INDUCED_LAGS_S, model.posterior
     response = replace(model.response, window_s=model.response.window_s if signal.opens is None else signal.period_s)
     times = signal.times[model.idle.usable] - response.delay_s
     firsts = np.unique((times - times[0]) // _BLOCK_S, return_index=True)[1]
-    for rows in map(slice, firsts, [*firsts[1:], len(times)]):
+
+    def block(rows: slice) -> _Block:
         since, until = times[rows][0] - response.memory_s - 7 * max(lags), times[rows][-1] + 2 * _STEP_S
         near = slice(np.argmax(load.end > since), np.searchsorted(load.start, until))
         intervals = load.start[near], load.end[near], take(sources.of_class, load.class_id[near])
@@ -157,7 +168,11 @@ def _lagged_occupancy(model: PowerModel, load: Load, sources: Columns) -> Iterat
         seen = response.smooth(binned_occupancy(*intervals, since, _STEP_S, shape), _STEP_S)
         late, whole = np.modf((times[rows] - since) / _STEP_S - 0.5)
         at, by_lag = whole.astype(np.int64), (Response(lag_s=lag_s).smooth(seen, _STEP_S) for lag_s in lags)
-        yield rows, [lagged[at] + late[:, None] * (lagged[at + 1] - lagged[at]) for lagged in by_lag]
+        columns = [lagged[at] + late[:, None] * (lagged[at + 1] - lagged[at]) for lagged in by_lag]
+        crosses = posterior.design[rows].T @ (np.hstack(columns) * posterior.weights[rows, None])
+        return _Block(rows, columns, np.hsplit(crosses, len(lags)))
+
+    return in_threads(block, map(slice, firsts, [*firsts[1:], len(times)]))
 
 
 class _Regression:
@@ -170,10 +185,10 @@ class _Regression:
         self._columns = model.design.columns.count
         self._longest = slice(0), np.zeros((0, count))
 
-    def add(self, rows: slice, columns: Floats) -> None:
+    def add(self, rows: slice, columns: Floats, cross: Floats) -> None:
         weighted = columns * self._posterior.weights[rows, None]
         self._gram += columns.T @ weighted
-        self._cross += self._posterior.design[rows].T @ weighted
+        self._cross += cross
         self._pull += self._residuals[rows] @ weighted
         self._longest = max(self._longest, (rows, columns), key=lambda block: len(block[1]))
 

@@ -19,32 +19,38 @@ def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
 
 def cut(start: Times, end: Times, edges: Times) -> tuple[Ints, Ints, Times, Times]:
     """Cut intervals at sorted edges: (row, cell, start, end) of every piece that has a length, in no order."""
-    # Most intervals lie in one cell, so each one's first piece is found for all at once, and the others are appended.
-    cell = np.clip(_count_edges_reached(edges, start) - 1, 0, len(edges) - 2)
-    limit = edges[cell + 1]
-    since, until = np.maximum(start, edges[cell]), np.minimum(end, limit)
+    # Most intervals lie in one cell, so each one's first piece is found for all at once, and the others follow.
+    first_cell = _cells_of(edges, start)
+    limit = edges[1:].take(first_cell)
     longer = np.flatnonzero(end > limit)
     stop = np.minimum(np.searchsorted(edges, end[longer]), len(edges) - 1)
-    owner, later = expand(cell[longer] + 1, stop - cell[longer] - 1)
-    rows, cell = np.append(np.arange(len(start)), longer[owner]), np.append(cell, later)
-    since, until = np.append(since, edges[later]), np.append(until, np.minimum(end[longer[owner]], edges[later + 1]))
+    owner, later = expand(first_cell[longer] + 1, stop - first_cell[longer] - 1)
+    count, owner = len(start), longer[owner]
+    rows, cell = np.arange(count + len(later)), np.concatenate([first_cell, later])
+    since, until = np.empty((2, len(rows)), np.result_type(start, end, edges))
+    np.maximum(start, edges.take(first_cell), out=since[:count])
+    np.minimum(end, limit, out=until[:count])
+    rows[count:], since[count:], until[count:] = owner, edges[later], np.minimum(end[owner], edges[later + 1])
     kept = until > since
     return (rows, cell, since, until) if kept.all() else (rows[kept], cell[kept], since[kept], until[kept])
 
 
-def _count_edges_reached(edges: Times, times: Times) -> Ints:
-    """Count the edges that each time has reached. Sorted times far outnumber edges, so edges are sought in them."""
+def _cells_of(edges: Times, times: Times) -> Ints:
+    """Find the cell of each time, or the nearest. Sorted times far outnumber edges, so edges are sought in them."""
+    inner = edges[1:-1]
     if not len(times) or np.any(times[1:] < times[:-1]):
-        return np.searchsorted(edges, times, "right")
-    first, last = np.searchsorted(edges, times[[0, -1]], "right")
-    counts = np.diff(np.searchsorted(times, edges[first:last]), prepend=0, append=len(times))
+        return np.searchsorted(inner, times, "right")
+    first, last = np.searchsorted(inner, times[[0, -1]], "right")
+    counts = np.diff(np.searchsorted(times, inner[first:last]), prepend=0, append=len(times))
     return np.repeat(np.arange(first, last + 1), counts)
 
 
 def union(start: Times, end: Times) -> tuple[Times, Times]:
     """Return the same time as sorted, disjoint intervals."""
     order = np.argsort(start, kind="stable") if np.any(start[1:] < start[:-1]) else slice(None)
-    start, reach = start[order], np.maximum.accumulate(end[order])
+    start, reach = start[order], end[order]
+    if np.any(reach[1:] < reach[:-1]):
+        reach = np.maximum.accumulate(reach)
     opens = np.ones(len(start), bool)
     opens[1:] = start[1:] > reach[:-1]
     return start[opens], reach[np.roll(opens, -1)]

@@ -292,7 +292,7 @@ def take(values: NDArray[Any], rows: Ints, absent: Any = NONE) -> NDArray[Any]:
         return map_blocks(np.append(values, np.array(absent, values.dtype)).take, rows)
 
     def taken(part: Ints) -> NDArray[Any]:
-        found = values[part]
+        found = values.take(part) if values.flags.c_contiguous else values[part]  # `take` would copy the others
         found[part == NONE] = absent
         return np.asarray(found)
 
