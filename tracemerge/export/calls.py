@@ -1,6 +1,6 @@
 """The table of single calls: each piece of device work and each range. Every host writes its own Parquet file."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from tracemerge.export import arrow, sqlite
 from tracemerge.formats import result as stored
+from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.tables import NONE, Ints, codes_in_use, codes_of, group_ids, take
 from tracemerge.model.result import Detail
 from tracemerge.model.schema.files import CALLS
@@ -27,8 +28,21 @@ _RANGE_KINDS = {"kernel": "host_kernel"}  # a sum over kernels must not count on
 _ROWS_AT_ONCE = 1 << 18
 
 
-def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> None:
+def write_part(parts: Path, number: int, timeline: Timeline, detail: Detail) -> None:
+    """Write the calls of host `number` into the folder `parts`."""
     paths = pa.array([arrow.path_text(path) for path in timeline.path_names()], pa.string())
+    kinds = (timeline.work, detail.work, _work), (timeline.ranges, detail.ranges, _ranges)
+    groups = [
+        (events.iloc[block], figures.iloc[block], own)
+        for events, figures, own in kinds
+        for block in (blocks(len(events), _ROWS_AT_ONCE) if len(events) else ())
+    ]
+
+    def convert(group: tuple[pd.DataFrame, pd.DataFrame, Callable[..., dict[str, Any]]]) -> pa.Table:
+        rows, figures, own = group
+        columns = _common(timeline, rows, figures, paths) | own(timeline, rows, figures)
+        return pa.table([_array(columns.get(f.name), f.type, len(rows)) for f in SCHEMA], schema=SCHEMA)
+
     options = {
         "use_dictionary": [field.name for field in SCHEMA if field.type in (_TEXT, pa.int32())] + ["tid"],
         "column_encoding": dict.fromkeys(("start_ns", "end_ns"), "DELTA_BINARY_PACKED"),
@@ -38,14 +52,10 @@ def write_part(timeline: Timeline, detail: Detail, parts: Path, number: int) -> 
         (parts / f"{number:05d}.parquet").open("wb") as file,
         pq.ParquetWriter(file, SCHEMA, **options) as out,
     ):
-        if not len(timeline.work) and not len(timeline.ranges):  # pyarrow 18 cannot read a file with no row group
+        if not groups:  # pyarrow 18 cannot read a file with no row group
             out.write_table(SCHEMA.empty_table())
-        for events, figures, own in ((timeline.work, detail.work, _work), (timeline.ranges, detail.ranges, _ranges)):
-            for first in range(0, len(events), _ROWS_AT_ONCE):
-                rows, found = (table.iloc[first : first + _ROWS_AT_ONCE] for table in (events, figures))
-                columns = _common(timeline, rows, found, paths) | own(timeline, rows, found)
-                arrays = [_array(columns.get(f.name), f.type, len(rows)) for f in SCHEMA]
-                out.write_table(pa.table(arrays, schema=SCHEMA))
+        for rows in in_threads(convert, groups):
+            out.write_table(rows)
 
 
 def join(parts: Iterable[Path], folder: Path, forms: Collection[str]) -> None:

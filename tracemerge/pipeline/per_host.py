@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -52,8 +53,6 @@ def begin_host(
 ) -> tuple[HostTotals, HostOutcome]:
     """Merge one host, and leave the writing of its part of the large outputs to the `background`."""
     captures, reading_warnings = read_captures(host, plan, strict=host.count == 1)
-    unhashed = [given.source for given in host.inputs if not given.sha256]
-    hashing = background.start(lambda: {source: sha256_of(plan.base / source) for source in unhashed})
 
     progress("Aligning clocks")
     captures, warnings = repeats.drop_repeats(captures)
@@ -75,11 +74,16 @@ def begin_host(
         timeline = unfolding.unfold(timeline, _spans_asked_for(timeline, host, plan.options))
 
     progress("Attributing energy")
+    unhashed = [given.source for given in host.inputs if not given.sha256]
+    hashing = background.start(lambda: {source: sha256_of(plan.base / source) for source in unhashed})
+    # This attempt's own folder, so that one that died or lingers spoils nothing.
+    parts = Path(mkdtemp(dir=plan.scratch)) if plan.writes_output else None
     totals, detail = attribute(
         timeline,
         plan.options.units,
         sample_share=sample_share(host.number, host.count),
         job=JobSize(host.count, least_ranks),
+        on_calls=partial(background.start, calls.write_part, parts, host.number, timeline) if parts else None,
     )
     warnings += totals.warnings
     if host.count > plotted.HOSTS:
@@ -87,11 +91,8 @@ def begin_host(
     if plan.options.intervals:
         job.store_power(plan.scratch, host.number, host.name, detail.power)
 
-    parts = None
-    if plan.writes_output:
+    if parts:
         progress("Writing the trace")
-        parts = Path(mkdtemp(dir=plan.scratch))  # this attempt's own, so one that died or lingers spoils nothing
-        background.start(calls.write_part, timeline, detail, parts, host.number)
         if part := perfetto.choose_part(timeline, detail, host.number, host.count, plan.options.outputs):
             background.start(perfetto.write_part, timeline, detail, part, parts)
             warnings += part.warnings

@@ -21,7 +21,7 @@ from tracemerge.model.columns.tables import Ints
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.source import MALFORMED, Source, require_rows
 
-_BATCH_ROWS = 1 << 13  # the driver infers types from the first batch, which it reads slowly
+_BATCH_ROWS = 1 << 12  # the driver infers types from the first batch, which it reads slowly
 _UNCOUNTED_ROWS = 10**8  # room for so many costs nothing until it is filled
 
 
@@ -76,7 +76,7 @@ class Database:
             cursor.execute(sql)
             return cursor.fetch_record_batch().read_all()
 
-    def integers(
+    def long_columns(
         self, dtypes: Mapping[str, str], selected: Mapping[str, Sequence[str]], condition: str = "1"
     ) -> dict[str, NDArray[Any]]:
         """Read those rows of whole tables that meet an SQL condition, end to end and on all cores.

@@ -291,7 +291,7 @@ def _events(
     """Read the given columns of those tables that are there, with the times and the correlation id that all have."""
     shared = {"start_ns": "start", "end_ns": "end", "correlation": f"coalesce(correlationId, {NONE})"}
     present = {name: (*shared.values(), *own) for name, own in selected.items() if name in db.tables}
-    rows = db.integers({**dict.fromkeys(shared, "int64"), **dtypes}, present, condition)
+    rows = db.long_columns({**dict.fromkeys(shared, "int64"), **dtypes}, present, condition)
     rows["start_ns"] += shift_ns
     rows["end_ns"] += shift_ns
     return rows

@@ -61,7 +61,7 @@ def gpu_metrics(db: Database, shift_ns: int) -> pd.DataFrame:
         return table(GPU_METRICS)
     ids = ", ".join({str(int(metric)) for _, metric in wanted})
     dtypes = {"timestamp": "int64", "typeId": "int64", "metricId": "int32", "value": "float64"}
-    rows = db.integers(dtypes, {"GPU_METRICS": list(dtypes)}, f"metricId in ({ids})")
+    rows = db.long_columns(dtypes, {"GPU_METRICS": list(dtypes)}, f"metricId in ({ids})")
     parts = []
     for source in sorted({source for source, _ in wanted}):
         own = rows["typeId"] == source

@@ -1,6 +1,6 @@
 """Compute one host's totals: attribute its energy to calls, and sum those into each table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -25,17 +25,25 @@ from tracemerge.totals.warnings.host import host_warnings
 
 
 def attribute(
-    timeline: Timeline, units: UnitOptions, plotted: bool = True, sample_share: float = 0, job: JobSize = ONE_HOST
+    timeline: Timeline,
+    units: UnitOptions,
+    plotted: bool = True,
+    sample_share: float = 0,
+    job: JobSize = ONE_HOST,
+    on_calls: Callable[[Detail], object] | None = None,
 ) -> tuple[HostTotals, Detail]:
     """Compute one host's tables, and the figures of its single calls.
 
     Data for plots is kept only if `plotted`. `sample_share` is the host's part of the job's sample of its schedule.
+    `on_calls` gets the calls' figures as soon as they are known, so that they can be written meanwhile.
     """
     assigned = assign_energy(timeline, _replay_refit(timeline))
     region_calls = regions.region_calls(timeline, assigned)
     by_sensor, runs = sensors.sensors_and_runs(timeline, assigned)
     by_region, by_kernel = regions.regions(timeline, assigned, region_calls), regions.kernels(timeline, assigned)
     detail = calls.detail(timeline, assigned, by_region, by_kernel)
+    if on_calls:
+        on_calls(detail)
     by_step = steps.steps(timeline, assigned, detail, units)
     if units.step is None and assigned.basis != "launches":  # the figure per unit is then the sensors' whole
         whole_j = by_sensor.program_j.fillna(by_sensor.measured_j)
