@@ -1,5 +1,6 @@
 """The `tracemerge` command."""
 
+import atexit
 import gc
 import os
 import signal
@@ -14,6 +15,18 @@ from tracemerge.model.errors import MORE_MEMORY, TracemergeError, is_out_of_memo
 
 # For glibc's mallopt: M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
 _MALLOC = {-8: 1, -3: 32 << 20, -1: 256 << 20}
+
+
+def run() -> None:
+    """Be the `tracemerge` program. After a merge, it leaves without Python's slow freeing of every module."""
+    try:
+        main()
+    except SystemExit as stop:
+        if stop.code or sys.argv[1:2] != ["merge"]:
+            raise
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def main() -> None:
@@ -77,10 +90,18 @@ def _tune_for_merging() -> None:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """Keep the garbage collector away from what is imported in the block, since none of it is ever garbage."""
+def importing(for_cluster: bool = False) -> Iterator[None]:
+    """Set up pandas, and keep the garbage collector away from what is imported in the block, which is never garbage.
+
+    Our tables' text is short or categorical, and for that pandas is quicker with Python's strings than with Arrow's.
+    Tables of both kinds do not mix. So the default stays if pandas is already in use, or if a cluster's workers use it.
+    """
     gc.disable()
     try:
+        if "pandas" not in sys.modules and not for_cluster:
+            import pandas as pd
+
+            pd.set_option("mode.string_storage", "python")
         yield
     finally:
         gc.freeze()

@@ -49,7 +49,7 @@ def connect(address: str, scratch: Path) -> Iterator["_Cluster"]:
 
 
 class _Cluster:
-    remote = True
+    remote = parallel = True
 
     def __init__(self, client: Any, address: str, scratch: Path) -> None:
         self._client, self._address, self._scratch = client, address, scratch

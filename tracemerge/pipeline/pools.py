@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+import pandas as pd
+
 from tracemerge.export.folder import NO_ROOM
 from tracemerge.formats.atomic import scratch_folder
 from tracemerge.model import hide_numeric_warnings
@@ -37,7 +39,14 @@ _USABLE_SHARE = 0.8  # of the available memory
 # The bytes of memory that a merge takes, set above what benchmarks/shapes.py and benchmarks/serving.py measure.
 _PER_FILE_BYTE, _PER_COMPRESSED_BYTE, _PER_ROW, _PER_REQUEST = 6, 60, 300, 1500
 _COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".parquet", ".nsys-rep", ".qdrep")
-_SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_SERVE = f"""
+import sys
+_, strings, *sys.path[:] = sys.argv
+import pandas
+pandas.set_option("mode.string_storage", strings)  # as in the process whose tables it gets
+from {__name__} import serve
+serve()
+"""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -80,6 +89,7 @@ def is_disk_full(problem: Exception) -> bool:
 
 class Pool(Protocol):
     remote: bool  # whether it runs on other machines, to which all reading should then be left
+    parallel: bool  # whether it runs several tasks at once
 
     def run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
         """Run the tasks, and yield each one's position and what it returned, or DIED, in any order."""
@@ -144,7 +154,7 @@ def memory_budget(root: Path = Path("/")) -> int:
 
 
 class InProcess:
-    remote = False
+    remote = parallel = False
 
     def run(self, tasks: Sequence[Task[Any]]) -> Iterator[tuple[int, Any]]:
         return ((number, task()) for number, task in enumerate(tasks))
@@ -153,7 +163,7 @@ class InProcess:
 class Workers:
     """At most `jobs` processes, each started when there is a task for it, that together stay within `budget` bytes."""
 
-    remote = False
+    remote, parallel = False, True
 
     def __init__(self, jobs: int, budget: int) -> None:
         self._jobs, self._budget = jobs, budget
@@ -197,7 +207,7 @@ class _Worker:
         self._held = ExitStack()
         temporary = self._held.enter_context(scratch_folder())  # a killed worker cannot remove what it unpacked
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _SERVE, *map(str, sys.path)],
+            [sys.executable, "-c", _SERVE, pd.get_option("mode.string_storage"), *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=_ONE_THREAD | os.environ | {"TMPDIR": str(temporary)},

@@ -19,7 +19,7 @@ from tracemerge.model.options import ReadOptions, UnitOptions
 from tracemerge.model.result import Result
 from tracemerge.pipeline import Progress, merge_files
 from tracemerge.pipeline.plan import MergeOptions
-from tracemerge.pipeline.pools import Failure, Task, Workers, local_pool, memory_for_files, run_tasks
+from tracemerge.pipeline.pools import Failure, Task, local_pool, memory_for_files, run_tasks
 from tracemerge.readers import Unrecognised, list_files, read_file, read_files, read_outline
 from tracemerge.readers.files import has_format
 from tracemerge.readers.recording import grouped
@@ -113,7 +113,7 @@ def _side_by_side(runs: Sequence[Sequence[Path]], options: MergeOptions, progres
     """Load or merge each run. The cores go to the runs if there are enough of them, and else to each one's hosts."""
     replies = {}
     with local_pool(runs, jobs=None if len(runs) >= cores() else 1) as pool:
-        if isinstance(pool, Workers):
+        if pool.parallel:
             options = replace(options, jobs=1)
         tasks = [Task(partial(_result_of, files, options), memory_for_files(files)) for files in runs]
         for number, reply in run_tasks(pool, tasks):

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from tracemerge.cli import options
+from tracemerge.cli import importing, options
 from tracemerge.cli.console import progress, say, show, wrote_paper
 from tracemerge.formats.sweep import CAP, CLOCK, DONE, FILE, SweepPlan
 from tracemerge.model.errors import TracemergeError
@@ -51,7 +51,8 @@ def diff(
     """
     if b is None and (budget is None or fail_above is not None or output or paper or as_markdown or as_json):
         raise TracemergeError("diff takes two sides. One alone can only be checked against --budget.")
-    from tracemerge.api import diff as api
+    with importing():
+        from tracemerge.api import diff as api
     from tracemerge.export.summary import difference_json
     from tracemerge.report.diff import describe
     from tracemerge.report.render.text import Screen, markdown
@@ -122,7 +123,8 @@ def compare(
     """
     same = options.without(locals(), "runs", "output", "as_json")
     same["work"] = options.pairs("--work", work, "UNIT=N")
-    from tracemerge.api import compare as api
+    with importing():
+        from tracemerge.api import compare as api
     from tracemerge.export.summary import comparison_json
     from tracemerge.report.compare import describe
     from tracemerge.report.render.text import Screen, plain

@@ -91,7 +91,7 @@ def merge(
         "ranks": options.ranks(ranks),
         "calls_as": calls_as or (),
     }
-    with importing():
+    with importing(for_cluster=scheduler is not None):
         from tracemerge.api import merge as api
 
     inputs = inputs or []
@@ -154,7 +154,8 @@ def report(
       tracemerge report power.merged --top 30 --match gemm
       tracemerge report power.merged --paper figures/
     """
-    from tracemerge.api.report import load
+    with importing():
+        from tracemerge.api.report import load
     from tracemerge.formats.result import PLOTS
     from tracemerge.model.options import factors
     from tracemerge.report.render import text
@@ -230,7 +231,8 @@ def inspect(
       tracemerge inspect run.sqlite
     """
     reading = options.for_reading(locals())
-    from tracemerge.api import inspect as api
+    with importing():
+        from tracemerge.api import inspect as api
     from tracemerge.report.inputs import describe_file
     from tracemerge.report.render.text import Screen
 
