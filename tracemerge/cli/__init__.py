@@ -77,13 +77,15 @@ def _run(command: str | None) -> None:
 
 
 def _tune_for_merging() -> None:
-    """Set up the libraries' threads and memory, which must precede their import."""
+    """Set up threads and memory, which must precede the libraries' import."""
     import ctypes
 
     # The matrices are small, and BLAS threads would spin on cores that reading needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Arrow, NumPy and all threads share one heap for blocks, and whole columns go back to the system when freed.
+    # Arrow, NumPy and all threads share one heap for blocks, and only very long columns go back when freed.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # NumPy's threads need the interpreter briefly but often, and would each time wait 5 ms behind the report's code.
+    sys.setswitchinterval(1e-5)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for setting, value in _MALLOC.items():
             mallopt(setting, value)

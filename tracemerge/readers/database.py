@@ -21,7 +21,8 @@ from tracemerge.model.columns.tables import Ints
 from tracemerge.model.errors import TracemergeError
 from tracemerge.readers.source import MALFORMED, Source, require_rows
 
-_BATCH_ROWS = 1 << 12  # the driver infers types from the first batch, which it reads slowly
+_BATCH_ROWS = 1 << 11  # the driver infers types from the first batch, which it reads slowly
+_QUERY_ROWS = 1 << 16  # few enough for the threads to end together
 _UNCOUNTED_ROWS = 10**8  # room for so many costs nothing until it is filled
 
 
@@ -88,7 +89,7 @@ class Database:
             count, (low, high) = self.most_rows(table), self._rowids(table)
             total += count
             wanted = ", ".join(f"{sql} {name}" for sql, name in zip(expressions, dtypes, strict=True))
-            edges = [low + (high + 1 - low) * block.start // max(count, 1) for block in blocks(count)]
+            edges = [low + (high + 1 - low) * block.start // max(count, 1) for block in blocks(count, _QUERY_ROWS)]
             queries += [
                 f"select {wanted} from {table} where rowid between {first} and {stop - 1} and {condition}"
                 for first, stop in pairwise([*edges, high + 1])

@@ -14,7 +14,7 @@ from tracemerge.model.columns.blocks import blocks, in_threads
 from tracemerge.model.columns.tables import Floats, Ints
 from tracemerge.model.gaussian import Gaussian, solve_non_negative
 
-_DENSE_CELLS = 1 << 21
+_DENSE_CELLS = 1 << 19
 _SPARSE_SHARE = 0.08  # of the columns. If readings touch fewer, a sparse product is quicker
 
 
@@ -131,9 +131,9 @@ def gram_matrix(weights: Floats, *parts: sparse.csr_array) -> Floats:
         return np.asarray((whole.T @ (sparse.diags_array(weights) @ whole)).toarray())
 
     def block_gram(rows: slice) -> tuple[Ints, Floats]:
-        block = sparse.hstack([part[rows] for part in parts], format="csr")
-        used = np.flatnonzero(np.bincount(block.indices, minlength=columns))
-        dense = block[:, used].toarray()
+        dense = np.hstack([part[rows].toarray() for part in parts])
+        used = np.flatnonzero(dense.any(axis=0))
+        dense = dense if len(used) == columns else dense[:, used]
         dense *= np.sqrt(weights[rows, None])
         return used, dense.T @ dense
 
