@@ -35,12 +35,13 @@ def read_otf2(path):
 
 
 READERS = {
-    ".csv": pd.read_csv,
+    ".csv": lambda path: pd.read_csv(path, skiprows=int(path.name == "counters.csv")),  # ncu's first line is a message
     ".db": read_database,
     ".json": lambda path: json.loads(path.read_bytes()),
     ".jsonl": read_lines,
     ".otf2": read_otf2,
     ".parquet": pd.read_parquet,
+    ".pb": Path.read_bytes,  # it has no usual library
     ".proto": read_perfetto,
     ".sqlite": read_database,
 }

@@ -11,6 +11,7 @@ import shutil
 import sqlite3
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from statistics import median
 
 from benchmarks import formats, shapes
 from benchmarks.enlarge import end_to_end
+from benchmarks.replay import resolving
 from benchmarks.timing import measured
 from tests.support import COMMAND, DEMO, ROOT
 from tests.support.gpus import Gpus
@@ -30,7 +32,7 @@ LIBRARIES = (
     "import pandas, pyarrow.parquet, scipy.sparse, adbc_driver_sqlite.dbapi, sqlite_utils, jinja2, rich.console, "
     "typer, perfetto.protos.perfetto.trace.perfetto_trace_pb2"
 )
-SCALES = 0.1, 1
+SCALES, RANKS = (0.1, 1), 10
 MOST_ERROR = 0.05  # of the work's energy, beyond which a fast merge is only a wrong one
 
 
@@ -146,9 +148,7 @@ def rows(options):
         real = lambda bench, scale: bench.merge(*options.pytorch)  # noqa: E731
         found["real-pytorch"] = Row("`merge`: a real trace of PyTorch's", real, "`json.load`", parse_json, (1,))
     builds = [shapes.kernels, shapes.metrics, shapes.replayed, shapes.collectives, shapes.ranges, shapes.names]
-    builds += [shapes.depth, shapes.gpus, shapes.modules, shapes.day, formats.nsys_stats, formats.pytorch, formats.jax]
-    builds += [formats.rocpd, formats.rocprof_sys, formats.rocprofv3, formats.otf2, formats.kokkos, formats.nvidia_smi]
-    builds += [formats.omnistat, shapes.requests, formats.request_csv, formats.request_spans]
+    builds += [shapes.depth, shapes.gpus, shapes.modules, shapes.day, shapes.requests, *formats.BUILDS]
     return (
         found
         | {build.__name__: merging(build) for build in builds}
@@ -183,6 +183,12 @@ def rows(options):
                 python("import pyarrow.parquet"),
                 (1,),
             ),
+            "ranks": Row(
+                f"The same as {RANKS} ranks of one node",
+                ranks,
+                "as many bare starts of Python",
+                lambda bench, scale: launched([*PYTHON, "pass"], round(RANKS * scale)),
+            ),
         }
     )
 
@@ -192,6 +198,36 @@ def recording(bench, scale):
     shutil.rmtree(folder, ignore_errors=True)
     settings = [f"{name}={value}" for name, value in Gpus(folder=folder).env.items()]
     return ["env", *settings, *COMMAND, "record", "-o", folder / "power.parquet", "--", "true"]
+
+
+def launched(command, count):
+    """Start a command as so many ranks at once, as torchrun does."""
+    script = f'for rank in $(seq 0 {count - 1}); do RANK=$rank LOCAL_RANK=$rank "$@" & done; wait'
+    return ["env", f"LOCAL_WORLD_SIZE={count}", f"WORLD_SIZE={count}", "sh", "-c", script, "sh", *command]
+
+
+def ranks(bench, scale):
+    return launched(recording(bench, scale), round(RANKS * scale))
+
+
+def start_and_end(bench):
+    """Time `record` until its program begins, and from the program's end on."""
+    command, stamp = recording(bench, 1)[:-1], bench.work / "recorded/stamp"
+    began = time.time()
+    measured(*command, "sh", "-c", f"date +%s.%N > {stamp}")
+    return float(stamp.read_text()) - began, time.time() - float(stamp.read_text())
+
+
+def print_recorder_costs(bench):
+    start_s, end_s = map(median, zip(*(start_and_end(bench) for _ in range(bench.options.rounds)), strict=True))
+    print(f"`record` starts its program after {start_s:.2f} s, and ends {end_s:.2f} s after it.")
+    if shutil.which("strace"):
+        alone, together = file_calls(recording(bench, 1)), file_calls(ranks(bench, 1))
+        floors = [file_calls([*PYTHON, code]) for code in ("import pyarrow.parquet", "pass")]
+        print(
+            f"It makes {alone:,} calls to the file system, and {(together - alone) // (RANKS - 1):,} for each further "
+            f"rank. Importing pyarrow.parquet makes {floors[0]:,}, and a bare Python {floors[1]:,}."
+        )
 
 
 def file_calls(command):
@@ -238,11 +274,10 @@ def main():
                 f"| {row.title} | {seconds:.1f} s | {gb:.2f} GB | {growth} | {row.peer_name} | {ratio:.2f} |",
                 flush=True,
             )
-        if "record" in (options.rows or known) and shutil.which("strace"):
-            floor = file_calls([*PYTHON, "import pyarrow.parquet"])
-            print(
-                f"`record` makes {file_calls(recording(bench, 1)):,} calls to the file system, and its floor {floor:,}."
-            )
+        if "record" in (options.rows or known):
+            print_recorder_costs(bench)
+        if not options.rows:
+            resolving.main()
 
 
 if __name__ == "__main__":
