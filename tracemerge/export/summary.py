@@ -1,7 +1,7 @@
 """The JSON of a result, a difference, a comparison and a calibration. docs/reference/outputs.md describes them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import pandas as pd
 from tracemerge import __version__
 from tracemerge.formats.result import FORMAT, SUMMARY
 from tracemerge.model.calibration import Calibration
+from tracemerge.model.columns.blocks import blocks
 from tracemerge.model.comparison import Comparison, Difference
 from tracemerge.model.errors import Caveat
 from tracemerge.model.result import Result
@@ -20,6 +21,8 @@ from tracemerge.totals.headline import footprint, run_totals
 from tracemerge.version import exact_version
 
 _STUDY_FORMAT = _CALIBRATION_FORMAT = 1
+_ROWS_AT_ONCE = 2000
+_encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def heading(result: Result) -> dict[str, Any]:
@@ -40,17 +43,38 @@ def write(result: Result, folder: Path) -> None:
     frames = {name: getattr(result, name) for name, table in TABLES.items() if table.summary != "none"}
     frames["groups"] = result.groups[result.groups.by != "full_name"]
     frames["counters"] = result.counters[result.counters.per_unit_j.notna()]
-    tables = {name: _records(frame) for name, frame in frames.items()}
-    for row in tables["regions"]:
-        row["by_kind_j"] = {kind: row.pop(f"{kind}_j") for kind in ("cpu", "memory", "node")}
     summary = heading(result) | {
         "footprint": footprint(result, run_totals(result))._asdict(),
-        "warnings": [caveat.stored() for caveat in result.warnings],
-        "inputs": [asdict(given) for given in result.inputs],
-        **tables,
+        "warnings": iter([caveat.stored() for caveat in result.warnings]),
+        "inputs": map(asdict, result.inputs),
+        **{name: _rows(frame) for name, frame in frames.items()},
     }
-    entries = ",\n".join(f' "{key}": {_encode(value)}' for key, value in summary.items())
-    (folder / SUMMARY).write_text(f"{{\n{entries}\n}}\n", encoding="utf-8")
+    summary["regions"] = map(_with_kinds_together, summary["regions"])
+    with (folder / SUMMARY).open("w", encoding="utf-8") as file:
+        for number, (key, value) in enumerate(summary.items()):
+            file.write(f'{"," if number else "{"}\n "{key}": ')
+            file.writelines(_lines(value) if isinstance(value, Iterator) else [_encode(value)])
+        file.write("\n}\n")
+
+
+def _rows(frame: pd.DataFrame) -> Iterator[dict[Any, Any]]:
+    """Convert a table a block at a time, since as Python's objects its rows take many times the memory."""
+    for block in blocks(len(frame), _ROWS_AT_ONCE):
+        yield from _records(frame.iloc[block])
+
+
+def _with_kinds_together(region: dict[str, Any]) -> dict[str, Any]:
+    region["by_kind_j"] = {kind: region.pop(f"{kind}_j") for kind in ("cpu", "memory", "node")}
+    return region
+
+
+def _lines(rows: Iterator[Any]) -> Iterator[str]:
+    """Encode a list with one row on each line, for grep and diff. More indenting would rule out the fast encoder."""
+    before = "["
+    for row in rows:
+        yield f"{before}\n  {_encode(row)}"
+        before = ","
+    yield "[]" if before == "[" else "\n ]"
 
 
 def difference_json(found: Difference) -> str:
@@ -81,14 +105,6 @@ def _study_json(parts: dict[str, Any], warnings: Sequence[Caveat]) -> str:
 def calibrations_json(calibrations: Sequence[Calibration]) -> str:
     sensors = [asdict(one) | {"warnings": [caveat.stored() for caveat in one.warnings]} for one in calibrations]
     return json.dumps({"format": _CALIBRATION_FORMAT, "sensors": sensors}, indent=1, default=str)
-
-
-def _encode(value: Any) -> str:
-    """Encode JSON with one row on each line, for grep and diff. More indenting would rule out the fast encoder."""
-    encode = json.JSONEncoder(allow_nan=False).encode
-    if isinstance(value, list) and value:
-        return "[\n  " + ",\n  ".join(map(encode, value)) + "\n ]"
-    return encode(value)
 
 
 def _records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
