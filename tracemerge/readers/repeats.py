@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import PurePath
 
-from tracemerge.model.capture import Capture, Clock
+from tracemerge.model.capture import Capture, Clock, overlap_ns
 from tracemerge.model.errors import Caveat, TracemergeError
 from tracemerge.model.hardware import Sensor
 from tracemerge.model.outline import Outline, Traits
@@ -162,7 +162,8 @@ def _without_repeated_sums(captures: Sequence[Capture]) -> list[Capture]:
 
 
 def _work_overlaps(one: Capture, other: Capture) -> bool:
-    return bool(one.work.start_ns.min() < other.work.end_ns.max() and other.work.start_ns.min() < one.work.end_ns.max())
+    first, second = ((int(own.work.start_ns.min()), int(own.work.end_ns.max())) for own in (one, other))
+    return overlap_ns(first, second) > 0
 
 
 def find_repeats(outlines: Sequence[Outline]) -> dict[int, int]:

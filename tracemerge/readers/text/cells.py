@@ -157,6 +157,7 @@ def _multiply(numbers: pa.Array, factor: int) -> Ints:
     if size.max(initial=0) * factor < _EXACT_IN_FLOATS:
         return np.asarray(np.rint(values * factor), np.int64)
     with suppress(pa.ArrowInvalid):
+        numbers[:1].cast(pa.int64())  # failing takes long for each cell, so one is tried first
         return np.asarray(pc.multiply(numbers.cast(pa.int64()), factor))
     numbers = pc.replace_substring_regex(pc.if_else(size < 1e-12, "0", numbers), r"(\.\d{20})\d+", r"\1")
     exact = pc.multiply(numbers.cast(pa.decimal256(55, 35)), pa.scalar(Decimal(factor), pa.decimal256(15, 0)))
