@@ -1,18 +1,24 @@
 import itertools
 import os
+import random
 import sys
 import time
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tracemerge
-from tests.support import FIXTURES, codes
+from tests.support import FIXTURES, codes, simulation
+from tests.support.files import Nsys
 from tests.support.gpus import Gpus
 from tests.support.queue import Queue
 from tracemerge.formats.marks import ENV
-from tracemerge.study import paired
+from tracemerge.study import paired, turns
 
 IDLE_W, BUSY_W, KERNEL_S = 100, 400, 0.005
 FLUSH = 0.004, 300  # seconds and watts
@@ -60,6 +66,58 @@ def test_functions_in_turn_differ_by_what_they_do_more_and_not_from_themselves(q
     assert (tested.rows.low_j[0], tested.rows.high_j[0], tested.warnings) == (more.low_j, more.high_j, ())
     assert repr(tested).startswith("B uses more energy per call than A on its GPUs: +")
     assert "function 2" in set(tracemerge.merge("kept.parquet", keep=["function"]).regions.name)
+
+
+class SimulatedGpu:
+    """Stands in for the GPU, the clock, the recorder and the markers, so that no load on this host moves a figure."""
+
+    def __init__(self, monkeypatch):
+        self.now_s, self._kernels, self._trace = 0.0, [], Nsys(1)
+        self._rng = np.random.default_rng(0)
+        module, order = import_module("tracemerge.api.measure"), random.Random(0)
+        monkeypatch.setattr(module, "record", self._record)
+        monkeypatch.setattr(module, "merge", lambda path, **options: tracemerge.merge(path, "marks.sqlite", **options))
+        monkeypatch.setattr(turns, "region", self._region)
+        monkeypatch.setattr(turns, "time", SimpleNamespace(perf_counter=lambda: self.now_s))
+        monkeypatch.setattr(turns, "random", SimpleNamespace(SystemRandom=lambda: order))
+
+    def run(self, seconds, watts):
+        self._kernels.append(("kernel", self.now_s, self.now_s + seconds, watts - simulation.IDLE_W, 0))
+        self.now_s += seconds
+
+    @contextmanager
+    def _region(self, name, wait):
+        start_s = self.now_s
+        self.now_s += 1e-6
+        yield
+        self.now_s += 1e-6
+        self._trace.range(name, start_s, self.now_s)
+
+    @contextmanager
+    def _record(self, path, tags, **options):
+        self.now_s, self._kernels, self._trace = 0.2, [], Nsys(1000)
+        yield SimpleNamespace(path=path)
+        run = simulation.simulate(self._kernels, self.now_s + 0.3, self._rng, noise_w=3)
+        run.recording(path, fenced=True, tags={key: str(value) for key, value in tags.items()})
+        Path("marks.sqlite").unlink(missing_ok=True)
+        self._trace.write("marks.sqlite")
+
+
+def test_a_difference_of_3_percent_is_found_and_none_between_equal_functions(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    functions = [partial(gpu.run, factor * KERNEL_S, BUSY_W) for factor in (1, 1, 1.03)]
+    found = tracemerge.measure(functions, wait=lambda: None)
+    same, more = found.differences.itertuples()
+    assert (same.verdict, more.verdict) == ("cannot tell", "more") and more.low_percent < 3 < more.high_percent
+    assert found["function 0"].energy_j == pytest.approx(BUSY_W * KERNEL_S, rel=0.02)
+
+
+def test_what_is_left_without_the_flush_is_the_functions_own_cost(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    kernel, flush = partial(gpu.run, KERNEL_S, BUSY_W), partial(gpu.run, *FLUSH)
+    found = tracemerge.measure(kernel, wait=lambda: None, flush_l2=flush, precision=0.05)
+    assert (found.energy_j, found.time_s) == pytest.approx((BUSY_W * KERNEL_S, KERNEL_S), rel=0.02)
+    assert found.low_j < BUSY_W * KERNEL_S < found.high_j
 
 
 def test_the_cost_of_flushing_the_cache_is_taken_off(queue):

@@ -46,6 +46,8 @@ def test_a_fixed_loop_of_short_kernels_comes_out_within_5_percent():
     assert rows.energy_j.tolist() == pytest.approx(rows.truth.tolist(), rel=0.05)
     assert rows.truth.between(rows.low_j, rows.high_j).all()
     assert result.sensors.period_s[0] < 0.015  # 4 ms are asked for, and a run with no trace has 20
+    readings = read().readings
+    assert readings.time_ns[readings.signal == "energy"].diff().quantile(0.1) < 6e6  # a busy host delays the others
     assert "unexplained_power" not in codes(result)
 
 
