@@ -120,6 +120,14 @@ def test_what_is_left_without_the_flush_is_the_functions_own_cost(monkeypatch):
     assert found.low_j < BUSY_W * KERNEL_S < found.high_j
 
 
+def test_functions_of_different_power_each_get_their_own(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    functions = [partial(gpu.run, KERNEL_S, watts) for watts in (500, 300)]
+    found = tracemerge.measure(functions, wait=lambda: None, precision=0.001)
+    joules = [found[f"function {at}"].energy_j for at in (0, 1)]
+    assert joules == pytest.approx([500 * KERNEL_S, 300 * KERNEL_S], rel=0.02)
+
+
 def test_the_cost_of_flushing_the_cache_is_taken_off(queue):
     found = tracemerge.measure(lambda: queue.launch(KERNEL_S, BUSY_W), flush_l2=True, precision=0.05)
     assert found.time_s == pytest.approx(KERNEL_S, abs=FLUSH[0] / 3)

@@ -166,6 +166,20 @@ def test_a_slow_first_step_does_not_distort_the_steady_ones():
     assert row(result.regions, "forward")["energy_j"] == pytest.approx(run.truth["forward"] + 0.21 * 110, rel=0.02)
 
 
+@pytest.mark.parametrize(("prepare_s", "turn_s", "most_error"), [(0.2, 0.3, 0.02), (0.08, 0.06, 0.12)])
+def test_calls_of_one_region_that_differ_in_power_do_not_pass_for_a_slow_sensor(prepare_s, turn_s, most_error):
+    watts = {"hot": 440, "cool": 60}
+    turns = [(name, watts[turn]) for turn in 10 * ["hot", "cool", "cool", "hot"] for name in ("prepare", turn)]
+    edges = (0.2 + np.cumsum([0, *(prepare_s if name == "prepare" else turn_s for name, _ in turns)])).round(4)
+    rows = [(name, start, end, w, 0) for (name, w), start, end in zip(turns, edges, edges[1:], strict=False)]
+    run = simulate(rows, edges[-1] + 0.3, noise_w=3)
+    result = merged(spans(*(row[:3] for row in rows)), captured(run)[1])
+    found = result.regions.set_index("name").assign(truth=run.truth)
+    assert result.sensors.window_s[0] < 0.05
+    assert found.energy_j.tolist() == pytest.approx(found.truth.tolist(), rel=most_error)
+    assert found.truth.between(found.low_j, found.high_j).all()
+
+
 def test_regions_add_up_over_repeated_runs():
     result = tracemerge.merge(FIXTURES / "formats" / "recording-1.parquet")
     regions = result.regions

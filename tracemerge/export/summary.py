@@ -43,7 +43,7 @@ def write(result: Result, folder: Path) -> None:
     frames = {name: getattr(result, name) for name, table in TABLES.items() if table.summary != "none"}
     frames["groups"] = result.groups[result.groups.by != "full_name"]
     frames["counters"] = result.counters[result.counters.per_unit_j.notna()]
-    summary = heading(result) | {
+    summary: dict[str, Any] = heading(result) | {
         "footprint": footprint(result, run_totals(result))._asdict(),
         "warnings": iter([caveat.stored() for caveat in result.warnings]),
         "inputs": map(asdict, result.inputs),

@@ -110,7 +110,7 @@ def take_turns(functions: Sequence[Call], paces: Sequence[Pace], schedule: Sched
         order = order[::-1] if number % 2 else random.SystemRandom().sample(order, len(order))
         for at in order:
             if len(functions) > 1 or number == 0:
-                with region("settling", wait):  # as a region, its power is not mistaken for idle
+                with region(f"settling {at}", wait):  # as a region, its power is not mistaken for idle
                     _loop(functions[at], paces[at].calls_in(schedule.settle_s))
             with region(f"{FUNCTION}{at}", wait), region(f"{ROUND}{number}", wait):
                 _loop(functions[at], paces[at].calls_in(schedule.counted_s))

@@ -16,9 +16,14 @@ from tracemerge.response.signal import FEW_READINGS, liveliest
 
 
 class _Excerpt:
-    """The stretch of the run in which power moves most, small enough to fit many times by plain ridge regression."""
+    """The stretch of the run in which power moves most, small enough to fit many times by plain ridge regression.
 
-    def __init__(self, signal: Signal, load: Load, usable: Flags, prior: Prior, most_shaped: int) -> None:
+    Calls that last `apart_s` or more each have a power of their own.
+    """
+
+    def __init__(
+        self, signal: Signal, load: Load, usable: Flags, prior: Prior, most_shaped: int, apart_s: float = np.inf
+    ) -> None:
         first, last = np.flatnonzero(usable)[[0, -1]]
         count = parameters.EXCERPT_CALLS * (last - first + 1) / len(load.start)
         rows = slice(first, last + 1)
@@ -27,7 +32,10 @@ class _Excerpt:
         self._signal, self._usable = signal.part(rows), usable[rows]
         near = (load.end > self._signal.times[0] - 5) & (load.start < self._signal.times[-1] + 1)
         part = replace(load, **{key: getattr(load, key)[near] for key in ("start", "end", "device", "class_id")})
-        columns = pool_classes(part, parameters.EXCERPT_BUDGETS)
+        most_apart = min(len(self._usable) // 4, parameters.MOST_OWN_CLASSES)
+        part, self.calls_apart = _with_calls_apart(part, apart_s, most_apart)
+        by_class, by_name, by_region = parameters.EXCERPT_BUDGETS
+        columns = pool_classes(part, (by_class + self.calls_apart, by_name, by_region))
         self._design = build_design(part, columns, prior.scale, most_shaped)
         prior = replace(prior, name=columns.name, shapes=self._design.shapes.shape[1])
         self._prior = prior.gaussian()
@@ -53,6 +61,17 @@ class _Excerpt:
         return self.evidence / 2 * float(np.log(self.squares(residuals)))
 
 
+def _with_calls_apart(load: Load, least_s: float, most: int) -> tuple[Load, int]:
+    """Give the `most` longest calls that last `least_s` a class each, and count them."""
+    length_s = load.end - load.start
+    long = np.flatnonzero(length_s >= least_s)
+    long = long[np.argsort(-length_s[long], kind="stable")[:most]]
+    class_id = load.class_id.astype(np.int32)
+    class_id[long] = len(load.name) + np.arange(len(long))
+    former = np.append(np.arange(len(load.name)), load.class_id[long])  # by class
+    return replace(load, class_id=class_id, name=load.name[former], region=load.region[former]), len(long)
+
+
 def select_response(signal: Signal, load: Load, known: Sequence[Response], usable: Flags, prior: Prior) -> Response:
     """Refine the first of the `known` candidates and the two that fit best, and return the likeliest."""
     first, measured = known[0], known[0].origin == "measured"
@@ -67,7 +86,18 @@ def select_response(signal: Signal, load: Load, known: Sequence[Response], usabl
     costs = odds + [excerpt.cost(excerpt.residuals(response)) for response in known]
     leading = (n for n in np.argsort(costs, kind="stable")[:2] if costs[n] < costs.min() + parameters.HOPELESS_LOG_ODDS)
     refined = {n: _refine(excerpt, known[n]) for n in sorted({0, *map(int, leading)})}
-    return refined[min(refined, key=lambda n: refined[n][0] + odds[n])][1]
+    best = min(refined, key=lambda n: refined[n][0] + odds[n])
+    chosen = refined[best][1]
+    if known[best].memory_s <= first.memory_s:
+        return chosen
+    # Where the calls of one class differ in power, a slow response can hide that misfit, and so seem the better one.
+    apart = _Excerpt(signal, load, usable, prior, most_shaped, apart_s=2 * signal.period_s)
+    if not apart.calls_apart or apart.evidence < 2:
+        return chosen
+    sharper = [n for n, response in enumerate(known) if response.memory_s < known[best].memory_s]
+    rival = min(sharper, key=lambda n: apart.cost(apart.residuals(known[n])) + odds[n])
+    (sharp_cost, sharp), (slow_cost, _) = _refine(apart, known[rival]), _refine(apart, known[best])
+    return sharp if sharp_cost + parameters.FIRST_LOG_ODDS < slow_cost else chosen
 
 
 def _refine(excerpt: _Excerpt, known: Response) -> tuple[float, Response]:
