@@ -153,7 +153,7 @@ class EventStream:
             yield parsed["events"].combine_chunks().flatten()
 
     def _schema(self, events: bytes, care: _Care) -> pa.Schema:
-        arguments = [*self._arguments, *(key for word, keys in self._rare if word in events for key in keys)]
+        arguments = [*self._arguments, *(key for word, keys in self._rare if _holds(events, word) for key in keys)]
         fields = [*_EVENT, ("args", pa.struct(arguments))]
         if care == _Care.PLAIN:
             fields += [("ts", _TO_NANOSECONDS), ("dur", _TO_NANOSECONDS)]
@@ -250,9 +250,13 @@ def _escape_names(events: bytes) -> bytes:
     return _RAW_NAME.sub(lambda found: found[1] + json.dumps(found[2].decode(errors="replace")).encode(), events)
 
 
+def _holds(events: bytes, word: bytes) -> bool:
+    return events.rfind(word) >= 0  # for a word that is absent, this takes half the time of `in`
+
+
 def _quote_sizes(events: bytes) -> bytes:
     """Turn operators' sizes into text. They nest to varying depths, which no Arrow type allows."""
-    if b"Input Dims" not in events or len(parts := _SIZES.split(events)) == 1:
+    if not _holds(events, b"Input Dims") or len(parts := _SIZES.split(events)) == 1:
         return events
     sizes = b"\0".join(parts[1::2]).translate(None, b'" \t\r\n')
     parts[1::2] = (b'"sizes_text":"%b"' % sizes.replace(b"\0", b'"\0"sizes_text":"')).split(b"\0")
