@@ -41,6 +41,16 @@ def test_a_script_of_the_release_runs(script):
     assert "absent.parquet" in done.stdout
 
 
+def test_a_stored_result_still_predicts_and_can_be_compared_with_a_new_one():
+    stored = tracemerge.load(FIXTURES / "formats" / "result-1-advised")
+    assert list(stored.advice.code) == ["unfused_elementwise", "unfused_optimizer"]
+    assert len(stored.calls()) == 52_812
+    multiplying_j = stored.kernels.energy_j[stored.kernels.name.str.startswith("nvjet")].sum()
+    assert tracemerge.whatif(stored, {"nvjet*": 0.5}).change_j == pytest.approx(-multiplying_j / 2, rel=0.1)
+    fused = tracemerge.merge(FIXTURES / "change" / "after.json.xz", FIXTURES / "change" / "power.parquet")
+    assert tracemerge.diff(stored, fused).rows.verdict[0] == "less"
+
+
 def test_a_stored_profile_reaches_a_new_recording_s_merge(monkeypatch):
     gpus = Gpus().install(monkeypatch)
     stored = json.loads((FIXTURES / "formats" / "profile-1.json").read_text())

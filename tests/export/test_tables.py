@@ -114,7 +114,7 @@ def test_sqlite_has_keys_and_finds_kernels_by_a_word_of_their_name():
     assert database.execute("pragma foreign_key_check").fetchall() == []
 
 
-@pytest.mark.parametrize("stored", ["result-1", "result-1-served"])
+@pytest.mark.parametrize("stored", ["result-1", "result-1-served", "result-1-advised"])
 def test_a_result_of_an_earlier_release_has_today_s_columns_and_all_of_its_own(stored):
     result = tracemerge.load(FIXTURES / "formats" / stored)
     for name, table in TABLES.items():
