@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from tracemerge import text
 from tracemerge.model.capture import Capture
@@ -79,6 +80,8 @@ def fold_readings(blocks: Blocks, size: int, kept: tuple[Ints, Ints]) -> tuple[p
     rows: list[tuple[Ints, Ints, Floats, Ints]] = []
     folds = [np.zeros(0, STORED)]
     for block in range(blocks.count):
+        # What stays of each block lies scattered among freed ones, whose memory the heap would otherwise keep.
+        pa.default_memory_pool().release_unused()
         sound = [checks.sound(stored) for stored in _series_in(blocks.read(block))]
         counted_at = _counted_around_faults(sound)
         for series in sound:
