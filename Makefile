@@ -26,7 +26,7 @@ test-callbacks: build/trainers/.installed
 
 # The lowest versions that pyproject.toml allows.
 test-lowest: ON = $(BIN)/python
-test-lowest: VERSIONS = --resolution lowest-direct --only-binary :all:
+test-lowest: VERSIONS = --resolution lowest-direct --only-binary :all: --no-binary tracemerge
 # The newest versions, on another Python: make test-newest ON=python3.15
 test-newest: ON = $(BIN)/python
 test-lowest test-newest: system-packages build/slurm $(AXE) $(HEADERS) $(VENV)/.developing
