@@ -112,7 +112,9 @@ def _counting_of_steps(groups: Groups) -> Iterator[Unlike]:
         return
     steps = {run: costs.counted_steps(run, STEP) for run in runs}
     least_j = _STEP_TOLERANCE * min(rows.cost_j.mean() for rows in steps.values())
-    between_j = {label: np.mean([steps[run].between_j.median() for run in own]) for label, own in groups.items()}
+    between_j = {
+        label: np.mean([steps[run].between_j.dropna().median() for run in own]) for label, own in groups.items()
+    }
     if np.ptp(list(between_j.values())) > least_j:
         what = _describe("the work between steps", {label: f"{text.rounded(j)} J" for label, j in between_j.items()})
         yield Unlike(what, "Mark steps so that they hold the same work", certain=True, same_job=False)

@@ -73,7 +73,7 @@ def _chance(excess: pd.DataFrame) -> Floats:
     for joined in (1, 2, 4):  # parts that are shorter than a step differ by the program's own rhythm
         means = excess.T.groupby(np.arange(len(PARTS)) // joined).mean().T
         parts, spread = means.count(axis=1).to_numpy(), means.std(axis=1)
-        spread = spread.clip(lower=max(np.nan_to_num(spread.median()), 1e-9))  # a few parts may agree by luck
+        spread = spread.clip(lower=max(np.nan_to_num(spread.dropna().median()), 1e-9))  # a few parts may agree by luck
         chances.append(special.stdtr(parts - 1, -(means.mean(axis=1) / spread).to_numpy() * np.sqrt(parts)))
     return np.asarray(len(chances) * np.fmin.reduce(chances))
 
@@ -134,7 +134,7 @@ def jitter_share(job: Communication, waits: pd.DataFrame, found: Stragglers) -> 
     by_meeting = (theirs.wait_s - usual_s).groupby(theirs.late)
     ahead_s = by_meeting.transform("max") - by_meeting.transform("median")
     by_member = (theirs.cost_s * np.minimum(ahead_s / theirs.wait_s, 1)).groupby(member[is_other & is_hidden]).sum()
-    return float(np.nan_to_num((by_member / job.members.elapsed_s).median()))
+    return float(np.nan_to_num((by_member / job.members.elapsed_s).dropna().median()))
 
 
 def estimate_saving(members: pd.DataFrame, found: Stragglers, cause: str | None, jitter: float) -> Saving:

@@ -51,7 +51,7 @@ class SitePowers:
     def idle_w(self) -> float:
         """The idle power while the program runs. That heats the chip more than bursts do, so more current leaks."""
         windows = self.replay.windows
-        warmer_c = windows.temperature_c.mean() - self.replay.bursts.temperature_c.median()
+        warmer_c = windows.temperature_c.mean() - self.replay.bursts.temperature_c.dropna().median()
         return self.replay.idle_w * (1 + parameters.LEAKAGE_PER_C * float(np.nan_to_num(warmer_c)))
 
     @property
